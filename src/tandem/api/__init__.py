@@ -1,0 +1,1 @@
+"""HTTP: the OpenAI, Anthropic and OVMS routes over one internal request."""

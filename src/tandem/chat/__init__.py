@@ -1,0 +1,1 @@
+"""Text in and out: template, tokenizer, images, reasoning, tool calls and grammars."""

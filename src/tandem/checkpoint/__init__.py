@@ -1,0 +1,1 @@
+"""Checkpoint readers, weight formats, sharding and the memory plan."""

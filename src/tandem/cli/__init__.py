@@ -1,0 +1,1 @@
+"""Commands and flags, with the vLLM and OVMS spellings of them."""

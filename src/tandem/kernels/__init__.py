@@ -1,0 +1,1 @@
+"""Each operation as a PyTorch reference, with its Triton and vendor versions."""

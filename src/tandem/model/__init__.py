@@ -1,0 +1,1 @@
+"""The network: attention, DeltaNet, MLP, the MTP head and the vision tower."""

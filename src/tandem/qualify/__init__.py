@@ -1,0 +1,1 @@
+"""Benchmark, compare, soak and qualify any OpenAI-compatible server. HTTP clients only, no torch."""

@@ -1,0 +1,87 @@
+"""What the user asked for, after every spelling of every flag has been resolved. None means "choose for me"."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FloatName = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: str
+    """A folder, or a name on the Hugging Face hub."""
+    revision: str | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    quantization: Literal["fp8", "int8", "int4"] | None = None
+    """Applied while loading to 16-bit weights, and to dummy weights whatever their config says."""
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    language_model_only: bool = False
+
+    devices: tuple[str, ...] | None = None
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    layer_partition: tuple[int, ...] | None = None
+    link: Literal["auto", "device", "host"] = "auto"
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29501
+
+    dtype: FloatName | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    state_dtype: FloatName = "float32"
+    fp8_activations: bool = True
+    """Lets prefill round activations to FP8 on cards with FP8 arithmetic."""
+    kernels: Literal["auto", "reference"] = "auto"
+    enforce_eager: bool = False
+
+    max_model_len: int | None = None
+    allow_long_max_model_len: bool = False
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_queued_requests: int = 1024
+    gpu_memory_utilization: float = 0.9
+    kv_cache_tokens: int | None = None
+    kv_cache_gb: float | None = None
+    enable_prefix_caching: bool = True
+    prefix_snapshots: int | None = None
+    host_cache_gb: float = 0.0
+
+    num_speculative_tokens: int | None = None
+    """None follows load and acceptance; 0 turns the MTP head off."""
+    max_copy_tokens: int | None = None
+    """The longest draft copied from the context. None turns copying on unless the draft depth is fixed."""
+
+    step_timeout: float | None = None
+    canary_interval: float = 60.0
+    """Seconds between canary runs; 0 turns them off."""
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_names: tuple[str, ...] = ()
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    protect_metrics: bool = False
+    allowed_origins: tuple[str, ...] = ()
+
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    """A file's path, or the template's text."""
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    """Seeds the generator that picks a seed for requests that bring none."""
+    force_include_usage: bool = False
+    guided_tools: bool = False
+    """Holds every tool call to its schema, as `strict` does."""
+
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: str | None = None
+    max_images: int = 64
+    max_image_pixels: int = 64_000_000
+
+    log_requests: bool = True
+    launch_arguments: tuple[str, ...] = ()
+    """The command line without its secrets, for `/status` and the reports made from it."""
