@@ -16,6 +16,8 @@ class Card(Struct, frozen=True):
     driver: str = ""
     mask: dict[str, str] = {}
     """Environment variables under which a process sees this card alone, as device 0."""
+    free_bytes: int | None = None
+    """What other programs have left, where the driver's word on that can be trusted."""
 
     @property
     def kind(self) -> str:

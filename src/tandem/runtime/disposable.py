@@ -1,0 +1,121 @@
+"""Short-lived processes for work that may crash or hang in a driver, where no exception could be caught."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Report = Callable[[Any], None]
+_GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Job:
+    module: str
+    """Run as `python -m`; it must call `carry_out`."""
+    order: Any
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Ending:
+    reports: list[Any]
+    """Whatever the job had reported by the time it ended."""
+    trouble: str | None
+    """Why it did not finish. None also for a job that was stopped because another one failed."""
+
+
+def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) -> list[Ending]:
+    """Run the jobs side by side, and kill them once none has reported anything for `patience` seconds.
+
+    Jobs that work `together` cannot finish without each other, so the first failure ends them all.
+    """
+    with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
+        folders = [Path(scratch, str(index)) for index in range(len(jobs))]
+        processes: list[subprocess.Popen[bytes]] = []
+        try:
+            for job, folder in zip(jobs, folders, strict=True):
+                processes.append(_start(job, folder))
+            hung = _wait(processes, folders, patience, together)
+            codes = [process.poll() for process in processes]
+        finally:
+            for process in processes:
+                _stop(process)
+        endings = []
+        for code, folder in zip(codes, folders, strict=True):
+            if code is None:
+                trouble = f"hung for {patience:g} s" if hung else None
+            else:
+                trouble = f"crashed with exit code {code}{_last_words(folder)}" if code else None
+            endings.append(Ending(_reports(folder), trouble))
+        return endings
+
+
+def carry_out(work: Callable[[Any, Report], None]) -> None:
+    """The job's side: call `work(order, report)` and exit."""
+    folder = Path(sys.argv[1])
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    with (folder / "reports").open("a", encoding="utf-8") as reports:
+        order = json.loads((folder / "order").read_text(encoding="utf-8"))
+        try:
+            work(order, lambda value: print(json.dumps(value), file=reports, flush=True))
+        except Exception as error:
+            print(f"{type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr, flush=True)
+            os._exit(1)
+    os._exit(0)  # Drivers and links can hang while they are torn down.
+
+
+def _exit_with_parent(parent: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        psutil.Process(parent).wait()
+    os._exit(1)
+
+
+def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
+    folder.mkdir()
+    (folder / "order").write_text(json.dumps(job.order), encoding="utf-8")
+    (folder / "reports").touch()
+    with (folder / "output").open("wb") as output:
+        command = [sys.executable, "-P", "-m", job.module, str(folder)]
+        return subprocess.Popen(command, env=job.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], patience: float, together: bool) -> bool:
+    """Returns whether patience ran out."""
+    written, deadline = 0, time.monotonic() + patience
+    while True:
+        codes = [process.poll() for process in processes]
+        if None not in codes or (together and any(codes)):
+            return False
+        if (size := sum((folder / "reports").stat().st_size for folder in folders)) > written:
+            written, deadline = size, time.monotonic() + patience
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.05)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # A process stuck inside a driver cannot be killed.
+        process.wait(_GRACE_SECONDS)
+
+
+def _reports(folder: Path) -> list[Any]:
+    whole_lines = (folder / "reports").read_text(encoding="utf-8").split("\n")[:-1]
+    return [json.loads(line) for line in whole_lines]
+
+
+def _last_words(folder: Path) -> str:
+    lines = (folder / "output").read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    fatal = [line for line in lines if line.startswith("Fatal Python error")]
+    return f" ({(fatal or lines)[-1].strip()[:300]})" if lines else ""
