@@ -1,0 +1,101 @@
+"""uvicorn, stopped on Tandem's terms: the first signal drains, the second aborts, and a failed engine is an error."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import uvicorn
+
+from tandem.cli.launch import Launch
+from tandem.cli.listener import open_to_clients
+from tandem.errors import TandemError
+
+if TYPE_CHECKING:
+    from tandem.runtime.engine import LiveEngine
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 5
+"""For clients to read the end of their answers, once the engine has stopped."""
+
+
+def answer_until_stopped(
+    app: Any, engine: "LiveEngine", listener: socket.socket, launch: Launch, signals: list[int]
+) -> int:
+    library_log = logging.getLogger("uvicorn")
+    library_log.handlers = logging.getLogger("tandem").handlers
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        # Longer than clients keep idle connections, so that none is closed just as a request is sent on it.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+        ssl_certfile=launch.process.ssl_certfile,
+        ssl_keyfile=launch.process.ssl_keyfile,
+    )
+    server = _Server(config, engine, launch)
+    for number in signals:
+        signal.signal(number, server.count_signal)
+    asyncio.run(server.serve([listener]))
+    if engine.failure.done():
+        raise TandemError(f"The engine has stopped for good. {engine.failure.result()}")
+    logger.info("Stopped")
+    return 130 if server.force_exit else 0
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: "LiveEngine", launch: Launch) -> None:
+        super().__init__(config)
+        self._engine = engine
+        self._launch = launch
+        self._signals = 0
+        self._drain: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def count_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signals += 1
+        self.force_exit = self._signals > 1
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets is not None
+        open_to_clients(sockets[0])
+        await super().startup(sockets)
+        self._announce(*sockets[0].getsockname()[:2])
+
+    async def on_tick(self, counter: int) -> bool:
+        """Called ten times a second; true ends the server."""
+        if self._signals and self._drain is None:
+            timeout = self._launch.process.shutdown_timeout
+            logger.info("Stopping: running requests get %g s to finish. A second signal aborts them", timeout)
+            self._drain = threading.Thread(target=self._engine.drain, args=(timeout,), name="drain", daemon=True)
+            self._drain.start()
+        drained = self._drain is not None and not self._drain.is_alive()
+        if drained or self.force_exit or self._engine.failure.done():
+            # Whatever still runs gets its error while its connection is open.
+            await asyncio.to_thread(self._engine.close)
+            return True
+        return await super().on_tick(counter)
+
+    def _announce(self, host: str, port: int) -> None:
+        address, settings = ipaddress.ip_address(host), self._launch.server
+        if not address.is_loopback and not settings.api_keys:
+            logger.warning("Other machines can reach this server and it asks for no key; --api-key sets one")
+        shown = "127.0.0.1" if address.is_unspecified else host
+        if address.version == 6:
+            shown = "[::1]" if address.is_unspecified else f"[{host}]"
+        url = f"{'https' if self.config.is_ssl else 'http'}://{shown}:{port}"
+        name = settings.served_model_names[0] if settings.served_model_names else self._launch.engine.model
+        logger.info("Ready at %s (API at /v1, model %s, listening on %s)", url, name, host)

@@ -1,0 +1,205 @@
+"""From a launch line, its config file and its environment to settings.
+
+A command that takes serve's flags does this:
+
+    parser = launch_parser("tandem doctor", "Check the cards")
+    parser.add_argument("--json", action="store_true")
+    launch = parse_launch(parser, argv)  # .engine, .server, .options.json
+    apply_launch(launch)
+"""
+
+import argparse
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tandem.cli import vllm_flags
+from tandem.cli.config_file import read_config
+from tandem.cli.flag import Flag, Sets, Unneeded
+from tandem.cli.main import LOG_FORMAT, UsageError
+from tandem.cli.parser import FlagParser, Given
+from tandem.cli.serve_flags import GROUPS
+from tandem.settings import EngineSettings, ServerSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ProcessSettings:
+    """What concerns only the command's own process."""
+
+    shutdown_timeout: float = 60.0
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    log_level: str = "INFO"
+    log_file: str | None = None
+    download_dir: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: EngineSettings
+    server: ServerSettings
+    process: ProcessSettings
+    options: argparse.Namespace
+    """The arguments that the command added to the parser."""
+    notes: tuple[str, ...]
+    """Log lines that name what was given but is unnecessary."""
+
+
+def shown_defaults() -> dict[str, str]:
+    """Each flag's default as the help shows it, where that is a plain value."""
+    kinds = (EngineSettings, ServerSettings, ProcessSettings)
+    defaults = {item.name: item.default for kind in kinds for item in dataclasses.fields(kind)}
+    shown = {}
+    for flag in (flag for group in GROUPS.values() for flag in group):
+        value = defaults[flag.setting]
+        if isinstance(value, bool):
+            shown[flag.name] = "on" if value else ""
+        elif isinstance(value, str | int | float):
+            shown[flag.name] = str(value).lower().removesuffix(".0")
+    return shown
+
+
+def launch_parser(prog: str, description: str) -> FlagParser:
+    parser = FlagParser(prog, description, usage="%(prog)s MODEL [flags]")
+    parser.epilog = "vLLM's other flags are translated, named in the log as unnecessary, or refused with the reason."
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="A folder, or a name on the Hugging Face hub")
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of flags; the command line wins over it")
+    defaults = shown_defaults()
+    for title, flags in GROUPS.items():
+        parser.add_flags(title, flags, defaults)
+    parser.add_flags(None, (*vllm_flags.TRANSLATED, *vllm_flags.UNNEEDED, *vllm_flags.REFUSED))
+    return parser
+
+
+def parse_launch(parser: FlagParser, argv: list[str], environment: Mapping[str, str] = os.environ) -> Launch:
+    """The command line wins over the config file, and that over the environment."""
+    typed, options = parser.parse(argv)
+    if options.model is not None and typed.setdefault("--model", options.model) != options.model:
+        parser.error(f"Two models are given: {options.model!r} and --model {typed['--model']!r}")
+    from_file = read_config(options.config, parser) if options.config is not None else {}
+    layers = [_from_environment(environment), from_file, typed]
+    given = {name: value for layer in layers for name, value in layer.items()}
+    if "--model" not in given:
+        parser.error(f"No model is given. Put it first: {parser.prog} MODEL [flags]")
+
+    values: dict[str, Any] = {}
+    unneeded: dict[str, list[str]] = {}
+    kept: Given = {}
+    for layer in reversed(layers):
+        fresh = {name: value for name, value in layer.items() if given.pop(name, None) is not None}
+        filled, sources = _read_layer(parser, fresh, unneeded)
+        overridden = {sources[setting] for setting in filled.keys() & values.keys()}
+        kept |= {name: value for name, value in fresh.items() if name not in overridden}
+        values = filled | values
+    values["launch_arguments"] = ("serve", *spell(parser, kept))
+
+    notes = [f"Unnecessary here: {', '.join(names)} ({reason})" for reason, names in unneeded.items()]
+    if ignored := sorted(name for name in environment.keys() - vllm_flags.ENVIRONMENT if name.startswith("VLLM_")):
+        notes.append(f"Unnecessary here: {', '.join(ignored)} (they tune vLLM's own code)")
+    engine, server = _fill(EngineSettings, values), _fill(ServerSettings, values)
+    launch = Launch(engine, server, _fill(ProcessSettings, values), options, tuple(notes))
+    _check_together(launch)
+    return launch
+
+
+def apply_launch(launch: Launch) -> None:
+    """Set up the log and the hub variables. Call it before importing `huggingface_hub`, which reads them once."""
+    process, root = launch.process, logging.getLogger("tandem")
+    root.setLevel(process.log_level)
+    if process.log_file:
+        try:
+            handler = logging.FileHandler(process.log_file, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write the log to {process.log_file}: {error.strerror}.") from None
+        handler.setFormatter(LOG_FORMAT)
+        root.addHandler(handler)
+    if process.download_dir:
+        os.environ["HF_HUB_CACHE"] = process.download_dir
+    if process.hf_token:
+        os.environ["HF_TOKEN"] = process.hf_token
+    for note in launch.notes:
+        logger.info("%s", note)
+
+
+def read_value(flag: Flag, typed: Any) -> Any:
+    """What `flag` makes of its typed value. Raises UsageError, which never quotes a secret."""
+    parts = []
+    for text in typed if flag.kind == "several" else [typed]:
+        try:
+            parts.append(flag.read(text))
+        except ValueError as error:
+            shown = "" if flag.secret or flag.kind == "switch" else f" {text[:200]!r}"
+            raise UsageError(f"{flag.name}{shown} {error}.") from None
+    if flag.kind != "several" or (parts and isinstance(parts[0], Unneeded)):
+        return parts[0]
+    return tuple(item for part in parts for item in (part if isinstance(part, tuple) else [part]))
+
+
+def spell(parser: FlagParser, given: Given) -> list[str]:
+    """A command line that gives the same flags, without the secret ones."""
+    words = []
+    for name, typed in sorted(given.items(), key=lambda item: item[0] != "--model"):
+        flag = parser.flags[name]
+        if flag.secret or typed == []:
+            continue
+        if flag.kind == "switch":
+            words.append(name if typed else f"--no-{name[2:]}")
+        elif flag.kind == "several":
+            words += [name, *typed]
+        elif typed.startswith("-"):
+            words.append(f"{name}={typed}")
+        else:
+            words += [typed] if name == "--model" else [name, typed]
+    return words
+
+
+def _from_environment(environment: Mapping[str, str]) -> Given:
+    given: Given = {}
+    for variable, (name, read) in vllm_flags.ENVIRONMENT.items():
+        if text := environment.get(variable):
+            try:
+                given.setdefault(name, read(text))
+            except ValueError as error:
+                raise UsageError(f"{variable}={text!r} {error}.") from None
+    return given
+
+
+def _read_layer(parser: FlagParser, given: Given, unneeded: dict[str, list[str]]) -> tuple[Sets, dict[str, str]]:
+    """The settings that one source fills, and the flag that filled each."""
+    values, sources = Sets(), dict[str, str]()
+    # Translated flags come first, so that a JSON value of Tandem's own flag is merged over theirs.
+    for name in sorted(given, key=lambda name: parser.flags[name] not in vllm_flags.TRANSLATED):
+        flag = parser.flags[name]
+        result = read_value(flag, given[name])
+        if isinstance(result, Unneeded):
+            unneeded.setdefault(result.reason, []).append(f"--no-{name[2:]}" if given[name] is False else name)
+            continue
+        for setting, value in (result if isinstance(result, Sets) else {flag.setting: result}).items():
+            if isinstance(value, dict):
+                value = values.get(setting, {}) | value
+            elif values.get(setting, value) != value:
+                raise UsageError(f"{sources[setting]} and {name} disagree; keep one of them.")
+            values[setting], sources[setting] = value, name
+    return values, sources
+
+
+def _fill(kind: type, values: dict[str, Any]) -> Any:
+    return kind(**{item.name: values[item.name] for item in dataclasses.fields(kind) if item.name in values})
+
+
+def _check_together(launch: Launch) -> None:
+    engine = launch.engine
+    if engine.node_rank >= engine.nnodes:
+        raise UsageError(f"--node-rank {engine.node_rank} needs --nnodes {engine.node_rank + 1} or more.")
+    if engine.kv_cache_tokens is not None and engine.kv_cache_gb is not None:
+        raise UsageError("--kv-cache-tokens and --kv-cache-gb both size the KV pool; keep one of them.")
+    if launch.process.ssl_keyfile and not launch.process.ssl_certfile:
+        raise UsageError("--ssl-keyfile needs --ssl-certfile.")
+    if launch.server.protect_metrics and not launch.server.api_keys:
+        raise UsageError("--protect-metrics needs --api-key.")

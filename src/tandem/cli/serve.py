@@ -1,0 +1,74 @@
+"""`tandem serve`: start the engine, answer HTTP until told to stop, and leave no worker behind."""
+
+import dataclasses
+import logging
+import signal
+import socket
+import ssl
+import sys
+from types import FrameType
+
+from tandem import __version__
+from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
+from tandem.cli.listener import claim
+from tandem.errors import TandemError
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def main(argv: list[str]) -> int:
+    return serve(parse_launch(launch_parser("tandem serve", "Serve a model over the cards of this machine."), argv))
+
+
+def serve(launch: Launch) -> int:
+    apply_launch(launch)
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt)
+    logger.info("Tandem %s is starting %s", __version__, launch.engine.model)
+    # The engine's thread feeds the cards between the HTTP thread's turns; the default turn is 5 ms.
+    sys.setswitchinterval(0.001)
+    try:
+        if launch.engine.node_rank > 0:
+            from tandem.runtime.node import run_node
+
+            return run_node(launch.engine)
+        _check_certificate(launch)
+        with claim(launch.server.host, launch.server.port) as listener:
+            return _serve_on(listener, launch)
+    except KeyboardInterrupt:
+        logger.info("Stopped")
+        return 130
+
+
+def _serve_on(listener: socket.socket, launch: Launch) -> int:
+    # Imported here, so that a wrong flag or a taken port is reported at once.
+    from tandem.api.app import create_app
+    from tandem.cli.http_server import answer_until_stopped
+    from tandem.runtime.engine import LiveEngine
+    from tandem.runtime.prepare import prepare
+
+    settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
+    deployment = prepare(launch.engine)
+    engine = LiveEngine(deployment)
+    try:
+        app = create_app(engine, deployment.config, deployment.folder, launch.engine, settings)
+        engine.start()
+        return answer_until_stopped(app, engine, listener, launch, STOP_SIGNALS)
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        engine.close()
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _check_certificate(launch: Launch) -> None:
+    if certificate := launch.process.ssl_certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, launch.process.ssl_keyfile)
+        except OSError as error:
+            raise TandemError(f"Cannot use --ssl-certfile {certificate} and its key: {error.strerror}.") from None

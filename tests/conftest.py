@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+# Tests run side by side and start workers of their own; a thread pool in each would oversubscribe the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+# A developer's own launch settings must not reach the servers under test.
+for name in [name for name in os.environ if name.startswith("VLLM_") or name in ("TANDEM_API_KEY", "API_KEY")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_records(tmp_path_factory):
+    """Start-up proofs made by tests are remembered apart from the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
+        yield
