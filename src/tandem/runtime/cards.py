@@ -15,6 +15,7 @@ from tandem.errors import TandemError
 from tandem.runtime.deployment import Card
 from tandem.runtime.disposable import Job, run_jobs
 from tandem.runtime.environment import masked
+from tandem.settings import EngineSettings
 
 SCAN_SECONDS = 120.0
 _MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
@@ -32,6 +33,11 @@ class Sighting(Struct):
     uuid: str = ""
     integrated: bool = False
     free_bytes: int | None = None
+
+
+def local_cards(settings: EngineSettings) -> list[Card]:
+    """This machine's cards: those of --devices, else all that it has, else its CPU."""
+    return named_cards(settings.devices) if settings.devices else find_cards() or [cpu_card()]
 
 
 def find_cards() -> list[Card]:
