@@ -1,0 +1,132 @@
+"""The bundles of tensors that kernels take.
+
+A product's result is *partial*: [splits, rows, outputs], still to be summed over its first dimension. The kernel
+that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    slot: int
+    start: int
+    length: int
+    offset: int
+    known: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.offset, self.offset + self.length)
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of consecutive positions, one for each sequence; int64 [sequences] each.
+
+    Rows outside every span are padding: kernels neither write state for them nor define their output.
+    """
+
+    slot: Tensor
+    start: Tensor
+    """Position of the first row."""
+    length: Tensor
+    offset: Tensor
+    """Index of the first row in the batch."""
+    known: Tensor
+    """Leading rows that are certain. The rest are drafts, which must not reach the recurrent state yet."""
+    width: int
+    """No span is longer."""
+    short: bool
+    """Decode spans. This, never a shape, picks the recurrent delta rule, split attention and the skinny product."""
+
+    @cached_property
+    def on_host(self) -> list[Span]:
+        """For the references only: it waits for the device."""
+        fields = (self.slot, self.start, self.length, self.offset, self.known)
+        return [Span(*values) for values in zip(*(field.tolist() for field in fields), strict=True)]
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """One attention layer's cache."""
+
+    pages: Tensor
+    """[pages, 2, kv_heads, page tokens, head_dim]: keys, then values."""
+    table: Tensor
+    """int32 [slots, most pages]."""
+    first_key: int = 0
+    """1 for the MTP head, which has no entry at position 0."""
+
+
+@dataclass(frozen=True)
+class AttentionHeads:
+    heads: int
+    gated: bool
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One DeltaNet layer's small weights and its memory."""
+
+    conv: Tensor
+    """float32 [taps, channels]."""
+    decay_rate: Tensor
+    dt_bias: Tensor
+    state: Tensor
+    """[slots, value_heads, value_dim, key_dim], after `settled` tokens."""
+    recent: Tensor
+    """[slots, ring, channels]: the raw q | k | v of position p at p % ring. It is the convolution's history, and
+    holds drafts until the next step replays the accepted ones. So a rejection needs no undo."""
+    recent_gates: Tensor
+    """float32 [slots, ring, 2 * value_heads]: b | a, likewise."""
+    settled: Tensor
+    """int64 [slots], shared by all layers; the step advances it after the last. At 0 the state is never read."""
+
+    @property
+    def key_heads(self) -> int:
+        _, value_heads, value_dim, key_dim = self.state.shape
+        return (self.conv.shape[1] - value_heads * value_dim) // (2 * key_dim)
+
+
+# Columns of SamplingTables.floats and .integers.
+TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)
+TOP_K, SEED_LOW, SEED_HIGH, FIRST_STOP, ADJUSTS = range(5)
+SETTING_COLUMNS = 8
+# Bits of SamplingTables.marks; the bits below count the token's uses in the output.
+IN_PROMPT = 1 << 30
+STOPS = 1 << 29
+
+
+@dataclass(frozen=True)
+class SamplingTables:
+    """Each slot's settings."""
+
+    floats: Tensor
+    integers: Tensor
+    """FIRST_STOP is the first position that may hold a stop token. ADJUSTS is 0 when no logit needs changing."""
+    marks: Tensor
+    """int32 [slots, vocab]."""
+    bias: Tensor
+    """float32 [slots, vocab]."""
+
+
+@dataclass(frozen=True)
+class SamplingRows:
+    """Row i of a span picks the token for position start + i + 1. Spans lie `width` rows apart."""
+
+    spans: Spans
+    tokens: Tensor | None = None
+    """int64 [sequences, width]: the spans' inputs, whose drafts count toward penalties."""
+    masks: Tensor | None = None
+    """int32 [rows, ceil(vocab / 32)]."""
+    masked: Tensor | None = None
+    """int64 [rows]: which rows have a mask."""
+    columns: Tensor | None = None
+    """int64 [logits' width]: the token of each column, or -1, when the logits cover only a shortlist."""

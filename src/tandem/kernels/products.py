@@ -1,0 +1,58 @@
+"""The ways to multiply activations by a weight matrix. Start-up proves and times them, and the best one serves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tandem.kernels.matrix import Matrix
+
+_UNPACKED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Product:
+    """A candidate bound to one matrix. It may keep small tensors of its own, but never a second copy of the data."""
+
+    run: Callable[[Tensor], Tensor]
+    """Contiguous [rows, inputs] to contiguous partial [splits, rows, outputs], in any float type."""
+    into_swiglu: Callable[[Tensor], Tensor] | None = None
+    """For gate | up rows: `swiglu(run(x))` in one launch."""
+    from_swiglu: Callable[[Tensor], Tensor] | None = None
+    """`run(swiglu(gate_up))` with a pass saved."""
+
+
+@dataclass(frozen=True)
+class ProductCandidate:
+    name: str
+    bind: Callable[[Matrix, torch.dtype], Product | None]
+    """None when this candidate does not serve the matrix with activations of that type."""
+    short: bool = True
+    """Offered for decode steps, which are captured in graphs: it must not wait for the device."""
+    long: bool = True
+    tolerance: float = 0.0
+    """Relative error allowed beyond what the activations' type explains."""
+
+
+def unpack_and_multiply(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
+    """The library's product over the real weights, a bounded piece at a time."""
+    piece = max(128, _UNPACKED_BYTES // (4 * matrix.inputs) // 128 * 128)
+    if piece >= matrix.outputs:
+        return F.linear(x, unpack(x.dtype, slice(0, matrix.outputs)))[None]
+    out = x.new_empty((1, x.shape[0], matrix.outputs))
+    for low in range(0, matrix.outputs, piece):
+        rows = slice(low, min(low + piece, matrix.outputs))
+        out[0, :, rows] = F.linear(x, unpack(x.dtype, rows))
+    return out
+
+
+def _bind_reference(matrix: Matrix, dtype: torch.dtype) -> Product:
+    if matrix.format == "dense":
+        return Product(lambda x: F.linear(x[None], matrix.data))
+    return Product(partial(unpack_and_multiply, matrix.dequantize, matrix))
+
+
+REFERENCE_PRODUCT = ProductCandidate("torch", _bind_reference)

@@ -1,0 +1,86 @@
+"""Gumbel-max sampling whose noise depends on the seed, the position and the token alone."""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tandem.kernels import arguments as column
+from tandem.kernels.arguments import IN_PROMPT, STOPS, SamplingRows, SamplingTables
+
+LARGEST_SCORE = 1e30
+"""Extreme penalties saturate here, so that only a fault can make a score infinite."""
+_WORD = 0xFFFFFFFF
+_Words = TypeVar("_Words", int, Tensor)
+
+
+def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
+    """int64 [rows]: a token for each row of the partial `logits`, or -1 where they are not finite."""
+    scores = logits.sum(0, dtype=torch.float32)
+    picked = torch.zeros(scores.shape[0], dtype=torch.int64, device=scores.device)
+    columns = torch.arange(tables.marks.shape[1], device=scores.device) if rows.columns is None else rows.columns
+    scores = scores[:, : len(columns)]
+    finite = scores.sum(1).isfinite()
+    if rows.columns is not None:
+        scores = scores.masked_fill(columns < 0, -math.inf)
+    masked = [0] * len(picked) if rows.masked is None else rows.masked.tolist()
+    for index, span in enumerate(rows.spans.on_host):
+        floats, integers = tables.floats[span.slot].tolist(), tables.integers[span.slot].tolist()
+        for step in range(span.length):
+            row, position = index * rows.spans.width + step, span.start + step + 1
+            score = scores[row]
+            if integers[column.ADJUSTS]:
+                marks = tables.marks[span.slot].clone()
+                if rows.tokens is not None:
+                    drafts = rows.tokens[index, span.known : step + 1]
+                    marks.index_add_(0, drafts, torch.ones_like(drafts, dtype=marks.dtype))
+                score = _penalize(score + tables.bias[span.slot, columns], marks[columns], floats)
+                # A grammar outranks min_tokens: it may allow nothing but a stop token.
+                if position < integers[column.FIRST_STOP] and not masked[row]:
+                    score = score.masked_fill(marks[columns] & STOPS != 0, -math.inf)
+            if masked[row] and rows.masks is not None:
+                score = score.masked_fill((rows.masks[row, columns // 32] >> columns % 32) & 1 == 0, -math.inf)
+            picked[row] = _pick(score, columns, position, floats, integers)
+    return picked.masked_fill_(~finite, -1)
+
+
+def gumbel_noise(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
+    first = _mix(seed_low ^ _mix(position + 1))
+    second = _mix(seed_high ^ _mix(first + 1 & _WORD))
+    bits = _mix(_mix(tokens & _WORD ^ first) + second & _WORD)
+    uniform = ((bits >> 9).float() + 0.5) * 2.0**-23
+    return -(-uniform.log()).log()
+
+
+def _mix(word: _Words) -> _Words:
+    """A bijection of 32-bit words. Both factors are below 2^31, so int64 tensors cannot overflow."""
+    word = (word ^ word >> 16) * 0x21F0AAAD & _WORD
+    word = (word ^ word >> 15) * 0x735A2D97 & _WORD
+    return word ^ word >> 15
+
+
+def _penalize(score: Tensor, marks: Tensor, floats: list[float]) -> Tensor:
+    uses = marks & (STOPS - 1)
+    repeated = torch.where(score > 0, score / floats[column.REPETITION], score * floats[column.REPETITION])
+    penalized = torch.where((uses > 0) | (marks & IN_PROMPT != 0), repeated, score)
+    penalized = penalized - floats[column.FREQUENCY] * uses - floats[column.PRESENCE] * (uses > 0)
+    return torch.where(score == -math.inf, score, penalized.clamp(-LARGEST_SCORE, LARGEST_SCORE))
+
+
+def _pick(score: Tensor, columns: Tensor, position: int, floats: list[float], integers: list[int]) -> Tensor:
+    """Top-k, then top-p over what is left, then min-p. Equal scores stay or go together."""
+    if not floats[column.TEMPERATURE]:
+        return columns[score.argmax()]
+    score = score / floats[column.TEMPERATURE]
+    top_k, top_p, min_p = integers[column.TOP_K], floats[column.TOP_P], floats[column.MIN_P]
+    if 0 < top_k < len(score):
+        kept = (~(score < score.topk(top_k).values[-1])).nonzero()[:, 0]
+        score, columns = score[kept], columns[kept]
+    floor = score.max() + (math.log(min_p) if min_p else -math.inf)
+    if top_p < 1:
+        ordered = score.sort(descending=True).values
+        shares = ordered.softmax(0)
+        floor = floor.maximum(ordered[((shares.cumsum(0) - shares < top_p).sum() - 1).clamp(min=0)])
+    noise = gumbel_noise(integers[column.SEED_LOW], integers[column.SEED_HIGH], position, columns)
+    return columns[(score + noise).masked_fill(score < floor, -math.inf).argmax()]

@@ -1,0 +1,1 @@
+"""Triton versions of the operations. Plain pointers only, so one source serves NVIDIA and Intel."""

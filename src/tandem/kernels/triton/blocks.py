@@ -1,0 +1,71 @@
+"""Pieces that the kernels share."""
+
+import triton
+import triton.language as tl
+
+Pointer = tl.tensor
+Value = tl.tensor
+
+
+@triton.jit
+def release_successor(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start; it still waits for this one's end before it reads anything but weights."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def await_predecessor(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def begin(OVERLAP: tl.constexpr) -> None:
+    release_successor(OVERLAP)
+    await_predecessor(OVERLAP)
+
+
+@triton.jit
+def load_total(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: tl.constexpr) -> Value:
+    """A product's result: its partial sums added in order, as float32."""
+    total = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + split * split_stride, mask=mask, other=0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def load_span(slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, span: Value) -> tuple:
+    """Slot and row offset stay 64-bit, since they scale into addresses."""
+    start = tl.load(starts + span).to(tl.int32)
+    return tl.load(slots + span), start, tl.load(lengths + span).to(tl.int32), tl.load(offsets + span)
+
+
+@triton.jit
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def silu(x: Value) -> Value:
+    return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def gates_of(b: Value, a: Value, decay_rate: Value, dt_bias: Value) -> tuple:
+    """DeltaNet's beta, and the log of its decay."""
+    x = a + dt_bias
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) loses its digits as small nears 0, where the series is exact enough.
+    softplus = tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
+    return sigmoid(b), -decay_rate * softplus
+
+
+@triton.jit
+def multiply(a: Value, b: Value, total: Value) -> Value:
+    """total + a @ b, with no rounding of float32 operands."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)

@@ -1,0 +1,130 @@
+"""Norms, gates and the rounding of activations to FP8."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.matrix import FP8_BLOCK, FP8_MAX
+from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
+from tandem.kernels.triton.tuning import Tuning
+
+
+@triton.jit
+def add_norm_kernel(
+    residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, split_stride: Value, eps: Value,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_successor(OVERLAP)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    weights = tl.load(scale + columns, mask=inside, other=0.0)
+    await_predecessor(OVERLAP)
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(residual + places, mask=inside, other=0.0)
+    if SPLITS > 0:
+        x += load_total(update + places, inside, split_stride, SPLITS)
+        tl.store(residual + places, x, mask=inside)
+    tl.store(out + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights, mask=inside)
+
+
+def add_norm(
+    tuning: Tuning, residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype
+) -> Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=dtype)
+    splits, block = 0 if update is None else update.shape[0], triton.next_power_of_2(width)
+    add_norm_kernel[(rows,)](
+        residual, residual if update is None else update, scale, out, split_stride(update), eps,
+        width, block, splits, **tuning.launch(min(2 * tuning.row_warps, max(1, block // 256))),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def swiglu_kernel(
+    gate_up: Pointer, out: Pointer, split_stride: Value,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = load_total(gate_up + row * 2 * WIDTH + columns, inside, split_stride, SPLITS)
+    up = load_total(gate_up + (row * 2 + 1) * WIDTH + columns, inside, split_stride, SPLITS)
+    tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
+
+
+def swiglu(tuning: Tuning, gate_up: Tensor, dtype: torch.dtype) -> Tensor:
+    splits, rows, both = gate_up.shape
+    out = gate_up.new_empty((rows, both // 2), dtype=dtype)
+    swiglu_kernel[(rows, triton.cdiv(both // 2, 1024))](
+        gate_up, out, split_stride(gate_up), both // 2, 1024, splits, **tuning.launch(4)
+    )
+    return out
+
+
+@triton.jit
+def gated_norm_kernel(
+    mixed: Pointer, qkvz: Pointer, scale: Pointer, out: Pointer, split_stride: Value, eps: Value,
+    HEADS: tl.constexpr, DIM: tl.constexpr, QKVZ: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_successor(OVERLAP)
+    dims = tl.arange(0, DIM)[None, :]
+    weights = tl.load(scale + dims)
+    await_predecessor(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    columns, inside = heads * DIM + dims, heads < HEADS
+    x = tl.load(mixed + row * HEADS * DIM + columns, mask=inside, other=0.0)
+    gate = load_total(qkvz + (row + 1) * QKVZ - HEADS * DIM + columns, inside, split_stride, SPLITS)
+    normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weights
+    tl.store(out + row * HEADS * DIM + columns, normed * silu(gate), mask=inside)
+
+
+def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    rows, heads, dim = mixed.shape
+    out = mixed.new_empty((rows, heads * dim), dtype=dtype)
+    gated_norm_kernel[(rows, triton.cdiv(heads, 8))](
+        mixed, qkvz, scale, out, split_stride(qkvz), eps,
+        heads, dim, qkvz.shape[2], 8, qkvz.shape[0], **tuning.launch(4),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def to_fp8_kernel(
+    x: Pointer, out: Pointer, scales: Pointer, rows: Value, padded_rows: Value,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, SWIGLU: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    group = tl.program_id(0)
+    row = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
+    columns = group * GROUP + tl.arange(0, GROUP)[None, :]
+    if SWIGLU:
+        gate = tl.load(x + row * 2 * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
+        values = silu(gate) * tl.load(x + (row * 2 + 1) * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
+    else:
+        values = tl.load(x + row * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / LARGEST
+    tl.store(out + row * WIDTH + columns, values * (1.0 / scale))
+    tl.store(scales + group * padded_rows + row, scale)
+
+
+def to_fp8(tuning: Tuning, x: Tensor, through_swiglu: bool = False) -> tuple[Tensor, Tensor]:
+    """[rows, K] as FP8 with rows padded to 32, and a column-major scale for each row and 128 inputs."""
+    rows, width = x.shape[0], x.shape[1] // (2 if through_swiglu else 1)
+    blocks = triton.cdiv(rows, 32)
+    out = x.new_empty((blocks * 32, width), dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((width // FP8_BLOCK, blocks * 32), dtype=torch.float32)
+    to_fp8_kernel[(width // FP8_BLOCK, blocks)](
+        x, out, scales, rows, blocks * 32, width, FP8_BLOCK, FP8_MAX, 32, through_swiglu, **tuning.launch(4)
+    )
+    return out, scales.T
+
+
+def split_stride(partial: Tensor | None) -> int:
+    """0 where it is not used, so that the number of rows never causes another compilation."""
+    return 0 if partial is None or partial.shape[0] == 1 else partial.stride(0)

@@ -1,0 +1,244 @@
+"""Exact top-k, top-p and min-p sampling in two launches, with no sort.
+
+The first adjusts the logits and notes the largest of each group of 128. The best k tokens lie in the best k groups,
+so the second nearly always looks at those alone; otherwise it bisects for the cut-off over the whole row.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels import arguments
+from tandem.kernels.arguments import SamplingRows, SamplingTables
+from tandem.kernels.reference.sampling import LARGEST_SCORE
+from tandem.kernels.triton.blocks import Pointer, Value, begin, load_total
+from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.tuning import Tuning
+
+_GROUP = tl.constexpr(128)
+_BEST_GROUPS = tl.constexpr(64)
+_FINALISTS = tl.constexpr(128)
+_INFINITY = tl.constexpr(float("inf"))
+_LARGEST = tl.constexpr(LARGEST_SCORE)
+_COLUMNS = tl.constexpr(arguments.SETTING_COLUMNS)
+_TEMPERATURE, _TOP_P = tl.constexpr(arguments.TEMPERATURE), tl.constexpr(arguments.TOP_P)
+_MIN_P, _PRESENCE = tl.constexpr(arguments.MIN_P), tl.constexpr(arguments.PRESENCE)
+_FREQUENCY, _REPETITION = tl.constexpr(arguments.FREQUENCY), tl.constexpr(arguments.REPETITION)
+_TOP_K, _ADJUSTS = tl.constexpr(arguments.TOP_K), tl.constexpr(arguments.ADJUSTS)
+_SEED_LOW, _SEED_HIGH = tl.constexpr(arguments.SEED_LOW), tl.constexpr(arguments.SEED_HIGH)
+_FIRST_STOP = tl.constexpr(arguments.FIRST_STOP)
+_IN_PROMPT, _STOPS = tl.constexpr(arguments.IN_PROMPT), tl.constexpr(arguments.STOPS)
+
+
+@triton.jit(do_not_specialize=["width"])
+def score_kernel(
+    logits: Pointer, floats: Pointer, integers: Pointer, marks: Pointer, bias: Pointer,
+    inputs: Pointer, masks: Pointer, masked_rows: Pointer, shortlist: Pointer,
+    scores: Pointer, peaks: Pointer, masses: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, knowns: Pointer, split_stride: Value, width: Value,
+    LOGITS: tl.constexpr, COUNT: tl.constexpr, VOCAB: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    SHORTLIST: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    row = tl.program_id(1).to(tl.int64)
+    span, step = row // width, row % width
+    if step >= tl.load(lengths + span):
+        return
+    slot = tl.load(slots + span)
+    floats, integers = floats + slot * _COLUMNS, integers + slot * _COLUMNS
+    groups = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    columns = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
+    allowed = columns < COUNT
+    score = load_total(logits + row * LOGITS + columns, allowed, split_stride, SPLITS)
+    finite = tl.abs(score) < _INFINITY
+    if SHORTLIST:
+        tokens, masked = tl.load(shortlist + columns, mask=allowed, other=-1).to(tl.int32), 0
+        allowed = tokens >= 0
+    else:
+        tokens, masked = columns, tl.load(masked_rows + row)
+        if masked != 0:
+            words = tl.load(masks + row * ((VOCAB + 31) // 32) + tokens // 32, mask=allowed, other=0)
+            allowed = (words >> (tokens % 32)) & 1 != 0
+            allowed &= columns < COUNT
+    if tl.load(integers + _ADJUSTS) != 0:
+        mark = tl.load(marks + slot * VOCAB + tokens, mask=allowed, other=0)
+        score += tl.load(bias + slot * VOCAB + tokens, mask=allowed, other=0.0)
+        uses = mark & (_STOPS - 1)
+        if not SHORTLIST:
+            for draft in range(tl.load(knowns + span), step + 1):
+                uses += (tokens == tl.load(inputs + span * width + draft)).to(tl.int32)
+        repetition = tl.load(floats + _REPETITION)
+        repeated = tl.where(score > 0, score / repetition, score * repetition)
+        score = tl.where((uses > 0) | (mark & _IN_PROMPT != 0), repeated, score)
+        score -= tl.load(floats + _FREQUENCY) * uses + tl.where(uses > 0, tl.load(floats + _PRESENCE), 0.0)
+        score = tl.minimum(tl.maximum(score, -_LARGEST), _LARGEST)
+        if (tl.load(starts + span) + step + 1 < tl.load(integers + _FIRST_STOP)) & (masked == 0):
+            allowed &= mark & _STOPS == 0
+    temperature = tl.load(floats + _TEMPERATURE)
+    score = tl.where(allowed, score / tl.where(temperature > 0, temperature, 1.0), -_INFINITY)
+    score = tl.where(finite, score, _INFINITY)  # a fault outscores everything, which is how the next kernel sees it
+    peak = tl.max(score, 1)
+    mass = tl.sum(tl.where(allowed & finite, tl.exp(score - peak[:, None]), 0.0), 1)
+    tl.store(scores + row * GROUPS * _GROUP + columns, score)
+    tl.store(peaks + row * GROUPS + groups, peak)
+    tl.store(masses + row * GROUPS + groups, mass)
+
+
+@triton.jit
+def _mix(word: Value) -> Value:
+    word = (word ^ (word >> 16)) * 0x21F0AAAD
+    word = (word ^ (word >> 15)) * 0x735A2D97
+    return word ^ (word >> 15)
+
+
+@triton.jit
+def _best(
+    score: Value, kept: Value, columns: Value, shortlist: Pointer, first: Value, second: Value, noisy: Value,
+    SHORTLIST: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The largest score plus noise among those kept, and its token."""
+    tokens = tl.load(shortlist + columns, mask=kept, other=0).to(tl.int32) if SHORTLIST else columns
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
+    noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
+    score = tl.where(kept, score + tl.where(noisy, noise, 0.0), -_INFINITY)
+    best = tl.max(score)
+    return best, tl.min(tl.where(score == best, tokens, 0x7FFFFFFF))
+
+
+@triton.jit
+def _rank_bits(score: Value) -> Value:
+    """Integers in [0, 2^32) in the order of the floats."""
+    bits = score.to(tl.int32, bitcast=True)
+    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _reaching(
+    scores: Pointer, level: Value, top: Value, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASS: tl.constexpr
+) -> Value:
+    """How many scores, or how much of their mass, reach `level`."""
+    total = tl.zeros((BLOCK,), tl.float32)
+    for corner in range(0, SIZE, BLOCK):
+        columns = corner + tl.arange(0, BLOCK)
+        score = tl.load(scores + columns, mask=columns < SIZE, other=-_INFINITY)
+        total += tl.where(_rank_bits(score) >= level, tl.exp(score - top) if MASS else 1.0, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _highest_level(
+    scores: Pointer, wanted: Value, top: Value, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASS: tl.constexpr
+) -> Value:
+    level = tl.zeros((), tl.uint32)
+    for bit in range(32):
+        trial = level | (tl.full((), 1, tl.uint32) << (31 - bit).to(tl.uint32))
+        level = tl.where(_reaching(scores, trial, top, SIZE, BLOCK, MASS) >= wanted, trial, level)
+    return level
+
+
+@triton.jit(do_not_specialize=["width"])
+def pick_kernel(
+    scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, shortlist: Pointer,
+    lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, width: Value,
+    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, SHORTLIST: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    span, step = row // width, row % width
+    if step >= tl.load(lengths + span):
+        tl.store(out + row, 0)
+        return
+    slot = tl.load(slots + span)
+    floats, integers = floats + slot * _COLUMNS, integers + slot * _COLUMNS
+    scores, lists = scores + row * GROUPS * _GROUP, lists + row * (_BEST_GROUPS + _FINALISTS)
+    groups = tl.arange(0, GROUP_BLOCK)
+    peak = tl.load(peaks + row * GROUPS + groups, mask=groups < GROUPS, other=-_INFINITY)
+    mass = tl.load(masses + row * GROUPS + groups, mask=groups < GROUPS, other=0.0)
+    top = tl.max(peak)
+    if tl.abs(top) == _INFINITY:
+        tl.store(out + row, tl.where(top > 0, -1, 0))
+        return
+    noisy = tl.load(floats + _TEMPERATURE) > 0
+    top_k, top_p = tl.where(noisy, tl.load(integers + _TOP_K), 1).to(tl.int32), tl.load(floats + _TOP_P)
+    floor = top + tl.log(tl.load(floats + _MIN_P))
+    position = (tl.load(starts + span) + step + 1).to(tl.uint32)
+    first = _mix(tl.load(integers + _SEED_LOW).to(tl.uint32) ^ _mix(position + 1))
+    second = _mix(tl.load(integers + _SEED_HIGH).to(tl.uint32) ^ _mix(first + 1))
+    whole_mass = tl.sum(mass * tl.exp(peak - top))
+
+    token = tl.full((), -1, tl.int32)
+    if (top_k <= _BEST_GROUPS) & ((top_k > 0) | (top_p < 1)):
+        # Any level that `wanted` groups reach will do, so the search ends as soon as few enough do.
+        wanted = tl.where(top_k > 0, top_k, _BEST_GROUPS // 2)
+        peak_bits, level = _rank_bits(peak), _rank_bits(tl.full((), -3e38, tl.float32))
+        ceiling, count = _rank_bits(top) + 1, tl.sum((peak_bits >= level).to(tl.int32))
+        while (count > tl.minimum(wanted + 8, _BEST_GROUPS)) & (ceiling - level > 1):
+            trial = level + ((ceiling - level) >> 1)
+            reached = tl.sum((peak_bits >= trial).to(tl.int32))
+            level, ceiling = tl.where(reached >= wanted, trial, level), tl.where(reached >= wanted, ceiling, trial)
+            count = tl.where(reached >= wanted, reached, count)
+        if count <= _BEST_GROUPS:
+            chosen = peak_bits >= level
+            tl.store(lists + tl.cumsum(chosen.to(tl.int32), 0) - 1, groups, mask=chosen)
+            tl.debug_barrier()
+            listed = tl.arange(0, _BEST_GROUPS)[:, None]
+            columns = tl.load(lists + listed, mask=listed < count, other=0) * _GROUP + tl.arange(0, _GROUP)[None, :]
+            passes = (_rank_bits(tl.load(scores + columns)) >= level) & (listed < count)
+            by_group = tl.sum(passes.to(tl.int32), 1)
+            finalists = tl.sum(by_group)
+            if finalists <= _FINALISTS:
+                places = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
+                tl.store(lists + _BEST_GROUPS + places, columns, mask=passes)
+                tl.debug_barrier()
+                seats = tl.arange(0, _FINALISTS)
+                final = tl.load(lists + _BEST_GROUPS + seats, mask=seats < finalists, other=0)
+                score = tl.load(scores + final, mask=seats < finalists, other=-_INFINITY)
+                share, beaten = tl.exp(score - top), score[None, :] > score[:, None]
+                kept = (seats < finalists) & ((top_k == 0) | (tl.sum(beaten.to(tl.int32), 1) < top_k))
+                kept_mass = tl.sum(tl.where(kept, share, 0.0))
+                needed = top_p * tl.where(top_k > 0, kept_mass, whole_mass)
+                if kept_mass >= needed:
+                    above = tl.sum(tl.where(beaten, share[None, :], 0.0), 1)
+                    kept &= ((above < needed) | (top_p >= 1) | (score == top)) & (score >= floor)
+                    token = _best(score, kept, final, shortlist, first, second, noisy, SHORTLIST)[1]
+    if token < 0:
+        cut = tl.zeros((), tl.uint32)
+        if top_k > 0:
+            cut = _highest_level(scores, top_k, top, GROUPS * _GROUP, BLOCK, False)
+            whole_mass = _reaching(scores, cut, top, GROUPS * _GROUP, BLOCK, True)
+        if top_p < 1:
+            nucleus = _highest_level(scores, top_p * whole_mass, top, GROUPS * _GROUP, BLOCK, True)
+            cut = tl.minimum(tl.maximum(cut, nucleus), _rank_bits(top))
+        record = tl.full((), -_INFINITY, tl.float32)
+        for corner in range(0, GROUPS * _GROUP, BLOCK):
+            block = corner + tl.arange(0, BLOCK)
+            values = tl.load(scores + block, mask=block < GROUPS * _GROUP, other=-_INFINITY)
+            alive = (_rank_bits(values) >= cut) & (values >= floor) & (values > -_INFINITY)
+            best, holder = _best(values, alive, block, shortlist, first, second, noisy, SHORTLIST)
+            token, record = tl.where(best > record, holder, token), tl.maximum(best, record)
+    tl.store(out + row, token)
+
+
+def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
+    splits, count, width = logits.shape
+    spans, vocab, block = rows.spans, tables.marks.shape[1], 16
+    columns = vocab if rows.columns is None else len(rows.columns)
+    groups = triton.cdiv(columns, _GROUP.value * block) * block
+    scores = logits.new_empty((count, groups * _GROUP.value), dtype=torch.float32)
+    peaks, masses = scores.new_empty((count, groups)), scores.new_empty((count, groups))
+    optional = [scores if part is None else part for part in (rows.tokens, rows.masks, rows.masked, rows.columns)]
+    score_kernel[(groups // block, count)](
+        logits, tables.floats, tables.integers, tables.marks, tables.bias, *optional, scores, peaks, masses,
+        spans.slot, spans.start, spans.length, spans.known, split_stride(logits), spans.width,
+        width, columns, vocab, groups, block, rows.columns is not None, splits, **tuning.launch(4),
+    )  # fmt: skip
+    lists = scores.new_empty((count, _BEST_GROUPS.value + _FINALISTS.value), dtype=torch.int32)
+    out = scores.new_empty(count, dtype=torch.int64)
+    pick_kernel[(count,)](
+        scores, peaks, masses, tables.floats, tables.integers, optional[-1], lists, out,
+        spans.slot, spans.start, spans.length, spans.width,
+        groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, **tuning.launch(2 * tuning.row_warps),
+    )  # fmt: skip
+    return out
