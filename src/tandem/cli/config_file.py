@@ -25,7 +25,7 @@ def read_config(path: str, parser: FlagParser) -> Given:
     for key, node in root.value:
         line = key.start_mark.line + 1
         try:
-            name = parser.resolve("--" + str(key.value).strip().lstrip("-"))
+            name = parser.resolve("--" + str(key.value).strip().lstrip("-"), prefixes=False)
             if (flag := parser.flag_named(name)) is None:
                 raise ValueError(f"{name} belongs on the command line")
             if flag.name in seen:

@@ -99,7 +99,7 @@ def parse_launch(parser: FlagParser, argv: list[str], environment: Mapping[str, 
         values = filled | values
     values["launch_arguments"] = ("serve", *spell(parser, kept))
 
-    notes = [f"Unnecessary here: {', '.join(names)} ({reason})" for reason, names in unneeded.items()]
+    notes = unneeded_notes(unneeded)
     if ignored := sorted(name for name in environment.keys() - vllm_flags.ENVIRONMENT if name.startswith("VLLM_")):
         notes.append(f"Unnecessary here: {', '.join(ignored)} (they tune vLLM's own code)")
     engine, server = _fill(EngineSettings, values), _fill(ServerSettings, values)
@@ -139,6 +139,10 @@ def read_value(flag: Flag, typed: Any) -> Any:
     if flag.kind != "several" or (parts and isinstance(parts[0], Unneeded)):
         return parts[0]
     return tuple(item for part in parts for item in (part if isinstance(part, tuple) else [part]))
+
+
+def unneeded_notes(names_by_reason: dict[str, list[str]]) -> list[str]:
+    return [f"Unnecessary here: {', '.join(names)} ({reason})" for reason, names in names_by_reason.items()]
 
 
 def spell(parser: FlagParser, given: Given) -> list[str]:

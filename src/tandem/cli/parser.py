@@ -30,7 +30,9 @@ class FlagParser(argparse.ArgumentParser):
             text = f"{flag.help}. Default: {default}" if default else flag.help
             options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if flag.kind != "switch":
-                options = {"metavar": flag.placeholder.strip("[]."), "nargs": "+" if flag.kind == "several" else None}
+                options = {"metavar": flag.placeholder.strip("[]."), "nargs": None}
+            if flag.kind == "several":
+                options |= {"nargs": "+", "action": "extend"}
             if flag.kind == "optional":
                 options |= {"nargs": "?", "const": "true"}
             shown = text.replace("%", "%%") if title else argparse.SUPPRESS

@@ -21,7 +21,7 @@ _IMAGES = "image encoding and its cache need no tuning"
 
 def _speculative_config(text: str) -> Sets:
     config = json_object(text)
-    method = config.get("method") or ("draft_model" if config.get("model") else "mtp")
+    method = str(config.get("method") or ("draft_model" if config.get("model") else "mtp")).lower()
     if method not in (*_MTP_METHODS, "ngram"):
         raise ValueError(f'asks for {method} drafts; Tandem drafts with the model\'s own head, so use "method": "mtp"')
     tuning = {"model", "draft_tensor_parallel_size", "prompt_lookup_min", "prompt_lookup_max", "enforce_eager"}
@@ -72,11 +72,11 @@ def _reasoning_config(text: str) -> Unneeded:
     return Unneeded("thinking budgets work without it")
 
 
-def _unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
+def unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
     return tuple(Flag(spelling, lambda _: Unneeded(reason), reason) for spelling in spellings)
 
 
-def _only(spelling: str, harmless: tuple[str, ...], reason: str, otherwise: str) -> Flag:
+def only(spelling: str, harmless: tuple[str, ...], reason: str, otherwise: str) -> Flag:
     """A flag that changes nothing with one of the `harmless` values, and cannot be honoured with any other."""
 
     def read(text: str) -> Unneeded:
@@ -113,47 +113,47 @@ TRANSLATED = (
 )
 
 UNNEEDED = (
-    *_unneeded(_ALWAYS, "--enable-auto-tool-choice", "--enable-prompt-tokens-details", "--enable-per-request-metrics"),
-    *_unneeded(_ALWAYS, "--enable-reasoning", "--use-tqdm-on-load"),
-    *_unneeded("prompts are always chunked, and steps overlap", "--enable-chunked-prefill", "--async-scheduling"),
-    *_unneeded("long prompts never hold up short ones", "--long-prefill-token-threshold N"),
-    *_unneeded("long prompts never hold up short ones", "--max-num-partial-prefills N", "--scheduling-policy POLICY"),
-    *_unneeded(_PAGES, "--block-size N", "--mamba-block-size N", "--mamba-cache-mode MODE", "--swap-space GB"),
-    *_unneeded(_PAGES, "--prefix-caching-hash-algo NAME", "--disable-hybrid-kv-cache-manager"),
-    *_unneeded(_PAGES, "--kv-offloading-backend NAME"),
-    *_unneeded(_GRAPHS, "--max-cudagraph-capture-size N", "--cudagraph-capture-sizes N...", "--optimization-level N"),
-    *_unneeded(_GRAPHS, "--max-seq-len-to-capture N", "--performance-mode MODE"),
-    *_unneeded(_KERNELS, "--attention-backend NAME", "--attention-config JSON", "--gdn-prefill-backend NAME"),
-    *_unneeded(_KERNELS, "--disable-cascade-attn", "--enable-flashinfer-autotune"),
-    *_unneeded("the link between cards is probed at start-up; see --link", "--disable-custom-all-reduce"),
-    *_unneeded(_WORKERS, "--distributed-executor-backend NAME", "--api-server-count N", "--headless"),
-    *_unneeded("weights are always streamed in small pieces", "--safetensors-load-strategy NAME"),
-    *_unneeded("weights are always streamed in small pieces", "--max-parallel-loading-workers N"),
-    *_unneeded(_NO_CODE, "--trust-remote-code"),
-    *_unneeded("the supported models have no sliding window", "--disable-sliding-window"),
-    *_unneeded("structured output always uses llguidance", "--guided-decoding-backend NAME"),
-    *_unneeded(_IMAGES, "--mm-processor-cache-gb GB", "--mm-processor-cache-type TYPE", "--mm-encoder-tp-mode MODE"),
-    *_unneeded(_IMAGES, "--skip-mm-profiling", "--mm-encoder-attn-backend NAME"),
-    *_unneeded("/metrics always carries every series", "--kv-cache-metrics", "--enable-server-load-tracking"),
-    *_unneeded(_LOGS, "--disable-log-stats", "--disable-uvicorn-access-log", "--uvicorn-log-level LEVEL"),
-    *_unneeded(_LOGS, "--max-log-len N"),
-    *_unneeded("the form of message content is detected", "--chat-template-content-format FORMAT"),
+    *unneeded(_ALWAYS, "--enable-auto-tool-choice", "--enable-prompt-tokens-details", "--enable-per-request-metrics"),
+    *unneeded(_ALWAYS, "--enable-reasoning", "--use-tqdm-on-load"),
+    *unneeded("prompts are always chunked, and steps overlap", "--enable-chunked-prefill", "--async-scheduling"),
+    *unneeded("long prompts never hold up short ones", "--long-prefill-token-threshold N"),
+    *unneeded("long prompts never hold up short ones", "--max-num-partial-prefills N", "--scheduling-policy POLICY"),
+    *unneeded(_PAGES, "--block-size N", "--mamba-block-size N", "--mamba-cache-mode MODE", "--swap-space GB"),
+    *unneeded(_PAGES, "--prefix-caching-hash-algo NAME", "--disable-hybrid-kv-cache-manager"),
+    *unneeded(_PAGES, "--kv-offloading-backend NAME"),
+    *unneeded(_GRAPHS, "--max-cudagraph-capture-size N", "--cudagraph-capture-sizes N...", "--optimization-level N"),
+    *unneeded(_GRAPHS, "--max-seq-len-to-capture N", "--performance-mode MODE"),
+    *unneeded(_KERNELS, "--attention-backend NAME", "--attention-config JSON", "--gdn-prefill-backend NAME"),
+    *unneeded(_KERNELS, "--disable-cascade-attn", "--enable-flashinfer-autotune"),
+    *unneeded("the link between cards is probed at start-up; see --link", "--disable-custom-all-reduce"),
+    *unneeded(_WORKERS, "--distributed-executor-backend NAME", "--api-server-count N", "--headless"),
+    *unneeded("weights are always streamed in small pieces", "--safetensors-load-strategy NAME"),
+    *unneeded("weights are always streamed in small pieces", "--max-parallel-loading-workers N"),
+    *unneeded(_NO_CODE, "--trust-remote-code"),
+    *unneeded("the supported models have no sliding window", "--disable-sliding-window"),
+    *unneeded("structured output always uses llguidance", "--guided-decoding-backend NAME"),
+    *unneeded(_IMAGES, "--mm-processor-cache-gb GB", "--mm-processor-cache-type TYPE", "--mm-encoder-tp-mode MODE"),
+    *unneeded(_IMAGES, "--skip-mm-profiling", "--mm-encoder-attn-backend NAME"),
+    *unneeded("/metrics always carries every series", "--kv-cache-metrics", "--enable-server-load-tracking"),
+    *unneeded(_LOGS, "--disable-log-stats", "--disable-uvicorn-access-log", "--uvicorn-log-level LEVEL"),
+    *unneeded(_LOGS, "--max-log-len N"),
+    *unneeded("the form of message content is detected", "--chat-template-content-format FORMAT"),
     Flag("--reasoning-config JSON", _reasoning_config, "thinking budgets work without it (accepts the stock tags)"),
-    _only(
+    only(
         "--tool-call-parser NAME",
         ("qwen3_coder", "qwen3_xml", "hermes"),
         _PARSERS,
         "only Qwen's XML and JSON tool calls are parsed",
     ),
-    _only("--reasoning-parser NAME", ("qwen3", "deepseek_r1"), _PARSERS, "only <think> tags are parsed"),
-    _only("--cpu-offload-gb GB", ("0",), "weights stay on the cards", "try --quantization, or more cards"),
-    _only("--data-parallel-size -dp N", ("1",), "there is one copy of the model", "run one server for each copy"),
-    _only("--tokenizer-mode MODE", ("auto", "hf"), "tokenizer.json is used", "only tokenizer.json is read"),
-    _only("--mamba-cache-dtype TYPE", ("auto",), _PAGES, "--mamba-ssm-cache-dtype sets the state's type"),
-    _only("--runner KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
-    _only("--task KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
-    _only("--device KIND", ("auto", "xpu", "cuda"), "cards are found automatically", "use --devices"),
-    _only("--logprobs-mode MODE", ("raw_logprobs",), "it is the default", "logprobs are always the model's own"),
+    only("--reasoning-parser NAME", ("qwen3", "deepseek_r1"), _PARSERS, "only <think> tags are parsed"),
+    only("--cpu-offload-gb GB", ("0",), "weights stay on the cards", "try --quantization, or more cards"),
+    only("--data-parallel-size -dp N", ("1",), "there is one copy of the model", "run one server for each copy"),
+    only("--tokenizer-mode MODE", ("auto", "hf"), "tokenizer.json is used", "only tokenizer.json is read"),
+    only("--mamba-cache-dtype TYPE", ("auto",), _PAGES, "--mamba-ssm-cache-dtype sets the state's type"),
+    only("--runner KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
+    only("--task KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
+    only("--device KIND", ("auto", "xpu", "cuda"), "cards are found automatically", "use --devices"),
+    only("--logprobs-mode MODE", ("raw_logprobs",), "it is the default", "logprobs are always the model's own"),
 )
 
 REFUSED = (
