@@ -2,7 +2,7 @@
 """Set Tandem up in .venv, with the PyTorch build for this machine, and run it.
 
     python run.py serve MODEL [flags]   any tandem command: serve, ovms, plan, doctor, chat, bench, soak, ...
-    python run.py test                  the linter, the type checker and every test
+    python run.py test                  the linter, the type checker, every test, and the kernels' build for Arc
     python run.py test PYTEST-ARGS      only the tests that the arguments pick
     python run.py setup                 only the set-up
 
@@ -135,6 +135,8 @@ def set_up(*, tests: bool) -> Environment:
         if tests and sys.platform == "linux" and build == "cpu" and not environment.has("nvidia"):
             packages += INTERPRETER_PACKAGES
         environment.install("--editable", f"{ROOT}[test]" if tests else str(ROOT), *packages)
+        if build == "xpu" and sys.platform == "linux" and not environment.try_install("-e", f"{ROOT}[xpu]", *packages):
+            say("going on without Intel's optional kernels; FP8 weights will be slower")
         for step in ("project", "tests") if tests else ("project",):
             environment.remember(step, fingerprint)
     return environment
@@ -142,14 +144,16 @@ def set_up(*, tests: bool) -> Environment:
 
 def run_tests(arguments: list[str]) -> int:
     python = set_up(tests=True).python
-    steps = [["pytest", *arguments]]
+    steps = [["-m", "pytest", *arguments]]
     if not arguments:
-        steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
-        steps.append(["pytest", "-n", "2", "--dist", "loadfile", "-rfEs"])
+        steps = [["-m", "ruff", "check", "."], ["-m", "ruff", "format", "--check", "."], ["-m", "mypy"]]
+        steps.append(["-m", "pytest", "-n", "2", "--dist", "loadfile", "-rfEs"])
+        if sys.platform == "linux" and platform.machine() == "x86_64":  # where Intel's Triton is published
+            steps.append(["scripts/compile_battlemage.py", "--quick"])
     failed = []
     for step in steps:
         say(" ".join(step))
-        if subprocess.call([python, "-m", *step], cwd=ROOT):
+        if subprocess.call([python, *step], cwd=ROOT):
             failed.append(" ".join(step))
     say(f"failed: {'; '.join(failed)}" if failed else "all passed")
     return 1 if failed else 0

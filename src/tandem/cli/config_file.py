@@ -99,7 +99,7 @@ def _json(name: str, node: yaml.Node) -> str:
             if len(result) < len(item.value):
                 raise ValueError(f"{name} has the same key twice")
             return result
-        if item.style is not None:
+        if isinstance(item, yaml.ScalarNode) and item.style is not None:
             return item.value
         if item.tag.endswith(":bool"):
             return boolean(item.value)

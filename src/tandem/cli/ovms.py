@@ -36,8 +36,8 @@ _SAVABLE = frozenset(
     + ["--tensor-parallel-size", "--pipeline-parallel-size"]
 )
 _GRAPH_FLAGS = {"device": "--target_device", "draft_models_path": "--draft_model_path"}
-_GRAPH_UNNEEDED = ("best_of_limit", "cache_eviction_config", "sparse_attention_config", "chat_template_mode")
-_GRAPH_UNNEEDED += ("max_tokens_limit", "response_parser", "block_size")
+_GRAPH_UNNEEDED = {"best_of_limit", "cache_eviction_config", "sparse_attention_config", "chat_template_mode"}
+_GRAPH_UNNEEDED |= {"max_tokens_limit", "response_parser", "block_size"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,6 @@ def _pull(source: str, repository: Path) -> Path:
     if PureWindowsPath(source).anchor or ".." in PureWindowsPath(source).parts:
         raise UsageError(f"--source_model {source!r} is not a name such as Qwen/Qwen3.8-27B-FP8; see --model_path.")
     if not os.path.isdir(folder):
-        import httpx
         from huggingface_hub import snapshot_download
 
         # The folder appears only when it is whole; a second try goes on from what the first one fetched.
@@ -132,7 +131,7 @@ def _pull(source: str, repository: Path) -> Path:
         try:
             snapshot_download(source, local_dir=partial)
             partial.rename(folder)
-        except (OSError, ValueError, httpx.HTTPError) as error:
+        except Exception as error:  # the hub's client raises the errors of whichever transport it uses
             raise TandemError(f"Cannot download {source} into {repository}: {error}") from None
     return folder
 
@@ -200,7 +199,7 @@ def _stored(parser: FlagParser, model: _Model) -> tuple[Given, _Model, list[str]
 
 def _graph_flags(fields: dict[str, str], notes: list[str]) -> Given:
     readable = {flag.name for flag in (*ovms_flags.GENERATION, *ovms_flags.DRAFT, *ovms_flags.UNNEEDED)}
-    given, ignored = {}, []
+    given, ignored = Given(), []
     for field, value in fields.items():
         name = _GRAPH_FLAGS.get(field, f"--{field}")
         if name in readable:

@@ -84,7 +84,7 @@ MEMORY = (
     Flag("--max-queued-requests N", integer(1), "Requests that may wait; more get a 429"),
     Flag("--gpu-memory-utilization SHARE", number(0, 1, exclusive=True), "The share of each card's memory to use"),
     Flag("--kv-cache-tokens TOKENS", size, "The KV pool's size. Default: the memory that is left"),
-    Flag("--kv-cache-gb GB", number(0, exclusive=True), "The KV pool's size as memory"),
+    Flag("--kv-cache-gb GB", number(0, exclusive=True), "The KV pool's size in GiB on each card"),
     Flag("--enable-prefix-caching", help="Reuse the work done on earlier prompts"),
     Flag("--prefix-snapshots N", integer(0), "Recurrent states that the prefix cache keeps on the cards"),
     Flag("--host-cache-gb GB", number(0), "Host memory for cache entries that leave the cards"),
