@@ -1,0 +1,48 @@
+"""Downloads a model's files from the Hugging Face hub, into the hub's own cache."""
+
+from pathlib import Path
+
+from tandem.checkpoint import openvino
+from tandem.checkpoint.safetensors_index import UNLISTED_SHARDS, read_index, shard_paths
+from tandem.errors import TandemError
+
+
+def fetch_descriptions(name: str, revision: str | None) -> Path:
+    """The folder of a model, with its configs, tokenizer and chat template."""
+    return _download(name, revision, ["*.json", "*.jinja"])
+
+
+def fetch_weights(name: str, folder: Path, with_mtp: bool, with_vision: bool) -> None:
+    """Adds the weights to a folder that `fetch_descriptions` gave, from the same commit."""
+    commit = folder.name
+    if shards := sorted(set(read_index(folder).values())):
+        _download(name, commit, [*shards, *UNLISTED_SHARDS])
+        return
+    _download(name, commit, ["model.safetensors", *UNLISTED_SHARDS])
+    if not (folder / "model.safetensors").exists():
+        _download(name, commit, ["*.safetensors"])
+    if not shard_paths(folder):
+        wanted = {"mtp": with_mtp, "visual": with_vision}
+        graphs = [file for file, prefix in openvino.PREFIXES.items() if wanted.get(prefix.partition(".")[0], True)]
+        _download(name, commit, [file.removesuffix("xml") + "*" for file in graphs])
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download  # Slow to import, and local folders never need it.
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        raise TandemError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise TandemError(f"{name} has no revision {revision!r} on the Hugging Face hub. Check --revision.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise TandemError(
+            f"{name} is neither a folder here nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # The hub's client lets through the errors of whichever transport it uses.
+        reason = str(error).strip().partition("\n")[0]
+        raise TandemError(
+            f"{name} is not a folder here, and could not be downloaded from the Hugging Face hub: {reason}"
+        ) from error

@@ -1,0 +1,159 @@
+"""Recognises how one parameter is stored from the tensors that are present, and checks that they fit together."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tandem.checkpoint.encoding import BLOCK, DENSE, Encoding
+from tandem.checkpoint.files import FLOAT_TYPES, StoredTensor
+from tandem.checkpoint.scheme import SUPPORTED, Scheme
+
+Tensors = dict[str, StoredTensor]
+_ACT_ORDER = "act-order (desc_act) checkpoints are not supported. Use one quantised without it."
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """N outputs by K inputs in S groups; an int32 word packs P values, lowest bits first.
+
+    packing  data       scales                                zeros
+    plain    [N, K]     [N, S], [N/128, K/128] or one number  [N, S]
+    words    [N, K/P]   [N, S] or one number                  [N/P, S]
+    gptq     [K/P, N]   [S, N]                                [S, N/P], less `zero_offset`
+
+    Without zeros, integers are symmetric about the middle of their range.
+    """
+
+    packing: Literal["plain", "words", "gptq"]
+    encoding: Encoding
+    data: StoredTensor
+    scales: StoredTensor | None = None
+    zeros: StoredTensor | None = None
+    zero_offset: int = 0
+
+
+def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], scheme: Scheme) -> StoredWeight | None:
+    """Removes from `tensors` those that make up the parameter `name`. None if it is not there."""
+    module = name.removesuffix(".weight")
+    if len(shape) == 2 and f"{module}.qweight" in tensors:
+        return _take_gptq(tensors, module, shape[0], shape[1], scheme)
+    if len(shape) == 2 and f"{module}.weight_packed" in tensors:
+        return _take_words(tensors, module, shape[0], shape[1], scheme)
+    if name not in tensors:
+        return None
+    data = tensors.pop(name)
+    _expect(data, (*FLOAT_TYPES, "F8_E4M3", "I8", "U8"), shape)
+    if data.dtype in FLOAT_TYPES:
+        return StoredWeight("plain", DENSE, data)
+    outputs, inputs = shape[0], math.prod(shape[1:])
+    scale_name = f"{module}.weight_scale_inv"
+    scales = _companion(tensors, scale_name if scale_name in tensors else f"{module}.weight_scale", data)
+    if data.dtype == "F8_E4M3":
+        return StoredWeight("plain", _fp8_encoding(scales, outputs, inputs), data, scales)
+    group = _row_group(scales, outputs, inputs, scheme)
+    zeros = _zeros(tensors, module, data, scheme)
+    if zeros:
+        _expect(zeros, (data.dtype,), scales.shape)
+    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, scheme)
+    return StoredWeight("plain", Encoding("int8", group), data, scales, zeros)
+
+
+def _take_gptq(tensors: Tensors, module: str, outputs: int, inputs: int, scheme: Scheme) -> StoredWeight:
+    data = tensors.pop(f"{module}.qweight")
+    if scheme.method != "gptq":
+        raise data.error(f"is packed, but config.json has no GPTQ or AutoRound quantization_config. {SUPPORTED}")
+    per_word = 4 if data.shape == (-(-inputs // 4), outputs) else 8
+    _expect(data, ("I32",), (-(-inputs // per_word), outputs))
+    scales, zeros = (_companion(tensors, f"{module}.{name}", data) for name in ("scales", "qzeros"))
+    group = _group(scales, scales.shape[0] if scales.shape else 0, inputs, scheme)
+    _expect(scales, FLOAT_TYPES, (-(-inputs // group), outputs))
+    _expect(zeros, ("I32",), (scales.shape[0], -(-outputs // per_word)))
+    _check_order(tensors.pop(f"{module}.g_idx", None), data, inputs, group, scheme)
+    return StoredWeight("gptq", _integer_encoding(per_word, group, scales), data, scales, zeros, scheme.zero_offset)
+
+
+def _take_words(tensors: Tensors, module: str, outputs: int, inputs: int, scheme: Scheme) -> StoredWeight:
+    data = tensors.pop(f"{module}.weight_packed")
+    per_word = 4 if data.shape == (outputs, -(-inputs // 4)) else 8
+    _expect(data, ("I32",), (outputs, -(-inputs // per_word)))
+    if declared := tensors.pop(f"{module}.weight_shape", None):
+        _expect(declared, ("I32", "I64"), (2,))
+        if (found := _integers(declared).tolist()) != [outputs, inputs]:
+            raise declared.error(f"says {found}, but config.json implies {[outputs, inputs]}.")
+    scales = _companion(tensors, f"{module}.weight_scale", data)
+    group = _row_group(scales, outputs, inputs, scheme)
+    zeros = _zeros(tensors, module, data, scheme)
+    if zeros:
+        _expect(zeros, ("I32",), (-(-outputs // per_word), -(-inputs // group)))
+    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, scheme)
+    return StoredWeight("words", _integer_encoding(per_word, group, scales), data, scales, zeros)
+
+
+def _expect(tensor: StoredTensor, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
+    if tensor.dtype not in dtypes:
+        raise tensor.error(f"has the type {tensor.dtype}; expected {' or '.join(dtypes)}. {SUPPORTED}")
+    if tensor.shape != shape:
+        raise tensor.error(
+            f"has the shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+            "The config and the weights must come from the same checkpoint."
+        )
+
+
+def _companion(tensors: Tensors, name: str, data: StoredTensor) -> StoredTensor:
+    if name not in tensors:
+        raise data.error(
+            f"is quantised, but its `{name.rpartition('.')[2]}` is missing. Download the checkpoint again."
+        )
+    return tensors.pop(name)
+
+
+def _zeros(tensors: Tensors, module: str, data: StoredTensor, scheme: Scheme) -> StoredTensor | None:
+    name = f"{module}.weight_zero_point"
+    return _companion(tensors, name, data) if name in tensors or data.dtype == "U8" or not scheme.symmetric else None
+
+
+def _fp8_encoding(scales: StoredTensor, outputs: int, inputs: int) -> Encoding:
+    blocks = (-(-outputs // BLOCK), -(-inputs // BLOCK))
+    by_row = scales.shape in ((), (1,), (1, 1), (outputs,), (outputs, 1)) and scales.shape != blocks
+    _expect(scales, FLOAT_TYPES, scales.shape if by_row else blocks)
+    return Encoding("fp8_row", inputs) if by_row else Encoding("fp8_block", BLOCK)
+
+
+def _integer_encoding(per_word: int, group: int, scales: StoredTensor) -> Encoding:
+    if per_word == 4:
+        return Encoding("int8", group)
+    return Encoding("int4", group, "bfloat16" if scales.dtype == "BF16" else "float16")
+
+
+def _row_group(scales: StoredTensor, outputs: int, inputs: int, scheme: Scheme) -> int:
+    if scales.shape in ((), (1,), (1, 1), (outputs,)):
+        _expect(scales, FLOAT_TYPES, scales.shape)
+        return inputs
+    group = _group(scales, scales.shape[-1], inputs, scheme)
+    _expect(scales, FLOAT_TYPES, (outputs, -(-inputs // group)))
+    return group
+
+
+def _group(scales: StoredTensor, count: int, inputs: int, scheme: Scheme) -> int:
+    """The group size, from how many groups a row has."""
+    if scheme.group and -(-inputs // scheme.group) == count:
+        return min(scheme.group, inputs)
+    if count == 0 or inputs % count:
+        raise scales.error(f"has the shape {list(scales.shape)}, which does not divide {inputs} inputs into groups.")
+    return inputs // count
+
+
+def _check_order(order: StoredTensor | None, data: StoredTensor, inputs: int, group: int, scheme: Scheme) -> None:
+    if order is None:
+        if scheme.act_order and group < inputs:
+            raise data.error(f"has no g_idx, though config.json says that its inputs are reordered: {_ACT_ORDER}")
+        return
+    _expect(order, ("I32", "I64"), (inputs,))
+    if not np.array_equal(_integers(order), np.arange(inputs) // group):
+        raise order.error(f"reorders the inputs: {_ACT_ORDER}")
+
+
+def _integers(tensor: StoredTensor) -> np.ndarray:
+    return np.frombuffer(tensor.read_bytes(), "<i4" if tensor.dtype == "I32" else "<i8")
