@@ -74,6 +74,8 @@ class ServerSettings:
     seed: int | None = None
     """Seeds the generator that picks a seed for requests that bring none."""
     force_include_usage: bool = False
+    heartbeat_seconds: float = 10.0
+    """The longest that a stream stays silent."""
     guided_tools: bool = False
     """Holds every tool call to its schema, as `strict` does."""
 
