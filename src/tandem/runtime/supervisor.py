@@ -1,0 +1,100 @@
+"""Gets a crew of workers ready: at the first start, and again after each fault."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from tandem.errors import TandemError
+from tandem.runtime import cluster
+from tandem.runtime.cluster import Dismiss
+from tandem.runtime.crew import Crew
+from tandem.runtime.deployment import Deployment
+from tandem.runtime.faults import Fault
+from tandem.runtime.records import HOW_TO_FORGET, Records
+from tandem.runtime.report import LoadDisplay
+from tandem.schedule.plan import StepResult
+
+log = logging.getLogger("tandem")
+
+GRAPHS = "graphs"
+_START_ATTEMPTS = 3
+_SILENCE_SECONDS = 600.0
+_TRIAL_SECONDS = 240.0
+_REJOIN_SECONDS = 30.0
+
+
+class Supervisor:
+    def __init__(self, deployment: Deployment, on_result: Callable[[Crew, StepResult], None]) -> None:
+        on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
+        self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
+        self._deployment = deployment
+        self._on_result = on_result
+        self._records = Records([placement.card for placement in deployment.placements])
+        self.banned = self._records.banned()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._crew: Crew | None = None
+        self._has_started = False
+
+    def muster(self, delay: float) -> Crew:
+        """Replace the crew, and block until the new one is ready. Raises TandemError when that seems hopeless."""
+        failures = 0
+        while True:
+            if self._crew:
+                self._crew.stop()
+            self._closed.wait(delay)
+            with self._lock:
+                if self._closed.is_set():
+                    raise TandemError("The server was stopped.")
+                crew = self._crew = Crew(self._deployment, dict(self.banned), self._on_result)
+            crew.launch()
+            if (fault := self._await_ready(crew)) is None:
+                self._has_started = True
+                return crew
+            if self._closed.is_set():
+                continue
+            if fault.permanent:
+                raise TandemError(str(fault))
+            if fault.trial and fault.trial not in self.banned:
+                self._ban(fault.trial, fault.reason)
+                continue
+            failures += 1
+            if failures == _START_ATTEMPTS:
+                raise TandemError(f"The workers failed to start {failures} times: {fault}")
+            log.warning("The workers failed to start (%s); trying again", fault.reason)
+            delay = float(failures)
+
+    def close(self, error: str = "") -> None:
+        with self._lock:
+            self._closed.set()
+        if self._crew:
+            self._crew.stop(Dismiss(error))
+
+    def _ban(self, trial: str, reason: str) -> None:
+        log.warning("Starting again without %s, because %s while trying it (%s)", trial, reason, HOW_TO_FORGET)
+        self.banned = self.banned | {trial: reason}
+        self._records.ban(trial, reason)
+
+    def _await_ready(self, crew: Crew) -> Fault | None:
+        meeting = min(max(self.step_timeout, 5.0), _REJOIN_SECONDS) if self._has_started else cluster.MEETING_SECONDS
+        meeting_ends = time.monotonic() + meeting
+        with contextlib.closing(LoadDisplay(self._deployment)) as display:
+            while not all(record.ready for record in crew.ranks) or crew.alarm.done():
+                if crew.alarm.done():
+                    return crew.fault()
+                display.show(crew.ranks)
+                trying = next((record for record in crew.ranks if record.trial), None)
+                patience = max(_TRIAL_SECONDS if trying else _SILENCE_SECONDS, 0 if trying else self.step_timeout)
+                if missing := crew.missing_nodes:
+                    patience = meeting_ends - time.monotonic()
+                if crew.news.wait(patience):
+                    crew.news.clear()
+                elif missing:
+                    return Fault(f"node {missing[0]} did not connect within {meeting:g} s")
+                else:
+                    silent = trying or next(record for record in crew.ranks if not record.ready)
+                    activity = silent.progress.activity if silent.progress else "starting"
+                    return Fault(f"rank {silent.rank} hung for {patience:g} s ({activity})", trial=silent.trial)
+        return None
