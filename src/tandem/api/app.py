@@ -1,0 +1,91 @@
+"""Puts the routes, the key and the error forms together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.utils import get_openapi
+from starlette.exceptions import HTTPException
+
+from tandem import __version__
+from tandem.api import chat, completions, info, tokens
+from tandem.api.access import RequireKey
+from tandem.api.bodies import component_schemas
+from tandem.api.chat_request import ChatBatchRequest, ChatRequest
+from tandem.api.errors import error_response
+from tandem.api.service import Service
+from tandem.api.throughput import log_throughput
+from tandem.checkpoint.config import ModelConfig
+from tandem.errors import RequestError
+from tandem.runtime.interface import Engine
+from tandem.settings import EngineSettings, ServerSettings
+
+_BODIES: list[type] = [
+    ChatRequest,
+    ChatBatchRequest,
+    completions.CompletionRequest,
+    tokens.TokenizeRequest,
+    tokens.DetokenizeRequest,
+    tokens.OvmsTokenizeRequest,
+]
+
+
+def create_app(
+    engine: Engine, config: ModelConfig, folder: str, engine_settings: EngineSettings, settings: ServerSettings
+) -> FastAPI:
+    """Raises TandemError for a tokenizer, template or generation config that cannot be used."""
+    service = Service(engine, config, folder, engine_settings, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        logger = asyncio.create_task(log_throughput(engine, service.metrics.totals))
+        yield
+        logger.cancel()
+        service.close()
+
+    # The interactive docs are off because they load scripts from the internet.
+    app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.service = service
+    for prefix in ("/v1", "/v3"):
+        for router in (chat.router, completions.router, info.models_router):
+            app.include_router(router, prefix=prefix, include_in_schema=prefix == "/v1")
+    app.include_router(tokens.router)
+    app.include_router(info.router)
+    app.openapi = lambda: _specification(app)  # type: ignore[method-assign]
+
+    for kind in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+    if settings.api_keys:
+        app.add_middleware(RequireKey, settings=settings)
+    if settings.allowed_origins:  # added last, so it runs first: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, RequestError):
+        return error_response(error, path)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path[:200]}. /openapi.json lists the routes."
+        response = error_response(RequestError(message, status=error.status_code), path)
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(RequestError("The server failed. Its log has the cause.", status=500), path)
+
+
+def _specification(app: FastAPI) -> dict[str, Any]:
+    if app.openapi_schema is None:
+        specification = get_openapi(title="Tandem", version=__version__, routes=app.routes)
+        specification.setdefault("components", {}).setdefault("schemas", {}).update(component_schemas(_BODIES))
+        app.openapi_schema = specification
+    return app.openapi_schema

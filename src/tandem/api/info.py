@@ -1,0 +1,137 @@
+"""Routes that describe the server: health, status, models, metrics and the page."""
+
+import os
+import re
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import FileResponse
+from prometheus_client import generate_latest
+
+from tandem import __version__
+from tandem.api.errors import json_response
+from tandem.api.service import Served, Service
+from tandem.errors import RequestError
+
+STATUS_VERSION = 1
+_PAGE = Path(__file__).parent / "static" / "index.html"
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+_RELEVANT_VARIABLE = re.compile(
+    r"(TANDEM|VLLM|ZES?|ONEAPI|SYCL|UR|CCL|FI|NCCL|GLOO|TRITON|PYTORCH|TORCH\w*)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS"
+)
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
+
+router = APIRouter()
+models_router = APIRouter()
+
+
+@router.get("/", include_in_schema=False)
+async def page() -> Response:
+    return FileResponse(_PAGE, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+@router.get("/v2/health/ready")
+async def health(service: Served) -> Response:
+    if trouble := service.engine.trouble():
+        raise RequestError(trouble, status=503)
+    return json_response({"status": "ok"})
+
+
+@router.head("/", include_in_schema=False)
+@router.head("/ping", include_in_schema=False)
+@router.get("/ping")
+@router.post("/ping")
+@router.get("/v2/health/live")
+async def ping() -> Response:
+    return json_response({"status": "alive"})
+
+
+@router.get("/version")
+async def version() -> Response:
+    return json_response({"version": __version__})
+
+
+@router.get("/load")
+async def load(service: Served) -> Response:
+    return json_response({"server_load": service.open_requests})
+
+
+@router.get("/is_sleeping")
+async def is_sleeping() -> Response:
+    return json_response({"is_sleeping": False})
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(service: Served) -> Response:
+    service.preparer.cache_epoch += 1
+    return json_response({"success": True})
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")
+
+
+@router.get("/status")
+async def status(service: Served) -> Response:
+    environment = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _RELEVANT_VARIABLE.fullmatch(name) and not _SECRET_VARIABLE.search(name) and value.isprintable()
+    }
+    own = {
+        "status_version": STATUS_VERSION,
+        "version": __version__,
+        "model": service.engine_settings.model,
+        "served_model_names": service.names,
+        "max_model_len": service.engine.max_model_len,
+        "vision": service.config.vision is not None,
+        "trouble": service.engine.trouble(),
+        "uptime_seconds": round(time.time() - service.started, 3),
+        "launch_arguments": service.settings.launch_arguments,
+        "environment": environment,
+        "stats": asdict(service.engine.stats()),
+        "totals": asdict(service.metrics.totals),
+    }
+    return json_response(own | service.engine.status())
+
+
+@router.get("/v1/config")
+async def ovms_config(service: Served) -> Response:
+    trouble = service.engine.trouble()
+    state = {
+        "version": "1",
+        "state": "LOADING" if trouble else "AVAILABLE",
+        "status": {"error_code": "UNKNOWN" if trouble else "OK", "error_message": trouble or "OK"},
+    }
+    return json_response({name: {"model_version_status": [state]} for name in service.names})
+
+
+@models_router.get("/models")
+async def list_models(service: Served) -> Response:
+    return json_response({"object": "list", "data": [_model_card(service, name) for name in service.names]})
+
+
+@models_router.get("/models/{name:path}")
+async def get_model(name: str, service: Served) -> Response:
+    return json_response(_model_card(service, service.model_name(name)))
+
+
+def _model_card(service: Service, name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(service.started),
+        "owned_by": "tandem",
+        "root": service.engine_settings.model,
+        "parent": None,
+        "max_model_len": service.engine.max_model_len,
+    }

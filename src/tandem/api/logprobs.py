@@ -1,0 +1,70 @@
+"""Log probabilities in the three shapes that OpenAI and vLLM give them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.chat.tokenizer import Tokenizer
+from tandem.schedule.request import Logprobs
+
+_FLOOR = -9999.0
+"""JSON has no minus infinity."""
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    tokenizer: Tokenizer | None
+    as_ids: bool = False
+
+    def name(self, token: int) -> str:
+        if self.as_ids or self.tokenizer is None:
+            return f"token_id:{token}"
+        return self.tokenizer.token_bytes(token).decode(errors="replace")
+
+    def for_chat(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> list[dict[str, Any]]:
+        return [
+            self._entry(token, score.chosen) | {"top_logprobs": [self._entry(*other) for other in score.top]}
+            for token, score in zip(tokens, scores, strict=False)
+        ]
+
+    def for_completion(self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offset: int) -> dict[str, Any]:
+        """A prompt's first token has no score. `offset` is where the first of `tokens` starts in the text."""
+        names = [self.name(token) for token in tokens]
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += self.characters(token)
+        return {
+            "tokens": names,
+            "token_logprobs": [score and max(score.chosen, _FLOOR) for score in scores],
+            "top_logprobs": [
+                score and self._by_name(token, score) for token, score in zip(tokens, scores, strict=False)
+            ],
+            "text_offset": offsets,
+        }
+
+    def characters(self, token: int) -> int:
+        """How many characters start in the token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token)) if self.tokenizer else 0
+
+    def for_prompt(self, prompt: Sequence[int], scores: Sequence[Logprobs]) -> list[dict[str, Any] | None]:
+        entries: list[dict[str, Any] | None] = [None]
+        for token, score in zip(prompt[1:], scores, strict=False):
+            ranked = {other: (value, rank) for rank, (other, value) in enumerate(score.top, 1)}
+            entries.append(
+                {
+                    str(other): {"logprob": max(value, _FLOOR), "rank": rank, "decoded_token": self.name(other)}
+                    for other, (value, rank) in ({token: (score.chosen, None)} | ranked).items()
+                }
+            )
+        return entries
+
+    def _entry(self, token: int, value: float) -> dict[str, Any]:
+        raw = list(self.tokenizer.token_bytes(token)) if self.tokenizer else None
+        return {"token": self.name(token), "logprob": max(value, _FLOOR), "bytes": raw}
+
+    def _by_name(self, token: int, score: Logprobs) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for other, value in (*score.top, (token, score.chosen)):  # of tokens that print alike, the likeliest stays
+            named.setdefault(self.name(other), max(value, _FLOOR))
+        return named

@@ -1,0 +1,77 @@
+"""A request's sampling fields, over the checkpoint's defaults."""
+
+import random
+from pathlib import Path
+
+from tandem.api.bodies import convert
+from tandem.api.fields import GenerationFields, Positive, SamplingDefaults
+from tandem.checkpoint.config import ModelConfig
+from tandem.checkpoint.files import read_optional_json
+from tandem.errors import RequestError, TandemError
+from tandem.schedule.request import Sampling
+from tandem.settings import ServerSettings
+
+_GREEDY_BELOW = 1e-5
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class GenerationConfig(SamplingDefaults, kw_only=True):
+    do_sample: bool | None = None
+    max_new_tokens: Positive | None = None
+
+
+def choice_seed(seed: int, choice: int) -> int:
+    """As a signed 64-bit integer. The first choice is the answer that `n: 1` would give."""
+    return (seed + choice * _SEED_STRIDE + 2**63) % 2**64 - 2**63
+
+
+def check_token_ids(tokens: list[int], vocab_size: int, param: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        raise RequestError(f"Token ids in `{param}` must be from 0 to {vocab_size - 1}.", param=param)
+
+
+class SamplingPolicy:
+    def __init__(self, folder: str, config: ModelConfig, settings: ServerSettings) -> None:
+        merged = read_optional_json(Path(folder) / "generation_config.json") | settings.override_generation_config
+        try:
+            self.defaults = convert(merged, GenerationConfig)
+        except RequestError as error:
+            raise TandemError(f"In the generation config, {error} Set it with --override-generation-config.") from error
+        if self.defaults.do_sample is False and "temperature" not in settings.override_generation_config:
+            self.defaults.temperature = 0.0
+        self._config = config
+        self._seeds = random.Random(settings.seed)
+
+    def resolve(self, fields: GenerationFields, logprobs: int | None) -> Sampling:
+        def value(name: str, neutral: float) -> float:
+            choices = (getattr(fields, name), getattr(self.defaults, name), neutral)
+            return next(choice for choice in choices if choice is not None)
+
+        vocab_size = self._config.vocab_size
+        if fields.seed is not None and not -(2**63) <= fields.seed < 2**64:
+            raise RequestError("`seed` must fit in 64 bits.", param="seed")
+        stops = fields.stop_token_ids or []
+        check_token_ids(stops, vocab_size, "stop_token_ids")
+        temperature, top_p, top_k = value("temperature", 1.0), value("top_p", 1.0), int(value("top_k", 0))
+        return Sampling(
+            seed=self._seeds.getrandbits(63) if fields.seed is None or fields.seed == -1 else fields.seed,
+            temperature=0.0 if temperature < _GREEDY_BELOW or top_p < _GREEDY_BELOW else temperature,
+            top_k=top_k if 0 < top_k < vocab_size else 0,
+            top_p=top_p or 1.0,
+            min_p=value("min_p", 0.0),
+            presence_penalty=value("presence_penalty", 0.0),
+            frequency_penalty=value("frequency_penalty", 0.0),
+            repetition_penalty=value("repetition_penalty", 1.0),
+            logit_bias=self._biases(fields.logit_bias or {}),
+            stop_token_ids=tuple(dict.fromkeys([*(() if fields.ignore_eos else self._config.eos_token_ids), *stops])),
+            min_tokens=fields.min_tokens or 0,
+            logprobs=logprobs,
+        )
+
+    def _biases(self, given: dict[str, float]) -> tuple[tuple[int, float], ...]:
+        try:
+            biases = {int(token): max(-100.0, min(100.0, bias)) for token, bias in given.items()}
+        except ValueError as error:
+            raise RequestError("The keys of `logit_bias` must be token ids.", param="logit_bias") from error
+        check_token_ids(list(biases), self._config.vocab_size, "logit_bias")
+        return tuple(biases.items())

@@ -1,0 +1,130 @@
+"""What every route shares: the engine, the preparation of requests, and the counters."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request, Response
+
+from tandem.api.ask import Ask, Order
+from tandem.api.bodies import parse_body, receive_body
+from tandem.api.choice import Choice
+from tandem.api.fields import GenerationFields
+from tandem.api.metrics import Metrics
+from tandem.api.ovms_metrics import OvmsMetrics
+from tandem.api.preparing import Preparer
+from tandem.api.replying import Reply, Writer
+from tandem.api.run import Run
+from tandem.checkpoint.config import ModelConfig
+from tandem.errors import RequestError
+from tandem.runtime.interface import Engine
+from tandem.settings import EngineSettings, ServerSettings
+
+log = logging.getLogger(__name__)
+
+# Far more than cores: these threads tokenize, compile and download without the interpreter lock, and a slow
+# request must not keep a quick one waiting for a thread.
+_PREPARING_THREADS = 64
+
+Body = TypeVar("Body", bound=GenerationFields)
+Result = TypeVar("Result")
+
+
+class Service:
+    def __init__(
+        self,
+        engine: Engine,
+        config: ModelConfig,
+        folder: str,
+        engine_settings: EngineSettings,
+        settings: ServerSettings,
+    ) -> None:
+        self.engine = engine
+        self.config = config
+        self.engine_settings = engine_settings
+        self.settings = settings
+        self.names = settings.served_model_names or (engine_settings.model,)
+        self.started = time.time()
+        self.preparer = Preparer(config, folder, settings, engine.max_model_len)
+        self.metrics = Metrics(engine, self.names[0], engine_settings, self.preparer.gallery)
+        self._ovms = OvmsMetrics(self.metrics.registry, self.names[0])
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self.open_requests = 0
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = f"The model `{asked[:200]}` does not exist. This server has: {', '.join(self.names)}."
+            raise RequestError(message, param="model", status=404, code="model_not_found")
+        return asked or self.names[0]
+
+    async def with_body(self, request: Request, shape: type[Body], work: Callable[[Body], Result]) -> Result:
+        """Parses the body and does `work` on it, both off the event loop."""
+        raw = await receive_body(request)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: work(parse_body(raw, shape)))
+
+    async def answer(
+        self,
+        request: Request,
+        shape: type[Body],
+        read: Callable[[Body], Ask],
+        writer: Callable[[Body, Run], Writer],
+    ) -> Response:
+        """The whole course of a request, for a dialect given by how it reads a body and writes a reply."""
+        arrived_at = time.monotonic()
+        stream = False
+
+        def prepare(body: Body) -> tuple[Body, str, list[Order]]:
+            nonlocal stream
+            stream = bool(body.stream)
+            ask = read(body)
+            return body, self.model_name(ask.fields.model), self.preparer.orders(ask)
+
+        try:
+            body, model, orders = await self.with_body(request, shape, prepare)
+            tokenizer, eos = self.preparer.tokenizer, self.config.eos_token_ids
+            choices = [Choice(index, order, tokenizer, eos) for index, order in enumerate(orders)]
+            run = Run(model, choices, arrived_at, self.metrics)
+            heartbeat = self.settings.heartbeat_seconds if stream else None
+            reply = Reply(run, writer(body, run), heartbeat, self._ovms.responses[stream].inc)
+            run.start(self.engine)
+        except RequestError as error:
+            self._ovms.rejected[stream].inc()
+            if self.settings.log_requests:  # not the message, which may quote the request
+                log.info("%s refused with %d", request.scope["path"], error.status)
+            raise
+        self.open_requests += 1
+        self._ovms.accepted[stream].inc()
+        self._ovms.current.inc()
+        run.on_close = partial(self._closed, request.scope["path"], stream)
+        return reply
+
+    def _closed(self, path: str, stream: bool, run: Run) -> None:
+        self.open_requests -= 1
+        self.metrics.closed(run.choices)
+        first = run.choices[0]
+        self._ovms.closed(stream, run.arrived_at, first.first_token_at, run.error is not None)
+        if self.settings.log_requests:
+            log.info(
+                "%s %s: %d prompt tokens (%d cached), %d generated in %.2f s, %s",
+                path,
+                run.id[:8],
+                run.prompt_tokens,
+                run.cached_tokens,
+                run.generated,
+                time.monotonic() - run.arrived_at,
+                "error" if run.error else first.finish_reason or "abort",
+            )
+
+
+async def _service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service_of)]

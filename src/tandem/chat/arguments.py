@@ -1,0 +1,136 @@
+"""Types an XML call's raw values by the tool's schema, and writes them as JSON while they arrive."""
+
+import ast
+import json
+import warnings
+from typing import Any
+
+import msgspec
+
+JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", dict: "object"}
+_ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object", "list": "array"}
+_PYTHON_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_MAX_SCHEMA_NODES = 256
+
+
+def _type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value), "array")
+
+
+def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """`schema` and every schema that it refers to or combines. Safe on cycles and on nonsense."""
+    found = [schema] if isinstance(schema, dict) else []
+    for node in found:
+        linked = [_follow(node.get("$ref"), root)]
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(node.get(keyword), list):
+                linked += node[keyword][:_MAX_SCHEMA_NODES]
+        for other in linked:
+            if isinstance(other, dict) and len(found) < _MAX_SCHEMA_NODES and all(other is not old for old in found):
+                found.append(other)
+    return found
+
+
+def _follow(reference: Any, root: Any) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    for step in reference.split("/")[1:]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
+def properties(parameters: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for node in alternatives(parameters, parameters):
+        if isinstance(node.get("properties"), dict):
+            found = node["properties"] | found
+    return found
+
+
+def allowed_types(schema: Any, root: Any) -> frozenset[str]:
+    """All of them when the schema does not say."""
+    types: set[str] = set()
+    for node in alternatives(schema, root):
+        declared = node.get("type")
+        if declared is not None:
+            names = declared if isinstance(declared, list) else [declared]
+            types.update(_ALIASES.get(str(name).lower(), str(name).lower()) for name in names)
+        elif "const" in node:
+            types.add(_type_of(node["const"]))
+        elif isinstance(node.get("enum"), list):
+            types.update(map(_type_of, node["enum"]))
+        elif "properties" in node or "items" in node:
+            types.add("object" if "properties" in node else "array")
+        if node.get("nullable") is True:
+            types.add("null")
+    if "number" in types:
+        types.add("integer")
+    return JSON_TYPES & types or JSON_TYPES
+
+
+def quote(text: str) -> str:
+    return msgspec.json.encode(text).decode()
+
+
+class ValueWriter:
+    """A string is passed on as it comes. Anything else is held until it is whole, since it may not parse."""
+
+    def __init__(self, types: frozenset[str]) -> None:
+        self._types = types
+        self._held: list[str] = []
+        self._head = ""
+        self._streaming = False
+
+    def write(self, text: str) -> str:
+        if self._streaming:
+            return quote(text)[1:-1]
+        self._held.append(text)
+        self._head = (self._head + text)[:8]
+        if not self._head or "string" not in self._types or self._may_be_other_type():
+            return ""
+        self._streaming = True
+        return quote("".join(self._held))[:-1]
+
+    def close(self) -> str:
+        if self._streaming:
+            return '"'
+        text = "".join(self._held)
+        if "string" not in self._types:
+            return _as_json(text.strip()) or quote(text)
+        try:
+            if self._head and self._may_be_other_type() and _type_of(msgspec.json.decode(text)) in self._types:
+                return text.strip()
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            pass
+        return quote(text)
+
+    def abandon(self) -> str:
+        """What has been held of a value that was cut short."""
+        return "" if self._streaming else quote("".join(self._held))[:-1]
+
+    def _may_be_other_type(self) -> bool:
+        head, types = self._head, self._types
+        return (
+            (head[0] == "{" and "object" in types)
+            or (head[0] == "[" and "array" in types)
+            or (head[0] in "-0123456789" and "integer" in types)
+            or ("null".startswith(head) and "null" in types)
+            or (("true".startswith(head) or "false".startswith(head)) and "boolean" in types)
+        )
+
+
+def _as_json(text: str) -> str | None:
+    """Models sometimes write Python where JSON is due."""
+    if text.lower() in _PYTHON_WORDS:
+        return _PYTHON_WORDS[text.lower()]
+    try:
+        msgspec.json.decode(text)
+        return text
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # a warning would quote the text in the log
+            return json.dumps(ast.literal_eval(text), allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+        return None

@@ -1,0 +1,33 @@
+"""Maps the reasoning efforts that clients send onto the ones that the template knows."""
+
+from typing import Any
+
+from tandem.errors import RequestError
+
+_LEVELS = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "xhigh": "xhigh", "max": "xhigh"}
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+def template_arguments(
+    defaults: dict[str, Any], effort: str | None, given: dict[str, Any], highest: str = "xhigh"
+) -> dict[str, Any]:
+    """The server's defaults, then the request's effort, then its `chat_template_kwargs`. A null counts as unset."""
+    arguments: dict[str, Any] = {}
+    for layer in (defaults, {"reasoning_effort": effort}, given):
+        layer = {name: value for name, value in layer.items() if value is not None}
+        if "reasoning_effort" in layer:
+            asked = layer.pop("reasoning_effort")
+            if asked != "none" and not (isinstance(asked, str) and asked in _LEVELS):
+                known = ", ".join(["none", *_LEVELS])
+                raise RequestError(f"The reasoning effort must be one of {known}.", param="reasoning_effort")
+            arguments["enable_thinking"] = asked != "none"
+            if asked != "none":
+                arguments["reasoning_effort"] = _LEVELS[asked].replace("xhigh", highest)
+        arguments |= layer
+    for name in ("enable_thinking", "preserve_thinking"):
+        if not isinstance(arguments.get(name, True), bool):
+            raise RequestError(f"chat_template_kwargs.{name} must be true or false.", param="chat_template_kwargs")
+    for name in _RESERVED:
+        if name in arguments:
+            raise RequestError(f"`{name}` is a field of the request, not a template argument.", param=name)
+    return arguments
