@@ -1,0 +1,51 @@
+"""Makes Intel's Triton believe in a B70, so that every launch compiles just as it would there and then runs nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+B70 = {
+    "name": "bmg-g31",
+    "sub_group_sizes": [16, 32],
+    "has_bfloat16_conversions": True,
+    "has_subgroup_2d_block_io": True,
+    "has_subgroup_matrix_multiply_accumulate": True,
+    "has_subgroup_matrix_multiply_accumulate_tensor_float32": True,
+}
+
+
+class AbsentCard:
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> None:
+        return None
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("xpu", B70, 32)
+
+
+def compile_instead_of_launching(wanted: Callable[[str], object], seen: Callable[[str, Any], None]) -> None:
+    """From now on each launch of a wanted kernel calls `seen(kernel's name, compiled kernel or the exception)`."""
+    backend = triton.backends.backends["intel"].compiler
+
+    def describe(self: Any, target: GPUTarget) -> None:
+        # The real constructor builds a SYCL extension, only to learn what B70 above already says.
+        vars(self).update(target=target, device_arch="", binary_ext="spv")
+        self.properties = self.parse_target(target.arch)
+
+    launch = triton.JITFunction.run
+
+    def compile_only(self: Any, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> None:
+        if not wanted(self.__name__):
+            return
+        try:
+            seen(self.__name__, launch(self, *arguments, grid=grid, warmup=True, **options))
+        except Exception as error:
+            seen(self.__name__, error)
+
+    backend.__init__ = describe
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(AbsentCard())

@@ -1,0 +1,155 @@
+"""Calls the product's own launch code with shape-only tensors, as one rank of Qwen3.8-27B on a B70 would."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.footprint import SHORTLIST_ROWS
+from tandem.kernels import arguments
+from tandem.kernels.matrix import FP8_BLOCK, Format, Matrix
+from tandem.kernels.triton import candidates, elementwise, product, tuning
+from tandem.schedule.plan import PAGE_TOKENS
+
+HIDDEN, MLP, VOCAB = 5120, 17408, 248320
+HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
+KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_TAPS = 16, 48, 128, 4
+XE_CORES = 32
+SEQUENCES, DECODE_WIDTH, CHUNK_TOKENS = 2, 4, 1024
+FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: str
+    decode: bool
+    call: Callable[[], object]
+
+
+def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def matrix_of(form: Format, outputs: int, inputs: int, dtype: torch.dtype) -> Matrix:
+    if form == "dense":
+        return Matrix(form, shaped(outputs, inputs, dtype=dtype))
+    if form in ("fp8_block", "fp8_row"):
+        scales = shaped(outputs // FP8_BLOCK, inputs // FP8_BLOCK) if form == "fp8_block" else shaped(1, outputs)
+        return Matrix(form, shaped(outputs, inputs, dtype=torch.float8_e4m3fn), scales)
+    groups, columns, scale_type = (1, inputs, torch.float32) if form == "int8" else (inputs // 128, inputs // 2, dtype)
+    byte = partial(shaped, dtype=torch.uint8)
+    return Matrix(form, byte(outputs, columns), shaped(groups, outputs, dtype=scale_type), byte(groups, outputs))
+
+
+class Rank:
+    def __init__(self, tp: int, dtype: torch.dtype, quick: bool) -> None:
+        """`quick` keeps one shape and one source of inputs for each kernel."""
+        self.tp, self.dtype, self.quick = tp, dtype, quick
+        self.tuning = tuning.for_intel(XE_CORES, "large")
+        self.operations = candidates.operations(self.tuning)
+        self.channels = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM // tp
+        mixed = VALUE_HEADS * DELTA_DIM // tp
+        self.shapes = {
+            "gate_up": (2 * MLP // tp, HIDDEN),
+            "down": (HIDDEN, MLP // tp),
+            "qkv": (2 * (HEADS + KV_HEADS) * HEAD_DIM // tp, HIDDEN),
+            "qkvz": (self.channels + mixed, HIDDEN),
+            "out": (HIDDEN, mixed),
+            "ba": (2 * VALUE_HEADS // tp, HIDDEN),
+            "fc": (HIDDEN, 2 * HIDDEN),
+            "head": (VOCAB // tp, HIDDEN),
+        }
+
+    def launches(self) -> Iterator[Launch]:
+        yield from self._products()
+        yield from self._layers(short=False, split=False)
+        # After a Triton product the inputs are float32 partial sums; after oneDNN's, they are whole and 16-bit.
+        for split in (True,) if self.quick else (True, False):
+            yield from self._layers(short=True, split=split)
+            yield from self._sampling(split)
+        yield Launch("", False, partial(elementwise.to_fp8, self.tuning, shaped(64, HIDDEN, dtype=self.dtype)))
+
+    def _products(self) -> Iterator[Launch]:
+        for form in FORMATS:
+            for name, (outputs, inputs) in self.shapes.items():
+                if (self.quick and name != "down") or (form != "dense" and name == "ba"):
+                    continue
+                matrix = matrix_of(form, outputs, inputs, self.dtype)
+                for rows in self.tuning.product_rows[: 1 if self.quick else None]:
+                    run = partial(product.product, self.tuning, matrix, shaped(rows, inputs, dtype=self.dtype))
+                    yield Launch(form, True, run)
+                    if name == "gate_up" and product.fuses_swiglu(self.tuning, matrix):
+                        yield Launch(form, True, partial(run, swiglu=True))
+                if form != "dense":
+                    yield Launch(form, False, partial(product.unpack, self.tuning, matrix, self.dtype, slice(0, 128)))
+
+    def _layers(self, short: bool, split: bool) -> Iterator[Launch]:
+        spans, tp, dtype = self._spans(short), self.tp, self.dtype
+        rows, heads = SEQUENCES * spans.width, VALUE_HEADS // tp
+        down, gate_up, qkv, qkvz, ba = (
+            self._result(name, rows, split) for name in ("down", "gate_up", "qkv", "qkvz", "ba")
+        )
+
+        def launch(operation: str, *operands: object, variant: str = "") -> Launch:
+            return Launch(variant, short, partial(self.operations[operation], *operands))
+
+        for update in (down, None):
+            yield launch("add_norm", shaped(rows, HIDDEN), update, shaped(HIDDEN), 1e-6, dtype)
+        yield launch("swiglu", gate_up, dtype)
+        yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
+        rule = arguments.DeltaRule(
+            conv=shaped(CONV_TAPS, self.channels),
+            decay_rate=shaped(heads),
+            dt_bias=shaped(heads),
+            state=shaped(8, heads, DELTA_DIM, DELTA_DIM),
+            recent=shaped(8, 20, self.channels, dtype=dtype),
+            recent_gates=shaped(8, 20, 2 * heads),
+            settled=shaped(8, dtype=torch.int64),
+        )
+        yield launch("recurrent_delta" if short else "chunked_delta", qkvz, ba, rule, spans)
+        layout = arguments.AttentionHeads(HEADS // tp, True, shaped(HEAD_DIM), shaped(HEAD_DIM), 1e-6)
+        caches = {"": dtype} if self.quick else {"": dtype, "fp8 cache": torch.float8_e4m3fn}
+        for variant, stored in caches.items():
+            pages = shaped(64, 2, KV_HEADS // tp, PAGE_TOKENS, HEAD_DIM, dtype=stored)
+            cache = arguments.PagedKV(pages, shaped(8, 4096, dtype=torch.int32))
+            turns, queries = shaped(rows, ROTARY_PAIRS, 2), shaped(rows, HEADS // tp, HEAD_DIM, dtype=dtype)
+            yield launch("rotate_and_store", qkv, turns, layout, cache, spans, dtype, variant=variant)
+            attention = "short_attention" if short else "long_attention"
+            yield launch(attention, queries, qkv, layout, cache, spans, variant=variant)
+
+    def _sampling(self, split: bool) -> Iterator[Launch]:
+        spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)
+        settings = (8, arguments.SETTING_COLUMNS)
+        marks, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
+        tables = arguments.SamplingTables(shaped(*settings), whole(*settings), marks, shaped(8, VOCAB))
+        kinds = {
+            "": (VOCAB, arguments.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
+            "draft": (SHORTLIST_ROWS, arguments.SamplingRows(spans, columns=whole(SHORTLIST_ROWS))),
+        }
+        for variant, (width, chosen) in kinds.items():
+            logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)
+            yield Launch(variant, True, partial(self.operations["sample"], logits, tables, chosen))
+
+    def _spans(self, short: bool) -> arguments.Spans:
+        fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]
+        return arguments.Spans(*fields, width=DECODE_WIDTH if short else CHUNK_TOKENS, short=short)
+
+    def _result(self, name: str, rows: int, split: bool) -> Tensor:
+        """What the product with the matrix `name` hands to the next kernel."""
+        outputs, inputs = self.shapes[name]
+        tile = self.tuning.product
+        splits = product._splits(self.tuning, -(-outputs // tile.rows), inputs // tile.columns) if split else 1
+        return shaped(splits, rows, outputs, dtype=torch.float32 if split else self.dtype)
+
+
+def kernel_names() -> set[str]:
+    """Every kernel that can be launched, so that none is left out unnoticed."""
+    package = importlib.import_module(candidates.__package__)
+    modules = [
+        importlib.import_module(f"{package.__name__}.{item.name}") for item in pkgutil.iter_modules(package.__path__)
+    ]
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}

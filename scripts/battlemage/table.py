@@ -1,0 +1,59 @@
+"""What each kernel compiled to, and whether that is good enough."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from battlemage.native import Binary
+
+SHARED_MEMORY_BYTES = 128 * 1024
+
+
+@dataclass
+class Row:
+    """One kernel and variant, over all the shapes at which it is launched."""
+
+    name: str
+    decode: bool = False
+    matrix: bool = False
+    """It has a `tl.dot`."""
+    builds: int = 0
+    shared_bytes: int = 0
+    asks_for_dpas: bool = True
+    """Every build's SPIR-V calls the matrix engine."""
+    binaries: list[tuple[bool, Binary]] = field(default_factory=list)
+    """Each with whether a decode step launches it."""
+    errors: list[str] = field(default_factory=list)
+
+    def faults(self) -> Iterator[str]:
+        yield from dict.fromkeys(self.errors)
+        if self.matrix and not (self.asks_for_dpas and all(binary.dpas for _, binary in self.binaries)):
+            yield "a matrix kernel has no dpas"
+        if spill := max((binary.spill_bytes for decode, binary in self.binaries if decode), default=0):
+            yield f"a decode kernel spills {spill} bytes"
+        if self.shared_bytes > SHARED_MEMORY_BYTES:
+            yield f"it needs {self.shared_bytes} bytes of shared memory, and the card has {SHARED_MEMORY_BYTES}"
+
+    def cells(self) -> list[str]:
+        def spread(figure: str) -> str:
+            values = sorted({getattr(binary, figure) for _, binary in self.binaries})
+            return "-" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
+
+        dpas = spread("dpas") if self.binaries else "yes" if self.matrix and self.asks_for_dpas else "-"
+        return [
+            self.name,
+            "decode" if self.decode else "prefill",
+            str(self.builds),
+            spread("registers"),
+            spread("spill_bytes"),
+            spread("instructions"),
+            dpas,
+            "FAIL" if any(self.faults()) else "ok",
+        ]
+
+
+def markdown(rows: list[Row]) -> str:
+    heading = ["Kernel", "Step", "Builds", "Registers", "Spill bytes", "Instructions", "dpas", "Result"]
+    lines = [heading, *(row.cells() for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
