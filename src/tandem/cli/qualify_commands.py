@@ -1,0 +1,152 @@
+"""tandem bench, compare, soak and qualify. Each returns 0 for a pass, 1 for a fault found, 2 if it could not run."""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import signal
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from tandem.cli import qualify_flags
+from tandem.errors import TandemError
+from tandem.qualify import formats, qualification
+from tandem.qualify.bench import BenchResult, Protocol, measure
+from tandem.qualify.bench_report import bench_document
+from tandem.qualify.client import Endpoint
+from tandem.qualify.compare import compare as compare_runs
+from tandem.qualify.compare import compare_document
+from tandem.qualify.document import Document, printable, show
+from tandem.qualify.publish import R, publish
+from tandem.qualify.session import QualifyPlan
+from tandem.qualify.soak import Soak, SoakPlan
+from tandem.qualify.soak_log import LOG_NAME
+from tandem.qualify.soak_report import soak_document, soak_result
+
+PASSED, FAULT_FOUND, COULD_NOT_RUN = 0, 1, 2
+
+
+def bench(argv: list[str]) -> int:
+    return _run(qualify_flags.bench_parser().parse_args(argv), _bench)
+
+
+def compare(argv: list[str]) -> int:
+    return _run(qualify_flags.compare_parser().parse_args(argv), _compare)
+
+
+def soak(argv: list[str]) -> int:
+    return _run(qualify_flags.soak_parser().parse_args(argv), _soak)
+
+
+def qualify(argv: list[str]) -> int:
+    return _run(qualify_flags.qualify_parser().parse_args(argv), _qualify)
+
+
+async def _bench(args: argparse.Namespace) -> int:
+    async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
+        formats.make_folder(args.out)
+        (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol()), _say)
+    _report(args, "bench", result, bench_document)
+    return FAULT_FOUND if result.problems else PASSED
+
+
+async def _compare(args: argparse.Namespace) -> int:
+    sides = [(args.a, args.model, args.api_key), (args.b, args.model_b or args.model, args.api_key_b or args.api_key)]
+    saved = {source: _saved_run(Path(source)) for source, _, _ in sides if "://" not in source}
+    protocol = qualify_flags.protocol_from(args, next((run.protocol for run in saved.values()), Protocol()))
+    async with contextlib.AsyncExitStack() as stack:
+        live = [await stack.enter_async_context(Endpoint(*side).connected()) for side in sides if side[0] not in saved]
+        formats.make_folder(args.out)
+        measured = iter(await measure(live, protocol, _say))
+    a, b = (saved[source] if source in saved else next(measured) for source, _, _ in sides)
+    result = compare_runs(a, b, args.threshold)
+    _report(args, "compare", result, compare_document)
+    return FAULT_FOUND if result.failed else PASSED
+
+
+def _saved_run(path: Path) -> BenchResult:
+    if not path.exists():
+        raise TandemError(f"{path} is neither a saved run nor a URL. A URL begins with http:// or https://.")
+    return formats.load(path / "bench.json" if path.is_dir() else path, "bench", BenchResult)
+
+
+async def _soak(args: argparse.Namespace) -> int:
+    plan = SoakPlan(
+        duration=args.duration,
+        out=args.out,
+        streams=args.streams if args.streams is not None else SoakPlan.streams if args.proxy is None else 1,
+        pause=args.pause,
+        max_context=args.max_context,
+        probe_interval=args.probe_interval,
+        stall_timeout=args.stall_timeout,
+        give_up_after=args.give_up_after,
+        max_incidents=args.max_incidents,
+        proxy_port=args.proxy,
+        store_text=args.store_text,
+    )
+    async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
+        run = Soak(endpoint, plan, _say)
+        task = asyncio.create_task(run.run())
+        with contextlib.suppress(NotImplementedError, RuntimeError):  # Windows, or not the main thread.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            await task
+        except asyncio.CancelledError:
+            if not run.log.counts:
+                raise TandemError("Interrupted before the soak began.") from None
+    result = soak_result(run.log, run.facts, run.incidents)
+    _report(args, "soak", result, soak_document)
+    return {"PASS": PASSED, "FAIL": FAULT_FOUND, "UNFINISHED": COULD_NOT_RUN}[result.verdict]
+
+
+async def _qualify(args: argparse.Namespace) -> int:
+    if args.soak and not (args.soak / LOG_NAME).exists():
+        raise TandemError(f"{args.soak} holds no {LOG_NAME}. Give --soak the --out folder of tandem soak.")
+    plan = QualifyPlan(
+        args.out, args.soak or args.out, args.streams, args.max_context, args.stall_timeout, tuple(args.skip)
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        endpoint = await stack.enter_async_context(Endpoint(args.url, args.model, args.api_key).connected())
+        reference = None
+        if args.reference:
+            reference = Endpoint(
+                args.reference, args.reference_model or args.model, args.reference_api_key or args.api_key
+            )
+            await stack.enter_async_context(reference.connected())
+        formats.make_folder(args.out)
+        protocol = qualify_flags.protocol_from(args, Protocol())
+        result = await qualification.qualify(endpoint, reference, plan, protocol, _say)
+    _report(args, "qualify", result, qualification.qualification_document)
+    return FAULT_FOUND if result.verdict == "FAIL" else PASSED
+
+
+def _run(args: argparse.Namespace, command: Callable[[argparse.Namespace], Coroutine[Any, Any, int]]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot carry all that a model writes.
+    try:
+        return asyncio.run(command(args))
+    except KeyboardInterrupt:
+        _say("Interrupted.")
+    except (TandemError, OSError, ExceptionGroup) as error:
+        cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        if not isinstance(cause, TandemError | OSError):
+            raise
+        print(f"error: {printable(str(cause))}", file=sys.stderr)
+    return COULD_NOT_RUN
+
+
+def _report(args: argparse.Namespace, kind: str, result: R, layout: Callable[[R], Document]) -> None:
+    secrets = [value for name, value in vars(args).items() if "api_key" in name and value]
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    show(publish(args.out, kind, result, layout, secrets), console)
+    print(f"Reports: {args.out / kind}.json, .md and .html")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # A week's soak outlives its terminal.
+        print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)

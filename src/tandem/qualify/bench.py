@@ -1,0 +1,303 @@
+"""Measures speed under stated conditions, and checks that each of them held."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import random
+import secrets
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import msgspec
+
+from tandem.errors import TandemError
+from tandem.qualify import prompts
+from tandem.qualify.client import LONG_WAIT, Endpoint, Metrics
+from tandem.qualify.detectors import find_loop, find_wall
+from tandem.qualify.publish import Result
+from tandem.qualify.reply import CHAT, Call, Reply
+from tandem.qualify.server import ServerFacts, describe
+
+SAMPLING_INTERVAL = 0.25
+# The chat template, its sentence on effort, and the instruction that ends the prompt.
+_FRAME_TOKENS = 62
+_RUNNING = ("vllm:num_requests_running", "llamacpp:requests_processing", "ovms_current_graphs")
+_WAITING = ("vllm:num_requests_waiting", "llamacpp:requests_deferred")
+_FINISHED = "vllm:request_success_total"
+
+State = Literal["verified", "violated", "unverifiable"]
+
+
+class Protocol(msgspec.Struct):
+    prompt_tokens: list[int] = msgspec.field(default_factory=lambda: [8063])
+    concurrency: list[int] = msgspec.field(default_factory=lambda: [1])
+    output_tokens: int = 589
+    runs: int = 3
+    seed: int = 42
+    temperature: float = 1.0
+    top_p: float = 0.95
+    top_k: int = 20
+    effort: str = "low"
+
+
+class Condition(msgspec.Struct):
+    name: str
+    state: State
+    detail: str
+
+
+class Sample(msgspec.Struct):
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    cached_tokens: int | None
+    first_token_seconds: float | None
+    decode_rate: float | None
+    seconds: float
+    output_hash: str
+
+
+class Run(msgspec.Struct):
+    """One request for each stream, all sent at once."""
+
+    samples: list[Sample]
+    seconds: float
+    gaps_ms: list[float]
+    """Between the events of each stream."""
+    conditions: list[Condition]
+
+
+class Point(msgspec.Struct):
+    prompt_tokens: int
+    concurrency: int
+    prompt_hash: str
+    runs: list[Run] = []
+
+    @property
+    def label(self) -> str:
+        return f"{self.prompt_tokens:,} in, {self.concurrency} stream{'s' * (self.concurrency > 1)}"
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for run in self.runs for sample in run.samples]
+
+    def figures(self) -> dict[str, list[float]]:
+        """Each figure's value in each run that has one."""
+        per_run = [_figures(run) for run in self.runs]
+        return {name: [v for run in per_run if (v := run[name]) is not None] for name in FIGURES}
+
+
+class BenchResult(Result):
+    server: ServerFacts
+    protocol: Protocol
+    points: list[Point] = msgspec.field(default_factory=list)
+    refused_fields: list[str] = msgspec.field(default_factory=list)
+    faults: list[str] = msgspec.field(default_factory=list)
+    remarks: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """Each condition at its worst."""
+        order = ("violated", "unverifiable", "verified")
+        every = [condition for point in self.points for run in point.runs for condition in run.conditions]
+        names = dict.fromkeys(condition.name for condition in every)
+        return [min((c for c in every if c.name == name), key=lambda c: order.index(c.state)) for name in names]
+
+    @property
+    def problems(self) -> list[str]:
+        return self.faults + [f"'{c.name}' did not hold: {c.detail}" for c in self.conditions if c.state == "violated"]
+
+
+FIRST_TOKEN, PREFILL, DECODE, TOTAL, LATENCY = FIGURES = (
+    "First token, s",
+    "Prefill, tok/s",
+    "Decode, tok/s a stream",
+    "Output, tok/s in all",
+    "Whole request, s",
+)
+
+
+def _figures(run: Run) -> dict[str, float | None]:
+    def median(values: list[float | None]) -> float | None:
+        return statistics.median(v for v in values if v) if values and all(values) else None
+
+    def rate(tokens: list[int | None], seconds: float) -> float | None:
+        return sum(t for t in tokens if t) / seconds if all(tokens) and seconds else None
+
+    samples = run.samples
+    return {
+        FIRST_TOKEN: median([s.first_token_seconds for s in samples]),
+        PREFILL: rate(
+            [s.prompt_tokens for s in samples], max((s.first_token_seconds or 0 for s in samples), default=0)
+        ),
+        DECODE: median([s.decode_rate for s in samples]),
+        TOTAL: rate([s.completion_tokens for s in samples], run.seconds),
+        LATENCY: median([s.seconds for s in samples]),
+    }
+
+
+def bench_call(protocol: Protocol, prompt_tokens: int, stream: int = 0) -> Call:
+    """The same bytes on every machine. Each stream has its own, so that none can reuse another's."""
+    text = " ".join(prompts.prose(prompt_tokens - _FRAME_TOKENS, random.Random(1000 * prompt_tokens + stream)))
+    body = {
+        "messages": [prompts.user(text + "\n\nTell me a long story about the people and animals above.")],
+        "max_tokens": protocol.output_tokens,
+        "ignore_eos": True,
+        "seed": protocol.seed,
+        "temperature": protocol.temperature,
+        "top_p": protocol.top_p,
+        "top_k": protocol.top_k,
+        "reasoning_effort": protocol.effort,
+    }
+    return Call("benchmark", CHAT, body)
+
+
+async def measure(
+    endpoints: Sequence[Endpoint], protocol: Protocol, say: Callable[[str], None], stall: float = LONG_WAIT
+) -> list[BenchResult]:
+    """Several servers take turns, in an order that reverses each time, so that drift favours none."""
+    results = [BenchResult(await describe(endpoint), protocol) for endpoint in endpoints]
+    for result in results:
+        limit, needed = result.server.max_context, max(protocol.prompt_tokens) + protocol.output_tokens
+        if limit and needed > limit:
+            raise TandemError(
+                f"The benchmark needs {needed:,} tokens of context and the server has {limit:,}. "
+                "Lower --prompt-tokens or --output-tokens."
+            )
+    turns = list(zip(endpoints, results, strict=True))
+    for tokens in protocol.prompt_tokens:
+        for streams in protocol.concurrency:
+            calls = [bench_call(protocol, tokens, stream) for stream in range(streams)]
+            digest = hashlib.sha256(json.dumps([call.body["messages"] for call in calls]).encode()).hexdigest()[:16]
+            for endpoint, result in turns:
+                result.points.append(Point(tokens, streams, digest))
+                say(f"{endpoint.base}: {result.points[-1].label}: warming up")
+                short = [call.amended(max_tokens=min(32, protocol.output_tokens)) for call in calls]
+                await _run(endpoint, short, result, stall)
+            for index in range(protocol.runs):
+                for endpoint, result in turns[:: -1 if index % 2 else 1]:
+                    if any(each.faults for each in results):
+                        return results
+                    say(f"{endpoint.base}: {result.points[-1].label}: run {index + 1} of {protocol.runs}")
+                    if run := await _run(endpoint, calls, result, stall):
+                        result.points[-1].runs.append(run)
+    return results
+
+
+async def _run(endpoint: Endpoint, calls: list[Call], result: BenchResult, stall: float) -> Run | None:
+    before = await _settled_metrics(endpoint, lambda metrics: not metrics.total(*_RUNNING))
+    during: list[Metrics] = []
+
+    async def watch() -> None:
+        while before.total(*_RUNNING) is not None:
+            await asyncio.sleep(SAMPLING_INTERVAL)
+            during.append(await endpoint.metrics())
+
+    watcher = asyncio.create_task(watch())
+    try:
+        salted = [endpoint.uncached(call, secrets.token_hex(16)) for call in calls]
+        replies = await asyncio.gather(*(endpoint.send(call, stall, LONG_WAIT) for call in salted))
+    finally:
+        watcher.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await watcher
+    result.refused_fields = sorted(endpoint.refused_fields)
+    for reply in replies:
+        _inspect(reply, result)
+    if result.faults:
+        return None
+    expected = (before.total(_FINISHED) or 0) + len(calls)
+    after = await _settled_metrics(endpoint, lambda m: (n := m.total(_FINISHED)) is None or n >= expected)
+    conditions = [
+        _nothing_cached(replies),
+        _alone(len(calls), before, during),
+        _finished(len(calls), before, after),
+        _full_length(replies),
+    ]
+    samples = [
+        Sample(
+            r.prompt_tokens,
+            r.completion_tokens,
+            r.cached_tokens,
+            r.first_token_seconds,
+            r.decode_rate,
+            r.ended - r.started,
+            r.digest,
+        )
+        for r in replies
+    ]
+    gaps = [round(1000 * gap, 2) for reply in replies for gap in reply.gaps]
+    return Run(samples, max(r.ended for r in replies) - min(r.started for r in replies), gaps, conditions)
+
+
+def _inspect(reply: Reply, result: BenchResult) -> None:
+    """Text forced past its end may repeat itself on a sound server. A wall of '!' is how NaN looks."""
+    if reply.failure and reply.refused:
+        raise TandemError(
+            f"The server refused the benchmark's request ({reply.failure.detail}). "
+            "Check --model and --api-key, or lower --prompt-tokens."
+        )
+    wall = find_wall(reply.output, cut_short=True)
+    if fault := reply.failure or (wall if wall and "!!!!!" in wall.detail else None):
+        result.faults.append(str(fault))
+    elif not reply.output:
+        result.faults.append("empty content: a successful response with no text")
+    remark = "Some output repeats itself, which flatters a server that drafts tokens."
+    if (wall or find_loop(reply.output, cut_short=True)) and remark not in result.remarks:
+        result.remarks.append(remark)
+
+
+async def _settled_metrics(endpoint: Endpoint, settled: Callable[[Metrics], bool]) -> Metrics:
+    """A server's counters can lag a moment behind its last byte."""
+    for _ in range(8):
+        if settled(metrics := await endpoint.metrics()):
+            break
+        await asyncio.sleep(SAMPLING_INTERVAL / 2)
+    return metrics
+
+
+def _nothing_cached(replies: Sequence[Reply]) -> Condition:
+    name = "Nothing came from the cache"
+    if cached := max(reply.cached_tokens or 0 for reply in replies):
+        return Condition(name, "violated", f"cached_tokens is {cached:,}; turn the server's prefix cache off")
+    if any(reply.cached_tokens is None for reply in replies):
+        return Condition(name, "unverifiable", "the server reports no cached_tokens")
+    return Condition(name, "verified", "cached_tokens is 0")
+
+
+def _alone(streams: int, before: Metrics, during: list[Metrics]) -> Condition:
+    name = "No other request ran"
+
+    def load(metrics: Metrics) -> float:
+        return (metrics.total(*_RUNNING) or 0) + (metrics.total(*_WAITING) or 0)
+
+    if before.total(*_RUNNING) is None:
+        return Condition(name, "unverifiable", "/metrics has no gauge of running requests")
+    if others := max([load(before), *(load(metrics) - streams for metrics in during)]):
+        return Condition(name, "violated", f"{others:g} more running or waiting")
+    return Condition(name, "verified", f"none before, and none in samples {SAMPLING_INTERVAL:g} s apart")
+
+
+def _finished(streams: int, before: Metrics, after: Metrics) -> Condition:
+    name = "Only these requests finished"
+    if (total := after.total(_FINISHED)) is None or not before:
+        return Condition(name, "unverifiable", "/metrics has no count of finished requests")
+    rise = total - (before.total(_FINISHED) or 0)
+    return Condition(
+        name, "verified" if rise == streams else "violated", f"the count rose by {rise:g} for {streams} sent"
+    )
+
+
+def _full_length(replies: Sequence[Reply]) -> Condition:
+    name = "The output had its full length"
+    for reply in replies:
+        wanted = reply.sent["max_tokens"]
+        if reply.completion_tokens is None:
+            return Condition(name, "unverifiable", "the server reports no usage, so there are no token rates")
+        if reply.completion_tokens != wanted:
+            detail = (
+                f"{reply.completion_tokens} tokens of {wanted}: the server has no way to fix the length (ignore_eos)"
+            )
+            return Condition(name, "unverifiable", detail)
+    return Condition(name, "verified", f"{wanted} tokens by the server's usage")

@@ -1,0 +1,77 @@
+"""Writes a result as JSON, Markdown and HTML, cleaned for sharing, with the server's description."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tandem import __version__
+from tandem.qualify import formats
+from tandem.qualify.document import Block, Code, Document, Heading, Table, to_html, to_markdown
+from tandem.qualify.launcher import launcher_script
+from tandem.qualify.redact import redact
+from tandem.qualify.server import ServerFacts
+
+
+class Result(msgspec.Struct, kw_only=True):
+    at: str = msgspec.field(default_factory=formats.timestamp)
+    tandem_version: str = __version__
+
+    @property
+    def byline(self) -> str:
+        return f"Recorded at {self.at} by Tandem {self.tandem_version}."
+
+
+R = TypeVar("R", bound=Result)
+
+
+def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document], secrets: Sequence[str]) -> Document:
+    result = msgspec.convert(redact(msgspec.to_builtins(result), secrets), type(result))
+    document = layout(result)
+    formats.make_folder(folder)
+    formats.save(folder / f"{kind}.json", kind, result)
+    formats.write_text(folder / f"{kind}.md", to_markdown(document))
+    formats.write_text(folder / f"{kind}.html", to_html(document))
+    server: ServerFacts | None = getattr(result, "server", None)
+    if server and (script := launcher_script(server.status)):
+        formats.write_text(folder / "launcher.sh", script)
+        (folder / "launcher.sh").chmod(0o755)
+    return document
+
+
+def server_blocks(server: ServerFacts, title: str = "Server") -> list[Block]:
+    apart = ("versions", "launch_arguments", "environment")
+    facts = {"url": server.url} | server.identity | {"max_context": server.max_context}
+    rows = [[name.replace("_", " "), _cell(value)] for name, value in facts.items() if value and name not in apart]
+    blocks: list[Block] = [Heading(title), Table(["Fact", "Value"], rows)]
+    for name, heading in (("versions", "Versions"), ("ranks", "Ranks and cards"), ("proofs", "Start-up proofs")):
+        if table := _tabulate(server.status.get(name)):
+            blocks += [Heading(heading), table]
+    if script := launcher_script(server.status):
+        blocks += [Heading("launcher.sh"), Code(script)]
+    return blocks
+
+
+def _tabulate(value: Any) -> Table | None:
+    if isinstance(value, dict) and value:
+        return Table(["Name", "Value"], [[name, _cell(item)] for name, item in value.items()])
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        columns = [name for name in dict.fromkeys(name for item in value for name in item) if name != "pid"]
+        rows = [[_cell(item.get(column)) for column in columns] for item in value]
+        return Table([column.replace("_", " ") for column in columns], rows)
+    return None
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {_cell(item)}" for name, item in value.items())
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def number(value: float | None) -> str:
+    """Three or more significant digits."""
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"

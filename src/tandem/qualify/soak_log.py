@@ -1,0 +1,195 @@
+"""The soak's record: one JSON event a line, only ever appended to, from which every total is worked out."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from tandem.errors import TandemError
+from tandem.qualify import formats
+from tandem.qualify.judge import Baseline
+from tandem.qualify.reply import Call, Fault, Reply
+
+LOG_NAME = "soak.jsonl"
+
+
+class Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
+    at: str = msgspec.field(default_factory=formats.timestamp)
+
+
+class Identity(Event):
+    """Starts a new count."""
+
+    identity: dict[str, Any]
+    changed: list[str] = []
+
+
+class Start(Event):
+    """The soak was started or resumed."""
+
+    duration: float
+    streams: int
+    pid: int
+    process_started: float
+
+
+class Calibrated(Event):
+    baseline: Baseline
+
+
+class Covered(Event):
+    """Time during which the server was answering, and the work done since the last such event."""
+
+    seconds: float
+    requests: int = 0
+    live_requests: int = 0
+    tokens: int = 0
+    probe_rounds: int = 0
+    excused: int = 0
+    decode_rate: float | None = None
+    first_token_seconds: float | None = None
+
+
+class Incident(Event):
+    kind: str
+    detail: str
+    request: str
+    covered_seconds: float
+    output_hash: str | None = None
+    file: str | None = None
+
+
+class Note(Event):
+    text: str
+
+
+AnyEvent = Identity | Start | Calibrated | Covered | Incident | Note
+
+
+@dataclass
+class Count:
+    """All that has happened since the server last changed."""
+
+    identity: dict[str, Any]
+    since: str
+    changed: list[str]
+    baseline: Baseline | None = None
+    starts: list[Start] = field(default_factory=list)
+    spans: list[Covered] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def total(self, name: str) -> int:
+        return sum(getattr(span, name) for span in self.spans)
+
+    @property
+    def duration(self) -> float:
+        return self.starts[-1].duration if self.starts else 0.0
+
+    @property
+    def faults(self) -> dict[str, int]:
+        return dict(Counter(incident.kind for incident in self.incidents))
+
+
+class SoakLog:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / LOG_NAME
+        self.counts: list[Count] = []
+        for number, line in enumerate(self.path.read_bytes().splitlines() if self.path.exists() else []):
+            try:
+                data = json.loads(line)
+            except ValueError:
+                data = None
+            if number == 0:
+                formats.check_header(data, "soak-log", self.path)
+            elif data is not None:  # A kill can tear a line.
+                try:
+                    self._apply(msgspec.convert(data, AnyEvent))
+                except (msgspec.ValidationError, IndexError) as error:
+                    raise TandemError(f"Line {number + 1} of {self.path} is damaged: {error}") from error
+
+    @property
+    def count(self) -> Count:
+        return self.counts[-1]
+
+    def claim(self) -> None:
+        """Make the log ready to append to, unless another soak is writing it."""
+        for start in self.count.starts[-1:] if self.counts else []:
+            if start.pid != os.getpid() and _is_running(start):
+                raise TandemError(f"Process {start.pid} is soaking into {self.folder}. Stop it, or use another --out.")
+        formats.make_folder(self.folder)
+        if not self.path.exists() or not self.path.stat().st_size:
+            formats.write_text(self.path, json.dumps(formats.header("soak-log")) + "\n")
+        elif not self.path.read_bytes().endswith(b"\n"):
+            self._write("")
+
+    def append(self, event: AnyEvent) -> None:
+        self._write(json.dumps(msgspec.to_builtins(event)))
+        self._apply(event)
+
+    def add_incident(self, fault: Fault, call: Call | None, reply: Reply | None, keep_text: bool = True) -> Incident:
+        incident = Incident(fault.kind, fault.detail, call.name if call else "health check", self.count.seconds)
+        if call and reply:
+            incident.output_hash = reply.digest
+        if call and reply and keep_text:
+            number = sum(len(count.incidents) for count in self.counts) + 1
+            incident.file = save_incident(self.folder, number, fault, call, reply)
+        self.append(incident)
+        return incident
+
+    def _write(self, line: str) -> None:
+        with self.path.open("ab") as file:
+            file.write(line.encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _apply(self, event: AnyEvent) -> None:
+        match event:
+            case Identity():
+                self.counts.append(Count(event.identity, event.at, event.changed))
+            case Start():
+                self.count.starts.append(event)
+            case Calibrated():
+                self.count.baseline = event.baseline
+            case Covered():
+                self.count.spans.append(event)
+                self.count.seconds += event.seconds
+            case Incident():
+                self.count.incidents.append(event)
+            case Note():
+                self.count.notes.append(event)
+
+
+def save_incident(folder: Path, number: int, fault: Fault, call: Call, reply: Reply, prefix: str = "") -> str:
+    """Writes the exchange, and beside it the bare request for curl. Returns the first's path within `folder`."""
+    name = f"incidents/{prefix}{number:04d}-{fault.kind.replace(' ', '-')}"
+    formats.make_folder(folder / "incidents")
+    formats.write_text(folder / f"{name}.request.json", json.dumps(reply.sent))
+    record = {
+        "at": formats.timestamp(),
+        "kind": fault.kind,
+        "detail": fault.detail,
+        "route": call.route,
+        "request": reply.sent,
+        "replay": f'curl "$URL{call.route}" -H "Content-Type: application/json" -d @{name}.request.json',
+        "output": reply.output,
+        "output_hash": reply.digest,
+        "finish_reason": reply.finish_reason,
+    }
+    formats.save(folder / f"{name}.json", "incident", record)
+    return f"{name}.json"
+
+
+def _is_running(start: Start) -> bool:
+    try:
+        process = psutil.Process(start.pid)
+        return abs(process.create_time() - start.process_started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
