@@ -7,8 +7,10 @@ import socket
 import time
 
 from tandem import __version__
+from tandem.checkpoint.source import open_checkpoint
 from tandem.errors import TandemError
 from tandem.runtime import cluster
+from tandem.runtime.cards import local_cards
 from tandem.runtime.cluster import Dismiss, Exited, Join, Launch
 from tandem.runtime.environment import worker_environment
 from tandem.runtime.messages import SECRET_VARIABLE
@@ -22,11 +24,8 @@ _RETRY_SECONDS = 0.5
 
 
 def run_node(settings: EngineSettings) -> int:
-    from tandem.checkpoint.source import open_checkpoint
-    from tandem.runtime.prepare import node_cards
-
     folder = str(open_checkpoint(settings).folder)
-    join = Join(settings.node_rank, settings.nnodes, __version__, node_cards(settings), folder)
+    join = Join(settings.node_rank, settings.nnodes, __version__, local_cards(settings), folder)
     log.info("Node %d is joining %s:%d", settings.node_rank, settings.master_addr, settings.master_port)
     while True:
         with contextlib.closing(_connect(settings)) as wire:

@@ -41,6 +41,8 @@ class Supervisor:
     def muster(self, delay: float) -> Crew:
         """Replace the crew, and block until the new one is ready. Raises TandemError when that seems hopeless."""
         failures = 0
+        for trial, reason in self.banned.items() if self._crew is None else ():
+            log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)
         while True:
             if self._crew:
                 self._crew.stop()

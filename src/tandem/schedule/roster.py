@@ -143,7 +143,8 @@ class Roster:
     def _stands_aside(self, sequence: Sequence) -> bool:
         if sequence.awaited:
             leader, length = sequence.awaited
-            if length in leader.promised:
+            still_saving = leader.vacated and any(entry.seat is leader for entry in self._entries)
+            if length in leader.promised or still_saving:
                 return True
         return sequence.suspicion >= SUSPECT and any(seat.sequence.suspicion >= SUSPECT for seat in self.running)
 

@@ -1,0 +1,224 @@
+"""A rank made of integers. It obeys plans as the real one does, and asserts everything that they promise.
+
+A sequence's state is a hash of its tokens. Each position's hash is written to its page, and each sampled token
+reports the hash as its log-probability, so a wrong page, snapshot or position cannot give a right answer.
+"""
+
+import random
+from dataclasses import dataclass, field
+
+from tandem.schedule.plan import PAGE_TOKENS, Admission, Capacity, Move, Outcome, StepResult, initial_shortlist
+from tandem.schedule.request import Logprobs
+
+VOCAB = 512
+IMAGE_TOKEN = 511
+STOP = 500
+
+
+def capacity(**changes):
+    fields = {
+        "max_model_len": 16384,
+        "max_num_seqs": 4,
+        "max_chunk_tokens": 512,
+        "pages": 513,
+        "snapshots": 8,
+        "host_pages": 0,
+        "host_snapshots": 0,
+        "needs_snapshots": True,
+        "depths": (3,),
+        "max_copy_tokens": 0,
+        "shortlist_rows": 128,
+    } | changes
+    sequences = fields["max_num_seqs"]
+    shapes = ((1, max(8, fields["max_copy_tokens"] + 1)), (2, 8), (sequences, fields["depths"][0] + 1))
+    return Capacity(**{"slots": sequences + 1, "decode_shapes": shapes} | fields)
+
+
+def mix(state, key):
+    return (state * 1_000_003 + key + 1) % (2**48 - 59)
+
+
+def sample(state, last, sampling, mask=None):
+    """Mostly counts round a short cycle, so that the output repeats its context."""
+    roll = mix(state, sampling.seed) // 7 % 97
+    token = STOP if roll == 0 else roll if roll < 4 else (last + 1) % 23
+    while mask and not mask[token // 8] >> token % 8 & 1:
+        token = (token + 1) % VOCAB
+    return token
+
+
+def answer(request, constraint=None):
+    """What a request must produce: (token, hash) pairs. `constraint` is a fresh copy of the request's."""
+    keys = list(request.prompt)
+    for image in request.images:
+        keys[image.start : image.stop] = [sum(image.pixels) + VOCAB] * (image.stop - image.start)
+    state, output = 0, []
+    for key in keys:
+        state = mix(state, key)
+    token = keys[-1]
+    while len(output) < request.max_tokens and not (output and token in request.sampling.stop_token_ids):
+        token = sample(state, token, request.sampling, constraint.masks([])[0] if constraint else None)
+        output.append((token, float(state)))
+        state = mix(state, token)
+        if constraint:
+            constraint.advance([token])
+    return output
+
+
+@dataclass
+class Slot:
+    admission: Admission
+    position: int | None
+    state: int | None
+    table: list = field(default_factory=list)
+    images: dict = field(default_factory=dict)
+    sampled: int | None = None
+    drafts: list = field(default_factory=list)
+    ended: bool = False
+    spoilt: bool = False
+
+
+class SimulatedRank:
+    def __init__(self, capacity, stages=1):
+        self.capacity = capacity
+        self.stages = stages
+        self.acceptance = 0.8
+        self.spoils = lambda admission, position: False
+        self.chunk_tokens = 0
+        self.shortlist = dict(enumerate(initial_shortlist(VOCAB, capacity.shortlist_rows)))
+        self._random = random.Random(0)
+        self._slots = {}
+        self._pages = [[None] * PAGE_TOKENS for _ in range(capacity.pages)]
+        self._host_pages = [None] * capacity.host_pages
+        self._snapshots = [None] * capacity.snapshots
+        self._host_snapshots = [None] * capacity.host_snapshots
+
+    def run(self, plan):
+        capacity = self.capacity
+        assert not (plan.chunks and plan.decodes)
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= capacity.max_chunk_tokens
+        slots = [span.slot for span in plan.chunks + plan.decodes]
+        assert len(set(slots)) == len(slots)
+        if plan.decodes:
+            assert plan.depth in capacity.depths
+            width = max(decode.width for decode in plan.decodes)
+            assert any(len(slots) <= rows and width <= most for rows, most in capacity.decode_shapes)
+        restored = {}
+        for transfer in plan.transfers:
+            self._transfer(transfer, restored)
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < capacity.slots and admission.limit <= capacity.max_model_len
+            self._slots[admission.slot] = Slot(admission, *restored.pop(admission.slot, (None, None)))
+        assert not restored
+        for run in plan.page_runs:
+            table = self._slots[run.slot].table
+            assert run.first == len(table)
+            table += run.pages
+        for row, token in plan.shortlist:
+            assert 0 <= row < capacity.shortlist_rows and 0 <= token < VOCAB
+            self.shortlist[row] = token
+        outcomes = [self._chunk(chunk) for chunk in plan.chunks]
+        return StepResult(plan.step, outcomes + [self._decode(decode, plan.depth) for decode in plan.decodes])
+
+    def _transfer(self, transfer, restored):
+        assert transfer.source >= 0 and transfer.target >= 0
+        if transfer.move == Move.SAVE:
+            slot = self._slots[transfer.source]
+            assert slot.spoilt or slot.position == transfer.position
+            self._snapshots[transfer.target] = (slot.position, slot.state)
+        elif transfer.move == Move.RESTORE:
+            restored[transfer.target] = self._snapshots[transfer.source]
+            assert restored[transfer.target][0] == transfer.position
+        else:
+            source, target = {
+                Move.COPY_PAGE: (self._pages, self._pages),
+                Move.PAGE_TO_HOST: (self._pages, self._host_pages),
+                Move.PAGE_FROM_HOST: (self._host_pages, self._pages),
+                Move.SNAPSHOT_TO_HOST: (self._snapshots, self._host_snapshots),
+                Move.SNAPSHOT_FROM_HOST: (self._host_snapshots, self._snapshots),
+            }[transfer.move]
+            target[transfer.target] = list(source[transfer.source])
+
+    def _stand_at(self, slot, start):
+        written = [entry for page in slot.table for entry in self._pages[page]][:start]
+        assert len(written) == start and None not in written, "the context holds a position that nobody wrote"
+        state = 0
+        for key, entry in written:
+            state = mix(state, key)
+            assert entry == state, "the context mixes pages of different prefixes"
+        if start == 0 or (slot.position is None and not self.capacity.needs_snapshots):
+            slot.position, slot.state = start, state
+        assert (slot.position, slot.state) == (start, state)
+
+    def _write(self, slot, position, entry):
+        if position < slot.admission.limit - 1:
+            self._pages[slot.table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = entry
+
+    def _advance(self, slot, key):
+        slot.state = mix(slot.state, key)
+        self._write(slot, slot.position, (key, slot.state))
+        slot.position += 1
+
+    def _spoil(self, slot, start, count):
+        slot.spoilt = slot.spoilt or any(self.spoils(slot.admission, at) for at in range(start, start + count))
+        if slot.spoilt:
+            slot.state, slot.ended = None, True
+            for position in range(start, start + count):
+                self._write(slot, position, None)
+        return slot.spoilt
+
+    def _chunk(self, chunk):
+        slot = self._slots[chunk.slot]
+        assert chunk.tokens and slot.sampled is None
+        assert not slot.images.keys() & chunk.pixels.keys()
+        slot.images |= chunk.pixels
+        self.chunk_tokens += len(chunk.tokens)
+        if self._spoil(slot, chunk.start, len(chunk.tokens)):
+            return Outcome(False)
+        self._stand_at(slot, chunk.start)
+        scores = []
+        for key, following in zip(chunk.tokens, [*chunk.tokens[1:], chunk.next_token], strict=True):
+            for index, (start, rows, columns) in enumerate(slot.admission.images):
+                if start <= slot.position < start + rows * columns:
+                    assert key == IMAGE_TOKEN
+                    key = sum(slot.images[index]) + VOCAB
+            self._advance(slot, key)
+            scores.append(Logprobs(float(following), ()))
+        return Outcome(True, logprobs=scores if chunk.logprobs is not None else [])
+
+    def _decode(self, decode, depth):
+        slot = self._slots[decode.slot]
+        if decode.tokens:
+            assert slot.spoilt or not slot.ended
+            start, tokens = decode.start, decode.tokens
+            assert IMAGE_TOKEN not in tokens and decode.drafts < len(tokens)
+            assert len(decode.masks) in (0, decode.drafts + 1)
+        else:
+            assert self.stages == 1 and not decode.masks
+            if slot.ended:
+                return Outcome(True)
+            assert slot.sampled is not None and decode.drafts <= len(slot.drafts)
+            start, tokens = slot.position, [slot.sampled, *slot.drafts[: decode.drafts]]
+        if self._spoil(slot, start, len(tokens)):
+            return Outcome(False)
+        self._stand_at(slot, start)
+        for position in range(start, start + len(tokens) + depth + 1):  # Rejected drafts and new ones leave litter.
+            self._write(slot, position, None)
+        known, drafts = tokens[: len(tokens) - decode.drafts], tokens[len(tokens) - decode.drafts :]
+        for token in known:
+            self._advance(slot, token)
+        sampling, token, sampled, scores = slot.admission.sampling, known[-1], [], []
+        for index, draft in enumerate([*drafts, None]):
+            token = sample(slot.state, token, sampling, decode.masks[index] if decode.masks else None)
+            sampled.append(token)
+            scores.append(Logprobs(float(slot.state), ()))
+            slot.ended = token in sampling.stop_token_ids or slot.position + 1 >= slot.admission.limit
+            if slot.ended or token != draft:
+                break
+            self._advance(slot, token)
+        slot.sampled, slot.drafts, state = token, [], slot.state
+        for _ in range(depth):
+            state = mix(state, token)
+            token = sample(state, token, sampling) if self._random.random() < self.acceptance else 499
+            slot.drafts.append(token)
+        return Outcome(True, sampled, slot.drafts, scores if sampling.logprobs is not None else [])

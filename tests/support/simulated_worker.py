@@ -1,0 +1,64 @@
+"""A worker process around the simulated rank, with faults that tests switch on by making files in a folder."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from socket import create_connection
+
+from msgspec.structs import replace
+
+from tandem.runtime.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
+from tandem.runtime.wire import Wire
+from tandem.schedule.request import Logprobs
+from tests.support.simulated_rank import SimulatedRank
+
+DEADLY_TOKEN = 490
+NAN_SEED = 13
+
+
+def main(switches):
+    host, port, rank = sys.orig_argv[-3:]
+    wire = Wire(create_connection((host, int(port))), ToWorker)
+    wire.send(Hello(int(rank), os.environ[SECRET_VARIABLE]))
+    assignment = wire.receive()
+    placements = assignment.deployment.placements
+
+    def switch(name):
+        return Path(switches, name).exists()
+
+    if switch("no-memory"):
+        wire.send(Failure("The model needs 99 GiB.", permanent=True))
+        os._exit(1)
+    if switch("broken") and rank == "0":
+        die("the driver is gone")
+    if "fancy kernel" not in assignment.banned and rank == "0":
+        wire.send(Progress("trying a kernel", trial="fancy kernel"))
+        if switch("trial-crashes"):
+            die("illegal instruction")
+        if switch("trial-hangs"):
+            threading.Event().wait()
+    wire.send(Progress("warming up"))
+    graphs = 0 if "graphs" in assignment.banned else 4
+    kernels = {"product": "plain" if "fancy kernel" in assignment.banned else "fancy"}
+    wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, []))
+
+    simulated = SimulatedRank(assignment.deployment.capacity, len(placements))
+    simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
+    while True:
+        plan = wire.receive()
+        if any(DEADLY_TOKEN in chunk.tokens for chunk in plan.chunks):
+            die("device-side assert")
+        result = simulated.run(plan)
+        if switch(f"drift-{os.getpid()}"):
+            drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outcomes]
+            result = replace(result, outcomes=drifted)
+        time.sleep(0.002)
+        if int(rank) == len(placements) - 1:
+            wire.send(result)
+
+
+def die(last_words):
+    print(last_words, file=sys.stderr, flush=True)
+    os._exit(3)
