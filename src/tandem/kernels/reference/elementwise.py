@@ -15,10 +15,10 @@ def rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
 
 
 def add_norm(residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """Add the partial `update` to the float32 `residual` in place, and return the residual normalised."""
+    """`residual` normalised, after adding the partial `update` to it in place (it is float32 then)."""
     if update is not None:
         residual += total(update)
-    return rms_norm(residual, scale, eps).to(dtype)
+    return rms_norm(residual.float(), scale, eps).to(dtype)
 
 
 def swiglu(gate_up: Tensor, dtype: torch.dtype) -> Tensor:

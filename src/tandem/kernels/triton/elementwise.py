@@ -21,7 +21,7 @@ def add_norm_kernel(
     weights = tl.load(scale + columns, mask=inside, other=0.0)
     await_predecessor(OVERLAP)
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(residual + places, mask=inside, other=0.0)
+    x = tl.load(residual + places, mask=inside, other=0.0).to(tl.float32)
     if SPLITS > 0:
         x += load_total(update + places, inside, split_stride, SPLITS)
         tl.store(residual + places, x, mask=inside)

@@ -1,0 +1,55 @@
+"""What the layers are given besides their input."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.config import ModelConfig, RopeConfig
+from tandem.checkpoint.shard import Shard
+from tandem.kernels.arguments import Spans
+from tandem.kernels.operations import Operations
+from tandem.model.linear import Binder
+
+
+class Exchange(Protocol):
+    """Joins the partial results of one stage's ranks."""
+
+    def reduce(self, partial_sums: Tensor) -> Tensor: ...
+
+    def gather(self, partial_sums: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What every layer is built from."""
+
+    config: ModelConfig
+    shard: Shard
+    dtype: torch.dtype
+    operations: Operations
+    bind: Binder
+    mesh: Exchange
+
+    def norm(self, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
+        return self.operations.add_norm(residual, update, scale, self.config.norm_eps, self.dtype)
+
+
+@dataclass(frozen=True)
+class Batch:
+    spans: Spans
+    turns: Tensor
+    """float32 [rows, rotating pairs, cos|sin]."""
+
+
+class Rope:
+    def __init__(self, config: RopeConfig, device: torch.device) -> None:
+        self._frequencies = torch.tensor(config.inverse_frequencies, dtype=torch.float32, device=device)
+        self._axes = torch.tensor(config.axes, device=device)
+        self._magnitude = torch.full((), config.magnitude, dtype=torch.float32, device=device)
+
+    def turns(self, positions: Tensor) -> Tensor:
+        """From positions [rows], or [rows, time|height|width] where there are images."""
+        by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, self._axes]
+        return torch.view_as_real(torch.polar(self._magnitude, by_frequency * self._frequencies))

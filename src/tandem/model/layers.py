@@ -1,0 +1,84 @@
+"""One decoder layer: attention or Gated DeltaNet, then the MLP.
+
+Every block returns a partial result, which the next norm adds to the float32 residual stream.
+"""
+
+from torch import Tensor
+
+from tandem.checkpoint.weights import AttentionWeights, DeltaNetWeights, LayerWeights
+from tandem.kernels.arguments import AttentionHeads, DeltaRule, PagedKV
+from tandem.model.batch import Batch, Parts
+from tandem.model.linear import bind_weight
+
+
+class Attention:
+    def __init__(self, parts: Parts, weights: AttentionWeights, cache: PagedKV) -> None:
+        config = parts.config
+        self._operations = parts.operations
+        self._cache = cache
+        self._qkv, self._out = bind_weight(weights.qkv, parts.bind), bind_weight(weights.out, parts.bind)
+        self._shape = AttentionHeads(
+            parts.shard.heads.size, config.attention_gate, weights.q_norm, weights.k_norm, config.norm_eps
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        queries, qkv = self.remember(x, batch)
+        attend = self._operations.short_attention if batch.spans.short else self._operations.long_attention
+        return self._out(attend(queries, qkv, self._shape, self._cache, batch.spans), batch.spans.short)
+
+    def remember(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Write the rows' keys and values to the cache."""
+        qkv = self._qkv(x, batch.spans.short)
+        return self._operations.rotate_and_store(qkv, batch.turns, self._shape, self._cache, batch.spans, x.dtype), qkv
+
+
+class DeltaNet:
+    def __init__(self, parts: Parts, weights: DeltaNetWeights, rule: DeltaRule) -> None:
+        self._operations = parts.operations
+        self._eps = parts.config.norm_eps
+        self._rule = rule
+        self._norm = weights.norm
+        self._qkvz, self._ba = bind_weight(weights.qkvz, parts.bind), parts.bind(weights.ba)
+        self._out = bind_weight(weights.out, parts.bind)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        short = batch.spans.short
+        ba, qkvz = self._ba(x, short), self._qkvz(x, short)
+        delta = self._operations.recurrent_delta if short else self._operations.chunked_delta
+        mixed = delta(qkvz, ba, self._rule, batch.spans)
+        return self._out(self._operations.gated_norm(mixed, qkvz, self._norm, self._eps, x.dtype), short)
+
+
+class Mlp:
+    def __init__(self, parts: Parts, weights: LayerWeights) -> None:
+        self._swiglu = parts.operations.swiglu
+        self._gate_up, self._down = bind_weight(weights.gate_up, parts.bind), bind_weight(weights.down, parts.bind)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        gate_up = self._gate_up.product(x.shape[0], batch.spans.short)
+        down = self._down.product(x.shape[0], batch.spans.short)
+        if gate_up.into_swiglu:
+            return down.run(gate_up.into_swiglu(x))
+        if down.from_swiglu:
+            return down.from_swiglu(gate_up.run(x))
+        return down.run(self._swiglu(gate_up.run(x), x.dtype))
+
+
+class Layer:
+    def __init__(self, parts: Parts, weights: LayerWeights, memory: PagedKV | DeltaRule) -> None:
+        self._parts = parts
+        self._weights = weights
+        self._mlp = Mlp(parts, weights)
+        self.mixer: Attention | DeltaNet
+        if isinstance(weights.mixer, AttentionWeights) and isinstance(memory, PagedKV):
+            self.mixer = Attention(parts, weights.mixer, memory)
+        elif isinstance(weights.mixer, DeltaNetWeights) and isinstance(memory, DeltaRule):
+            self.mixer = DeltaNet(parts, weights.mixer, memory)
+        else:
+            raise TypeError("a layer's weights and its memory are of different kinds")
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Takes the previous layer's update, and returns its own."""
+        reduce = self._parts.mesh.reduce
+        update = reduce(self.mixer(self._parts.norm(residual, update, self._weights.mixer_norm), batch))
+        return reduce(self._mlp(self._parts.norm(residual, update, self._weights.mlp_norm), batch))

@@ -1,0 +1,38 @@
+"""The multi-token prediction head, which drafts the tokens after the next.
+
+Its row at position p pairs token p with the hidden state of position p - 1. Filed under the later position like
+this, a cached page depends only on the tokens that it covers.
+"""
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.weights import MtpWeights
+from tandem.kernels.arguments import PagedKV
+from tandem.kernels.reference.elementwise import total
+from tandem.model.batch import Batch, Parts
+from tandem.model.layers import Attention, Layer
+
+
+class MtpHead:
+    def __init__(self, parts: Parts, weights: MtpWeights, cache: PagedKV) -> None:
+        self._parts = parts
+        self._weights = weights
+        self._fc = parts.bind(weights.fc, replicated=True)
+        self._layer = Layer(parts, weights.layer, cache)
+
+    def __call__(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> Tensor:
+        """Hidden states from which the model's own head predicts each row's next token."""
+        residual = self._combine(embeddings, earlier_hidden, batch)
+        return self._parts.norm(residual, self._layer(residual, None, batch), self._weights.norm)
+
+    def remember(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> None:
+        """Only keep the cache up to date. With a single layer that needs neither attention nor the MLP."""
+        assert isinstance(self._layer.mixer, Attention)
+        x = self._parts.norm(self._combine(embeddings, earlier_hidden, batch), None, self._weights.layer.mixer_norm)
+        self._layer.mixer.remember(x, batch)
+
+    def _combine(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> Tensor:
+        token = self._parts.norm(embeddings, None, self._weights.embedding_norm)
+        context = self._parts.norm(earlier_hidden, None, self._weights.hidden_norm)
+        return total(self._fc(torch.cat((token, context), dim=1), batch.spans.short))

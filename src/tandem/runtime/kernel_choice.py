@@ -1,0 +1,172 @@
+"""The kernels that a rank will use, each held to its reference at the model's shapes on the user's card."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.shard import Shard
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.operations import Operations
+from tandem.kernels.products import REFERENCE_PRODUCT, Product, ProductCandidate
+from tandem.kernels.reference.elementwise import swiglu, total
+from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
+from tandem.model.linear import SHORT_ROWS, Linear
+from tandem.runtime.accelerator import Accelerator
+from tandem.runtime.contest import Contest, Entrant, WrongResultError, describe
+from tandem.runtime.deployment import Deployment, Proof
+from tandem.runtime.graphs import Recorder
+
+_SHORT_BATCHES = (1, 4, 13, 30, 70)
+"""Enough row counts to meet every tile size."""
+_DELTANET_OPERATIONS = {"gated_norm", "recurrent_delta", "chunked_delta"}
+
+
+class KernelChoice:
+    def __init__(
+        self, deployment: Deployment, shard: Shard, accelerator: Accelerator, contest: Contest, graphs: Recorder | None
+    ) -> None:
+        self._accelerator = accelerator
+        self._contest = contest
+        self._graphs = graphs
+        self._shapes = rank_shapes(deployment, shard)
+        self._long_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SHORT_ROWS), 1024) + 3
+        self._unused = set() if deployment.config.deltanet else set(_DELTANET_OPERATIONS)
+        if not shard.is_last:
+            self._unused.add("sample")
+        self._winners: dict[str, ProductCandidate] = {}
+        self.names: dict[str, str] = {}
+        self._kernels: dict[str, Callable[..., Any]] = {}
+        self._products: list[ProductCandidate] = []
+        if deployment.settings.kernels == "auto":
+            self._products += accelerator.vendor_products()
+            try:
+                self._kernels, products = accelerator.triton_kernels(deployment.settings.fp8_activations)
+                self._products += products
+            except Exception as error:
+                contest.proofs.append(Proof("Triton", False, describe(error)))
+
+    def operations(self) -> Operations:
+        trials, chosen = Trials(self._shapes, self._accelerator.device), {}
+        for field in dataclasses.fields(Operations):
+            if field.name not in self._unused:
+                reference = getattr(Operations(), field.name)
+                options = {"triton": self._kernels[field.name]} if field.name in self._kernels else {}
+                options["torch"] = reference
+                entrants = [
+                    Entrant(
+                        name,
+                        partial(self._check_operation, trials, field.name, kernel, reference),
+                        partial(self._time_operation, trials, field.name, kernel),
+                    )
+                    for name, kernel in options.items()
+                ]
+                best = entrants[self._contest.winner(field.name, str(self._shapes), entrants, together=True)].name
+                self.names[field.name], chosen[field.name] = best, options[best]
+        return Operations(**chosen)
+
+    def bind(self, matrix: Matrix, replicated: bool = False, decode_only: bool = False) -> Linear:
+        """`replicated`: every rank of the stage holds this whole matrix, and binds it at this same point."""
+        short = self._product(matrix, True, replicated)
+        return Linear(short, short if decode_only else self._product(matrix, False, replicated))
+
+    def _product(self, matrix: Matrix, short: bool, replicated: bool) -> Product:
+        dtype = self._shapes.dtype
+        kind = f"{'decode' if short else 'prefill'} {matrix.format} product"
+        subject = f"{kind} [{matrix.outputs} x {matrix.inputs}]"
+        context = f"{dtype} {matrix.group} {matrix.scales is not None and matrix.scales.dtype} {replicated}"
+        if subject + context not in self._winners:
+            offered = [c for c in self._products if (c.short if short else c.long)]
+            bound = [(c, product) for c in (*offered, REFERENCE_PRODUCT) if (product := c.bind(matrix, dtype))]
+            rows = _SHORT_BATCHES if short else (self._long_rows,)
+            expected = cache(partial(self._expected_product, matrix, max(rows)))
+            entrants = [
+                Entrant(
+                    candidate.name,
+                    partial(self._check_product, product, expected, rows, candidate.tolerance),
+                    partial(self._time_product, product, matrix, short),
+                )
+                for candidate, product in bound
+            ]
+            winner = bound[self._contest.winner(subject, context, entrants, replicated)][0]
+            self._winners[subject + context] = winner
+            self.names[kind] = ", ".join(sorted({winner.name, *self.names.get(kind, winner.name).split(", ")}))
+        product = self._winners[subject + context].bind(matrix, dtype) or REFERENCE_PRODUCT.bind(matrix, dtype)
+        assert product is not None
+        return product
+
+    def _check_operation(self, trials: Trials, name: str, kernel: Callable, reference: Callable) -> str:
+        mine, right = trials.make(name), trials.make(name)
+        error = relative_error(mine.observe(kernel(*mine.arguments)), right.observe(reference(*right.arguments)))
+        dtypes = [self._shapes.dtype, self._shapes.state_dtype] if "delta" in name else [self._shapes.dtype]
+        return _within(error, max(tolerance(*dtypes), 0.02 * mine.coarse))
+
+    def _time_operation(self, trials: Trials, name: str, kernel: Callable) -> float:
+        return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=2)
+
+    def _expected_product(self, matrix: Matrix, rows: int) -> tuple[Tensor, Tensor]:
+        """Gate | up rows, and the product of what SwiGLU makes of them."""
+        reference = REFERENCE_PRODUCT.bind(matrix, self._shapes.dtype)
+        assert reference is not None
+        gate_up = self._activations(rows, 2 * matrix.inputs)[None]
+        return gate_up, total(reference.run(swiglu(gate_up, gate_up.dtype)))
+
+    def _check_product(
+        self, product: Product, expected: Callable[[], tuple[Tensor, Tensor]], rows: tuple[int, ...], slack: float
+    ) -> str:
+        def errors() -> Iterator[float]:
+            gate_up, right = expected()
+            x = swiglu(gate_up, gate_up.dtype)
+            for count in rows:
+                yield relative_error([total(product.run(x[:count]))], [right[:count]])
+                if product.from_swiglu:
+                    yield relative_error([total(product.from_swiglu(gate_up[:, :count]))], [right[:count]])
+                if product.into_swiglu:
+                    yield relative_error([product.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
+
+        return _within(max(errors()), tolerance(self._shapes.dtype) + slack)
+
+    def _time_product(self, product: Product, matrix: Matrix, short: bool) -> float:
+        run = partial(product.run, self._activations(4 if short else self._long_rows, matrix.inputs))
+        if not short or self._graphs is None:
+            return self._accelerator.seconds(run, repeats=3)
+        run()  # a decode step is replayed, so the cost of launching must not decide
+        return self._accelerator.seconds(self._graphs.record(lambda: [run() for _ in range(4)]).replay) / 4
+
+    def _activations(self, rows: int, width: int) -> Tensor:
+        generator = torch.Generator(self._accelerator.device).manual_seed(1)
+        return torch.randn((rows, width), generator=generator, device=generator.device).to(self._shapes.dtype)
+
+
+def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
+    config, deltanet, dtype = deployment.config, deployment.config.deltanet, getattr(torch, deployment.dtype)
+    return Shapes(
+        hidden=config.hidden_size,
+        mlp=shard.mlp.size,
+        vocab=config.vocab_size,
+        heads=shard.heads.size,
+        kv_heads=shard.kv_heads.size,
+        head_dim=config.head_dim,
+        rotating_pairs=len(config.rope.inverse_frequencies),
+        gated=config.attention_gate,
+        normed=config.family != "llama",
+        key_heads=shard.key_heads.size,
+        value_heads=shard.value_heads.size,
+        key_dim=deltanet.key_dim if deltanet else 0,
+        value_dim=deltanet.value_dim if deltanet else 0,
+        taps=deltanet.conv_width if deltanet else 0,
+        dtype=dtype,
+        kv_dtype=torch.float8_e4m3fn if deployment.settings.kv_cache_dtype == "fp8" else dtype,
+        state_dtype=getattr(torch, deployment.settings.state_dtype),
+    )
+
+
+def _within(error: float, allowed: float) -> str:
+    if error > allowed:
+        found = "is not finite" if math.isinf(error) else f"is off by {error:.1e}, where {allowed:.1e} is allowed"
+        raise WrongResultError(f"its result {found}")
+    return f"error {error:.1e}"
