@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from tandem.cli import ovms_flags, serve_flags, vllm_flags
+from tandem.cli import ovms_flags, plan_flags, serve_flags, vllm_flags
 from tandem.cli.flag import Flag
 from tandem.cli.launch import shown_defaults
 from tandem.cli.main import COMMANDS
@@ -37,6 +37,12 @@ override-generation-config: {temperature: 0.6}
 ```
 """
 
+PLAN = """\
+`tandem plan Qwen/Qwen3.8-27B-FP8 --card-memory 32,32` prints each card's layers, weights, state and KV cache, the host
+RAM, and the speed that memory bandwidth allows. It fetches no weights. When the model cannot fit, it exits with 1 and
+says what would.
+"""
+
 
 def table(heads: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
     lines = [heads, ("---", "---"), *rows]
@@ -67,6 +73,7 @@ def render() -> str:
         ("`TANDEM_TORCH`, `TANDEM_VENV`", "For `run.py`: the PyTorch build (xpu, cuda or cpu), and where to install"),
     ]
     parts += ["### Environment\n", table(("Variable", "Meaning"), variables)]
+    parts += ["## tandem plan\n", PLAN, flag_table(plan_flags.FLAGS)]
     parts += ["## vLLM's other flags\n", "### Translated\n", flag_table(vllm_flags.TRANSLATED, "Effect")]
     parts += ["### Unnecessary, and named once in the log\n", flag_table(vllm_flags.UNNEEDED, "Why")]
     parts += ["### Refused\n", flag_table(vllm_flags.REFUSED, "Instead")]

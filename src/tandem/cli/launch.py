@@ -46,7 +46,9 @@ class Launch:
     server: ServerSettings
     process: ProcessSettings
     options: argparse.Namespace
-    """The arguments that the command added to the parser."""
+    """The arguments that the command added with `add_argument`."""
+    other: dict[str, Any]
+    """The values of the flags that it added with `add_flags`, where given."""
     notes: tuple[str, ...]
     """Log lines that name what was given but is unnecessary."""
 
@@ -102,8 +104,8 @@ def parse_launch(parser: FlagParser, argv: list[str], environment: Mapping[str, 
     notes = unneeded_notes(unneeded)
     if ignored := sorted(name for name in environment.keys() - vllm_flags.ENVIRONMENT if name.startswith("VLLM_")):
         notes.append(f"Unnecessary here: {', '.join(ignored)} (they tune vLLM's own code)")
-    engine, server = _fill(EngineSettings, values), _fill(ServerSettings, values)
-    launch = Launch(engine, server, _fill(ProcessSettings, values), options, tuple(notes))
+    engine, server, process = (_take(kind, values) for kind in (EngineSettings, ServerSettings, ProcessSettings))
+    launch = Launch(engine, server, process, options, values, tuple(notes))
     _check_together(launch)
     return launch
 
@@ -193,8 +195,8 @@ def _read_layer(parser: FlagParser, given: Given, unneeded: dict[str, list[str]]
     return values, sources
 
 
-def _fill(kind: type, values: dict[str, Any]) -> Any:
-    return kind(**{item.name: values[item.name] for item in dataclasses.fields(kind) if item.name in values})
+def _take(kind: type, values: dict[str, Any]) -> Any:
+    return kind(**{item.name: values.pop(item.name) for item in dataclasses.fields(kind) if item.name in values})
 
 
 def _check_together(launch: Launch) -> None:

@@ -18,10 +18,13 @@ def claim(host: str, port: int) -> socket.socket:
     try:
         if sys.platform == "win32":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
-        # Reuse gets past the last run's closed connections. Left on, it would let a second server bind as well.
-        _allow_reuse(listener, True)
-        listener.bind(address)
-        _allow_reuse(listener, False)
+        try:
+            listener.bind(address)
+        except OSError:
+            # Reuse gets past the last run's closed connections. It comes second, since two servers that both
+            # ask for it can both bind, and the slower learns of it only when it has loaded its model.
+            _allow_reuse(listener)
+            listener.bind(address)
     except OSError as error:
         listener.close()
         raise _explain(error, host, port) from None
@@ -30,15 +33,15 @@ def claim(host: str, port: int) -> socket.socket:
 
 def open_to_clients(listener: socket.socket) -> None:
     try:
-        _allow_reuse(listener, True)
+        _allow_reuse(listener)
         listener.listen(2048)
     except OSError as error:
         raise _explain(error, *listener.getsockname()[:2]) from None
 
 
-def _allow_reuse(listener: socket.socket, allowed: bool) -> None:
+def _allow_reuse(listener: socket.socket) -> None:
     if sys.platform != "win32":
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def _explain(error: OSError, host: str, port: int) -> TandemError:

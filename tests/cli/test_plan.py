@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from tandem.cli.main import main
+from tests.support.checkpoints import write_checkpoint
+from tests.support.shared import SHARED, needs_shared
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def config_only(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"))
+    (folder / "model.safetensors").unlink()
+    return str(folder)
+
+
+def plan(capsys, *flags):
+    code = main(["plan", *map(str, flags), "--json"])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_two_cards_get_both_layouts_and_a_speed_limit(config_only, capsys):
+    code, report = plan(capsys, config_only, "--card-memory", "8,8GB", "--bandwidth", "100")
+    tensor, pipeline = report["layouts"]
+    assert (code, tensor["tensor_parallel_size"], pipeline["pipeline_parallel_size"]) == (0, 2, 2)
+    assert [layer for rank in pipeline["ranks"] for layer in rank["layers"]] == [0, 1, 2, 3]
+    assert tensor["limit_tokens_per_second"] == pytest.approx(100e9 / tensor["step_bytes"])
+    for rank in tensor["ranks"] + pipeline["ranks"]:
+        parts = sum(rank[f"{part}_bytes"] for part in ("weight", "state", "kv", "working"))
+        assert parts == rank["total_bytes"] <= rank["budget_bytes"] == int(0.9 * 8 * GIB)
+
+
+def test_serves_flags_shape_the_plan(config_only, capsys):
+    flags = ["--card-memory", "16", "--devices", "cuda:0,cuda:0", "-pp", "2", "--layer-partition", "1,3"]
+    assert main(["plan", config_only, *flags, "--max-model-len", "128", "--kv-cache-tokens", "4K"]) == 0
+    text = capsys.readouterr().out
+    for expected in ("Pipeline parallel over 2", "cuda:0  0-0", "1-3 +MTP", "4,096 tokens", "at most 128", "608 GB/s"):
+        assert expected in text
+
+
+def test_a_model_that_cannot_fit_is_an_error_with_the_numbers(config_only, capsys):
+    assert main(["plan", config_only, "--card-memory", "0.01"]) == 1
+    assert "may use 0.01 GiB" in capsys.readouterr().err
+    code, report = plan(capsys, config_only, "--card-memory", "0.01")
+    assert (code, report["fits"]) == (1, False)
+
+
+@needs_shared
+def test_the_27b_fits_two_cards_of_32_but_not_one_of_24(capsys):
+    folder = SHARED / "qwen3.8-27b" / "fp8"
+    code, report = plan(capsys, folder, "--card-memory", "32,32")
+    assert code == 0
+    for layout in report["layouts"]:
+        assert all(13 * GIB < rank["weight_bytes"] < 17 * GIB for rank in layout["ranks"])
+    code, report = plan(capsys, folder, "--card-memory", "24")
+    assert code == 1
+    assert "2 cards of 24 GiB" in report["refusals"][0]
