@@ -5,6 +5,8 @@ import pytest
 # Tests run side by side and start workers of their own; a thread pool in each would oversubscribe the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Triton reads this when it is first imported, which any test may cause. Kernels then run on the CPU.
+os.environ["TRITON_INTERPRET"] = "1"
 
 # A developer's own launch settings must not reach the servers under test.
 for name in [name for name in os.environ if name.startswith("VLLM_") or name in ("TANDEM_API_KEY", "API_KEY")]:

@@ -1,0 +1,135 @@
+"""Every Triton kernel against its reference, in Triton's interpreter.
+
+The interpreter's bfloat16 arithmetic is wrong, so that type is proved on cards only, at start-up.
+"""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from tandem.checkpoint.quantize import quantize
+from tandem.kernels import arguments as column
+from tandem.kernels.arguments import SamplingRows, SamplingTables, Spans
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.operations import Operations
+from tandem.kernels.reference.elementwise import swiglu, total
+from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
+
+pytest.importorskip("triton", reason="Triton is not installed")
+
+from tandem.kernels.triton import candidates, elementwise, product
+from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+SMALL = Shapes(
+    hidden=80, mlp=48, vocab=700, heads=3, kv_heads=1, head_dim=32, rotating_pairs=4, gated=True, normed=True,
+    key_heads=1, value_heads=2, key_dim=32, value_dim=16, taps=4,
+    dtype=torch.float32, kv_dtype=torch.float32, state_dtype=torch.float32, context=600, chunk=70,
+)  # fmt: skip
+HALF = replace(SMALL, dtype=torch.float16, kv_dtype=torch.float16, kv_heads=2, heads=4, gated=False, normed=False)
+NVIDIA = Tuning(processors=1, attention_splits=4)
+INTEL = replace(for_intel(processors=1), attention_splits=4, large_registers=None)
+OPERATIONS = [field.name for field in fields(Operations)]
+
+
+def error_of(name, shapes, tuning):
+    trials = Trials(shapes, torch.device("cpu"))
+    mine, right = trials.make(name), trials.make(name)
+    found = mine.observe(candidates.operations(tuning)[name](*mine.arguments))
+    return relative_error(found, right.observe(getattr(Operations(), name)(*right.arguments)))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(("shapes", "tuning"), [(SMALL, NVIDIA), (HALF, INTEL)], ids=["float32", "float16"])
+def test_operation_matches_its_reference(name, shapes, tuning):
+    assert error_of(name, shapes, tuning) < (2e-5 if shapes.dtype == torch.float32 else tolerance(shapes.dtype))
+
+
+@pytest.mark.parametrize("name", ["short_attention", "long_attention"])
+def test_attention_reads_an_fp8_cache(name):
+    assert error_of(name, replace(HALF, kv_dtype=torch.float8_e4m3fn, context=100), NVIDIA) < tolerance(torch.float16)
+
+
+@pytest.mark.parametrize("name", ["recurrent_delta", "chunked_delta"])
+def test_delta_rule_keeps_a_16_bit_state(name):
+    assert error_of(name, replace(SMALL, state_dtype=torch.float16), NVIDIA) < tolerance(torch.float16)
+
+
+def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
+    queries, qkv, heads, cache, spans = Trials(HALF, torch.device("cpu")).make("short_attention").arguments
+    attend = candidates.operations(NVIDIA)["short_attention"]
+    whole = attend(queries, qkv, heads, cache, spans)
+    alone = attend(queries, qkv, heads, cache, replace(spans, length=spans.length.clamp(max=1)))
+    first_rows = spans.offset[spans.length > 0]
+    assert torch.equal(whole[first_rows], alone[first_rows])
+
+
+def matrix_of(form, outputs, inputs, dtype):
+    weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0))
+    weight *= torch.linspace(0.02, 0.2, outputs)[:, None] * torch.linspace(1, 3, inputs)
+    return Matrix("dense", weight.to(dtype)) if form == "dense" else quantize(weight, form)
+
+
+@pytest.mark.parametrize(
+    ("form", "outputs", "inputs"),
+    [("dense", 70, 200), ("fp8", 256, 256), ("fp8", 72, 96), ("int8", 72, 256), ("int4", 128, 256), ("int4", 64, 96)],
+)
+@pytest.mark.parametrize(("rows", "tuning"), [(3, replace(NVIDIA, processors=4)), (37, INTEL)], ids=["few", "many"])
+def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
+    matrix, x = matrix_of(form, outputs, inputs, torch.float16), torch.randn(rows, inputs).half()
+    real = matrix.dequantize(torch.float32)
+    right = x.float() @ real.T
+    assert relative_error([total(product.product(tuning, matrix, x))], [right]) < 1e-5
+    if outputs % 64 == 0:
+        fused = product.product(tuning, matrix, x, swiglu=True)
+        assert relative_error([fused], [swiglu(right[None], torch.float32)]) < 1e-3
+    if form != "dense":
+        assert torch.equal(product.unpack(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
+
+
+@pytest.mark.parametrize("through_swiglu", [False, True])
+def test_fp8_activations_are_scaled_by_row_and_group(through_swiglu):
+    x = torch.randn(5, 512) * torch.logspace(-3, 2, 5)[:, None] * torch.linspace(1, 9, 512)
+    right = swiglu(x[None], torch.float32) if through_swiglu else x
+    rounded, scales = elementwise.to_fp8(NVIDIA, x, through_swiglu)
+    assert torch.allclose(scales[:5], right.unflatten(1, (-1, 128)).abs().amax(-1) / 448, rtol=1e-4)
+    # The median, because the interpreter rounds a few values to FP8 wrongly.
+    restored = rounded[:5].float() * scales[:5].repeat_interleave(128, 1)
+    assert ((restored - right) / right).abs().median() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "levels"), [(1, 1, 0), (20, 0.95, 0), (64, 0.5, 0), (0, 0.3, 0), (0, 1, 0), (5, 1, 4)]
+)
+def test_sampling_from_a_shortlist_of_many_groups(top_k, top_p, levels):
+    """`levels` makes most logits tie, which no shortcut can hold."""
+    generator, count, width = torch.Generator().manual_seed(top_k), 2, 128 * 90 + 5
+    logits = torch.randn(1, count, width, generator=generator) * 4
+    if levels:
+        logits = logits.round().clamp(max=levels)
+    columns = torch.randperm(width + 50, generator=generator)[:width]
+    columns[::7] = -1
+    floats, integers = torch.zeros(count, column.SETTING_COLUMNS), torch.zeros(count, column.SETTING_COLUMNS).long()
+    floats[:, column.TEMPERATURE], floats[:, column.TOP_P], integers[:, column.TOP_K] = 1.3, top_p, top_k
+    integers[:, column.SEED_LOW] = torch.arange(count)
+    tables = SamplingTables(floats, integers, torch.zeros(count, width + 50).int(), torch.zeros(count, width + 50))
+    index, ones = torch.arange(count), torch.ones(count).long()
+    rows = SamplingRows(Spans(index, index * 9, ones, index, ones, 1, short=True), columns=columns)
+    assert torch.equal(
+        candidates.operations(NVIDIA)["sample"](logits, tables, rows), Operations().sample(logits, tables, rows)
+    )
+
+
+def test_chunks_of_one_repeated_key_stay_exact():
+    """The triangular system is at its worst when every key is the same and nothing decays."""
+    results = []
+    for run in (
+        candidates.operations(replace(NVIDIA, chunked=Tile(16, 64)))["chunked_delta"],
+        Operations().chunked_delta,
+    ):
+        qkvz, ba, rule, spans = Trials(HALF, torch.device("cpu")).make("chunked_delta").arguments
+        qkvz[..., : 2 * HALF.key_dim] = qkvz[0, 0, : 2 * HALF.key_dim].clone()
+        results.append(run(qkvz, ba.fill_(8), replace(rule, decay_rate=rule.decay_rate * 1e-6), spans))
+    assert relative_error(results[:1], results[1:]) < 0.01
