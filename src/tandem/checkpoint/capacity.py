@@ -43,7 +43,6 @@ class Budget:
 
 def choose_capacity(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
     """The result may not fit (see `fits`); it is then the least that the settings allow."""
-    _check_settings(config, settings)
     capacity = _without_pages(config, settings, budgets)
     fixed_pages = _fixed_pages(settings, budgets)
 
@@ -82,7 +81,7 @@ def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: i
     return tuple(sorted(shapes))
 
 
-def _check_settings(config: ModelConfig, settings: EngineSettings) -> None:
+def check_settings(config: ModelConfig, settings: EngineSettings) -> None:
     ranges = {
         "num_speculative_tokens": (0, MAX_DRAFTS),
         "max_copy_tokens": (0, MAX_DRAFTS),

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import psutil
 
-from tandem.checkpoint.capacity import SHORTEST_CONTEXT, Budget, choose_capacity, fits
+from tandem.checkpoint.capacity import SHORTEST_CONTEXT, Budget, check_settings, choose_capacity, fits
 from tandem.checkpoint.footprint import GIB, Footprint
 from tandem.checkpoint.layout import balance_stages, check_layout, make_shards
 from tandem.checkpoint.parts import layer_stacks, outer_stacks
@@ -116,6 +116,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """`cards` and `nodes` are by rank. Raises DoesNotFit, or TandemError for a layout or setting that cannot be."""
     check_layout(checkpoint.config, tp, pp)
+    check_settings(checkpoint.config, settings)
     if len(cards) != tp * pp:
         raise TandemError(f"{tp} tensor-parallel ranks in {pp} stages need {tp * pp} devices, not {len(cards)}.")
     places = list(zip(nodes or [0] * len(cards), cards, strict=True))
