@@ -180,6 +180,7 @@ def test_pull_keeps_a_download_apart_until_it_is_whole(tmp_path, monkeypatch):
     ("line", "message"),
     [
         ("--port 9000", "--rest_port"),
+        ("--allowed_media_domains all", "each must be named"),
         ("--task embeddings", "text_generation"),
         ("--target_device HETERO:GPU.0,CPU", "GPUs only or CPUs only"),
         ("--target_device NPU", "not supported"),

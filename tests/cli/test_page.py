@@ -51,14 +51,11 @@ def attach(page, colour):
 def test_figures_need_the_key_and_text_stays_text(page, scripted):
     rank = {"device": "xpu:1", "card": {"name": MARKUP, "memory_bytes": 32 << 30}, "layers": [32, 33, 63]}
     rank |= {"weight_bytes": 14 << 30, "memory_bytes": 24 << 30}
-    counters = {"spec_decode_num_accepted_tokens": 3, "spec_decode_num_draft_tokens": 4}
-    counters |= {"prefix_cache_hits": 1e6, "prefix_cache_queries": 5e6}
+    totals = {"generated_tokens": 0, "accepted_tokens": 3, "draft_tokens": 4, "cached_tokens": 1, "prompt_tokens": 5}
+    status = {"ranks": [rank], "reason": MARKUP, "served_model_names": [MARKUP], "trouble": None, "totals": totals}
+    status["stats"] = {"running": 2, "waiting": 1, "pages_used": 1, "pages_total": 10}
     scripted.key = "sesame"
-    scripted.pages = {
-        "/v1/models": json.dumps({"data": [{"id": MARKUP}]}),
-        "/status": json.dumps({"ranks": [rank], "reason": MARKUP, "trouble": None}),
-        "/metrics": "".join(f'vllm:{name}_total{{model_name="a}} 7"}} {n:e}\n' for name, n in counters.items()),
-    }
+    scripted.pages["/status"] = json.dumps(status)
     scripted.say({"reasoning": MARKUP}, {"content": f"{MARKUP}\n```html\n"}, {"content": f"{MARKUP}\n```"})
     asked = []
     page.on("request", lambda request: asked.append(request.url))
@@ -69,6 +66,7 @@ def test_figures_need_the_key_and_text_stays_text(page, scripted):
     expect(page.locator(".card")).to_have_text(f"xpu:1 24.0 GiB of 32.0 GiB{MARKUP} · layers 32–63 · weights 14.0 GiB")
     expect(page.locator("#acceptance")).to_have_text("75%")
     expect(page.locator("#hits")).to_have_text("20%")
+    expect(page.locator("#requests")).to_have_text("2 / 1")
 
     send(page, MARKUP)
     for place in (".assistant pre", ".user .text", ".thought", "#model", "#layout"):
@@ -76,7 +74,10 @@ def test_figures_need_the_key_and_text_stays_text(page, scripted):
     assert (page.locator("img, b").count(), page.title()) == (0, "Tandem")
     assert all(url.startswith(scripted.url) for url in asked)
 
-    scripted.pages["/status"] = json.dumps({"ranks": [], "trouble": "Rank 1 is restarting"})
+    expect(page.locator("#speed")).to_have_text("0.0 tok/s")
+    totals["generated_tokens"] = 1000
+    scripted.pages["/status"] = json.dumps(status | {"trouble": "Rank 1 is restarting"})
+    expect(page.locator("#curve")).to_have_attribute("points", re.compile(r"\d,1( |$)"))
     expect(page.locator("#health")).to_have_text("Rank 1 is restarting")
 
 

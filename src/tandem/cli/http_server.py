@@ -50,7 +50,7 @@ def answer_until_stopped(
     if engine.failure.done():
         raise TandemError(f"The engine has stopped for good. {engine.failure.result()}")
     logger.info("Stopped")
-    return 130 if server.force_exit else 0
+    return 130 if server.aborted else 0
 
 
 class _Server(uvicorn.Server):
@@ -67,7 +67,10 @@ class _Server(uvicorn.Server):
 
     def count_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals += 1
-        self.force_exit = self._signals > 1
+
+    @property
+    def aborted(self) -> bool:
+        return self._signals > 1
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets is not None
@@ -83,7 +86,7 @@ class _Server(uvicorn.Server):
             self._drain = threading.Thread(target=self._engine.drain, args=(timeout,), name="drain", daemon=True)
             self._drain.start()
         drained = self._drain is not None and not self._drain.is_alive()
-        if drained or self.force_exit or self._engine.failure.done():
+        if drained or self.aborted or self._engine.failure.done():
             # Whatever still runs gets its error while its connection is open.
             await asyncio.to_thread(self._engine.close)
             return True

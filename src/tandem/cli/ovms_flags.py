@@ -25,7 +25,7 @@ def _to(flag: str, read: Callable[[str], Any], *, unless: Any = None) -> Callabl
 
 
 def _list(text: str) -> list[str]:
-    return ["*" if item == "all" else item for item in items(text)]
+    return list(items(text))
 
 
 def _target_device(text: str) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tandem.cli.flag import Flag, Unneeded
-from tandem.cli.values import choice, devices, integer, items, json_object, layer_counts, number, size, word
+from tandem.cli.values import choice, devices, hosts, integer, items, json_object, layer_counts, number, size, word
 
 _FROM_TENSORS = Unneeded("the format is read from the checkpoint's tensors")
 _STORED_FORMATS = ("gptq", "gptq_marlin", "auto-round", "auto_round", "inc", "compressed-tensors")
@@ -123,7 +123,7 @@ CHAT = (
     Flag("--seed N", integer(0, 2**63 - 1), "Makes the seeds of requests that bring none repeatable"),
     Flag("--enable-force-include-usage", help="Send usage in every stream", field="force_include_usage"),
     Flag("--guided-tools", help="Hold every tool call to its schema, as strict does"),
-    Flag("--allowed-media-domains HOST...", items, "Hosts from which image URLs may be fetched"),
+    Flag("--allowed-media-domains HOST...", hosts, "Hosts from which image URLs may be fetched"),
     Flag("--allowed-local-media-path DIR", word, "A folder from which file: image URLs may be read"),
     Flag("--max-images N", integer(0), "Images in one request"),
     Flag("--max-image-pixels N", size, "Pixels in one image, before it is scaled"),

@@ -107,6 +107,13 @@ def devices(text: str) -> tuple[str, ...]:
     return names
 
 
+def hosts(text: str) -> tuple[str, ...]:
+    names = items(text)
+    if any(name in ("*", "all") or "/" in name for name in names):
+        raise ValueError("is not a list of hosts such as example.com or *.example.com; each must be named")
+    return names
+
+
 def layer_counts(text: str) -> tuple[int, ...]:
     try:
         return tuple(map(integer(1), items(text)))
