@@ -1,7 +1,9 @@
 """The real HTTP layer on a loopback port, over an engine that says what the test tells it to."""
 
 import asyncio
+import base64
 import contextlib
+import io
 import json
 import socket
 import threading
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 import httpx
 import tokenizers
 import uvicorn
+from PIL import Image
 
 from tandem.api.app import create_app
 from tandem.checkpoint.config import ModelConfig, RopeConfig, VisionConfig
@@ -37,6 +40,16 @@ def tool(name, strict=None, **properties):
 
 def user(content):
     return {"role": "user", "content": content}
+
+
+def png_base64(colour, size=(96, 64)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def image_part(colour, size=(96, 64)):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(colour, size)}"}}
 
 
 @dataclass
@@ -83,10 +96,9 @@ class ScriptedGeneration:
         request, script = self.request, self.script
         scheduled_at = time.monotonic()
         await asyncio.sleep(script.stall)
-        step, count = [], 0
-        for token in self._tokens():
+        step = []
+        for count, token in enumerate(self._tokens(), 1):
             step.append(token)
-            count += 1
             reason = "length" if count == request.max_tokens else None
             reason = "stop" if token in request.sampling.stop_token_ids else reason
             if reason or len(step) == script.step:

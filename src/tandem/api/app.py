@@ -11,11 +11,13 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from tandem import __version__
-from tandem.api import chat, completions, info, tokens
+from tandem.api import chat, completions, info, messages, responses, tokens
 from tandem.api.access import RequireKey
 from tandem.api.bodies import component_schemas
 from tandem.api.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.errors import error_response
+from tandem.api.messages_request import MessagesRequest
+from tandem.api.responses_request import ResponsesRequest
 from tandem.api.service import Service
 from tandem.api.throughput import log_throughput
 from tandem.checkpoint.config import ModelConfig
@@ -27,6 +29,8 @@ _BODIES: list[type] = [
     ChatRequest,
     ChatBatchRequest,
     completions.CompletionRequest,
+    ResponsesRequest,
+    MessagesRequest,
     tokens.TokenizeRequest,
     tokens.DetokenizeRequest,
     tokens.OvmsTokenizeRequest,
@@ -50,7 +54,7 @@ def create_app(
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service = service
     for prefix in ("/v1", "/v3"):
-        for router in (chat.router, completions.router, info.models_router):
+        for router in (chat.router, completions.router, responses.router, messages.router, info.models_router):
             app.include_router(router, prefix=prefix, include_in_schema=prefix == "/v1")
     app.include_router(tokens.router)
     app.include_router(info.router)

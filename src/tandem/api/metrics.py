@@ -1,6 +1,6 @@
 """Prometheus series under vLLM's names, labels and bucket edges, so that its dashboards work unchanged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
@@ -186,7 +186,7 @@ class Metrics:
         kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
         name: str,
         meaning: str,
-        samples: list[tuple[dict[str, str], int]] | list[tuple[dict[str, str], float]],
+        samples: Sequence[tuple[dict[str, str], float]],
     ) -> Metric:
         family = kind(name, meaning, labels=[*self._labels, *samples[0][0]])
         for labels, value in samples:

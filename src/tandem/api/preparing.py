@@ -79,7 +79,9 @@ class Preparer:
         sampling = self._policy.resolve(ask.fields, ask.logprobs)
         return [order for source in ask.prompts for order in self._orders_for(ask, source, sampling)]
 
-    def count(self, source: Conversation | str, fields: GenerationFields, add_special_tokens: bool) -> list[int]:
+    def count(
+        self, source: Conversation | str | list[int], fields: GenerationFields, add_special_tokens: bool
+    ) -> list[int]:
         """The tokens of a prompt that is not going to be run."""
         try:
             return self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED).tokens

@@ -18,6 +18,7 @@ from tandem.api.metrics import Metrics
 from tandem.api.ovms_metrics import OvmsMetrics
 from tandem.api.preparing import Preparer
 from tandem.api.replying import Reply, Writer
+from tandem.api.response_store import ResponseStore
 from tandem.api.run import Run
 from tandem.checkpoint.config import ModelConfig
 from tandem.errors import RequestError
@@ -53,6 +54,7 @@ class Service:
         self.metrics = Metrics(engine, self.names[0], engine_settings, self.preparer.gallery)
         self._ovms = OvmsMetrics(self.metrics.registry, self.names[0])
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self.responses = ResponseStore()
         self.open_requests = 0
 
     def close(self) -> None:

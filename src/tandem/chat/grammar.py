@@ -124,4 +124,4 @@ def _output_grammar(output: OutputFormat) -> str:
 
 def _as_named(grammar: str, name: str) -> dict[str, Any]:
     definition = json.loads(grammar)["grammars"][0] if grammar.startswith("{") else {"lark_grammar": grammar}
-    return {"name": name, **definition}
+    return {**definition, "name": name}

@@ -53,7 +53,7 @@ class Tokenizer:
         # Stands for the control token before a segment: some tokenizers treat the start of the text differently.
         self._anchor = secrets.token_hex(16)
         self._plain.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
-        self._anchor_id = self._plain.token_to_id(self._anchor)
+        [self._anchor_id] = self._run(self._anchor)
         framed = self._plain.encode(self._anchor).ids
         middle = framed.index(self._anchor_id)
         self._frame: tuple[list[int], list[int]] = (framed[:middle], framed[middle + 1 :])

@@ -1,0 +1,143 @@
+import json
+import random
+
+import pytest
+
+from tandem.chat.constraint import AnswerConstraint
+from tandem.chat.conversation import Tool, ToolChoice
+from tandem.chat.grammar import GrammarCompiler, OutputFormat
+from tandem.chat.tokenizer import Tokenizer
+from tandem.errors import RequestError
+from tests.support.scripted import allows, call
+from tests.support.tokenizer import make_tokenizer
+
+DEFINITION = json.loads(make_tokenizer().to_str())
+TOKENIZER = Tokenizer(DEFINITION)
+END = "<|im_end|>"
+VOCAB = -(-TOKENIZER.size // 32) * 32
+COMPILER = GrammarCompiler(DEFINITION, TOKENIZER, VOCAB, TOKENIZER.encode(END))
+LEGS = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
+LEGS |= {"additionalProperties": False}
+PROPERTIES = {
+    "fruit": {"enum": ["zq_7x", "fig"]},
+    "count": {"type": "integer", "maximum": 9},
+    "note": {"type": "string"},
+    "code": {"type": "string", "pattern": "^[a-c]/\\d+$", "maxLength": 4},
+    "box": {"$ref": "#/$defs/Box"},
+    "size": {"anyOf": [{"enum": ["big"]}, {"type": "null"}]},
+}
+PICK = Tool("pick", None, {"properties": PROPERTIES, "required": ["fruit"], "$defs": {"Box": LEGS}}, strict=True)
+FLIP = Tool("flip")
+
+
+def constraint(kind=None, value=None, thinking="closed", budget=None, tools=(), choice=None, form="xml"):
+    output = OutputFormat(kind, value, "format") if kind else None
+    matcher = COMPILER.compile(output, tools, choice or ToolChoice(), form, guide_all=False)
+    return AnswerConstraint(COMPILER.landmarks, thinking, budget, matcher)
+
+
+def accepts(limits, text):
+    tokens = TOKENIZER.encode(text + END)
+    return len(limits.masks(tokens)) == len(tokens) + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "good", "bad"),
+    [
+        ("json", LEGS, '{"legs": 24}', '{"legs": "24"}'),
+        ("json", LEGS, '{\n  "legs": 24\n}', '{"legs":' + "\n" * 99 + "24}"),
+        ("json", json.dumps(LEGS), '{"legs":24}', '{{"legs":24}'),
+        ("regex", r"\d{3}", "123", "12"),
+        ("choice", ["yes", "nö"], "nö", "maybe"),
+        ("grammar", 'root ::= "a"+ "b"', "aab", "b"),
+        ("grammar", 'start: "a"+ "b"', "aab", "aa"),
+    ],
+)
+def test_output_formats_start_after_the_thinking(kind, value, good, bad):
+    assert accepts(constraint(kind, value), good) and not accepts(constraint(kind, value), bad)
+    thinking = constraint(kind, value, "open")
+    assert accepts(thinking, f"{{ any\n</think>\n\n{good}") and accepts(thinking, f"</think>{good}")
+    assert not accepts(thinking, f"x</think>\n\n{bad}") and not accepts(thinking, "never closed")
+    may_think = constraint(kind, value, "possible")
+    assert accepts(may_think, good) and accepts(may_think, f"<think>\nx</think>\n\n{good}")
+    beside_tools = constraint(kind, value, tools=[FLIP])
+    assert accepts(beside_tools, good) and accepts(beside_tools, call("flip")) and not accepts(beside_tools, bad)
+
+
+@pytest.mark.parametrize("guided_call", [False, True])
+def test_masks_over_drafts_equal_those_of_one_token_at_a_time(guided_call):
+    options = {"tools": [PICK]} if guided_call else {"kind": "json", "value": LEGS}
+    answer = "So.\n\n" + call("pick", fruit="fig", note="a\n<b") if guided_call else '{"legs": 24}'
+    tokens = TOKENIZER.encode(f"Hm.</think>\n\n{answer}{END}")
+    single, expected = constraint(thinking="open", **options), []
+    for token in tokens:
+        expected += single.masks([])
+        single.advance([token])
+    assert {len(mask) for mask in expected} == {VOCAB // 8}
+    drafting, noise = constraint(thinking="open", **options), random.Random(0)
+    for at, token in enumerate(tokens):
+        drafting.masks([noise.randrange(VOCAB) for _ in range(3)])
+        assert drafting.masks(tokens[at:-1][:3]) == expected[at : at + 4]
+        drafting.advance([token])
+
+
+def test_masks_stop_at_a_draft_that_is_not_allowed():
+    assert len(constraint("choice", ["ab"]).masks(TOKENIZER.encode("axb"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "allowed"),
+    [
+        ({"fruit": "zq_7x"}, True),
+        ({"fruit": "fig", "count": 9, "note": "a\n<b>\n", "code": "a/12", "box": {"legs": 1}, "size": None}, True),
+        ({"fruit": "fig", "size": "big"}, True),
+        ({"fruit": "apple"}, False),
+        ({"count": 1}, False),
+        ({"fruit": "fig", "count": 10}, False),
+        ({"fruit": "fig", "code": "a/123"}, False),
+        ({"fruit": "fig", "code": "d/1"}, False),
+        ({"fruit": "fig", "box": {}}, False),
+        ({"fruit": "fig", "size": "small"}, False),
+        ({"fruit": "fig", "other": "x"}, False),
+    ],
+)
+def test_a_strict_tool_is_held_to_its_schema(arguments, allowed):
+    assert accepts(constraint(tools=[PICK, FLIP]), "Well.\n\n" + call("pick", **arguments)) == allowed
+    in_json = f"<tool_call>\n{json.dumps({'name': 'pick', 'arguments': arguments})}\n</tool_call>"
+    if "other" not in arguments:
+        assert accepts(constraint(tools=[PICK], form="json"), in_json) == allowed
+
+
+def test_tool_choice():
+    tools, flip, pick = [PICK, FLIP], call("flip"), call("pick", fruit="fig")
+    assert accepts(constraint(tools=tools), "Hello") and accepts(constraint(tools=tools), call("flip", side="any"))
+    required = constraint(tools=tools, choice=ToolChoice("required"))
+    assert accepts(required, f"{flip}\n{pick}") and not accepts(required, "Hello") and not accepts(required, "")
+    named = constraint(tools=tools, choice=ToolChoice("required", ("flip",), parallel=False))
+    assert accepts(named, flip) and not accepts(named, pick) and not accepts(named, f"{flip}\n{flip}")
+
+
+def test_a_schema_that_cannot_be_compiled_only_matters_when_strict():
+    parameters = {"properties": {"ids": {"type": "array", "items": {"$ref": "#/nowhere"}}}}
+    assert accepts(constraint(tools=[Tool("f", None, parameters)], choice=ToolChoice("required")), call("f", ids=[1]))
+    with pytest.raises(RequestError, match="tools"):
+        constraint(tools=[Tool("f", None, parameters, strict=True)])
+
+
+def test_the_budget_closes_the_thinking_and_is_free_until_then():
+    limits, [letter], [close] = (
+        constraint(thinking="open", budget=5),
+        TOKENIZER.encode("x"),
+        TOKENIZER.encode("</think>"),
+    )
+    limits.advance([letter] * 3)
+    assert limits.free_tokens() == 2
+    *free, forced = limits.masks([letter] * 4)
+    assert free == [None, None] and [token for token in range(VOCAB) if allows(forced, token)] == [close]
+    limits.advance([letter, letter, close])
+    assert limits.free_tokens() > 10**6 and limits.masks([letter]) == [None, None]
+
+
+def test_a_token_outside_the_grammar_is_an_error():
+    with pytest.raises(RequestError, match="grammar"):
+        constraint("regex", "a").advance(TOKENIZER.encode("b"))
