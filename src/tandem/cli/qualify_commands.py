@@ -108,7 +108,13 @@ async def _qualify(args: argparse.Namespace) -> int:
     if args.soak and not (args.soak / LOG_NAME).exists():
         raise TandemError(f"{args.soak} holds no {LOG_NAME}. Give --soak the --out folder of tandem soak.")
     plan = QualifyPlan(
-        args.out, args.soak or args.out, args.streams, args.max_context, args.stall_timeout, tuple(args.skip)
+        args.out,
+        args.soak or args.out,
+        args.streams,
+        args.max_context,
+        args.require_recall,
+        args.stall_timeout,
+        tuple(args.skip),
     )
     async with contextlib.AsyncExitStack() as stack:
         endpoint = await stack.enter_async_context(Endpoint(args.url, args.model, args.api_key).connected())

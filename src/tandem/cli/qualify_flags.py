@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tandem.qualify.bench import Protocol
 from tandem.qualify.qualification import CHECKS
+from tandem.qualify.session import QualifyPlan
 from tandem.qualify.soak import SoakPlan
 from tandem.qualify.units import parse_span
 
@@ -97,9 +98,11 @@ def qualify_parser() -> argparse.ArgumentParser:
     add(
         "--max-context",
         type=_number(int, 64),
+        default=QualifyPlan.max_context,
         metavar="TOKENS",
-        help="require recall up to this length (default: try 32768)",
+        help="the longest prompt (32768)",
     )
+    add("--require-recall", action="store_true", help="fail, however small the model, if it loses a code in a prompt")
     add("--stall-timeout", type=_span, metavar="TIME", help=_STALL)
     add("--skip", type=_list(_check), default=[], metavar="CHECKS", help=f"any of {', '.join(list(CHECKS)[1:])}")
     _add_protocol(parser)

@@ -3,13 +3,16 @@
 import itertools
 import re
 import unicodedata
+from collections.abc import Iterator
+
+import numpy
 
 from tandem.qualify.reply import RAW, Call, Fault, Reply
 
 RULE_CHARACTERS = frozenset("-=_*#~.+/^─━═—–·")
 _RUN = re.compile(r"(.)\1{4,}", re.DOTALL)
-_REPEAT = re.compile(r"(.{2,400}?)\1{3,}", re.DOTALL)
-_LOOP_WINDOW = 6000
+_LONGEST_PHRASE = 600
+_SHORTEST_LOOP = 64
 _UNDECODED = re.compile("[\ufffd\ud800-\udfff\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # UTF-8 read as Latin-1 or Windows-1252.
 _MOJIBAKE = re.compile("[ÃÂÐÑ][\x80-\xbf]|â[€\x80]|ðŸ|ï¿½")
@@ -53,13 +56,13 @@ def find_wall(text: str, cut_short: bool = False, prompt: str = "") -> Fault | N
 
 def find_loop(text: str, cut_short: bool = False, prompt: str = "") -> Fault | None:
     """A phrase over and over, which fills the answer or runs to its end."""
-    for match in _REPEAT.finditer(text, max(0, len(text) - _LOOP_WINDOW)):
-        unit, length = match[1], len(match[0])
-        if len(set(unit)) == 1 or match[0] in prompt:
+    for start, end, period in _repeats(text):
+        unit, length = text[start : start + period], end - start
+        if len(set(unit)) == 1 or text[start:end] in prompt:
             continue
         times = length // len(unit)
-        at_end = len(text) - match.end() <= len(unit) + 2
-        if _in_code(text, match.end()) or ("|" in unit and len(set(unit)) > 2):
+        at_end = len(text) - end <= len(unit) + 2
+        if _in_code(text, end) or ("|" in unit and len(set(unit)) > 2):
             looping = at_end and cut_short and length >= 800
         elif not any(character.isalnum() for character in unit):
             looping = length >= (64 if "!" in unit else 400)
@@ -69,6 +72,17 @@ def find_loop(text: str, cut_short: bool = False, prompt: str = "") -> Fault | N
         if looping:
             return Fault("loop", f"the same {len(unit)} characters {times} times over")
     return None
+
+
+def _repeats(text: str) -> Iterator[tuple[int, int, int]]:
+    """(start, end, period) of each stretch that holds one phrase four times or more."""
+    codes = numpy.frombuffer(text.encode("utf-32-le", "surrogatepass"), numpy.uint32)
+    for period in range(2, min(_LONGEST_PHRASE, len(text) // 4) + 1):
+        same = (codes[period:] == codes[:-period]).tobytes() + b"\0"
+        end = 0
+        while (start := same.find(b"\1" * max(3 * period, _SHORTEST_LOOP - period), end)) >= 0:
+            end = same.index(b"\0", start)
+            yield start, end + period, period
 
 
 def find_broken_text(text: str, cut_short: bool = False, prompt: str = "") -> Fault | None:

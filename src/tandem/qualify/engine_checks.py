@@ -8,7 +8,8 @@ from tandem.qualify.reply import CHAT, RAW, Call, Fault, Reply
 from tandem.qualify.session import Acceptance, CheckEnded, Outcome, Session
 
 REPEATS = 3
-DEFAULT_CONTEXT = 32_768
+CAPABLE_CONTEXT = 4096
+"""A model that finds a code in this many tokens should find it at any length that its server offers."""
 _COUNTING = ", ".join(str(number) for number in range(1, 40))
 _SPECULATION = "vllm:spec_decode_num_"
 
@@ -73,7 +74,7 @@ async def short_prompts(session: Session) -> Outcome:
 
 
 async def long_context(session: Session) -> Outcome:
-    longest = session.server.usable_context(session.plan.max_context or DEFAULT_CONTEXT)
+    longest = session.server.usable_context(session.plan.max_context)
     reached = 0
     for tokens in prompts.context_ladder(longest):
         for depth in (0.5, 0.1, 0.9) if tokens == longest else (0.5,):
@@ -81,12 +82,11 @@ async def long_context(session: Session) -> Outcome:
             reply = await session.ask(call, optional=f"a prompt of {tokens:,} tokens (lower --max-context)")
             if prompts.is_right(call, reply):
                 continue
-            if not session.recalled:
-                return "NOT RUN", f"the model does not find a code even in {tokens:,} tokens"
-            detail = f"the code was found in {reached:,} tokens and lost in {reply.prompt_tokens or tokens:,}"
-            if session.plan.max_context:
+            detail = f"the code was lost in {reply.prompt_tokens or tokens:,} tokens"
+            detail += f" after being found in {reached:,}" if reached else ""
+            if session.plan.require_recall or session.recalled >= CAPABLE_CONTEXT:
                 raise session.failure(Fault("wrong answer", detail), call, reply)
-            return "NOT RUN", f"{detail}, which may be the model's own limit; --max-context N makes N a requirement"
+            return "NOT RUN", f"{detail}, which may be the model's own limit (see --require-recall)"
         session.recalled, reached = tokens, reply.prompt_tokens or tokens
     return "PASS", f"a code found at each doubling, and early, midway and late in {reached:,} tokens"
 

@@ -13,7 +13,7 @@ from tandem.qualify.reply import Call, Fault, Reply
 # A sound server gives these too, when the model is weak.
 HABITS = ("loop", "one-token answer")
 WARM_UP_SECONDS = 120.0
-WITNESSES = (prompts.story(7), prompts.story(20))
+WITNESSES = (prompts.story(7, 160), prompts.story(20, 160))
 
 
 class Baseline(msgspec.Struct):

@@ -47,7 +47,8 @@ class QualifyPlan:
     out: Path
     soak: Path
     streams: int = 4
-    max_context: int | None = None
+    max_context: int = 32_768
+    require_recall: bool = False
     stall_timeout: float | None = None
     skip: tuple[str, ...] = ()
 
