@@ -1,0 +1,134 @@
+"""`tandem doctor`: start the model as `tandem serve` would, measure the cards and links, and print a report."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import platform
+import signal
+import time
+from typing import Any
+
+import msgspec
+import psutil
+
+from tandem.cli.doctor_text import as_text
+from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
+from tandem.errors import TandemError
+from tandem.qualify.redact import redact
+from tandem.runtime import link_probe
+from tandem.runtime.cards import local_cards
+from tandem.runtime.deployment import Card, Deployment
+from tandem.runtime.disposable import Job, run_jobs
+from tandem.runtime.environment import link_variables, rank_environment
+from tandem.runtime.interface import Engine
+from tandem.runtime.records import forget_records, software_versions
+from tandem.schedule.request import Request
+
+REPORT_VERSION = 1
+_PROMPT_TOKENS, _ANSWER_TOKENS = 200, 32
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    parser = launch_parser("tandem doctor", "Run the start-up proofs and print a report fit for a bug tracker.")
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON")
+    parser.add_argument("--forget", action="store_true", help="Discard remembered results, and prove everything anew")
+    launch = parse_launch(parser, argv)
+    apply_launch(launch)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if launch.options.forget:
+        forget_records()
+    if launch.engine.node_rank > 0:
+        from tandem.runtime.node import run_node
+
+        return run_node(launch.engine)
+    secrets = [secret for secret in (*launch.server.api_keys, launch.process.hf_token) if secret]
+    report = redact(_examine(launch), secrets)
+    print(json.dumps(report, indent=2) if launch.options.json else as_text(report))
+    return 0 if report["can_serve"] else 1
+
+
+def _examine(launch: Launch) -> dict[str, Any]:
+    """Whatever stops the model from being served, the report still says all that could be learnt."""
+    from tandem.runtime.prepare import prepare
+
+    report: dict[str, Any] = {
+        "version": REPORT_VERSION,
+        "can_serve": False,
+        "error": None,
+        "launch_arguments": list(launch.server.launch_arguments),
+        "versions": software_versions() | {"python": platform.python_version()},
+        "machine": {"cores": os.cpu_count(), "memory_bytes": psutil.virtual_memory().total},
+        "environment": link_variables(os.environ),
+        "cards": [],
+        "links": [],
+        "engine": None,
+        "answer": None,
+    }
+    deployment, cards = None, []
+    try:
+        deployment = prepare(launch.engine)
+        cards = [placement.card for placement in deployment.placements if placement.node == 0]
+        _serve_once(deployment, report)
+        report["can_serve"] = True
+    except TandemError as error:
+        report["error"] = str(error)
+    if deployment is None:
+        with contextlib.suppress(TandemError):
+            cards = local_cards(launch.engine)
+    # Only now, so that the model meets cards that no measurement has disturbed.
+    report["cards"] = [_measure_card(card) for card in {card.device: card for card in cards}.values()]
+    if cards:
+        report["environment"] = link_variables(rank_environment(cards[0], 0, len(cards))) | report["environment"]
+    if deployment and len(cards) > 1:
+        report["links"] = _measure_links(deployment, cards)
+    return report
+
+
+def _serve_once(deployment: Deployment, report: dict[str, Any]) -> None:
+    from tandem.runtime.engine import LiveEngine
+
+    with contextlib.closing(LiveEngine(deployment)) as engine:
+        try:
+            engine.start()
+            report["answer"] = asyncio.run(_ask(engine, deployment.config.vocab_size))
+        finally:
+            report["engine"] = engine.status()
+
+
+async def _ask(engine: Engine, vocab_size: int) -> dict[str, Any]:
+    """One request through prefill, decode and drafting. Token ids need no tokenizer."""
+    answer = min(_ANSWER_TOKENS, engine.max_model_len // 2)
+    prompt = [(7 * index + 1) % vocab_size for index in range(min(_PROMPT_TOKENS, engine.max_model_len - answer))]
+    began, tokens = time.perf_counter(), 0
+    async for update in engine.submit(Request(prompt, answer)):
+        tokens += len(update.tokens)
+        if update.finish_reason in ("error", "abort"):
+            raise TandemError(f"The workers started, but a test request failed: {update.error}")
+    return {"prompt_tokens": len(prompt), "output_tokens": tokens, "seconds": round(time.perf_counter() - began, 3)}
+
+
+def _measure_card(card: Card) -> dict[str, Any]:
+    log.info("Measuring %s", card.device)
+    job = Job("tandem.runtime.bandwidth", card.kind, rank_environment(card, 0, 1))
+    (ending,) = run_jobs([job], link_probe.PATIENCE_SECONDS)
+    return msgspec.to_builtins(card) | {
+        "gigabytes_per_second": next(iter(ending.reports), {}),
+        "trouble": ending.trouble,
+    }
+
+
+def _measure_links(deployment: Deployment, cards: list[Card]) -> list[dict[str, Any]]:
+    """Both links, whichever is in use, since the choice between layouts turns on them."""
+    tp = deployment.placements[0].shard.tp_size
+    if tp == 1 or len(cards) % tp:
+        cards, tp = cards[:2], 2
+    trial = link_probe.Trial("host", tp, deployment.config.hidden_size, deployment.dtype)
+    log.info("Measuring the host link")
+    findings = {"host": link_probe.run_trial(cards, trial)}
+    if deployment.settings.link != "host" and not link_probe.device_link_obstacle(cards):
+        findings["device"] = link_probe.probe_link(cards, msgspec.structs.replace(trial, link="device"))
+    return [{"link": name, **msgspec.to_builtins(finding)} for name, finding in findings.items()]

@@ -1,0 +1,69 @@
+"""The report of `tandem doctor` as plain text."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from tandem.runtime.link_probe import Finding
+
+_GIB = 2**30
+_PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host": "to the host"}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    engine, machine = report["engine"] or {}, report["machine"]
+    sections = {
+        "Launch": [shlex.join(["tandem", *report["launch_arguments"]])],
+        "Machine": [
+            f"{machine['cores']} cores, {machine['memory_bytes'] / _GIB:.0f} GiB of RAM",
+            ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+        ],
+        "Environment": [f"{name}={value}" for name, value in report["environment"].items()],
+        "Cards": [line for card in report["cards"] for line in _card(card)],
+        "Links": [_link(**link) for link in report["links"]],
+        "Layout": list(_layout(engine)) if engine else [],
+        "Kernels": [f"{operation}: {choice}" for operation, choice in engine.get("kernels", {}).items()],
+        "Proofs": [_proof(**proof) for proof in engine.get("proofs", [])],
+        "Left out after a crash or a hang": [f"{trial}: {why}" for trial, why in engine.get("banned", {}).items()],
+    }
+    blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
+    if answer := report["answer"]:
+        verdict = (
+            f"The model can be served. A test request of {answer['prompt_tokens']} tokens got "
+            f"{answer['output_tokens']} more in {answer['seconds']:.2f} s."
+        )
+    else:
+        verdict = f"The model cannot be served. {report['error']}"
+    return "\n\n".join([*blocks, verdict])
+
+
+def _card(card: dict[str, Any]) -> Iterator[str]:
+    driver = f", driver {card['driver']}" if card["driver"] else ""
+    mask = "".join(f", {name}={value}" for name, value in card["mask"].items() if value)
+    yield f"{card['device']}: {card['name']}, {card['memory_bytes'] / _GIB:.1f} GiB{driver}{mask}"
+    rates = ", ".join(f"{_PATHS[path]} at {rate} GB/s" for path, rate in card["gigabytes_per_second"].items())
+    yield f"  {rates or 'the measurement ' + str(card['trouble'])}"
+
+
+def _link(link: str, **finding: Any) -> str:
+    proof = Finding(**finding).proof(f"{link} link")
+    return _proof(proof.subject, proof.passed, proof.detail, proof.remembered)
+
+
+def _proof(subject: str, passed: bool, detail: str, remembered: bool) -> str:
+    return f"{'pass' if passed else 'FAIL'}  {subject}: {detail}{' (remembered)' if remembered and passed else ''}"
+
+
+def _layout(engine: dict[str, Any]) -> Iterator[str]:
+    yield engine["reason"]
+    for rank in engine["ranks"]:
+        yield (
+            f"rank {rank['rank']} on {rank['device']}: layers {rank['layers'][0]}-{rank['layers'][-1]}, "
+            f"{rank['weight_bytes'] / _GIB:.2f} GiB of weights, {rank['memory_bytes'] / _GIB:.2f} GiB in all "
+            f"({rank['planned_bytes'] / _GIB:.2f} planned), {rank['graphs']} graphs"
+        )
+    capacity = engine["capacity"]
+    yield (
+        f"{engine['dtype']}, context of {capacity['max_model_len']:,} tokens, KV cache of "
+        f"{capacity['kv_cache_tokens']:,}, {capacity['max_num_seqs']} sequences"
+    )
