@@ -27,10 +27,14 @@ class Tuning:
     attention_splits: int = 64
     attention_run: int = 128
     """Keys are dealt to the splits in runs of this many, by position alone."""
+    attention_piece: int = 0
+    """Above 0, attention works on transposed tiles and sums its scores over pieces of this many dims."""
     recurrent: Tile = Tile(16, 0, warps=1)
     """Value rows of the state."""
     chunked: Tile = Tile(64, 64, stages=2)
     """Value rows of the state by tokens in a chunk."""
+    score_warps: int = 4
+    """For a block of logits."""
     row_warps: int = 8
     """For kernels where one program takes a whole hidden state or a whole row of logits."""
     ptx: bool = False
@@ -64,11 +68,13 @@ def for_intel(processors: int, large_registers: str = "256") -> Tuning:
         product=Tile(32, 64, warps=4, stages=2),
         product_rows=(16, 32),
         product_programs=8,
-        short_attention=Tile(16, 32, warps=8),
-        long_attention=Tile(64, 32, warps=16),
+        short_attention=Tile(32, 32, warps=16),
+        long_attention=Tile(64, 32, warps=32),
+        attention_piece=64,
         attention_splits=32,
-        recurrent=Tile(8, 0, warps=1),
-        chunked=Tile(32, 64, warps=8),
+        recurrent=Tile(16, 0, warps=4),
+        chunked=Tile(64, 32, warps=8),
+        score_warps=16,
         row_warps=16,
         large_registers=large_registers,
     )
