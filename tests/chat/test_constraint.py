@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from tandem.chat import grammar_trial
 from tandem.chat.constraint import AnswerConstraint
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar import GrammarCompiler, OutputFormat
@@ -141,3 +142,36 @@ def test_the_budget_closes_the_thinking_and_is_free_until_then():
 def test_a_token_outside_the_grammar_is_an_error():
     with pytest.raises(RequestError, match="grammar"):
         constraint("regex", "a").advance(TOKENIZER.encode("b"))
+
+
+LINKS = 20_000
+CHAIN = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(LINKS)} | {str(LINKS): {"type": "integer"}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "json", "value": {"$ref": "#/$defs/0", "$defs": CHAIN}},
+        {
+            "kind": "grammar",
+            "value": "start: <|im_start|> r0\n"
+            + "".join(f'r{link}: r{link + 1} "x"\n' for link in range(2 * LINKS))
+            + f'r{2 * LINKS}: "a"',
+        },
+        {
+            "tools": [Tool("f", None, {"properties": {"a": {"items": {"$ref": "#/$defs/0"}}}, "$defs": CHAIN})],
+            "choice": ToolChoice("required"),
+        },
+    ],
+    ids=["schema", "lark", "tool"],
+)
+def test_a_grammar_that_would_overflow_the_stack_is_refused(options):
+    with pytest.raises(RequestError, match="nested too deeply"):
+        constraint(**options)
+
+
+def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
+    assert accepts(constraint("choice", [f"label {number}" for number in range(1000)]), "label 777")
+    monkeypatch.setattr(grammar_trial, "TRIAL_SECONDS", 0.001)
+    with pytest.raises(RequestError, match="to compile"):
+        constraint("choice", [f"other {number}" for number in range(1000)])

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from tandem.chat.call_grammar import call_rules
 from tandem.chat.constraint import Landmarks
 from tandem.chat.conversation import Tool, ToolChoice
+from tandem.chat.grammar_trial import GrammarTrials
 from tandem.chat.template import CallFormat
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
@@ -42,6 +43,7 @@ class GrammarCompiler:
         self._call_end = controls.get("</tool_call>")
         self._vocabulary: LLTokenizer | None = None
         self._unavailable = ""
+        self._trials = GrammarTrials()
         try:
             self._vocabulary = LLTokenizer(
                 json.dumps(definition), n_vocab=max(vocab_size, tokenizer.size), eos_token=list(ends) or None
@@ -68,6 +70,7 @@ class GrammarCompiler:
                 raise RequestError("This model's chat template has no tool-call format.", param="tool_choice")
             return self._matcher(_output_grammar(output), output.param) if output else None
 
+        _check_size(json.dumps([tool.parameters for tool in callable_tools]), "tools")
         tag_ids = (self.landmarks.call_start, self._call_end)
         held = [(tool, self._holds(tool, form, tag_ids, required or guide_all)) for tool in callable_tools]
         calls = 'call ("\\n" call)*' if choice.parallel else "call"
@@ -88,16 +91,22 @@ class GrammarCompiler:
         if tool.strict or not if_possible:
             return tool.strict
         lark = "\n".join(["start: call", *call_rules([(tool, True)], form, tag_ids)])
-        return len(lark) <= MAX_GRAMMAR_BYTES and not LLMatcher.validate_grammar_with_warnings(lark)[0]
+        self._check_harmless(lark, "tools")
+        return not LLMatcher.validate_grammar_with_warnings(lark)[0]
+
+    def _check_harmless(self, grammar: str, param: str) -> None:
+        _check_size(grammar, param)
+        if danger := self._trials.danger(grammar):
+            raise RequestError(f"The schema or grammar in `{param}` cannot be used: {danger}.", param=param)
 
     def _matcher(self, grammar: str, param: str) -> LLMatcher:
         if self._vocabulary is None:
             raise RequestError(f"Grammars do not work with this tokenizer: {self._unavailable}", param=param)
-        _check_size(grammar, param)
+        self._check_harmless(grammar, param)
         try:
             matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
             matcher.compute_bitmask()  # some grammars only fail here
-            problem = matcher.get_error()
+            problem = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "nothing can match it")
         except ValueError as error:
             problem = str(error)
         if problem:

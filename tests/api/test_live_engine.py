@@ -1,0 +1,94 @@
+"""Grammars, budgets and images meet real drafts: on random weights, and on the trained miniature when it is here."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.scripted import Client, image_part, tool, user
+from tests.support.server import serve
+from tests.support.shared import MODELS, needs_shared
+
+FLAGS = ("--num-speculative-tokens", "3", "--max-model-len", "2048", "--max-num-seqs", "4")
+QUIET = {"chat_template_kwargs": {"enable_thinking": False}, "temperature": 0}
+
+
+def served(folder):
+    with serve(folder, *FLAGS) as server, Client(base_url=server.url, timeout=300, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("untrained")
+    write_checkpoint(folder, vision=True)
+    yield from served(folder)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    yield from served(MODELS / "mini-bf16")
+
+
+@pytest.fixture(params=["untrained", pytest.param("trained", marks=needs_shared)])
+def live(request):
+    return request.getfixturevalue(request.param)
+
+
+def content(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def test_json_starts_right_after_the_thinking_wherever_that_ends_in_a_draft(live):
+    legs = {"legs": {"type": "integer", "minimum": 0, "maximum": 999}}
+    schema = {"type": "object", "properties": legs, "required": ["legs"], "additionalProperties": False}
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "temperature": 0}
+    for budget in (0, 1, 2, 3, 4, 20):
+        reply = live.chat("What is 17*23?", thinking_token_budget=budget, max_tokens=300, **fields)
+        assert content(reply).startswith("{") and isinstance(json.loads(content(reply))["legs"], int)
+    assert reply["timings"]["draft_n"] > 0
+
+
+def test_a_strict_tool_that_no_draft_fits(live):
+    tools = [tool("pick", strict=True, fruit={"enum": ["zq_7x"]})]
+    [choice] = live.chat("Pick a fruit.", tools=tools, tool_choice={"function": {"name": "pick"}}, **QUIET)["choices"]
+    assert [json.loads(each["function"]["arguments"]) for each in choice["message"]["tool_calls"]] == [
+        {"fruit": "zq_7x"}
+    ]
+    assert choice["finish_reason"] == "tool_calls" and live.get("/health").status_code == 200
+
+
+def test_the_budget_min_p_and_bias_hold_at_every_position(live):
+    fields = {"thinking_token_budget": 6, "min_p": 0.05, "seed": 1, "max_tokens": 24, "return_token_ids": True}
+    favourite = live.chat("What is 17*23?", **fields)["choices"][0]["token_ids"][2]
+    reply = live.chat("What is 17*23?", logit_bias={str(favourite): -100}, min_tokens=12, **fields)
+    tokens = reply["choices"][0]["token_ids"]
+    assert favourite not in tokens and tokens[6:7] == live.ok("/tokenize", prompt="</think>")["tokens"]
+    assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 6 and content(reply)
+
+
+def test_images_beside_a_text_request(live):
+    def ask(colour):
+        question = [image_part(colour), {"type": "text", "text": "What color is this image?"}]
+        return live.chat([user(question)], max_tokens=8, logprobs=True, **QUIET)["choices"][0]
+
+    def count():
+        return content(live.chat("Count from 1 to 30.", max_tokens=40, **QUIET))
+
+    alone = count()
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(count)
+        green, orange = ask("green"), ask("orange")
+    assert beside.result() == alone and green["logprobs"] != orange["logprobs"]
+
+
+@needs_shared
+def test_the_miniature_names_a_colour_and_ends_forced_calls_by_itself(trained):
+    for colour, rgb in [("green", (40, 170, 60)), ("yellow", (235, 220, 40))]:
+        question = [image_part(rgb), {"type": "text", "text": "What color is this image?"}]
+        assert colour in content(trained.chat([user(question)], max_tokens=16, **QUIET))
+    tools = [tool("roll"), tool("flip")]
+    for mode, reason in [("required", "tool_calls"), ({"function": {"name": "flip"}}, "tool_calls"), ("none", "stop")]:
+        reply = trained.chat("Say hello in French.", tools=tools, tool_choice=mode, temperature=0, max_tokens=300)
+        assert reply["choices"][0]["finish_reason"] == reason
