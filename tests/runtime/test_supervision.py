@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 import threading
-import time
 
 import psutil
 import pytest
@@ -23,6 +22,7 @@ from tests.support.planting import plant
 from tests.support.simulated_rank import IMAGE_TOKEN, VOCAB, capacity
 from tests.support.simulated_worker import DEADLY_TOKEN, NAN_SEED
 from tests.support.simulation import EvenAfter, expected, produced, request, text
+from tests.support.waiting import until
 
 
 def deployment(stages=2, **settings):
@@ -62,13 +62,6 @@ def start(switches):
 
 def workers(engine):
     return [psutil.Process(rank["pid"]) for rank in engine.status()["ranks"]]
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def ask(engine, *requests, on_update=lambda updates: None):

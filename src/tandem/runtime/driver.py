@@ -3,6 +3,7 @@
 Other threads reach it only through `post`. It sleeps until an event comes or a deadline falls due.
 """
 
+import dataclasses
 import logging
 import math
 import queue
@@ -29,7 +30,7 @@ from tandem.schedule.scheduler import Scheduler
 log = logging.getLogger("tandem")
 
 _MAX_FAULTS_IN_A_ROW = 8
-_MAX_CANARY_FAULTS_IN_A_ROW = 3
+_MAX_UNPROVED_CREWS = 3
 _STABLE_SECONDS = 120.0
 """Workers that lasted this long, or produced a token, did not fail "in a row"."""
 _NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
@@ -52,7 +53,8 @@ class Driver:
         self._step = 0
         self._flights: deque[Callable[[StepResult], None]] = deque()
         self._step_deadline = math.inf
-        self._faults_in_a_row = self._canary_faults_in_a_row = 0
+        self._faults_in_a_row = 0
+        self._crews_since_canary_passed = 0
         self._tokens_at_start, self._ready_at = 0, 0.0
         self._non_finite: deque[float] = deque(maxlen=_NON_FINITE_LIMIT)
 
@@ -138,7 +140,7 @@ class Driver:
             return False
         log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
         self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
-        self._canary_faults_in_a_row = 0
+        self._crews_since_canary_passed = 0
         return True
 
     def _start_canary(self) -> None:
@@ -164,14 +166,13 @@ class Driver:
         problem = reading.difference(record) if reading and record else "it met non-finite values"
         if problem:
             self.canary_failures += 1
-            self._canary_faults_in_a_row += 1
             if reading is None:
                 self._step_down(1)
             self._recover(Fault(f"the canary failed: {problem}", suspicion=0))
             return
         if self.trouble and self.started:
             log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
-        self._canary_faults_in_a_row = 0
+        self._crews_since_canary_passed = 0
         self._canary_due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
         self._vouched = self.started = True
         self.trouble = None
@@ -182,6 +183,7 @@ class Driver:
             fault = crew.fault()
             if self._probe and any(record.failure for record in crew.ranks):  # The audit of the weights fails so.
                 self.canary_failures += 1
+                fault = dataclasses.replace(fault, suspicion=0)
             self._recover(fault)
 
     def _recover(self, fault: Fault) -> None:
@@ -194,8 +196,7 @@ class Driver:
         explained = self.scheduler.restart(fault.suspicion)
         stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
         self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
-        most_faults = _MAX_FAULTS_IN_A_ROW if self.started else _MAX_CANARY_FAULTS_IN_A_ROW + 1
-        if self._faults_in_a_row >= most_faults or self._canary_faults_in_a_row >= _MAX_CANARY_FAULTS_IN_A_ROW:
+        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW or self._crews_since_canary_passed >= _MAX_UNPROVED_CREWS:
             raise TandemError(f"The workers keep failing: {fault}")
         self.restarts += 1
         self._replace_crew(min(0.25 * (2 ** (self._faults_in_a_row - 1) - 1), 30.0))
@@ -217,6 +218,7 @@ class Driver:
         if [(one.kernels, one.graphs) for one in readies] != [(one.kernels, one.graphs) for one in self.readies]:
             self._record = None  # Other kernels round differently.
         self._crew, self.readies, self._step = crew, readies, 0
+        self._crews_since_canary_passed += 1
         self._tokens_at_start, self._ready_at = self.scheduler.tokens_produced, time.monotonic()
         crew.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, crew)))
         self._start_canary()

@@ -40,7 +40,7 @@ class Supervisor:
 
     def muster(self, delay: float) -> Crew:
         """Replace the crew, and block until the new one is ready. Raises TandemError when that seems hopeless."""
-        failures = 0
+        failures, last_trial = 0, None
         for trial, reason in self.banned.items() if self._crew is None else ():
             log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)
         while True:
@@ -57,16 +57,17 @@ class Supervisor:
                 return crew
             if self._closed.is_set():
                 continue
-            if fault.permanent:
+            # What has worked before gets a second chance: a card that the driver is resetting fails at anything.
+            if fault.permanent and not self._has_started:
                 raise TandemError(str(fault))
-            if fault.trial and fault.trial not in self.banned:
+            if fault.trial and fault.trial not in self.banned and (fault.trial == last_trial or not self._has_started):
                 self._ban(fault.trial, fault.reason)
                 continue
-            failures += 1
+            failures, last_trial = failures + 1, fault.trial
             if failures == _START_ATTEMPTS:
                 raise TandemError(f"The workers failed to start {failures} times: {fault}")
             log.warning("The workers failed to start (%s); trying again", fault.reason)
-            delay = float(failures)
+            delay = float(failures**2)
 
     def close(self, error: str = "") -> None:
         with self._lock:

@@ -64,8 +64,8 @@ class Roster:
                 if sequence.awaited:
                     continue
             pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.limit - 1))
-            # A spare page for each running request keeps the newcomer from being preempted at once.
-            if self.cache.cost(hit, pages) + len(self.running) > self.cache.available:
+            # A few spare pages for the others to grow into keep the newcomer from being preempted at once.
+            if self.cache.cost(hit, pages) + len(self.running) // 8 > self.cache.available:
                 if self.running or self._entries:
                     break
                 hit = MISS  # The request needs the whole pool, with no page over to copy from.
