@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from tandem.qualify.bench import Protocol
 from tandem.qualify.qualification import CHECKS
-from tandem.qualify.session import QualifyPlan
 from tandem.qualify.soak import SoakPlan
 from tandem.qualify.units import parse_span
 
@@ -98,9 +97,8 @@ def qualify_parser() -> argparse.ArgumentParser:
     add(
         "--max-context",
         type=_number(int, 64),
-        default=QualifyPlan.max_context,
         metavar="TOKENS",
-        help="the longest prompt (32768)",
+        help="the longest prompt (default: up to 32768, while prompts stay quick)",
     )
     add("--require-recall", action="store_true", help="fail, however small the model, if it loses a code in a prompt")
     add("--stall-timeout", type=_span, metavar="TIME", help=_STALL)

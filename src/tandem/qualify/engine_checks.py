@@ -8,8 +8,9 @@ from tandem.qualify.reply import CHAT, RAW, Call, Fault, Reply
 from tandem.qualify.session import Acceptance, CheckEnded, Outcome, Session
 
 REPEATS = 3
-CAPABLE_CONTEXT = 4096
-"""A model that finds a code in this many tokens should find it at any length that its server offers."""
+DEFAULT_CONTEXT = 32_768
+SLOW_PROMPT_SECONDS = 8.0
+"""Unless a length was asked for, prompts stop doubling once one takes this long."""
 _COUNTING = ", ".join(str(number) for number in range(1, 40))
 _SPECULATION = "vllm:spec_decode_num_"
 
@@ -74,21 +75,29 @@ async def short_prompts(session: Session) -> Outcome:
 
 
 async def long_context(session: Session) -> Outcome:
-    longest = session.server.usable_context(session.plan.max_context)
-    reached = 0
-    for tokens in prompts.context_ladder(longest):
-        for depth in (0.5, 0.1, 0.9) if tokens == longest else (0.5,):
-            call = prompts.recall(tokens, random.Random(tokens + int(10 * depth)), depth)
-            reply = await session.ask(call, optional=f"a prompt of {tokens:,} tokens (lower --max-context)")
-            if prompts.is_right(call, reply):
-                continue
-            detail = f"the code was lost in {reply.prompt_tokens or tokens:,} tokens"
-            detail += f" after being found in {reached:,}" if reached else ""
-            if session.plan.require_recall or session.recalled >= CAPABLE_CONTEXT:
-                raise session.failure(Fault("wrong answer", detail), call, reply)
-            return "NOT RUN", f"{detail}, which may be the model's own limit (see --require-recall)"
-        session.recalled, reached = tokens, reply.prompt_tokens or tokens
-    return "PASS", f"a code found at each doubling, and early, midway and late in {reached:,} tokens"
+    ladder = prompts.context_ladder(session.server.usable_context(session.plan.max_context or DEFAULT_CONTEXT))
+    for tokens in ladder:
+        reply = await _find_code(session, tokens, 0.5)
+        session.recalled = tokens
+        if not session.plan.max_context and reply.ended - reply.started > SLOW_PROMPT_SECONDS:
+            break
+    for depth in (0.1, 0.9):
+        await _find_code(session, tokens, depth)
+    detail = f"a code found at each doubling, and early, midway and late in {reply.prompt_tokens or tokens:,} tokens"
+    return "PASS", detail + ("" if tokens == ladder[-1] else "; longer prompts are slow here and need --max-context")
+
+
+async def _find_code(session: Session, tokens: int, depth: float) -> Reply:
+    call = prompts.recall(tokens, random.Random(tokens + int(10 * depth)), depth)
+    reply = await session.ask(call, optional=f"a prompt of {tokens:,} tokens (lower --max-context)")
+    if prompts.is_right(call, reply):
+        return reply
+    detail = f"the code was lost {depth:.0%} of the way into {reply.prompt_tokens or tokens:,} tokens"
+    detail += f", after being found in about {session.recalled:,}" if session.recalled else ""
+    theirs = await session.reference.send(call, LONG_WAIT) if session.reference else None
+    if session.plan.require_recall or (theirs and prompts.is_right(call, theirs)):
+        raise session.failure(Fault("wrong answer", detail), call, reply)
+    raise CheckEnded("NOT RUN", f"{detail}; this may be the model's own limit (see --require-recall and --reference)")
 
 
 async def chunk_tails(session: Session) -> Outcome:

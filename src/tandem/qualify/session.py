@@ -47,7 +47,7 @@ class QualifyPlan:
     out: Path
     soak: Path
     streams: int = 4
-    max_context: int = 32_768
+    max_context: int | None = None
     require_recall: bool = False
     stall_timeout: float | None = None
     skip: tuple[str, ...] = ()
