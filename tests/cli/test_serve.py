@@ -1,6 +1,7 @@
 """The life of `tandem serve`: its port, its signals and its exit codes."""
 
 import json
+import shutil
 import signal
 import socket
 import sys
@@ -101,3 +102,12 @@ def test_a_signal_during_start_up_leaves_no_worker(model):
         assert not psutil.wait_procs(workers, 10)[1]
         assert "Ready at" not in server.log()
         assert "Traceback" not in server.log()
+
+
+def test_an_engine_that_cannot_come_back_exits_with_its_last_words(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    with serve(folder) as server:
+        (folder / "model.safetensors").unlink()
+        psutil.Process(httpx.get(f"{server.url}/status").json()["ranks"][0]["pid"]).kill()
+        assert server.process.wait(300) == 1
+        assert "safetensors" in server.log().partition("tandem: error: The engine has stopped for good.")[2]
