@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tandem.errors import TandemError
-from tandem.runtime import cards
+from tandem.runtime import disposable
 from tandem.runtime.cards import accelerator_kind, find_cards, named_cards
 from tandem.runtime.environment import rank_environment
 
@@ -134,6 +134,6 @@ def test_a_wrong_device_is_refused_with_the_cure(machine, devices, message):
 def test_a_driver_that_hangs_or_crashes_gives_an_error(machine, monkeypatch, fault, message):
     machine("xpu", fault)
     if fault == "hang":
-        monkeypatch.setattr(cards, "SCAN_SECONDS", 0.5)
+        monkeypatch.setattr(disposable, "START_SECONDS", 0.5)
     with pytest.raises(TandemError, match=f"{message}.*--devices cpu"):
         find_cards()

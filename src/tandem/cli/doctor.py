@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import signal
 import time
 from typing import Any
@@ -16,7 +17,7 @@ import psutil
 from tandem.cli.doctor_text import as_text
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
 from tandem.errors import TandemError
-from tandem.qualify.redact import redact
+from tandem.qualify.redact import ADDRESS, redact
 from tandem.runtime import link_probe
 from tandem.runtime.cards import local_cards
 from tandem.runtime.deployment import Card, Deployment
@@ -28,6 +29,7 @@ from tandem.schedule.request import Request
 
 REPORT_VERSION = 1
 _PROMPT_TOKENS, _ANSWER_TOKENS = 200, 32
+_ADDRESS_VARIABLE = re.compile(r"_(IP|ADDR|HOST|HOSTNAME|HOSTID|COMM_ID)(_|$)")
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ def _examine(launch: Launch) -> dict[str, Any]:
         "launch_arguments": list(launch.server.launch_arguments),
         "versions": software_versions() | {"python": platform.python_version()},
         "machine": {"cores": os.cpu_count(), "memory_bytes": psutil.virtual_memory().total},
-        "environment": link_variables(os.environ),
+        "environment": {},
         "cards": [],
         "links": [],
         "engine": None,
@@ -81,8 +83,7 @@ def _examine(launch: Launch) -> dict[str, Any]:
             cards = local_cards(launch.engine)
     # Only now, so that the model meets cards that no measurement has disturbed.
     report["cards"] = [_measure_card(card) for card in {card.device: card for card in cards}.values()]
-    if cards:
-        report["environment"] = link_variables(rank_environment(cards[0], 0, len(cards))) | report["environment"]
+    report["environment"] = _link_settings(cards)
     if deployment and len(cards) > 1:
         report["links"] = _measure_links(deployment, cards)
     return report
@@ -109,6 +110,13 @@ async def _ask(engine: Engine, vocab_size: int) -> dict[str, Any]:
         if update.finish_reason in ("error", "abort"):
             raise TandemError(f"The workers started, but a test request failed: {update.error}")
     return {"prompt_tokens": len(prompt), "output_tokens": tokens, "seconds": round(time.perf_counter() - began, 3)}
+
+
+def _link_settings(cards: list[Card]) -> dict[str, str]:
+    """The user's own, and those made for them. Libraries spell addresses in ways that `redact` does not know."""
+    made = rank_environment(cards[0], 0, len(cards)) if cards else {}
+    variables = link_variables(made) | link_variables(os.environ)
+    return {name: ADDRESS if _ADDRESS_VARIABLE.search(name) else value for name, value in variables.items()}
 
 
 def _measure_card(card: Card) -> dict[str, Any]:

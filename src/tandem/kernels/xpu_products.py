@@ -70,7 +70,7 @@ def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Product | None:
     if matrix.format == "fp8_row":
         scales = matrix.scales[0]
     elif matrix.scales.shape[1] > 1:
-        scales = matrix.scales.T.contiguous()
+        scales = matrix.scales.T.clone(memory_format=torch.contiguous_format)
     else:  # The operator takes a single row of scales to be one for each output.
         scales = matrix.scales[:, 0].repeat_interleave(matrix.group)
     weights = matrix.data.view(torch.float8_e4m3fn).T

@@ -17,7 +17,6 @@ from tandem.runtime.disposable import Job, run_jobs
 from tandem.runtime.environment import masked
 from tandem.settings import EngineSettings
 
-SCAN_SECONDS = 120.0
 _MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
 _MOST_INTEL_DEVICES = 32
 
@@ -122,7 +121,7 @@ def _mask_note(kind: str) -> str:
 def _scan(kind: str, masks: Sequence[dict[str, str]]) -> list[list[Sighting]]:
     """What a process sees under each mask."""
     jobs = [Job("tandem.runtime.card_scan", kind, masked(mask, os.environ)) for mask in masks]
-    endings = run_jobs(jobs, SCAN_SECONDS)
+    endings = run_jobs(jobs, patience=10)
     for ending in endings:
         if not ending.reports:
             raise TandemError(

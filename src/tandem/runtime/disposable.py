@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 Report = Callable[[Any], None]
+START_SECONDS = 120.0
+"""Importing PyTorch from a cold disk, and opening the driver."""
 _GRACE_SECONDS = 5.0
 
 
@@ -36,6 +38,8 @@ class Ending:
 def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) -> list[Ending]:
     """Run the jobs side by side, and kill them once none has reported anything for `patience` seconds.
 
+    Until every job has made its first report, the wait is START_SECONDS instead.
+
     Jobs that work `together` cannot finish without each other, so the first failure ends them all.
     """
     with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
@@ -52,7 +56,7 @@ def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) ->
         endings = []
         for code, folder in zip(codes, folders, strict=True):
             if code is None:
-                trouble = f"hung for {patience:g} s" if hung else None
+                trouble = f"hung for {hung:g} s" if hung else None
             else:
                 trouble = f"crashed with exit code {code}{_last_words(folder)}" if code else None
             endings.append(Ending(_reports(folder), trouble))
@@ -90,17 +94,17 @@ def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=job.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], patience: float, together: bool) -> bool:
-    """Returns whether patience ran out."""
-    written, deadline = 0, time.monotonic() + patience
+def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], patience: float, together: bool) -> float:
+    """Returns the seconds of silence after which it gave up, or 0."""
+    written, heard_at = [0] * len(folders), time.monotonic()
     while True:
         codes = [process.poll() for process in processes]
         if None not in codes or (together and any(codes)):
-            return False
-        if (size := sum((folder / "reports").stat().st_size for folder in folders)) > written:
-            written, deadline = size, time.monotonic() + patience
-        if time.monotonic() > deadline:
-            return True
+            return 0
+        if (sizes := [(folder / "reports").stat().st_size for folder in folders]) != written:
+            written, heard_at = sizes, time.monotonic()
+        if time.monotonic() - heard_at > (allowed := patience if all(written) else START_SECONDS):
+            return allowed
         time.sleep(0.05)
 
 

@@ -23,7 +23,7 @@ from tandem.runtime.records import HOW_TO_FORGET, Records
 from tandem.settings import FloatName
 
 PATIENCE_SECONDS = 90.0
-"""For each part of a trial; the first includes importing PyTorch and building the link's kernels."""
+"""For each part of a trial; the first exchange includes building the link's kernels."""
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,54 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from tandem.cli.doctor_text import as_text
+from tandem.runtime.records import Records
+from tests.support.checkpoints import write_checkpoint
+from tests.support.server import TANDEM
+
+
+def doctor(*flags, **environment):
+    command = [*TANDEM, "doctor", *map(str, flags)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def examined(home):
+    folder = write_checkpoint(home / "model")
+    private = {"HOME": str(home), "USERPROFILE": str(home), "CCL_KVS_IP_PORT": "192.168.7.9_5000"}
+    flags = ("--api-key", "open-sesame", "--host", "192.168.7.9", "--max-model-len", "128", "--json")
+    return doctor(folder, "--devices", "cpu,cpu", *flags, **private)
+
+
+def test_a_model_that_can_be_served_gets_a_whole_report(examined):
+    assert examined.returncode == 0, examined.stderr
+    report = json.loads(examined.stdout)
+    assert (report["version"], report["can_serve"], report["error"]) == (1, True, None)
+    assert report["answer"]["output_tokens"] == 32
+    assert report["cards"][0]["gigabytes_per_second"]["memory"] > 0
+    assert [(link["link"], link["latency_us"] > 0) for link in report["links"]] == [("host", True)]
+    text = as_text(report)
+    assert "rank 1 on cpu" in text and "pass  host link" in text and "The model can be served" in text
+
+
+def test_the_report_holds_no_secret_address_or_home_path(examined, home):
+    assert json.loads(examined.stdout)["launch_arguments"][1] == os.path.join("~", "model")
+    for private in ("open-sesame", "192.168.7.9", home.name):
+        assert private not in examined.stdout
+
+
+def test_a_model_that_cannot_be_served_still_gets_a_report_and_forget_clears_records(tmp_path):
+    Records([]).put("link", "wedged")
+    result = doctor(tmp_path, "--devices", "cpu", "--forget")
+    assert result.returncode == 1
+    assert "reads its memory at" in result.stdout
+    assert "cannot be served" in result.stdout and "has no config.json" in result.stdout
+    assert Records([]).get("link") is None

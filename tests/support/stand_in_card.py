@@ -1,0 +1,130 @@
+"""Gives CPU ranks what only cards have (a device link, graphs, rival kernels), each sound or with a planted fault."""
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.support.planting import PROJECT
+
+
+def environment(folder, **faults):
+    """For a server or a probe. See `install` for the faults."""
+    source = f"from tests.support.stand_in_card import install\ninstall(**{faults!r})\n"
+    Path(folder, "sitecustomize.py").write_text(source, encoding="utf-8")
+    path = os.pathsep.join([str(folder), str(PROJECT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {"PYTHONPATH": path, "TANDEM_CACHE_DIR": str(Path(folder, "cache"))}
+
+
+def install(link=None, graphs=None, kernels=False):
+    """`link`: sound, corrupts, hangs, crashes, or spoilt by replay. `graphs`: sound or stale."""
+    is_worker, is_trial = (f"tandem.runtime.{name}" in sys.orig_argv for name in ("worker", "link_trial"))
+    if link and not (is_worker or is_trial):
+        from tandem.runtime import link_probe
+
+        link_probe.device_link_obstacle = lambda cards: None
+        if link == "hangs":
+            link_probe.PATIENCE_SECONDS = 2
+    if link and (is_worker or is_trial):
+        _plant_link(link)
+    if is_trial:
+        _plant_recorded_graphs()
+    if graphs and is_worker:
+        _plant_rerun_graphs(stale=graphs == "stale")
+    if kernels and is_worker:
+        _plant_kernels()
+
+
+class RecordedGraph:
+    """Like a card's graph, it repeats operators on the very tensors that it saw, and runs no Python in between."""
+
+    replays = 0
+
+    def capture_begin(self, pool):
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        calls = self.calls = []
+
+        class Recording(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+                calls.append((operator, arguments, options or {}, operator(*arguments, **options or {})))
+                return calls[-1][-1]
+
+        self.recording = Recording().__enter__()
+
+    def capture_end(self):
+        self.recording.__exit__(None, None, None)
+
+    def replay(self):
+        RecordedGraph.replays += 1
+        for operator, arguments, options, kept in self.calls:
+            result = operator(*arguments, **options)
+            if operator.namespace == "c10d":
+                result[-1].wait()
+            elif not operator.is_view:
+                kept.copy_(result)
+
+
+def _plant_recorded_graphs():
+    import torch
+
+    from tandem.runtime.accelerator import Accelerator
+
+    Accelerator.new_graph = lambda self: RecordedGraph()
+    torch.cpu.graph_pool_handle = object
+    torch.cpu.stream = lambda stream: contextlib.nullcontext()
+
+
+def _plant_rerun_graphs(stale):
+    """The reference kernels read tensors on the host, so a whole step cannot be recorded: it is run again instead."""
+    from tandem.runtime.graphs import Recorder
+
+    def record(self, work):
+        # A stale graph works once, and from then on leaves its old results where they are.
+        runs = iter([work] if stale else [])
+        return SimpleNamespace(replay=lambda: next(runs, (lambda: None) if stale else work)())
+
+    Recorder.available, Recorder.record = True, record
+
+
+def _plant_link(fault):
+    from tandem.runtime.links import DeviceLink
+
+    reduce = DeviceLink.reduce
+
+    def faulty_reduce(self, tensor):
+        is_prefill = tensor.shape[1] > 64
+        if fault == "hangs" and is_prefill:
+            time.sleep(600)
+        if fault == "crashes" and os.environ["LOCAL_RANK"] == "1":
+            os._exit(139)
+        reduce(self, tensor)
+        if (fault == "corrupts" and is_prefill) or (fault == "spoilt by replay" and RecordedGraph.replays):
+            tensor[0, -1, -1] += 1
+
+    DeviceLink.reduce = faulty_reduce
+
+
+def _plant_kernels():
+    import torch.nn.functional as F
+
+    from tandem.kernels.operations import Operations
+    from tandem.kernels.products import Product, ProductCandidate
+    from tandem.runtime.accelerator import Accelerator
+
+    def cannot_compile(*arguments):
+        raise RuntimeError("no C++ compiler was found")
+
+    def drops_the_last_input(matrix, dtype):
+        return Product(lambda x: F.linear(x[None, :, :-1], matrix.data[:, :-1]))
+
+    operations = {
+        "add_norm": Operations().add_norm,
+        "swiglu": lambda *arguments: Operations().swiglu(*arguments) * 1.01,
+        "gated_norm": cannot_compile,
+        "sample": lambda *arguments: os._exit(139),
+    }
+    Accelerator.triton_kernels = lambda self, fp8_activations: (operations, [])
+    Accelerator.vendor_products = lambda self: [ProductCandidate("vendor", drops_the_last_input)]
