@@ -86,8 +86,7 @@ class Footprint:
         return slots + capacity.snapshots * self.snapshot
 
     def kv(self, capacity: Capacity) -> int:
-        """Pages, with the scratch one."""
-        return (capacity.pages + 1) * self.page
+        return capacity.pages * self.page
 
     def chunk_activations(self, tokens: int) -> int:
         config = self.checkpoint.config
