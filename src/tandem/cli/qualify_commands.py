@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import io
 import signal
 import sys
@@ -20,7 +21,7 @@ from tandem.qualify.bench import BenchResult, Protocol, measure
 from tandem.qualify.bench_report import bench_document
 from tandem.qualify.client import Endpoint
 from tandem.qualify.compare import compare as compare_runs
-from tandem.qualify.compare import compare_document
+from tandem.qualify.compare import compare_document, in_doubt
 from tandem.qualify.document import Document, printable, show
 from tandem.qualify.publish import R, publish
 from tandem.qualify.session import QualifyPlan
@@ -29,6 +30,7 @@ from tandem.qualify.soak_log import LOG_NAME
 from tandem.qualify.soak_report import soak_document, soak_result
 
 PASSED, FAULT_FOUND, COULD_NOT_RUN = 0, 1, 2
+_EXIT_STATUS = {"PASS": PASSED, "FAIL": FAULT_FOUND, "UNFINISHED": COULD_NOT_RUN, "NOT RUN": COULD_NOT_RUN}
 
 
 def bench(argv: list[str]) -> int:
@@ -62,11 +64,12 @@ async def _compare(args: argparse.Namespace) -> int:
     async with contextlib.AsyncExitStack() as stack:
         live = [await stack.enter_async_context(Endpoint(*side).connected()) for side in sides if side[0] not in saved]
         formats.make_folder(args.out)
-        measured = iter(await measure(live, protocol, _say))
+        doubt = None if saved or args.runs else functools.partial(in_doubt, threshold_percent=args.threshold)
+        measured = iter(await measure(live, protocol, _say, in_doubt=doubt))
     a, b = (saved[source] if source in saved else next(measured) for source, _, _ in sides)
     result = compare_runs(a, b, args.threshold)
     _report(args, "compare", result, compare_document)
-    return FAULT_FOUND if result.failed else PASSED
+    return _EXIT_STATUS[result.verdict]
 
 
 def _saved_run(path: Path) -> BenchResult:
@@ -97,11 +100,11 @@ async def _soak(args: argparse.Namespace) -> int:
         try:
             await task
         except asyncio.CancelledError:
-            if not run.log.counts:
+            if not run.began:
                 raise TandemError("Interrupted before the soak began.") from None
     result = soak_result(run.log, run.facts, run.incidents)
     _report(args, "soak", result, soak_document)
-    return {"PASS": PASSED, "FAIL": FAULT_FOUND, "UNFINISHED": COULD_NOT_RUN}[result.verdict]
+    return _EXIT_STATUS[result.verdict]
 
 
 async def _qualify(args: argparse.Namespace) -> int:
@@ -128,7 +131,7 @@ async def _qualify(args: argparse.Namespace) -> int:
         protocol = qualify_flags.protocol_from(args, Protocol())
         result = await qualification.qualify(endpoint, reference, plan, protocol, _say)
     _report(args, "qualify", result, qualification.qualification_document)
-    return FAULT_FOUND if result.verdict == "FAIL" else PASSED
+    return _EXIT_STATUS[result.verdict]
 
 
 def _run(args: argparse.Namespace, command: Callable[[argparse.Namespace], Coroutine[Any, Any, int]]) -> int:

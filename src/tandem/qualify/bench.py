@@ -21,6 +21,7 @@ from tandem.qualify.reply import CHAT, Call, Reply
 from tandem.qualify.server import ServerFacts, describe
 
 SAMPLING_INTERVAL = 0.25
+RUNS_IN_DOUBT = 7
 # The chat template, its sentence on effort, and the instruction that ends the prompt.
 _FRAME_TOKENS = 62
 _RUNNING = ("vllm:num_requests_running", "llamacpp:requests_processing", "ovms_current_graphs")
@@ -154,9 +155,16 @@ def bench_call(protocol: Protocol, prompt_tokens: int, stream: int = 0) -> Call:
 
 
 async def measure(
-    endpoints: Sequence[Endpoint], protocol: Protocol, say: Callable[[str], None], stall: float = LONG_WAIT
+    endpoints: Sequence[Endpoint],
+    protocol: Protocol,
+    say: Callable[[str], None],
+    stall: float = LONG_WAIT,
+    in_doubt: Callable[..., bool] | None = None,
 ) -> list[BenchResult]:
-    """Several servers take turns, in an order that reverses each time, so that drift favours none."""
+    """Several servers take turns, in an order that reverses each time, so that drift favours none.
+
+    `in_doubt` is shown each server's point after the protocol's runs, and may ask for more.
+    """
     results = [BenchResult(await describe(endpoint), protocol) for endpoint in endpoints]
     for result in results:
         limit, needed = result.server.max_context, max(protocol.prompt_tokens) + protocol.output_tokens
@@ -175,11 +183,13 @@ async def measure(
                 say(f"{endpoint.base}: {result.points[-1].label}: warming up")
                 short = [call.amended(max_tokens=min(32, protocol.output_tokens)) for call in calls]
                 await _run(endpoint, short, result, stall)
-            for index in range(protocol.runs):
+            for index in range(max(protocol.runs, RUNS_IN_DOUBT)):
+                if index == protocol.runs and not (in_doubt and in_doubt(*(each.points[-1] for each in results))):
+                    break
                 for endpoint, result in turns[:: -1 if index % 2 else 1]:
                     if any(each.faults for each in results):
                         return results
-                    say(f"{endpoint.base}: {result.points[-1].label}: run {index + 1} of {protocol.runs}")
+                    say(f"{endpoint.base}: {result.points[-1].label}: run {index + 1}")
                     if run := await _run(endpoint, calls, result, stall):
                         result.points[-1].runs.append(run)
     return results

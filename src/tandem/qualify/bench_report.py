@@ -16,9 +16,11 @@ def median(point: Point, figure: str) -> float | None:
     return statistics.median(values) if (values := point.figures()[figure]) else None
 
 
-def protocol_sentence(protocol: Protocol) -> str:
+def protocol_sentence(result: BenchResult) -> str:
+    protocol = result.protocol
+    runs = " or ".join(map(str, sorted({len(point.runs) for point in result.points})))
     return (
-        f"Medians of {protocol.runs} after a warm-up; {protocol.output_tokens} tokens out, seed {protocol.seed}, "
+        f"Medians of {runs} after a warm-up; {protocol.output_tokens} tokens out, seed {protocol.seed}, "
         f"temperature {protocol.temperature:g}, top_p {protocol.top_p:g}, top_k {protocol.top_k}, "
         f"effort {protocol.effort}."
     )
@@ -49,7 +51,7 @@ def speed_blocks(result: BenchResult) -> list[Block]:
             sizes = [str(point.concurrency), f"{first.prompt_tokens or 'n/a'}", f"{first.completion_tokens or 'n/a'}"]
             rows.append([*sizes, *(number(median(point, figure)) for figure in FIGURES)])
     blocks: list[Block] = [
-        protocol_sentence(result.protocol),
+        protocol_sentence(result),
         Table(["Streams", "Tokens in", "Tokens out", *FIGURES], rows),
         Table(["Condition", "State", "Evidence"], [[c.name, c.state, c.detail] for c in result.conditions]),
         *result.remarks,

@@ -40,8 +40,10 @@ class Comparison(Result):
         return [f"{name}: {text}" for name, side in (("A", self.a), ("B", self.b)) for text in side.problems]
 
     @property
-    def failed(self) -> bool:
-        return bool(self.problems) or any(d.finding == "B is slower" for d in self.differences)
+    def verdict(self) -> Literal["PASS", "FAIL", "NOT RUN"]:
+        if self.problems or any(difference.finding == "B is slower" for difference in self.differences):
+            return "FAIL"
+        return "PASS" if any(difference.spread_percent is not None for difference in self.differences) else "NOT RUN"
 
 
 def compare(a: BenchResult, b: BenchResult, threshold_percent: float) -> Comparison:
@@ -50,6 +52,12 @@ def compare(a: BenchResult, b: BenchResult, threshold_percent: float) -> Compari
     pairs = [(p, q) for p, q in zip(a.points, b.points, strict=False) if p.runs and q.runs]
     differences = [d for p, q in pairs for figure in FIGURES if (d := _difference(p, q, figure, threshold_percent))]
     return Comparison(a, b, differences, {p.label: len(_hashes(p) | _hashes(q)) == 1 for p, q in pairs})
+
+
+def in_doubt(a: Point, b: Point, threshold_percent: float) -> bool:
+    """Whether some medians are far enough apart to matter. Three runs are too few to tell that from chance."""
+    found = (_difference(a, b, figure, threshold_percent) for figure in FIGURES)
+    return any(difference and abs(difference.change_percent) > threshold_percent for difference in found)
 
 
 def _mismatches(a: BenchResult, b: BenchResult) -> list[str]:
@@ -90,9 +98,9 @@ def _difference(p: Point, q: Point, figure: str, threshold_percent: float) -> Di
 
 
 def _range(values: list[float]) -> float:
-    """From five runs on, the extremes are left out, so that more runs sharpen the test."""
+    """From seven runs on, the extremes are left out, so that more runs sharpen the test."""
     ordered = sorted(values)
-    trim = len(ordered) // 5
+    trim = len(ordered) // 7
     return ordered[-1 - trim] - ordered[trim]
 
 
@@ -102,7 +110,7 @@ def compare_document(result: Comparison) -> Document:
         f"{finding} in {' and '.join(dict.fromkeys(_name(d) for d in result.differences if d.finding == finding))}"
         for finding in findings
     )
-    judged = all(d.spread_percent is not None for d in result.differences)
+    judged = result.verdict != "NOT RUN"
     verdict = verdict or (
         "no difference beyond the spread" if judged else "one run has no spread, so nothing was judged"
     )
@@ -120,9 +128,9 @@ def compare_document(result: Comparison) -> Document:
     ]
     states = {condition.name: condition.state for condition in result.b.conditions}
     summary: list[Block] = [
-        f"{'FAIL' if result.failed else 'PASS'}: {verdict}.",
+        f"{result.verdict}: {verdict}.",
         *(f"{n} is {s.server.identity.get('model')} at {s.server.url}." for n, s in (("A", result.a), ("B", result.b))),
-        protocol_sentence(result.a.protocol),
+        protocol_sentence(result.a),
         Table(["Load", "Figure", "A", "B", "Δ%", "Spread", "Finding"], rows),
         *(f"Output hashes {'agree' if same else 'differ'} at {load}." for load, same in result.hashes_agree.items()),
         Table(["Condition", "A", "B"], [[c.name, c.state, states.get(c.name, "")] for c in result.a.conditions]),

@@ -50,6 +50,7 @@ class Soak:
         self.say = say
         self.log = SoakLog(plan.out)
         self.facts = ServerFacts()
+        self.began = False
         self.incidents = 0
         """In this run, over every identity."""
         self._judge = self._new_judge()
@@ -99,6 +100,7 @@ class Soak:
             self.say(f"Resuming with {span_text(self.log.count.seconds)} covered.")
         process = psutil.Process()
         self.log.append(Start(self.plan.duration, self.plan.streams, process.pid, process.create_time()))
+        self.began = True
         self._covered_until = self._last_answer = self.endpoint.clock()
         if baseline := self.log.count.baseline:  # A server that has rotted since must not set a new standard.
             self._judge.baseline = baseline
@@ -213,7 +215,7 @@ class Soak:
 
     def _observe_live(self, call: Call, reply: Reply) -> None:
         """The user's requests are never sent again, and a slow first token may be a long prompt's."""
-        if reply.refused or not self.log.counts:
+        if reply.refused or not self.began:
             return
         silence = max([*reply.gaps, reply.ended - reply.arrivals[-1]]) if reply.arrivals else 0.0
         waited = reply.first_token_seconds or reply.ended - reply.started
@@ -252,7 +254,7 @@ class Soak:
         self.incidents += 1
         self.say(f"INCIDENT {fault} ({incident.request})" + (f" -> {incident.file}" if incident.file else ""))
         if self.incidents == self.plan.max_incidents:
-            self._note(f"Stopped after {self.incidents} incidents.")
+            self._note(f"Stopped at the limit of {self.incidents} on incidents.")
             self._stop.set()
 
     def _note(self, text: str) -> None:
