@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 Report = Callable[[Any], None]
 START_SECONDS = 120.0
 """Importing PyTorch from a cold disk, and opening the driver."""
@@ -66,7 +68,7 @@ def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) ->
 def carry_out(work: Callable[[Any, Report], None]) -> None:
     """The job's side: call `work(order, report)` and exit."""
     folder = Path(sys.argv[1])
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
     with (folder / "reports").open("a", encoding="utf-8") as reports:
         order = json.loads((folder / "order").read_text(encoding="utf-8"))
         try:
@@ -78,8 +80,6 @@ def carry_out(work: Callable[[Any, Report], None]) -> None:
 
 
 def _exit_with_parent(parent: int) -> None:
-    import psutil
-
     with contextlib.suppress(psutil.Error):
         psutil.Process(parent).wait()
     os._exit(1)
@@ -90,7 +90,8 @@ def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
     (folder / "order").write_text(json.dumps(job.order), encoding="utf-8")
     (folder / "reports").touch()
     with (folder / "output").open("wb") as output:
-        command = [sys.executable, "-P", "-m", job.module, str(folder)]
+        # The job is told our id, since its own parent on Windows is the virtual environment's launcher.
+        command = [sys.executable, "-P", "-m", job.module, str(folder), str(os.getpid())]
         return subprocess.Popen(command, env=job.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 

@@ -62,6 +62,11 @@ class Rank:
                 exchanges.check(graph.replay)
                 self.check_eagerly(exchanges.rows)
             self.check_eagerly(PREFILL_ROWS[turn % len(PREFILL_ROWS)])
+        if period := self.accelerator.replays_before_renewal:  # The exchanges must outlive their graph's renewal.
+            exchanges, graph = graphs[0]
+            for _ in range(period):
+                graph.replay()
+            exchanges.check(graph.replay)
 
     def measure(self, graphs: bool) -> Finding:
         decode, prefill = self.zeros(DECODE_ROWS[1], self._dtype), self.zeros(PREFILL_ROWS[-1], self._dtype)

@@ -1,0 +1,38 @@
+"""The verdicts of scripts/compile_battlemage.py. The compilation itself is a step of `run.py test`."""
+
+import importlib
+
+import pytest
+
+from tests.support.shared import REPOSITORY
+
+INFO = "execution_env:\n  grf_count: 256\n  simd_size: 16\n  spill_size: {}\n"
+LISTING = "L0:\n(W)     mov (16|M0) r1 r0\n        dpas.8x8 (16|M0) r2 r2 r3 r4\n// dpas in a comment\n"
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    native, table = (importlib.import_module(f"battlemage.{name}") for name in ("native", "table"))
+
+    def of(spill=0, listing=LISTING, decode=True, **fields):
+        binary = native.read_binary(INFO.format(spill), listing)
+        return list(table.Row("kernel", binaries=[(decode, binary)], **fields).faults())
+
+    return of
+
+
+def test_only_a_decode_kernel_must_not_spill(faults):
+    assert faults(spill=64) == ["a decode kernel spills 64 bytes"]
+    assert faults(spill=64, decode=False) == faults() == []
+
+
+def test_a_matrix_kernel_must_use_the_matrix_engine(faults):
+    assert faults(matrix=True) == []
+    assert faults(matrix=True, listing=LISTING.replace("dpas.8x8", "mad")) == ["a matrix kernel has no dpas"]
+    assert faults(matrix=True, asks_for_dpas=False) == ["a matrix kernel has no dpas"]
+
+
+def test_a_disassembly_in_another_form_is_an_error_and_not_a_pass(faults):
+    with pytest.raises(RuntimeError, match="expected form"):
+        faults(listing="")
