@@ -33,9 +33,11 @@ class WrongResultError(Exception):
 
 class Rank:
     def __init__(self, order: Order) -> None:
-        trial, nothing = order.trial, Cut(0, 0)
+        trial, none = order.trial, Cut(0, 0)
         stage, tp_rank = divmod(order.rank, trial.tp_size)
-        self.shard = Shard(stage, 1, tp_rank, trial.tp_size, *[nothing] * 7, mtp=False, vision=False)
+        self.shard = Shard(
+            stage, 1, tp_rank, trial.tp_size, none, none, none, none, none, none, none, mtp=False, vision=False
+        )
         self.accelerator = Accelerator(order.kind)
         self.recorder = Recorder(self.accelerator)
         store = open_store(Rendezvous(file=order.rendezvous_file), order.rank, order.ranks)
