@@ -26,6 +26,7 @@ def schema_format(schema):
         ({"messages": [{"role": "system", "content": [image_part("red")]}, user("x")]}, "system message"),
         ({"messages": [user("x " * 5000)]}, "maximum context length is 8192 tokens"),
         ({"messages": [user("x " * 1_000_000)]}, "maximum context length is 8192 tokens"),
+        ({"messages": [user("")] * 50_001}, "50,000"),
         ({"max_tokens": 8192}, "maximum context length is 8192 tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
@@ -78,6 +79,10 @@ def test_a_body_over_the_limit_is_refused_with_or_without_a_length(api, monkeypa
     monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert api.post(CHAT, content=content, headers={"connection": "close"}).status_code == 413
+
+
+def test_a_body_of_millions_of_values_is_refused_unparsed(api):
+    assert api.post(CHAT, content=b"[" + b"[[]]," * 1_500_000 + b"0]").status_code == 413
 
 
 def test_half_a_surrogate_pair_is_replaced(api):

@@ -119,7 +119,7 @@ class ScriptedGeneration:
                 step = []
                 await asyncio.sleep(script.pause)
         self.over = True
-        yield Update(finish_reason="error", error=script.error)
+        yield Update(tuple(step), finish_reason="error" if script.error else "length", error=script.error)
 
     @staticmethod
     def _scores(tokens, count):

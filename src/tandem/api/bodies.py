@@ -36,7 +36,7 @@ async def receive_body(request: Request) -> bytes:
 
 
 def parse_body(raw: bytes, shape: type[Body]) -> Body:
-    if len(raw) > MAX_VALUES and raw.count(b",") > MAX_VALUES:
+    if len(raw) > MAX_VALUES and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise RequestError(f"The request body holds over {MAX_VALUES:,} values.", status=413)
     try:
         value = _decode(raw)

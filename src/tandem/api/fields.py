@@ -23,7 +23,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[list[StopString], Meta(max_length=MAX_STOPS)]
-ToolName = Annotated[str, Meta(pattern=r'^[^\s<>"\\]+$', max_length=128)]
+ToolName = Annotated[str, Meta(pattern=r'^[^\s<>"\\]+( [^\s<>"\\]+)*$', max_length=128)]
 
 
 class SamplingDefaults(Struct, kw_only=True):

@@ -85,7 +85,10 @@ async def status(service: Served) -> Response:
     environment = {
         name: value
         for name, value in sorted(os.environ.items())
-        if _RELEVANT_VARIABLE.fullmatch(name) and not _SECRET_VARIABLE.search(name) and value.isprintable()
+        if _RELEVANT_VARIABLE.fullmatch(name)
+        and not _SECRET_VARIABLE.search(name)
+        and value.isprintable()
+        and "://" not in value
     }
     own = {
         "status_version": STATUS_VERSION,

@@ -1,7 +1,8 @@
 """Turns an `Ask` into orders for the engine. Everything here may block, so it runs off the event loop."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+from llguidance import LLMatcher
 
 from tandem.api.ask import Ask, Order
 from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
@@ -12,6 +13,7 @@ from tandem.chat.conversation import Conversation, ToolChoice
 from tandem.chat.effort import template_arguments
 from tandem.chat.gallery import Gallery
 from tandem.chat.grammar import GrammarCompiler
+from tandem.chat.images import LoadedImage
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.reader import Reading
 from tandem.chat.template import ChatTemplate
@@ -20,11 +22,6 @@ from tandem.checkpoint.config import ModelConfig
 from tandem.errors import RequestError, TandemError
 from tandem.schedule.request import Request, Sampling
 from tandem.settings import ServerSettings
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from tandem.chat.images import LoadedImage
 
 MAX_TOKENIZED = 2_000_000
 """For texts that need not fit the context: those to be counted, or truncated."""
@@ -84,7 +81,7 @@ class Preparer:
     ) -> list[int]:
         """The tokens of a prompt that is not going to be run."""
         try:
-            return self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED).tokens
+            return self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
         except TooManyTokens as error:
             raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
 
@@ -124,7 +121,12 @@ class Preparer:
         return orders
 
     def _prompt(
-        self, source: Conversation | str | list[int], fields: GenerationFields, add_special_tokens: bool, limit: int
+        self,
+        source: Conversation | str | list[int],
+        fields: GenerationFields,
+        add_special_tokens: bool,
+        limit: int,
+        with_pixels: bool = True,
     ) -> Prompt:
         if isinstance(source, list):
             return Prompt(source)
@@ -136,9 +138,14 @@ class Preparer:
         if self._builder is None:
             raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
         conversation = replace(source, template_kwargs=source.template_kwargs | (fields.chat_template_kwargs or {}))
-        return self._builder.build(conversation, lambda url: self._image(url, fields.mm_processor_kwargs), limit)
 
-    def _image(self, url: str, sizes: ImageSizes | None) -> "LoadedImage":
+        def load(url: str) -> LoadedImage:
+            image = self._image(url, fields.mm_processor_kwargs)
+            return image if with_pixels else replace(image, pixels=b"")
+
+        return self._builder.build(conversation, load, limit)
+
+    def _image(self, url: str, sizes: ImageSizes | None) -> LoadedImage:
         vision = self._config.vision
         assert vision is not None
         if sizes:
@@ -208,7 +215,7 @@ class Preparer:
             starts_text=not conversation.continue_final_message,
         )
 
-    def _matcher(self, ask: Ask, conversation: Conversation | None, reading: Reading) -> "LLMatcher | None":
+    def _matcher(self, ask: Ask, conversation: Conversation | None, reading: Reading) -> LLMatcher | None:
         choice = conversation.tool_choice if conversation else ToolChoice()
         if choice.mode == "required" and not reading.tools:
             raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")

@@ -38,6 +38,12 @@ def event(data: Any, name: str | None = None) -> bytes:
     return b"event: " + name.encode() + b"\n" + line if name else line
 
 
+def _is_bulky(deltas: list[Delta]) -> bool:
+    """Log probabilities can run to many megabytes, and writing them on the event loop would stall other streams."""
+    scores = sum(len(delta.logprobs) + delta.first * len(delta.choice.prompt_logprobs) for delta in deltas)
+    return scores > 256
+
+
 class Reply(Response):
     def __init__(self, run: Run, writer: Writer, heartbeat_seconds: float | None, on_sent: Callable[[], None]) -> None:
         """`heartbeat_seconds` is None for a reply that is not streamed."""
@@ -78,7 +84,7 @@ class Reply(Response):
             return error_response(failure, path)
         self._on_sent()
         headers = {"x-request-id": self._run.id}
-        if any(answer.logprobs or answer.choice.prompt_logprobs for answer in answers):  # megabytes of them
+        if _is_bulky(answers):
             return await asyncio.to_thread(lambda: json_response(self._writer.whole(answers), headers=headers))
         return json_response(self._writer.whole(answers), headers=headers)
 
@@ -94,7 +100,8 @@ class Reply(Response):
         due = clock() + heartbeat_seconds
         while not self._run.over:
             deltas = await self._run.next_deltas(due)
-            data = b"".join(map(self._writer.write, deltas))
+            events = map(self._writer.write, deltas)
+            data = await asyncio.to_thread(b"".join, events) if _is_bulky(deltas) else b"".join(events)
             if not data and not self._run.over and (not deltas or clock() >= due):
                 data = self._writer.heartbeat()
             if data:

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tandem.chat import history
 from tandem.chat.conversation import Conversation, Picture
 from tandem.chat.effort import template_arguments
+from tandem.chat.images import LoadedImage
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tandem.errors import RequestError
 from tandem.schedule.request import Image
 
-if TYPE_CHECKING:
-    from tandem.chat.images import LoadedImage
-
 Thinking = Literal["open", "possible", "closed"]
 """Where the output starts: inside a think block, at a point where the model may open one, or in the answer."""
 
+MAX_MESSAGES = 50_000
 MAX_TOKENS_AFTER_BOUNDARY = 8
 
 
@@ -37,10 +36,10 @@ class PromptBuilder:
     image_token: int | None
     max_images: int
 
-    def build(self, conversation: Conversation, load: Callable[[str], "LoadedImage"], limit: int) -> Prompt:
+    def build(self, conversation: Conversation, load: Callable[[str], LoadedImage], limit: int) -> Prompt:
         """Raises TooManyTokens rather than work on far past `limit`."""
-        if not conversation.messages:
-            raise RequestError("The conversation is empty. Send at least one message.", param="messages")
+        if not 0 < len(conversation.messages) <= MAX_MESSAGES:
+            raise RequestError(f"A conversation must have from 1 to {MAX_MESSAGES:,} messages.", param="messages")
         template, shield = self.template, self.tokenizer.shield
         messages = history.tidy(conversation.messages, template.thinks)
         urls = [part.url for message in messages for part in message.parts if isinstance(part, Picture)]
@@ -78,7 +77,7 @@ class PromptBuilder:
             )
         if count > self.max_images:
             raise RequestError(
-                f"The request holds {count} images; at most {self.max_images} are allowed (--limit-mm-per-prompt).",
+                f"The request holds {count} images; at most {self.max_images} are allowed (--max-images).",
                 param="messages",
             )
 
@@ -95,7 +94,7 @@ class PromptBuilder:
         tokens: list[int],
         boundaries: list[int],
         urls: list[str],
-        load: Callable[[str], "LoadedImage"],
+        load: Callable[[str], LoadedImage],
         limit: int,
     ) -> tuple[list[int], list[Image], list[int]]:
         """Repeats each image's one placeholder for every token of the image."""
