@@ -150,7 +150,10 @@ def test_a_non_finite_step_is_recomputed_once_and_nothing_of_it_is_cached(positi
     simulation.rank.spoils = lambda admission, at: (
         admission.sampling.seed == 1 and at == position and faults and faults.pop()
     )
-    victim, neighbour = simulation.submit(request(text(300), seed=1)), simulation.submit(request(text(200, 2), 50))
+    victim, neighbour = (
+        simulation.submit(request(text(300), seed=1)),
+        simulation.submit(request(text(3) + text(197, 2), 50)),
+    )
     simulation.finish(victim, neighbour)
     assert simulation.scheduler.corrupted_requests == 1
     assert simulation.ask(request(victim.tokens + text(5))).cached_tokens == 0

@@ -96,6 +96,13 @@ def test_preempted_requests_resume_without_repeating_a_token(stages):
     assert simulation.scheduler.roster.preemptions > 0
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_last_request_waits_for_a_page_instead_of_recomputing_itself(stages):
+    simulation = Simulation(stages, pages=3)
+    simulation.finish(simulation.submit(request(text(5), 55)), simulation.submit(request(text(60, 1), 20)))
+    assert (simulation.scheduler.roster.preemptions, simulation.rank.chunk_tokens) == (0, 4 + 59)
+
+
 def test_lower_priority_values_go_first():
     simulation = Simulation(max_num_seqs=1)
     sequences = [simulation.submit(request(text(9, rank), priority=rank)) for rank in (2, 0, 1)]

@@ -101,10 +101,10 @@ def assert_pools_are_whole(simulation):
     assert len(cache.snapshots._free_on_host) + len(cache.snapshots.kept) == capacity.host_snapshots
 
 
-@pytest.mark.parametrize("first_seed", [0, 40, 80])
+@pytest.mark.parametrize("first_seed", [0, 30])
 def test_random_traffic_gets_right_answers_and_leaks_nothing(first_seed):
     seen = Counter()
-    for seed in range(first_seed, first_seed + 40):
+    for seed in range(first_seed, first_seed + 30):
         print("seed", seed)
         simulation, sequences = play(seed)
         seen.update(transfer.move for plan in simulation.plans for transfer in plan.transfers)

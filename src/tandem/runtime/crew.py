@@ -106,9 +106,10 @@ class Crew:
                 process.kill()
             for outbox in self._outboxes:
                 outbox.put(None)
-            for wire, _ in self._nodes.values() if dismissal else ():
+            for wire, _ in self._nodes.values():
                 with contextlib.suppress(OSError):
-                    wire.send(dismissal or Dismiss())
+                    if dismissal:
+                        wire.send(dismissal)
             for connection in [self._listener, *self._connections]:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
@@ -127,8 +128,10 @@ class Crew:
 
     def _accept(self) -> None:
         while not self._stopped:
-            with contextlib.suppress(OSError):
+            try:
                 _in_background(functools.partial(self._greet, self._listener.accept()[0]))
+            except OSError:  # Stopped, or out of file handles for now.
+                time.sleep(0.1)
 
     def _greet(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:

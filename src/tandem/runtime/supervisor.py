@@ -22,7 +22,7 @@ GRAPHS = "graphs"
 _START_ATTEMPTS = 3
 _SILENCE_SECONDS = 600.0
 _TRIAL_SECONDS = 240.0
-_REJOIN_SECONDS = 30.0
+_MIN_REJOIN_SECONDS, _MAX_REJOIN_SECONDS = 15.0, 60.0
 
 
 class Supervisor:
@@ -81,7 +81,8 @@ class Supervisor:
         self._records.ban(trial, reason)
 
     def _await_ready(self, crew: Crew) -> Fault | None:
-        meeting = min(max(self.step_timeout, 5.0), _REJOIN_SECONDS) if self._has_started else cluster.MEETING_SECONDS
+        rejoining = min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
+        meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
         meeting_ends = time.monotonic() + meeting
         with contextlib.closing(LoadDisplay(self._deployment)) as display:
             while not all(record.ready for record in crew.ranks) or crew.alarm.done():
@@ -89,13 +90,15 @@ class Supervisor:
                     return crew.fault()
                 display.show(crew.ranks)
                 trying = next((record for record in crew.ranks if record.trial), None)
-                patience = max(_TRIAL_SECONDS if trying else _SILENCE_SECONDS, 0 if trying else self.step_timeout)
+                patience = _TRIAL_SECONDS if trying else max(_SILENCE_SECONDS, self.step_timeout)
                 if missing := crew.missing_nodes:
                     patience = meeting_ends - time.monotonic()
                 if crew.news.wait(patience):
                     crew.news.clear()
                 elif missing:
-                    return Fault(f"node {missing[0]} did not connect within {meeting:g} s")
+                    raise TandemError(
+                        f"Node {missing[0]} did not connect within {meeting:g} s. Check its log and link."
+                    )
                 else:
                     silent = trying or next(record for record in crew.ranks if not record.ready)
                     activity = silent.progress.activity if silent.progress else "starting"

@@ -150,12 +150,11 @@ class PrefixCache:
 
     def forget(self, sequence: Sequence) -> None:
         """Drop everything that the sequence may have read or written, and all that builds on it."""
-        while True:
-            match = self._tree.match(sequence.request.cache_salt, sequence.keys, len(sequence.keys))
-            first = match.path[1] if len(match.path) > 1 else match.nearest
-            if first is None:
-                return
-            self._drop(first)
+        match = self._tree.match(sequence.request.cache_salt, sequence.keys, len(sequence.keys))
+        copied_from = [match.nearest] if match.nearest and not self._needs_snapshots else []
+        for node in [*match.path[1:2], *copied_from, *filter(match.passes_through, self.snapshots.kept)]:
+            if node.parent is not None:
+                self._drop(node)
 
     def _hold(self, page: int) -> None:
         self._holders[page] += 1

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 from tandem.schedule.depth import DepthPolicy
 from tandem.schedule.guidance import Runner
@@ -47,23 +48,22 @@ class DecodePlanner:
         depth = self.depths.choose(group, width)
         rows = [row for seat in seats if (row := self._row(seat, width, depth))]
         if tails := [row for row in rows if row.decode.width > width]:
-            rows, self.wait_until = self._fitting(tails), None
+            rows, group, self.wait_until = tails, self._fitting(tails), None
         elif self._lockstep or self.wait_until:
             return [], 0
         elif len(rows) > group:
-            rows = sorted(rows, key=lambda row: row.seat.last_step)[:group]
-            rows.sort(key=lambda row: row.seat.sequence.order)
-        # In order of priority, so that growing preempts nobody who is already in the plan.
-        rows = [row for row in rows if not row.seat.vacated and _board(roster, row, depth)]
+            rows.sort(key=lambda row: row.seat.last_step)
+        boarded = list(islice((row for row in rows if not row.seat.vacated and _board(roster, row, depth)), group))
+        rows = [row for row in boarded if not row.seat.vacated]  # A later row may have preempted an earlier one.
         if rows:
             self.depths.count_step()
         return rows, depth
 
-    def _fitting(self, rows: list[Row]) -> list[Row]:
+    def _fitting(self, rows: list[Row]) -> int:
         count = 1
         while count < len(rows) and max(row.decode.width for row in rows[: count + 1]) <= self._widest[count + 1]:
             count += 1
-        return rows[:count]
+        return count
 
     def _row(self, seat: Seat, width: int, depth: int) -> Row | None:
         sequence = seat.sequence

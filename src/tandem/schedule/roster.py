@@ -80,14 +80,13 @@ class Roster:
         if missing <= 0:
             return True
         while self.cache.available < missing:
-            if self._entries:  # They let go of their pages within a step or two.
-                return False
             victim = self.running[-1]
+            # Entries let go of their pages within a step or two. The last seat loses nothing by waiting where it is.
+            if self._entries or victim is seat:
+                return False
             self.preemptions += 1
             self.vacate(victim)
             self.enqueue(victim.sequence)
-            if victim is seat:
-                return False
         pages = [self.cache.take() for _ in range(missing)]
         self.page_runs.append(PageRun(seat.slot, len(seat.pages), pages))
         seat.pages += pages
