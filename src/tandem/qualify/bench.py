@@ -8,27 +8,30 @@ import random
 import secrets
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import msgspec
 
 from tandem.errors import TandemError
 from tandem.qualify import prompts
 from tandem.qualify.client import LONG_WAIT, Endpoint, Metrics
+from tandem.qualify.conditions import (
+    FINISHED,
+    RUNNING,
+    SAMPLING_INTERVAL,
+    Condition,
+    finished_alone,
+    full_length,
+    nothing_cached,
+    ran_alone,
+)
 from tandem.qualify.detectors import find_loop, find_wall
 from tandem.qualify.publish import Result
 from tandem.qualify.reply import CHAT, Call, Reply
 from tandem.qualify.server import ServerFacts, describe
 
-SAMPLING_INTERVAL = 0.25
 RUNS_IN_DOUBT = 7
 # The chat template, its sentence on effort, and the instruction that ends the prompt.
 _FRAME_TOKENS = 62
-_RUNNING = ("vllm:num_requests_running", "llamacpp:requests_processing", "ovms_current_graphs")
-_WAITING = ("vllm:num_requests_waiting", "llamacpp:requests_deferred")
-_FINISHED = "vllm:request_success_total"
-
-State = Literal["verified", "violated", "unverifiable"]
 
 
 class Protocol(msgspec.Struct):
@@ -41,12 +44,6 @@ class Protocol(msgspec.Struct):
     top_p: float = 0.95
     top_k: int = 20
     effort: str = "low"
-
-
-class Condition(msgspec.Struct):
-    name: str
-    state: State
-    detail: str
 
 
 class Sample(msgspec.Struct):
@@ -196,11 +193,11 @@ async def measure(
 
 
 async def _run(endpoint: Endpoint, calls: list[Call], result: BenchResult, stall: float) -> Run | None:
-    before = await _settled_metrics(endpoint, lambda metrics: not metrics.total(*_RUNNING))
+    before = await _settled_metrics(endpoint, lambda metrics: not metrics.total(*RUNNING))
     during: list[Metrics] = []
 
     async def watch() -> None:
-        while before.total(*_RUNNING) is not None:
+        while before.total(*RUNNING) is not None:
             await asyncio.sleep(SAMPLING_INTERVAL)
             during.append(await endpoint.metrics())
 
@@ -217,13 +214,13 @@ async def _run(endpoint: Endpoint, calls: list[Call], result: BenchResult, stall
         _inspect(reply, result)
     if result.faults:
         return None
-    expected = (before.total(_FINISHED) or 0) + len(calls)
-    after = await _settled_metrics(endpoint, lambda m: (n := m.total(_FINISHED)) is None or n >= expected)
+    expected = (before.total(FINISHED) or 0) + len(calls)
+    after = await _settled_metrics(endpoint, lambda m: (n := m.total(FINISHED)) is None or n >= expected)
     conditions = [
-        _nothing_cached(replies),
-        _alone(len(calls), before, during),
-        _finished(len(calls), before, after),
-        _full_length(replies),
+        nothing_cached(replies),
+        ran_alone(len(calls), before, during),
+        finished_alone(len(calls), before, after),
+        full_length(replies),
     ]
     samples = [
         Sample(
@@ -265,49 +262,3 @@ async def _settled_metrics(endpoint: Endpoint, settled: Callable[[Metrics], bool
             break
         await asyncio.sleep(SAMPLING_INTERVAL / 2)
     return metrics
-
-
-def _nothing_cached(replies: Sequence[Reply]) -> Condition:
-    name = "Nothing came from the cache"
-    if cached := max(reply.cached_tokens or 0 for reply in replies):
-        return Condition(name, "violated", f"cached_tokens is {cached:,}; turn the server's prefix cache off")
-    if any(reply.cached_tokens is None for reply in replies):
-        return Condition(name, "unverifiable", "the server reports no cached_tokens")
-    return Condition(name, "verified", "cached_tokens is 0")
-
-
-def _alone(streams: int, before: Metrics, during: list[Metrics]) -> Condition:
-    name = "No other request ran"
-
-    def load(metrics: Metrics) -> float:
-        return (metrics.total(*_RUNNING) or 0) + (metrics.total(*_WAITING) or 0)
-
-    if before.total(*_RUNNING) is None:
-        return Condition(name, "unverifiable", "/metrics has no gauge of running requests")
-    if others := max([load(before), *(load(metrics) - streams for metrics in during)]):
-        return Condition(name, "violated", f"{others:g} more running or waiting")
-    return Condition(name, "verified", f"none before, and none in samples {SAMPLING_INTERVAL:g} s apart")
-
-
-def _finished(streams: int, before: Metrics, after: Metrics) -> Condition:
-    name = "Only these requests finished"
-    if (total := after.total(_FINISHED)) is None or not before:
-        return Condition(name, "unverifiable", "/metrics has no count of finished requests")
-    rise = total - (before.total(_FINISHED) or 0)
-    return Condition(
-        name, "verified" if rise == streams else "violated", f"the count rose by {rise:g} for {streams} sent"
-    )
-
-
-def _full_length(replies: Sequence[Reply]) -> Condition:
-    name = "The output had its full length"
-    for reply in replies:
-        wanted = reply.sent["max_tokens"]
-        if reply.completion_tokens is None:
-            return Condition(name, "unverifiable", "the server reports no usage, so there are no token rates")
-        if reply.completion_tokens != wanted:
-            detail = (
-                f"{reply.completion_tokens} tokens of {wanted}: the server has no way to fix the length (ignore_eos)"
-            )
-            return Condition(name, "unverifiable", detail)
-    return Condition(name, "verified", f"{wanted} tokens by the server's usage")

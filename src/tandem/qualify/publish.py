@@ -24,6 +24,9 @@ class Result(msgspec.Struct, kw_only=True):
         return f"Recorded at {self.at} by Tandem {self.tandem_version}."
 
 
+_STATUS_FACTS = ("reason", "link", "dtype", "kv_cache_dtype", "prefix_caching", "restarts", "banned")
+_STATUS_TABLES = {"versions": "Versions", "ranks": "Ranks and cards", "kernels": "Kernels", "proofs": "Start-up proofs"}
+
 R = TypeVar("R", bound=Result)
 
 
@@ -44,23 +47,29 @@ def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document],
 def server_blocks(server: ServerFacts, title: str = "Server") -> list[Block]:
     apart = ("versions", "launch_arguments", "environment")
     facts = {"url": server.url} | server.identity | {"max_context": server.max_context}
+    facts |= {name: server.status.get(name) for name in _STATUS_FACTS}
     rows = [[name.replace("_", " "), _cell(value)] for name, value in facts.items() if value and name not in apart]
     blocks: list[Block] = [Heading(title), Table(["Fact", "Value"], rows)]
-    for name, heading in (("versions", "Versions"), ("ranks", "Ranks and cards"), ("proofs", "Start-up proofs")):
-        if table := _tabulate(server.status.get(name)):
+    for name, heading in _STATUS_TABLES.items():
+        if table := _tabulate(server.status.get(name), across=name == "ranks"):
             blocks += [Heading(heading), table]
     if script := launcher_script(server.status):
         blocks += [Heading("launcher.sh"), Code(script)]
     return blocks
 
 
-def _tabulate(value: Any) -> Table | None:
+def _tabulate(value: Any, across: bool) -> Table | None:
+    """A list's items are rows, or columns if `across`."""
     if isinstance(value, dict) and value:
         return Table(["Name", "Value"], [[name, _cell(item)] for name, item in value.items()])
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        columns = [name for name in dict.fromkeys(name for item in value for name in item) if name != "pid"]
+        columns = [
+            name for name in dict.fromkeys(name for item in value for name in item) if name not in ("pid", "kernels")
+        ]
         rows = [[_cell(item.get(column)) for column in columns] for item in value]
-        return Table([column.replace("_", " ") for column in columns], rows)
+        grid = [[column.replace("_", " ") for column in columns], *rows]
+        grid = [list(line) for line in zip(*grid, strict=True)] if across else grid
+        return Table(grid[0], grid[1:]) if columns else None
     return None
 
 
