@@ -7,6 +7,7 @@ import pytest
 from tandem.cli.doctor_text import as_text
 from tandem.runtime.records import Records
 from tests.support.checkpoints import write_checkpoint
+from tests.support.planting import plant
 from tests.support.server import TANDEM
 
 
@@ -52,3 +53,16 @@ def test_a_model_that_cannot_be_served_still_gets_a_report_and_forget_clears_rec
     assert "reads its memory at" in result.stdout
     assert "cannot be served" in result.stdout and "has no config.json" in result.stdout
     assert Records([]).get("link") is None
+
+
+def test_a_worker_that_cannot_start_is_reported_with_its_last_words(examined, home, tmp_path):
+    failing = """
+from tandem.errors import TandemError
+from tandem.runtime import startup
+def start_rank(*arguments):
+    raise TandemError("the card is full")
+startup.start_rank = start_rank
+"""
+    result = doctor(home / "model", "--devices", "cpu", **plant(tmp_path, failing))
+    assert result.returncode == 1
+    assert "One rank on cpu" in result.stdout and "cannot be served. the card is full" in result.stdout

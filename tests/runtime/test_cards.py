@@ -30,9 +30,14 @@ def backend(cards, **more):
     )
 
 intel = pick(machine, os.environ.get("ZE_AFFINITY_MASK"))
+if [card["name"] for card in intel] == ["unsupported"]:
+    os._exit(1)
+unselected = len(intel)
 selected = os.environ.get("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu").partition(":")[2]
 intel = pick(intel, None if selected == "gpu" else selected)
-xpu = backend([card for card in intel if card["device_id"] >> 8 == 0xE2] or intel)
+intel = [card for card in intel if card["device_id"] >> 8 == 0xE2] or intel
+xpu = backend(intel, is_available=lambda: unselected > 0)
+xpu.device_count, xpu.init = lambda: unselected, lambda: setattr(xpu, "device_count", lambda: len(intel))
 cuda = backend(pick(machine, os.environ.get("CUDA_VISIBLE_DEVICES")), mem_get_info=lambda index: (2**30, 2**35))
 """
 
@@ -87,6 +92,11 @@ def test_masks_skip_an_integrated_gpu_that_level_zero_counts_first(machine):
     found = find_cards()
     assert summary(found) == [("xpu:0", "left", "1"), ("xpu:1", "right", "2")]
     assert [card.free_bytes for card in found] == [None, None]
+
+
+def test_a_gpu_that_crashes_pytorch_does_not_hide_the_card_after_it(machine):
+    machine("xpu", [card("unsupported", 0x3E92), card("arc")])
+    assert summary(find_cards()) == [("xpu:0", "arc", "1")]
 
 
 def test_the_users_mask_and_selector_both_narrow_the_choice(machine):

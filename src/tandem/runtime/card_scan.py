@@ -46,6 +46,8 @@ def _cuda_driver() -> str:
 
 def scan(kind: str, report: Report) -> None:
     if kind == "xpu":
+        if torch.xpu.is_available():
+            torch.xpu.init()  # Until then, the count comes from Sysman and ignores ONEAPI_DEVICE_SELECTOR.
         report([describe_xpu(index) for index in range(torch.xpu.device_count())])
     else:
         report([describe_cuda(index) for index in range(torch.cuda.device_count())])

@@ -13,12 +13,12 @@ from msgspec import Struct, convert
 
 from tandem.errors import TandemError
 from tandem.runtime.deployment import Card
-from tandem.runtime.disposable import Job, run_jobs
+from tandem.runtime.disposable import Ending, Job, run_jobs
 from tandem.runtime.environment import masked
 from tandem.settings import EngineSettings
 
 _MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
-_MOST_INTEL_DEVICES = 32
+_MOST_INTEL_DEVICES = 16
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def find_cards() -> list[Card]:
     kind = accelerator_kind()
     if kind is None:
         return []
-    seen = _scan(kind, [{}])[0]
+    seen = _scan(kind)
     picked = any(re.search(r"\d", os.environ.get(name, "")) for name in _MASKS[kind])
     indices = [index for index, card in enumerate(seen) if not card.integrated]
     if seen and not indices:
@@ -72,7 +72,7 @@ def named_cards(devices: Sequence[str]) -> list[Card]:
             f"--devices names {kind}, but the installed PyTorch is not built for it. Install its {kind} build "
             f"from {build}, or leave out --devices."
         )
-    seen = _scan(kind, [{}])[0]
+    seen = _scan(kind)
     for _, index in parsed:
         if index >= len(seen):
             there = ", ".join(f"{kind}:{number} ({card.name})" for number, card in enumerate(seen))
@@ -118,17 +118,19 @@ def _mask_note(kind: str) -> str:
     return f" under {' and '.join(masks)}" if masks else ""
 
 
-def _scan(kind: str, masks: Sequence[dict[str, str]]) -> list[list[Sighting]]:
-    """What a process sees under each mask."""
-    jobs = [Job("tandem.runtime.card_scan", kind, masked(mask, os.environ)) for mask in masks]
-    endings = run_jobs(jobs, patience=10)
-    for ending in endings:
-        if not ending.reports:
-            raise TandemError(
-                f"Asking the {kind} driver for its cards {ending.trouble or 'gave no answer'}. "
-                f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
-            )
-    return [convert(ending.reports[0], list[Sighting]) for ending in endings]
+def _scan(kind: str) -> list[Sighting]:
+    """What a process sees under the user's own masks."""
+    (ending,) = _scan_under(kind, [{}])
+    if not ending.reports:
+        raise TandemError(
+            f"Asking the {kind} driver for its cards {ending.trouble or 'gave no answer'}. "
+            f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
+        )
+    return convert(ending.reports[0], list[Sighting])
+
+
+def _scan_under(kind: str, masks: Sequence[dict[str, str]]) -> list[Ending]:
+    return run_jobs([Job("tandem.runtime.card_scan", kind, masked(mask, os.environ)) for mask in masks], patience=10)
 
 
 def _cards(kind: str, seen: list[Sighting], indices: list[int]) -> dict[int, Card]:
@@ -160,13 +162,15 @@ def _intel_masks(seen: list[Sighting], indices: list[int], candidates: list[str]
     masks: dict[int, str] = {}
     while candidates and not masks.keys() >= set(indices):
         batch, candidates = candidates[: len(seen)], candidates[len(seen) :]
-        views = _scan("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
-        for mask, view in zip(batch, views, strict=True):
+        endings = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
+        for mask, ending in zip(batch, endings, strict=True):
+            view = convert(ending.reports[0], list[Sighting]) if ending.reports else []
             # Cards that report the same UUID are paired with their masks in order.
             matches = [index for index, card in enumerate(seen) if view and card.uuid == view[0].uuid]
             if unmasked := [index for index in matches if index not in masks]:
                 masks[unmasked[0]] = mask
-        if not any(views):
+        # A crash is no reason to stop: the mask may have shown an integrated GPU that PyTorch cannot open.
+        if all(ending.reports == [[]] for ending in endings):
             break
     if lost := [index for index in indices if index not in masks]:
         raise TandemError(
