@@ -49,6 +49,7 @@ def schema_format(schema):
         ({"chat_template": "{{ 1 }}"}, "--chat-template"),
         ({"chat_template_kwargs": {"messages": []}}, "messages"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "true or false"),
+        ({"guided_grammar": 'start: text\ntext[stop="x"]: /.*/'}, "rollback"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "more than one"),
         ({"guided_regex": "a", "min_tokens": 5}, "min_tokens"),

@@ -105,13 +105,21 @@ class GrammarCompiler:
         self._check_harmless(grammar, param)
         try:
             matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-            matcher.compute_bitmask()  # some grammars only fail here
+            _rehearse(matcher)
             problem = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "nothing can match it")
         except ValueError as error:
             problem = str(error)
         if problem:
             raise RequestError(f"The schema or grammar in `{param}` cannot be used: {problem[:500]}", param=param)
         return matcher
+
+
+def _rehearse(matcher: LLMatcher) -> None:
+    """Some grammars only fail when a mask is asked for, or when a token is taken back, as drafts need."""
+    allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+    if allowed and not matcher.is_accepting():
+        matcher.consume_token(allowed.bit_length() - 1)
+        matcher.rollback(1)
 
 
 def _check_size(text: str, param: str) -> None:
