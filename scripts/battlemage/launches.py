@@ -99,6 +99,7 @@ class Rank:
 
         for update in (down, None):
             yield launch("add_norm", shaped(rows, HIDDEN), update, shaped(HIDDEN), 1e-6, dtype)
+        yield launch("total", down)
         yield launch("swiglu", gate_up, dtype)
         yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
         rule = arguments.DeltaRule(
@@ -110,7 +111,10 @@ class Rank:
             recent_gates=shaped(8, 20, 2 * heads),
             settled=shaped(8, dtype=torch.int64),
         )
-        yield launch("recurrent_delta" if short else "chunked_delta", qkvz, ba, rule, spans)
+        if short:
+            yield launch("recurrent_delta", qkvz, ba, rule, spans, shaped(DELTA_DIM), 1e-6)
+        else:
+            yield launch("chunked_delta", qkvz, ba, rule, spans)
         layout = arguments.AttentionHeads(HEADS // tp, True, shaped(HEAD_DIM), shaped(HEAD_DIM), 1e-6)
         caches = {"": dtype} if self.quick else {"": dtype, "fp8 cache": torch.float8_e4m3fn}
         for variant, stored in caches.items():
@@ -141,8 +145,8 @@ class Rank:
     def _result(self, name: str, rows: int, split: bool) -> Tensor:
         """What the product with the matrix `name` hands to the next kernel."""
         outputs, inputs = self.shapes[name]
-        tile = self.tuning.product
-        splits = product._splits(self.tuning, -(-outputs // tile.rows), inputs // tile.columns) if split else 1
+        matrix = matrix_of("dense" if name == "ba" else "fp8_block", outputs, inputs, self.dtype)
+        splits = product.input_splits(self.tuning, matrix) if split else 1
         return shaped(splits, rows, outputs, dtype=torch.float32 if split else self.dtype)
 
 

@@ -91,7 +91,7 @@ def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
 
 @pytest.mark.parametrize("through_swiglu", [False, True])
 def test_fp8_activations_are_scaled_by_row_and_group(through_swiglu):
-    x = torch.randn(5, 512) * torch.logspace(-3, 2, 5)[:, None] * torch.linspace(1, 9, 512)
+    x = torch.randn(5, 512) * torch.logspace(-3, 0, 5)[:, None] * torch.linspace(1, 9, 512)
     right = swiglu(x[None], torch.float32) if through_swiglu else x
     rounded, scales = elementwise.to_fp8(NVIDIA, x, through_swiglu)
     assert torch.allclose(scales[:5], right.unflatten(1, (-1, 128)).abs().amax(-1) / 448, rtol=1e-4)

@@ -13,6 +13,7 @@ NEEDS_HOST = frozenset({"rotate_and_store", "short_attention", "recurrent_delta"
 
 @dataclass(frozen=True)
 class Operations:
+    total: Callable[..., Tensor] = elementwise.total
     add_norm: Callable[..., Tensor] = elementwise.add_norm
     swiglu: Callable[..., Tensor] = elementwise.swiglu
     gated_norm: Callable[..., Tensor] = elementwise.gated_norm

@@ -23,6 +23,8 @@ class Product:
     """For gate | up rows: `swiglu(run(x))` in one launch."""
     from_swiglu: Callable[[Tensor], Tensor] | None = None
     """`run(swiglu(gate_up))` with a pass saved."""
+    alongside: Callable[[Tensor], Tensor] | None = None
+    """`run`, straight after another product of the same input, at the same time as which it may work."""
 
 
 @dataclass(frozen=True)

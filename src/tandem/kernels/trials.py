@@ -80,6 +80,9 @@ class Trials:
         self._generator.manual_seed(1)
         return getattr(self, operation)()
 
+    def total(self) -> Trial:
+        return Trial((self._random(3, 5, self._shapes.hidden),))
+
     def add_norm(self) -> Trial:
         width = self._shapes.hidden
         residual = self._random(5, width)
@@ -176,7 +179,8 @@ class Trials:
             kept = [rule.recent[spans.slot[:, None], history], rule.recent_gates.nan_to_num(0.0)]
             return [out[rows], rule.state, *kept]
 
-        return Trial((qkvz, ba, rule, spans), observe)
+        norm = (self._random(s.value_dim), _EPS) if spans.short else ()
+        return Trial((qkvz, ba, rule, spans, *norm), observe)
 
     def _spans(self, starts: list[int], lengths: list[int], short: bool) -> tuple[Spans, Tensor]:
         """With the rows that are not padding. Slots run backwards."""

@@ -32,6 +32,12 @@ class Parts:
     bind: Binder
     mesh: Exchange
 
+    def reduce(self, partial_sums: Tensor) -> Tensor:
+        """Over the stage's ranks. Each adds up its own splits first, so that less crosses the link."""
+        if self.shard.tp_size > 1 and partial_sums.shape[0] > 1:
+            partial_sums = self.operations.total(partial_sums)[None]
+        return self.mesh.reduce(partial_sums)
+
     def norm(self, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
         return self.operations.add_norm(residual, update, scale, self.config.norm_eps, self.dtype)
 

@@ -42,11 +42,15 @@ class DeltaNet:
         self._out = bind_weight(weights.out, parts.bind)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        short = batch.spans.short
-        ba, qkvz = self._ba(x, short), self._qkvz(x, short)
-        delta = self._operations.recurrent_delta if short else self._operations.chunked_delta
-        mixed = delta(qkvz, ba, self._rule, batch.spans)
-        return self._out(self._operations.gated_norm(mixed, qkvz, self._norm, self._eps, x.dtype), short)
+        operations, spans = self._operations, batch.spans
+        qkvz, gates = self._qkvz(x, spans.short), self._ba.product(x.shape[0], spans.short)
+        ba = (gates.alongside or gates.run)(x)
+        if spans.short:
+            mixed = operations.recurrent_delta(qkvz, ba, self._rule, spans, self._norm, self._eps)
+        else:
+            mixed = operations.chunked_delta(qkvz, ba, self._rule, spans)
+            mixed = operations.gated_norm(mixed, qkvz, self._norm, self._eps, x.dtype)
+        return self._out(mixed, spans.short)
 
 
 class Mlp:
@@ -79,6 +83,6 @@ class Layer:
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Takes the previous layer's update, and returns its own."""
-        reduce = self._parts.mesh.reduce
+        reduce = self._parts.reduce
         update = reduce(self.mixer(self._parts.norm(residual, update, self._weights.mixer_norm), batch))
         return reduce(self._mlp(self._parts.norm(residual, update, self._weights.mlp_norm), batch))

@@ -34,7 +34,10 @@ class Graph:
 
 
 class Recorder:
-    """Graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand."""
+    """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand.
+
+    The pool goes with the last of them, and nothing can be recorded after that.
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator

@@ -28,14 +28,16 @@ _DELTANET_OPERATIONS = {"gated_norm", "recurrent_delta", "chunked_delta"}
 
 class KernelChoice:
     def __init__(
-        self, deployment: Deployment, shard: Shard, accelerator: Accelerator, contest: Contest, graphs: Recorder | None
+        self, deployment: Deployment, shard: Shard, accelerator: Accelerator, contest: Contest, graphs: bool
     ) -> None:
         self._accelerator = accelerator
         self._contest = contest
         self._graphs = graphs
         self._shapes = rank_shapes(deployment, shard)
-        self._long_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SHORT_ROWS), 1024) + 3
+        self._long_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SHORT_ROWS), 2048) + 3
         self._unused = set() if deployment.config.deltanet else set(_DELTANET_OPERATIONS)
+        if shard.tp_size == 1:
+            self._unused.add("total")
         if not shard.is_last:
             self._unused.add("sample")
         self._winners: dict[str, ProductCandidate] = {}
@@ -132,10 +134,11 @@ class KernelChoice:
 
     def _time_product(self, product: Product, matrix: Matrix, short: bool) -> float:
         run = partial(product.run, self._activations(4 if short else self._long_rows, matrix.inputs))
-        if not short or self._graphs is None:
+        if not (short and self._graphs):
             return self._accelerator.seconds(run, repeats=3)
         run()  # a decode step is replayed, so the cost of launching must not decide
-        return self._accelerator.seconds(self._graphs.record(lambda: [run() for _ in range(4)]).replay) / 4
+        graph = Recorder(self._accelerator).record(lambda: [run() for _ in range(4)])
+        return self._accelerator.seconds(graph.replay) / 4
 
     def _activations(self, rows: int, width: int) -> Tensor:
         generator = torch.Generator(self._accelerator.device).manual_seed(1)

@@ -1,6 +1,7 @@
 """The two ways that ranks exchange tensors. Both work in place on device tensors."""
 
 import datetime
+import sys
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,9 @@ _PATIENCE = datetime.timedelta(hours=24)
 
 def open_store(rendezvous: Rendezvous, rank: int, ranks: int) -> dist.Store:
     if not rendezvous.file:
-        return dist.TCPStore(rendezvous.host, rendezvous.port, ranks, rank == 0, _PATIENCE)
+        return dist.TCPStore(
+            rendezvous.host, rendezvous.port, ranks, rank == 0, _PATIENCE, use_libuv=sys.platform != "win32"
+        )
     store = dist.FileStore(rendezvous.file, ranks)
     store.set_timeout(_PATIENCE)
     return store

@@ -35,8 +35,6 @@ class Mesh:
         """A partial result [splits, rows, width], summed over the stage's ranks."""
         if self._link is None:
             return partial_sums
-        if partial_sums.shape[0] > 1:
-            partial_sums = partial_sums.sum(0, keepdim=True)
         self._exchange(partial(self._link.reduce, partial_sums))
         return partial_sums
 

@@ -67,8 +67,9 @@ class Snapshots:
         heads, dim = first.state.shape[1:3]
         qkvz = first.conv.new_empty((1, 1, first.conv.shape[1] + heads * dim))
         ba = first.conv.new_empty((1, 1, 2 * heads))
+        unused_norm = first.conv.new_empty(dim)
         for rule in self._state.rules:
-            self._operations.recurrent_delta(qkvz, ba, rule, spans)
+            self._operations.recurrent_delta(qkvz, ba, rule, spans, unused_norm, 1.0)
         self._state.settled[slot].fill_(position)
 
     def _history_places(self, position: int) -> Tensor:

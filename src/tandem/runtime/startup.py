@@ -61,7 +61,7 @@ def start_rank(
     )
     contest = Contest(accelerator, mesh, Records([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, mesh, contest, report)
-    choice = KernelChoice(deployment, placement.shard, accelerator, contest, Recorder(accelerator) if graphs else None)
+    choice = KernelChoice(deployment, placement.shard, accelerator, contest, graphs)
     parts = Parts(deployment.config, placement.shard, dtype, choice.operations(), choice.bind, mesh)
     rank = Rank(deployment, parts, weights, mesh, accelerator)
     if graphs and accelerator.is_card and (slow := [n for n in NEEDS_HOST if choice.names.get(n) == "torch"]):
@@ -82,7 +82,7 @@ def start_rank(
     return rank, Ready(
         pid=os.getpid(),
         weight_bytes=rank.audit.weight_bytes,
-        memory_bytes=rank.allocated_bytes,
+        memory_bytes=accelerator.module.memory_allocated() if accelerator.is_card else rank.allocated_bytes,
         reserved_bytes=accelerator.reserved_bytes(),
         kernels=choice.names,
         graphs=len(rank.decoder.graphs),

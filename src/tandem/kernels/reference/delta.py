@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.kernels.arguments import DeltaRule, Span, Spans
-from tandem.kernels.reference.elementwise import total
+from tandem.kernels.reference.elementwise import gated_norm, total
 
 CHUNK = 64
 
 
-def recurrent_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> Tensor:
-    """float32 [rows, value_heads, value_dim]. First replays the drafts that were accepted since the last step."""
+def recurrent_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans, norm: Tensor, eps: float) -> Tensor:
+    """The layer's output after `gated_norm`. First replays the drafts that were accepted since the last step."""
     inputs, gates, out = _unpack(qkvz, ba, rule)
     ring, taps = rule.recent.shape[1], rule.conv.shape[0]
     settled_by_slot = rule.settled.tolist()
@@ -35,11 +35,11 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> 
                 out[span.offset + position - span.start] = (state @ q[index, :, :, None])[..., 0]
             if position + 1 == span.start + span.known:
                 rule.state[span.slot] = state
-    return out
+    return gated_norm(out, qkvz, norm, eps, rule.recent.dtype)
 
 
 def chunked_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> Tensor:
-    """The same for spans without drafts, whose slots are settled up to their start."""
+    """float32 [rows, value_heads, value_dim], for spans without drafts whose slots are settled up to their start."""
     inputs, gates, out = _unpack(qkvz, ba, rule)
     history = rule.conv.shape[0] - 1
     for span in spans.on_host:

@@ -49,16 +49,47 @@ def _absorb(
     return new_peak, weight * shrink + tl.sum(shares, 1), total
 
 
+@triton.jit
+def _absorb_transposed(
+    q_rows: Pointer, live: Value, peak: Value, weight: Value, total: Value, head_pages: Pointer, table_row: Pointer,
+    first: Value, positions: Value, stop: Value, first_key: Value,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """`_absorb` with `total` as [dims, rows], and the queries read PIECE dims at a time.
+
+    Intel's compiler deals only the rows of chained products to its warps, and a whole head does not fit in one
+    warp's registers. This way round it deals keys and dims.
+    """
+    page = tl.load(table_row + first // PAGE).to(tl.int64)
+    lanes = tl.arange(0, KEYS)[:, None]
+    places = head_pages + page * (2 * KV_HEADS * PAGE * DIM) + first % PAGE * DIM + lanes * DIM
+    written = (first + lanes >= first_key) & (first + lanes < stop)
+    scores = tl.zeros((KEYS, total.shape[1]), tl.float32)
+    for corner in range(0, DIM, PIECE):
+        piece = corner + tl.arange(0, PIECE)[None, :]
+        q = tl.load(q_rows[:, None] + piece, mask=live[:, None], other=0.0)
+        scores = multiply(tl.load(places + piece, mask=written, other=0.0).to(q.dtype), tl.trans(q), scores)
+    scores = tl.where(written & (first + lanes <= positions[None, :]), scores * SCALE, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 0))
+    shares, shrink = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)
+    v = tl.load(places + KV_HEADS * PAGE * DIM + tl.arange(0, DIM)[None, :], mask=written, other=0.0)
+    operand: tl.constexpr = q_rows.dtype.element_ty
+    total = multiply(tl.trans(v.to(operand)), shares.to(operand), total * shrink[None, :])
+    return new_peak, weight * shrink + tl.sum(shares, 0), total
+
+
 @triton.jit(do_not_specialize=["table_width", "first_key", "row_tiles"])
 def short_attention_kernel(
     queries: Pointer, pages: Pointer, table: Pointer, totals: Pointer, log_weights: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     table_width: Value, first_key: Value, row_tiles: Value,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PIECE: tl.constexpr, PARTS: tl.constexpr, RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
+    begin(OVERLAP)
     kv_head, corner = tl.program_id(1) // row_tiles, tl.program_id(1) % row_tiles * ROWS
     stop = start + length
     if (corner >= length * GROUP) | (tl.program_id(0) * RUN >= stop):
@@ -71,13 +102,24 @@ def short_attention_kernel(
     for part in range(tl.program_id(0), tl.minimum(PARTS, tl.cdiv(stop, RUN)), tl.num_programs(0)):
         peak = tl.full((ROWS,), _NOTHING_YET, tl.float32)
         weight, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
+        if PIECE > 0:
+            total = tl.trans(total)
         rest = tl.minimum(tl.maximum(stop % (PARTS * RUN) - part * RUN, 0), RUN)
         for dealt in range(0, stop // (PARTS * RUN) * RUN + rest, KEYS):
             first = (dealt // RUN * PARTS + part) * RUN + dealt % RUN
-            peak, weight, total = _absorb(
-                q, peak, weight, total, pages + kv_head * PAGE * DIM, table + slot * table_width,
-                first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
-            )  # fmt: skip
+            head_pages, table_row = pages + kv_head * PAGE * DIM, table + slot * table_width
+            if PIECE > 0:
+                peak, weight, total = _absorb_transposed(
+                    queries + rows * DIM, live, peak, weight, total, head_pages, table_row,
+                    first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE,
+                )  # fmt: skip
+            else:
+                peak, weight, total = _absorb(
+                    q, peak, weight, total, head_pages, table_row,
+                    first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
+                )  # fmt: skip
+        if PIECE > 0:
+            total = tl.trans(total)
         weight = tl.where(weight == 0, 1.0, weight)
         places = rows * PARTS + part
         tl.store(log_weights + places, peak + tl.log2(weight), mask=live)
@@ -91,8 +133,8 @@ def join_parts_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, QKV: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr,
     RUN: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
     _, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
+    begin(OVERLAP)
     token, head = tl.program_id(1), tl.program_id(0) // (DIM // BLOCK)
     if token >= length:
         return
@@ -114,8 +156,8 @@ def long_attention_kernel(
     queries: Pointer, pages: Pointer, table: Pointer, qkv: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value, table_width: Value,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    QKV: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    QKV: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PIECE: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(OVERLAP)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(1))
@@ -133,16 +175,25 @@ def long_attention_kernel(
     head_pages, table_row = pages + kv_head * PAGE * DIM, table + slot * table_width
     edge = (start + corner // GROUP) // KEYS * KEYS
     stop = start + tl.minimum(length, tl.cdiv(corner + ROWS, GROUP))
-    for first in range(0, edge, KEYS):
-        peak, weight, total = _absorb(
-            q, peak, weight, total, head_pages, table_row, first, tokens, stop, 0,
-            SCALE, KV_HEADS, DIM, PAGE, KEYS, False,
-        )  # fmt: skip
-    for first in range(edge, stop, KEYS):
-        peak, weight, total = _absorb(
-            q, peak, weight, total, head_pages, table_row, first, start + tokens, stop, 0,
-            SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
-        )  # fmt: skip
+    if PIECE > 0:
+        q_rows, total = queries + ((offset + tokens) * KV_HEADS * GROUP + heads) * DIM, tl.trans(total)
+        for first in range(0, stop, KEYS):
+            peak, weight, total = _absorb_transposed(
+                q_rows, tokens < length, peak, weight, total, head_pages, table_row, first, start + tokens, stop, 0,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE,
+            )  # fmt: skip
+        total = tl.trans(total)
+    else:
+        for first in range(0, edge, KEYS):
+            peak, weight, total = _absorb(
+                q, peak, weight, total, head_pages, table_row, first, tokens, stop, 0,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, False,
+            )  # fmt: skip
+        for first in range(edge, stop, KEYS):
+            peak, weight, total = _absorb(
+                q, peak, weight, total, head_pages, table_row, first, start + tokens, stop, 0,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
+            )  # fmt: skip
     total *= (1.0 / weight)[:, None]
     if GATED:
         gates = qkv + ((offset + tokens) * QKV + (2 * heads + 1) * DIM)[:, None] + dims
@@ -155,7 +206,8 @@ def short_attention(
 ) -> Tensor:
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
     tile, parts, group = tuning.short_attention, tuning.attention_splits, shape.heads // kv_heads
-    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile.rows)
+    tile_rows = 16 if spans.width * group <= 16 and not tuning.attention_piece else tile.rows
+    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile_rows)
     totals = queries.new_empty((*queries.shape[:2], parts, dim), dtype=torch.float32)
     log_weights = queries.new_empty(totals.shape[:3], dtype=torch.float32)
     where = (spans.slot, spans.start, spans.length, spans.offset)
@@ -164,8 +216,8 @@ def short_attention(
     short_attention_kernel[(programs, kv_heads * row_tiles, sequences)](
         queries, cache.pages, cache.table, totals, log_weights, *where,
         cache.table.shape[1], cache.first_key, row_tiles,
-        _scale(dim), group, kv_heads, dim, page_tokens, tile.rows, tile.columns, parts, tuning.attention_run,
-        **tuning.launch(tile.warps, tile.stages, matrix=True),
+        _scale(dim), group, kv_heads, dim, page_tokens, tile_rows, tile.columns, min(dim, tuning.attention_piece),
+        parts, tuning.attention_run, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     out, block = torch.empty_like(queries), min(dim, 64)
     join_parts_kernel[(shape.heads * dim // block, spans.width, sequences)](
@@ -186,7 +238,7 @@ def long_attention(
         queries, cache.pages, cache.table, qkv, out, spans.slot, spans.start, spans.length, spans.offset,
         split_stride(qkv), cache.table.shape[1],
         _scale(dim), group, kv_heads, dim, page_tokens, qkv.shape[2], shape.gated, tile.rows, tile.columns,
-        qkv.shape[0], **tuning.launch(tile.warps, tile.stages, matrix=True),
+        min(dim, tuning.attention_piece), qkv.shape[0], **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     return out.flatten(1)
 

@@ -9,7 +9,10 @@ Value = tl.tensor
 
 @triton.jit
 def release_successor(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start; it still waits for this one's end before it reads anything but weights."""
+    """Let the next kernel start. Only called once this one's wait is over, so all earlier kernels have ended.
+
+    The next may thus read whatever this kernel does not write, such as spans and state, before its own wait.
+    """
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
@@ -22,8 +25,8 @@ def await_predecessor(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def begin(OVERLAP: tl.constexpr) -> None:
-    release_successor(OVERLAP)
     await_predecessor(OVERLAP)
+    release_successor(OVERLAP)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from tandem.kernels.triton.tuning import Tuning
 def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
     """By the names of `Operations`."""
     kernels: dict[str, Callable[..., Any]] = {
+        "total": elementwise.total,
         "add_norm": elementwise.add_norm,
         "swiglu": elementwise.swiglu,
         "gated_norm": elementwise.gated_norm,
@@ -43,7 +44,8 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product 
     if not product.supports(matrix):
         return None
     run = partial(product.product, tuning, matrix)
-    return Product(run, into_swiglu=partial(run, swiglu=True) if product.fuses_swiglu(tuning, matrix) else None)
+    into_swiglu = partial(run, swiglu=True) if product.fuses_swiglu(tuning, matrix) else None
+    return Product(run, into_swiglu, alongside=partial(run, alongside=True))
 
 
 def _bind_unpacking(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | None:

@@ -50,11 +50,11 @@ def convolve_kernel(
     tl.store(out + (offset + tokens) * CHANNELS + channels, mixed, mask=tokens < length)
 
 
-@triton.jit(do_not_specialize=["gate_stride", "row_count"])
+@triton.jit(do_not_specialize=["gate_stride"])
 def solve_chunks_kernel(
     qkv: Pointer, ba: Pointer, decay_rates: Pointer, dt_biases: Pointer,
-    solutions: Pointer, overlaps: Pointer, elapsed_out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, gate_stride: Value, row_count: Value,
+    solutions: Pointer, overlaps: Pointer, decays: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, gate_stride: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, CHANNELS: tl.constexpr,
     CHUNK: tl.constexpr, LEVELS: tl.constexpr, GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,14 +68,15 @@ def solve_chunks_kernel(
     a = load_total(ba + rows * 2 * HEADS + HEADS + head, live, gate_stride, GATE_SPLITS)
     beta, log_decay = gates_of(b, a, tl.load(decay_rates + head), tl.load(dt_biases + head))
     elapsed = tl.cumsum(tl.where(live, log_decay, 0.0), 0)
-    tl.store(elapsed_out + head * row_count + rows, elapsed, mask=live)
+    tl.store(decays + (rows * HEADS + head) * 2, tl.exp(elapsed), mask=live)
+    tl.store(decays + (rows * HEADS + head) * 2 + 1, tl.exp(tl.min(elapsed) - elapsed), mask=live)
     places = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     q = tl.load(places, mask=live[:, None], other=0.0)
     k = tl.load(places + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
     later, earlier, nothing = lanes[:, None], lanes[None, :], tl.zeros((CHUNK, CHUNK), tl.float32)
     between = tl.exp(tl.where(later >= earlier, elapsed[:, None] - elapsed[None, :], float("-inf")))
     square = (rows[:, None] * HEADS + head) * CHUNK + earlier
-    tl.store(overlaps + square, multiply(q, tl.trans(k), nothing) * between, mask=live[:, None])
+    tl.store(overlaps + square, multiply(q, tl.trans(k), nothing) * between * KEY_DIM**-0.5, mask=live[:, None])
     coupling = tl.where(later > earlier, multiply(k, tl.trans(k), nothing) * between * beta[:, None], 0.0)
 
     # Invert I + coupling by doubling the size of the inverted diagonal blocks. Entries stay near 1 or below, so
@@ -89,40 +90,62 @@ def solve_chunks_kernel(
     tl.store(solutions + square, inverse * beta[None, :], mask=live[:, None])
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit
+def _walk_chunk(
+    state: Value, qkv: Pointer, solutions: Pointer, overlaps: Pointer, decays: Pointer, out: Pointer, count: Value,
+    q_at: Value, v_at: Value, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    CHUNK: tl.constexpr, WHOLE: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Pointers are at the chunk's first row. Tiles are [value, token], so the state is always the left operand."""
+    BLOCK: tl.constexpr = state.shape[0]
+    KEY_DIM: tl.constexpr = state.shape[1]
+    lanes, dims = tl.arange(0, CHUNK), tl.arange(0, BLOCK)[:, None]
+    live = tl.full((CHUNK,), 1, tl.int1) if WHOLE else lanes < count
+    keys, square = lanes[:, None] * CHANNELS + tl.arange(0, KEY_DIM)[None, :], lanes[:, None] * HEADS * CHUNK + lanes
+    q = tl.load(qkv + q_at + keys, mask=live[:, None], other=0.0)
+    k = tl.load(qkv + q_at + KEY_HEADS * KEY_DIM + keys, mask=live[:, None], other=0.0)
+    v = tl.load(qkv + v_at + (lanes[None, :] * CHANNELS + dims), mask=live[None, :], other=0.0)
+    solution = tl.load(solutions + square, mask=live[:, None], other=0.0)
+    overlap = tl.load(overlaps + square, mask=live[:, None], other=0.0)
+    since_start = tl.load(decays + lanes * 2 * HEADS, mask=live, other=0.0)[None, :]
+    until_end = tl.load(decays + 1 + lanes * 2 * HEADS, mask=live, other=0.0)[None, :]
+    throughout = tl.load(decays + (count - 1) * 2 * HEADS)
+    rounded, nothing = state.to(k.dtype), tl.zeros((BLOCK, CHUNK), tl.float32)
+    errors = v.to(tl.float32) - multiply(rounded, tl.trans(k), nothing) * since_start
+    recalled = multiply(rounded, tl.trans(q), nothing) * (since_start * KEY_DIM**-0.5)
+    updates = multiply(errors.to(k.dtype), tl.trans(solution), nothing)
+    mixed = multiply(updates.to(k.dtype), tl.trans(overlap), recalled)
+    tl.store(out + (lanes[None, :] * HEADS * DIM + dims), mixed, mask=live[None, :])
+    return multiply((updates * until_end).to(k.dtype), k, state * throughout)
+
+
+@triton.jit
 def walk_chunks_kernel(
-    qkv: Pointer, solutions: Pointer, overlaps: Pointer, elapsed_in: Pointer, states: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, row_count: Value,
+    qkv: Pointer, solutions: Pointer, overlaps: Pointer, decays: Pointer, states: Pointer, out: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles are [value, token], so the state and all that follows from it is the left operand."""
     begin(OVERLAP)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
-    head, lanes, key_dims = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_DIM)[None, :]
-    dims = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    cells = states + ((slot * HEADS + head) * DIM + dims) * KEY_DIM + key_dims
+    head, corner = tl.program_id(1), tl.program_id(0) * BLOCK
+    dims = corner + tl.arange(0, BLOCK)[:, None]
+    cells = states + ((slot * HEADS + head) * DIM + dims) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     state = tl.load(cells, mask=start > 0, other=0.0).to(tl.float32)
-    nothing = tl.zeros((BLOCK, CHUNK), tl.float32)
-    for corner in range(0, length, CHUNK):
-        live, rows = corner + lanes < length, offset + corner + lanes
-        places = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + key_dims
-        q = tl.load(places, mask=live[:, None], other=0.0)
-        k = tl.load(places + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
-        values = qkv + rows[None, :] * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * DIM + dims
-        v = tl.load(values, mask=live[None, :], other=0.0)
-        square = (rows[:, None] * HEADS + head) * CHUNK + lanes[None, :]
-        solution = tl.load(solutions + square, mask=live[:, None], other=0.0)
-        overlap = tl.load(overlaps + square, mask=live[:, None], other=0.0)
-        elapsed = tl.load(elapsed_in + head * row_count + rows, mask=live, other=0.0)[None, :]
-        whole = tl.load(elapsed_in + head * row_count + offset + tl.minimum(corner + CHUNK, length) - 1)
-        rounded, decay = state.to(k.dtype), tl.exp(elapsed)
-        errors = v.to(tl.float32) - multiply(rounded, tl.trans(k), nothing) * decay
-        recalled = multiply(rounded, tl.trans(q), nothing) * decay
-        updates = multiply(errors.to(k.dtype), tl.trans(solution), nothing)
-        mixed = multiply(updates.to(k.dtype), tl.trans(overlap), recalled)
-        tl.store(out + (rows[None, :] * HEADS + head) * DIM + dims, mixed * KEY_DIM**-0.5, mask=live[None, :])
-        state = multiply((updates * tl.exp(whole - elapsed)).to(k.dtype), k, state * tl.exp(whole))
+    q_at, v_at = head // (HEADS // KEY_HEADS) * KEY_DIM, 2 * KEY_HEADS * KEY_DIM + head * DIM + corner
+    # Few programs share the card and each is a long chain, so only the last chunk pays for masks.
+    last = (length - 1) // CHUNK * CHUNK
+    for first in range(0, last, CHUNK):
+        row = (offset + first) * HEADS + head
+        state = _walk_chunk(
+            state, qkv + (offset + first) * CHANNELS, solutions + row * CHUNK, overlaps + row * CHUNK, decays + row * 2,
+            out + row * DIM + corner, CHUNK, q_at, v_at, KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, True,
+        )  # fmt: skip
+    row = (offset + last) * HEADS + head
+    state = _walk_chunk(
+        state, qkv + (offset + last) * CHANNELS, solutions + row * CHUNK, overlaps + row * CHUNK, decays + row * 2,
+        out + row * DIM + corner, length - last, q_at, v_at, KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, False,
+    )  # fmt: skip
     tl.store(cells, state)
 
 
@@ -139,15 +162,15 @@ def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spa
         )  # fmt: skip
     chunk, block = tile.columns, min(dim, tile.rows)
     solutions, overlaps = qkv.new_empty((rows, heads, chunk)), qkv.new_empty((rows, heads, chunk))
-    elapsed = qkv.new_empty((heads, rows), dtype=torch.float32)
+    decays = qkv.new_empty((rows, heads, 2), dtype=torch.float32)  # since the chunk's start, and until its end
     solve_chunks_kernel[(heads, triton.cdiv(spans.width, chunk), sequences)](
-        qkv, ba, rule.decay_rate, rule.dt_bias, solutions, overlaps, elapsed, *where, split_stride(ba), rows,
+        qkv, ba, rule.decay_rate, rule.dt_bias, solutions, overlaps, decays, *where, split_stride(ba),
         key_heads, heads, key_dim, channels, chunk, chunk.bit_length() - 1, ba.shape[0],
         **tuning.launch(tile.warps, matrix=True),
     )  # fmt: skip
     out = qkv.new_empty((rows, heads, dim), dtype=torch.float32)
     walk_chunks_kernel[(dim // block, heads, sequences)](
-        qkv, solutions, overlaps, elapsed, rule.state, out, *where, rows,
+        qkv, solutions, overlaps, decays, rule.state, out, *where,
         key_heads, heads, key_dim, dim, channels, chunk, block, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.matrix import FP8_BLOCK, FP8_MAX
-from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
+from tandem.kernels.triton.blocks import Pointer, Value, begin, load_total, silu
 from tandem.kernels.triton.tuning import Tuning
 
 
@@ -15,14 +15,15 @@ def add_norm_kernel(
     residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, split_stride: Value, eps: Value,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    release_successor(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weights = tl.load(scale + columns, mask=inside, other=0.0)
-    await_predecessor(OVERLAP)
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    if SPLITS == 0:
+        begin(OVERLAP)
     x = tl.load(residual + places, mask=inside, other=0.0).to(tl.float32)
-    if SPLITS > 0:
+    if SPLITS > 0:  # the kernel before this one made the update, not the residual
+        begin(OVERLAP)
         x += load_total(update + places, inside, split_stride, SPLITS)
         tl.store(residual + places, x, mask=inside)
     tl.store(out + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights, mask=inside)
@@ -36,8 +37,26 @@ def add_norm(
     splits, block = 0 if update is None else update.shape[0], triton.next_power_of_2(width)
     add_norm_kernel[(rows,)](
         residual, residual if update is None else update, scale, out, split_stride(update), eps,
-        width, block, splits, **tuning.launch(min(2 * tuning.row_warps, max(1, block // 256))),
+        width, block, splits, **tuning.launch(min(tuning.row_warps, max(1, block // 256))),
     )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def total_kernel(
+    partial: Pointer, out: Pointer, count: Value, split_stride: Value,
+    BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + places, load_total(partial + places, places < count, split_stride, SPLITS), mask=places < count)
+
+
+def total(tuning: Tuning, partial: Tensor) -> Tensor:
+    out = partial.new_empty(partial.shape[1:], dtype=torch.float32)
+    total_kernel[(triton.cdiv(out.numel(), 256),)](
+        partial, out, out.numel(), split_stride(partial), 256, partial.shape[0], **tuning.launch(4)
+    )
     return out
 
 
@@ -70,10 +89,9 @@ def gated_norm_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, QKVZ: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    release_successor(OVERLAP)
     dims = tl.arange(0, DIM)[None, :]
     weights = tl.load(scale + dims)
-    await_predecessor(OVERLAP)
+    begin(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     columns, inside = heads * DIM + dims, heads < HEADS

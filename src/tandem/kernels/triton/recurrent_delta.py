@@ -1,7 +1,8 @@
-"""The delta rule token by token, with its convolution: one read and one write of the state for a whole step.
+"""The delta rule token by token: one read and one write of the state for a whole step.
 
-Accepted drafts of the last step are replayed from their raw inputs by the same loop that runs new tokens, so the
-state is bit for bit what it would have been without drafts.
+The first kernel convolves and gates every position that the step touches, all at once. The second walks them in
+order and applies the gated norm. Accepted drafts of the last step go through the same code as new tokens, from their
+raw inputs, so the state is bit for bit what it would have been without drafts.
 """
 
 import torch
@@ -10,117 +11,137 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.arguments import DeltaRule, Spans
-from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, gates_of, load_span, load_total, silu
-from tandem.kernels.triton.blocks import release_successor as release
+from tandem.kernels.triton.blocks import Pointer, Value, begin, gates_of, load_span, load_total, silu
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
-
-TAPS = 4
 
 
 @triton.jit
 def _raw(
-    kept: Pointer, fresh: Pointer, position: Value, start: Value, stop: Value, split_stride: Value,
-    SPLITS: tl.constexpr,
+    ring: Pointer, fresh: Pointer, position: Value, start: Value, size: Value, split_stride: Value,
+    RING_PITCH: tl.constexpr, FRESH_PITCH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """One position's input, from the ring or from this step's product, rounded as the ring holds it."""
-    old = tl.load(kept, mask=position < start, other=0.0)
-    new = load_total(fresh, (position >= start) & (position < stop), split_stride, SPLITS)
-    return tl.where(position < start, old, new.to(old.dtype))
-
-
-@triton.jit
-def _taps(weights: Pointer, CHANNELS: tl.constexpr) -> tuple:
-    first, second = tl.load(weights), tl.load(weights + CHANNELS)
-    return first, second, tl.load(weights + 2 * CHANNELS), tl.load(weights + 3 * CHANNELS)
-
-
-@triton.jit
-def _earlier(ring: Pointer, position: Value, size: Value, CHANNELS: tl.constexpr) -> Value:
-    return tl.load(ring + (position + size) % size * CHANNELS, mask=position >= 0, other=0.0).to(tl.float32)
+    """A position's input, from the ring or from this step's product, rounded as the ring holds it."""
+    old = tl.load(ring + (position + size) % size * RING_PITCH, mask=(position >= 0) & (position < start), other=0.0)
+    new = load_total(fresh + (position - start) * FRESH_PITCH, position >= start, split_stride, SPLITS)
+    return tl.where(position < start, old, new.to(old.dtype)).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["size", "gate_stride"])
-def recurrent_delta_kernel(
-    qkvz: Pointer, ba: Pointer, conv: Pointer, decay_rates: Pointer, dt_biases: Pointer,
-    states: Pointer, recent: Pointer, recent_gates: Pointer, settled_by_slot: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, knowns: Pointer,
+def prepare_tokens_kernel(
+    qkvz: Pointer, ba: Pointer, conv: Pointer, decay_rates: Pointer, dt_biases: Pointer, norm: Pointer,
+    recent: Pointer, recent_gates: Pointer, settled_by_slot: Pointer, prepared: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     split_stride: Value, gate_stride: Value, size: Value,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr, GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
+    TAP_BLOCK: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A row of `prepared` is q | k | v | the output's gate | beta | decay."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
     QKVZ: tl.constexpr = CHANNELS + HEADS * DIM
-    release(OVERLAP)
-    block, head, span = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    key_dims, dims = tl.arange(0, KEY_DIM), block * BLOCK + tl.arange(0, BLOCK)
-    q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + key_dims
-    k_at, v_at = q_at + KEY_HEADS * KEY_DIM, 2 * KEY_HEADS * KEY_DIM + head * DIM + dims
-    qw3, qw2, qw1, qw0 = _taps(conv + q_at, CHANNELS)
-    kw3, kw2, kw1, kw0 = _taps(conv + k_at, CHANNELS)
-    vw3, vw2, vw1, vw0 = _taps(conv + v_at, CHANNELS)
-    decay_rate, dt_bias = tl.load(decay_rates + head), tl.load(dt_biases + head)
-    # Spans, state and ring were last written before this layer's products began, so they need no wait.
+    span, head, lanes = tl.program_id(2), tl.program_id(0) - 2 * KEY_HEADS, tl.arange(0, BLOCK)
+    is_value = head >= 0
+    inside = lanes < tl.where(is_value, DIM, KEY_DIM)
+    channels = 2 * KEY_HEADS * KEY_DIM + head * tl.where(is_value, DIM, KEY_DIM)
+    channels += lanes if DIM == KEY_DIM else tl.where(inside, lanes, 0)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, span)
-    settled, stop = tl.load(settled_by_slot + slot).to(tl.int32), start + length
+    settled = tl.load(settled_by_slot + slot).to(tl.int32)
+    ring, fresh = recent + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
+    head = tl.maximum(head, 0)
+    gate_ring, fresh_gates = recent_gates + slot * size * 2 * HEADS + head, ba + offset * 2 * HEADS + head
+    taps = tl.arange(0, TAP_BLOCK)[:, None]
+    weights = tl.load(conv + taps * CHANNELS + channels[None, :], mask=taps < TAPS, other=0.0)
+    scale = tl.load(norm + lanes, mask=lanes < DIM, other=0.0)
+    decay_rate, dt_bias = tl.load(decay_rates + head), tl.load(dt_biases + head)
+    begin(OVERLAP)
+    for position in range(settled + tl.program_id(1), start + length, tl.num_programs(1)):
+        # Every load comes first and outside any branch, so that they all wait for memory together.
+        is_new, window = position >= start, position + tl.minimum(taps - TAPS + 1, 0)
+        x = _raw(ring[None, :], fresh[None, :], window, start, size, split_stride, CHANNELS, QKVZ, SPLITS)
+        z = load_total(fresh + (position - start) * QKVZ + HEADS * DIM, is_new & is_value, split_stride, SPLITS)
+        b = _raw(gate_ring, fresh_gates, position, start, size, gate_stride, 2 * HEADS, 2 * HEADS, GATE_SPLITS)
+        a = _raw(
+            gate_ring + HEADS, fresh_gates + HEADS, position, start, size, gate_stride,
+            2 * HEADS, 2 * HEADS, GATE_SPLITS,
+        )  # fmt: skip
+        mixed = tl.where(inside, silu(tl.sum(x * weights, 0)), 0.0)
+        unit = tl.rsqrt(tl.sum(mixed * mixed) + 1e-6) * tl.where(tl.program_id(0) < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        beta, log_decay = gates_of(b, a, decay_rate, dt_bias)
+        row, place = prepared + (span * size + position - settled).to(tl.int64) * PITCH, position % size
+        tl.store(row + channels, mixed * tl.where(is_value, 1.0, unit), mask=inside)
+        tl.store(row + HEADS * DIM + channels, silu(z) * scale, mask=lanes < tl.where(is_value, DIM, 0))
+        tl.store(row + QKVZ + head, beta, mask=is_value)
+        tl.store(row + QKVZ + HEADS + head, tl.exp(log_decay), mask=is_value)
+        if is_new:
+            tl.store(ring[None, :] + (place + 0 * taps) * CHANNELS, x, mask=(taps == TAPS - 1) & inside[None, :])
+            tl.store(gate_ring + place * 2 * HEADS, b, mask=is_value)
+            tl.store(gate_ring + place * 2 * HEADS + HEADS, a, mask=is_value)
+
+
+@triton.jit
+def _quarters(places: Pointer, KEY_DIM: tl.constexpr) -> tuple:
+    first, second = tl.load(places).to(tl.float32), tl.load(places + KEY_DIM // 4).to(tl.float32)
+    third, fourth = tl.load(places + KEY_DIM // 2).to(tl.float32), tl.load(places + KEY_DIM // 4 * 3).to(tl.float32)
+    return first, second, third, fourth
+
+
+@triton.jit(do_not_specialize=["size"])
+def walk_tokens_kernel(
+    prepared: Pointer, states: Pointer, settled_by_slot: Pointer, out: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, knowns: Pointer, size: Value, eps: Value,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The state is held as four quarters of the key dims, so that few lanes share each sum over them."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
+    head, span = tl.program_id(0), tl.program_id(1)
+    dims, quarter = tl.arange(0, DIM), tl.arange(0, KEY_DIM // 4)[None, :]
+    slot, start, length, offset = load_span(slots, starts, lengths, offsets, span)
+    settled = tl.load(settled_by_slot + slot).to(tl.int32)
     certain = start + tl.load(knowns + span).to(tl.int32)
-    cells = states + ((slot * HEADS + head) * DIM + dims[:, None]) * KEY_DIM + key_dims[None, :]
-    state = tl.load(cells, mask=settled > 0, other=0.0).to(tl.float32)
-    ring, gate_ring = recent + slot * size * CHANNELS, recent_gates + slot * size * 2 * HEADS + head
-    q3, q2 = _earlier(ring + q_at, settled - 3, size, CHANNELS), _earlier(ring + q_at, settled - 2, size, CHANNELS)
-    k3, k2 = _earlier(ring + k_at, settled - 3, size, CHANNELS), _earlier(ring + k_at, settled - 2, size, CHANNELS)
-    v3, v2 = _earlier(ring + v_at, settled - 3, size, CHANNELS), _earlier(ring + v_at, settled - 2, size, CHANNELS)
-    q1, k1 = _earlier(ring + q_at, settled - 1, size, CHANNELS), _earlier(ring + k_at, settled - 1, size, CHANNELS)
-    v1 = _earlier(ring + v_at, settled - 1, size, CHANNELS)
-    await_predecessor(OVERLAP)
-
-    # Each turn loads the inputs of the position after the one that it computes, to hide their latency.
-    q0, k0, v0, b, a = tl.zeros_like(q1), tl.zeros_like(k1), tl.zeros_like(v1), decay_rate, decay_rate
-    for position in range(settled - 1, stop):
-        ahead = position + 1
-        kept, fresh = ring + ahead % size * CHANNELS, qkvz + (offset + ahead - start) * QKVZ
-        next_q = _raw(kept + q_at, fresh + q_at, ahead, start, stop, split_stride, SPLITS)
-        next_k = _raw(kept + k_at, fresh + k_at, ahead, start, stop, split_stride, SPLITS)
-        next_v = _raw(kept + v_at, fresh + v_at, ahead, start, stop, split_stride, SPLITS)
-        kept_gates, fresh_gates = gate_ring + ahead % size * 2 * HEADS, ba + (offset + ahead - start) * 2 * HEADS + head
-        next_b = _raw(kept_gates, fresh_gates, ahead, start, stop, gate_stride, GATE_SPLITS)
-        next_a = _raw(kept_gates + HEADS, fresh_gates + HEADS, ahead, start, stop, gate_stride, GATE_SPLITS)
-        if position >= settled:
-            q = silu(q3 * qw3 + q2 * qw2 + q1 * qw1 + q0 * qw0)
-            k = silu(k3 * kw3 + k2 * kw2 + k1 * kw1 + k0 * kw0)
-            v = silu(v3 * vw3 + v2 * vw2 + v1 * vw1 + v0 * vw0)
-            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-            beta, log_decay = gates_of(b, a, decay_rate, dt_bias)
-            state *= tl.exp(log_decay)
-            state += ((v - tl.sum(state * k[None, :], 1)) * beta)[:, None] * k[None, :]
-            if position + 1 == certain:
-                tl.store(cells, state)
-            if position >= start:
-                mixed = tl.sum(state * q[None, :], 1) * (tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY_DIM**-0.5)
-                tl.store(out + ((offset + position - start) * HEADS + head) * DIM + dims, mixed)
-                place = position % size
-                tl.store(ring + place * CHANNELS + v_at, v0)
-                if block == 0:
-                    tl.store(gate_ring + place * 2 * HEADS, b)
-                    tl.store(gate_ring + place * 2 * HEADS + HEADS, a)
-                    if head % (HEADS // KEY_HEADS) == 0:
-                        tl.store(ring + place * CHANNELS + q_at, q0)
-                        tl.store(ring + place * CHANNELS + k_at, k0)
-            q3, q2, q1, k3, k2, k1, v3, v2, v1 = q2, q1, q0, k2, k1, k0, v2, v1, v0
-        q0, k0, v0, b, a = next_q.to(tl.float32), next_k.to(tl.float32), next_v.to(tl.float32), next_b, next_a
+    cells = states + ((slot * HEADS + head) * DIM + dims[:, None]) * KEY_DIM + quarter
+    s0, s1, s2, s3 = _quarters(cells, KEY_DIM)
+    begin(OVERLAP)
+    s0, s1 = tl.where(settled > 0, s0, 0.0), tl.where(settled > 0, s1, 0.0)
+    s2, s3 = tl.where(settled > 0, s2, 0.0), tl.where(settled > 0, s3, 0.0)
+    for position in range(settled, start + length):
+        row = prepared + (span * size + position - settled).to(tl.int64) * PITCH
+        query = row + head // (HEADS // KEY_HEADS) * KEY_DIM + quarter
+        q0, q1, q2, q3 = _quarters(query, KEY_DIM)
+        k0, k1, k2, k3 = _quarters(query + KEY_HEADS * KEY_DIM, KEY_DIM)
+        v = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * DIM + dims)
+        gate = tl.load(row + CHANNELS + head * DIM + dims)
+        beta, decay = tl.load(row + CHANNELS + HEADS * DIM + head), tl.load(row + CHANNELS + HEADS * (DIM + 1) + head)
+        update = ((v - decay * tl.sum(s0 * k0 + s1 * k1 + s2 * k2 + s3 * k3, 1)) * beta)[:, None]
+        s0, s1 = s0 * decay + update * k0, s1 * decay + update * k1
+        s2, s3 = s2 * decay + update * k2, s3 * decay + update * k3
+        tl.store(cells, s0, mask=position + 1 == certain)
+        tl.store(cells + KEY_DIM // 4, s1, mask=position + 1 == certain)
+        tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == certain)
+        tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == certain)
+        mixed = tl.sum(s0 * q0 + s1 * q1 + s2 * q2 + s3 * q3, 1)
+        normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / DIM + eps) * gate
+        tl.store(out + ((offset + position - start) * HEADS + head) * DIM + dims, normed, mask=position >= start)
 
 
-def recurrent_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> Tensor:
-    _, heads, dim, key_dim = rule.state.shape
-    if rule.conv.shape[0] != TAPS:
-        raise NotImplementedError(f"the kernel has {TAPS} convolution taps, the model {rule.conv.shape[0]}")
-    out = qkvz.new_empty((qkvz.shape[1], heads, dim), dtype=torch.float32)
-    block = min(dim, tuning.recurrent.rows)
-    recurrent_delta_kernel[(dim // block, heads, len(spans.slot))](
-        qkvz, ba, rule.conv, rule.decay_rate, rule.dt_bias, rule.state, rule.recent, rule.recent_gates, rule.settled,
-        out, spans.slot, spans.start, spans.length, spans.offset, spans.known,
-        split_stride(qkvz), split_stride(ba), rule.recent.shape[1],
-        rule.key_heads, heads, key_dim, dim, block, qkvz.shape[0], ba.shape[0],
-        **tuning.launch(tuning.recurrent.warps),
+def recurrent_delta(
+    tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans, norm: Tensor, eps: float
+) -> Tensor:
+    (_, heads, dim, key_dim), taps = rule.state.shape, rule.conv.shape[0]
+    (splits, rows, width), sequences, size = qkvz.shape, len(spans.slot), rule.recent.shape[1]
+    where, pitch = (spans.slot, spans.start, spans.length, spans.offset), triton.cdiv(width + 2 * heads, 32) * 32
+    prepared = qkvz.new_empty((sequences, size, pitch), dtype=torch.float32)
+    # As many positions as a step of this width usually has, replayed ones included; more are taken in turns.
+    prepare_tokens_kernel[(2 * rule.key_heads + heads, 2 * spans.width - 1, sequences)](
+        qkvz, ba, rule.conv, rule.decay_rate, rule.dt_bias, norm, rule.recent, rule.recent_gates, rule.settled,
+        prepared, *where, split_stride(qkvz), split_stride(ba), size,
+        rule.key_heads, heads, key_dim, dim, taps, triton.next_power_of_2(taps), pitch, max(dim, key_dim),
+        splits, ba.shape[0], **tuning.launch(1),
+    )  # fmt: skip
+    out = rule.recent.new_empty((rows, heads * dim))
+    walk_tokens_kernel[(heads, sequences)](
+        prepared, rule.state, rule.settled, out, *where, spans.known, size, eps,
+        rule.key_heads, heads, key_dim, dim, pitch, **tuning.launch(tuning.head_warps),
     )  # fmt: skip
     return out

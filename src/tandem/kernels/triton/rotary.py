@@ -21,8 +21,8 @@ def rotary_kernel(
     PER_QUERY: tl.constexpr, NORMED: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
+    begin(OVERLAP)
     if tl.program_id(0) * BLOCK >= length:
         return
     head = tl.program_id(1)  # queries, then keys, then values

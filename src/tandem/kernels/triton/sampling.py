@@ -130,9 +130,9 @@ def _reaching(
 def _highest_level(
     scores: Pointer, wanted: Value, top: Value, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASS: tl.constexpr
 ) -> Value:
-    level = tl.zeros((), tl.uint32)
-    for bit in range(32):
-        trial = level | (tl.full((), 1, tl.uint32) << (31 - bit).to(tl.uint32))
+    level, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
+    for _ in range(32):
+        trial, bit = level | bit, bit >> 1
         level = tl.where(_reaching(scores, trial, top, SIZE, BLOCK, MASS) >= wanted, trial, level)
     return level
 
@@ -196,12 +196,12 @@ def pick_kernel(
                 final = tl.load(lists + _BEST_GROUPS + seats, mask=seats < finalists, other=0)
                 score = tl.load(scores + final, mask=seats < finalists, other=-_INFINITY)
                 share, beaten = tl.exp(score - top), score[None, :] > score[:, None]
-                kept = (seats < finalists) & ((top_k == 0) | (tl.sum(beaten.to(tl.int32), 1) < top_k))
+                kept = (seats < finalists) & (tl.sum(beaten.to(tl.int32), 1) < tl.where(top_k > 0, top_k, _FINALISTS))
                 kept_mass = tl.sum(tl.where(kept, share, 0.0))
                 needed = top_p * tl.where(top_k > 0, kept_mass, whole_mass)
                 if kept_mass >= needed:
                     above = tl.sum(tl.where(beaten, share[None, :], 0.0), 1)
-                    kept &= ((above < needed) | (top_p >= 1) | (score == top)) & (score >= floor)
+                    kept &= ((above < tl.where(top_p < 1, needed, _INFINITY)) | (score == top)) & (score >= floor)
                     token = _best(score, kept, final, shortlist, first, second, noisy, SHORTLIST)[1]
     if token < 0:
         cut = tl.zeros((), tl.uint32)
@@ -232,7 +232,7 @@ def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: Samplin
     score_kernel[(groups // block, count)](
         logits, tables.floats, tables.integers, tables.marks, tables.bias, *optional, scores, peaks, masses,
         spans.slot, spans.start, spans.length, spans.known, split_stride(logits), spans.width,
-        width, columns, vocab, groups, block, rows.columns is not None, splits, **tuning.launch(4),
+        width, columns, vocab, groups, block, rows.columns is not None, splits, **tuning.launch(tuning.score_warps),
     )  # fmt: skip
     lists = scores.new_empty((count, _BEST_GROUPS.value + _FINALISTS.value), dtype=torch.int32)
     out = scores.new_empty(count, dtype=torch.int64)

@@ -10,17 +10,23 @@ class Tile:
     columns: int
     warps: int = 4
     stages: int = 1
+    unroll: int = 1
 
 
 @dataclass(frozen=True)
 class Tuning:
     processors: int
-    product: Tile = Tile(64, 128, stages=4)
+    product: Tile = Tile(64, 128, stages=3)
     """Outputs by inputs of the weight tile."""
+    byte_product: Tile | None = None
+    """For 8-bit weights and up to 16 rows. Two tiles at a time read 256 bytes of each row, which memory prefers."""
+    nibble_product: Tile | None = None
+    """Likewise for INT4."""
     product_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
-    product_programs: float = 2.4
+    product_programs: float = 1.9
     """The inputs are split until there are this many programs for each processor."""
+    nibble_programs: float = 3.8
     short_attention: Tile = Tile(32, 32, stages=5)
     """Query rows (tokens times grouped heads) by keys."""
     long_attention: Tile = Tile(128, 64, warps=8, stages=3)
@@ -29,9 +35,9 @@ class Tuning:
     """Keys are dealt to the splits in runs of this many, by position alone."""
     attention_piece: int = 0
     """Above 0, attention works on transposed tiles and sums its scores over pieces of this many dims."""
-    recurrent: Tile = Tile(16, 0, warps=1)
-    """Value rows of the state."""
-    chunked: Tile = Tile(64, 64, stages=2)
+    head_warps: int = 4
+    """For a program that holds a whole head's recurrent state."""
+    chunked: Tile = Tile(64, 64, stages=3)
     """Value rows of the state by tokens in a chunk."""
     score_warps: int = 4
     """For a block of logits."""
@@ -40,11 +46,15 @@ class Tuning:
     ptx: bool = False
     """Inline PTX may be used."""
     overlap: bool = False
-    """A kernel starts while its predecessor ends, and fetches weights until then (NVIDIA from Hopper on)."""
-    prefetch_bytes: int = 512
-    """Of each weight row, while waiting."""
+    """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
     large_registers: str | None = None
     """Intel's `grf_mode` for the matrix kernels."""
+
+    def product_tile(self, weights: str, rows: int, programs: int) -> Tile:
+        narrow = {"dense": None, "int4": self.nibble_product}.get(weights, self.byte_product)
+        if weights != "int4" and rows <= 8 and programs >= 3.8 * self.processors:
+            return self.product  # the card is full even so, and a larger tile reads the activations less often
+        return narrow if narrow and rows <= 16 else self.product
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False) -> dict[str, Any]:
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "OVERLAP": self.overlap}
@@ -56,7 +66,13 @@ class Tuning:
 
 
 def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
-    tuning = Tuning(processors, ptx=True, overlap=generation >= 9)
+    tuning = Tuning(
+        processors,
+        byte_product=Tile(32, 128, warps=2, stages=3, unroll=2),
+        nibble_product=Tile(64, 128, warps=2, stages=3, unroll=2),
+        ptx=True,
+        overlap=generation >= 9,
+    )
     if shared_bytes < 200_000:
         return replace(tuning, long_attention=Tile(64, 32, stages=3), short_attention=Tile(32, 32, stages=3))
     return tuning
@@ -65,14 +81,15 @@ def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
 def for_intel(processors: int, large_registers: str = "256") -> Tuning:
     return Tuning(
         processors,
-        product=Tile(32, 64, warps=4, stages=2),
+        product=Tile(64, 64, warps=8, stages=2),
         product_rows=(16, 32),
-        product_programs=8,
+        product_programs=4,
+        nibble_programs=4,
         short_attention=Tile(32, 32, warps=16),
         long_attention=Tile(64, 32, warps=32),
         attention_piece=64,
         attention_splits=32,
-        recurrent=Tile(16, 0, warps=4),
+        head_warps=32,
         chunked=Tile(64, 32, warps=8),
         score_warps=16,
         row_warps=16,
