@@ -1,0 +1,1 @@
+"""Measurements of Tandem. Run each from the repository's root, as `python -m benchmarks.NAME`."""

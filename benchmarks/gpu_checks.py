@@ -1,0 +1,151 @@
+"""Every check that needs a card, side by side on one card, as a table. Exits with 1 if any fails.
+
+REFERENCE is a folder with conformance.py, models/ (the miniatures and cases.json) and qwen3.8-27b/fp8.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from benchmarks import full_size
+from benchmarks.table import Table, run_apart
+from tests.support.server import serve
+
+Verdict = tuple[bool | None, str]
+"""None: a measurement, with nothing to pass."""
+
+LAYOUTS = {"one rank": (), "TP2": ("-tp", "2"), "PP2": ("-pp", "2")}
+MODELS = {
+    "mini-fp8": ("text,reasoning,tools,vision", "mini-fp8"),
+    "mini-int8-ov": ("text,vision", "mini-int8-ov"),
+    "mini-gptq-int4": ("text", "mini-gptq-int4"),
+    "mini-ct-int4": ("text", "mini-ct-int4"),
+    "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),
+    "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
+}
+SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
+
+
+class Checks:
+    def __init__(self, reference: Path, device: str, scratch: Path) -> None:
+        self._reference, self._device, self._scratch = reference, device, scratch
+        self._models = reference / "models"
+
+    def all(self) -> dict[str, Callable[[], Verdict]]:
+        checks = {"Stress for 3 minutes": self.stress, "Full-size checkpoint from disk": self.full_size}
+        for layout in LAYOUTS:
+            checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
+        checks["Known answers, mini-bf16, one rank"] = partial(self.conformance, "mini-bf16", "one rank")
+        checks["Same seed, same text with drafts on and off"] = self.same_text
+        return checks | {"Log-probability error of lossy options": self.precision}
+
+    def conformance(self, name: str, layout: str) -> Verdict:
+        groups, folder, *flags = MODELS.get(name, ("text,vision", name))
+        devices = ",".join([self._device] * (2 if LAYOUTS[layout] else 1))
+        flags += ["--devices", devices, *LAYOUTS[layout], "--num-speculative-tokens", "3", *SMALL]
+        with serve(self._models / folder, *flags) as server:
+            command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
+            done = subprocess.run(command, capture_output=True, text=True)
+            status = httpx.get(f"{server.url}/status").json()
+        problems = [f"{proof['subject']}: {proof['detail']}" for proof in status["proofs"] if not proof["passed"]]
+        problems += [f"rank {rank['rank']} has no graphs" for rank in status["ranks"] if not rank["graphs"]]
+        problems += [f"{status['restarts']} restarts"] * bool(status["restarts"])
+        report = "; ".join([*(done.stdout + done.stderr).strip().splitlines()[-2:], *problems[:2]])
+        return not (done.returncode or problems), f"{report} ({groups})"
+
+    def same_text(self) -> Verdict:
+        """Log-probabilities too, bit for bit: equal text alone could be luck."""
+        story = {"messages": [{"role": "user", "content": "Tell me a story about the fox."}], "max_tokens": 150}
+        story |= {"temperature": 1.2, "logprobs": True, "ignore_eos": True}
+        answers = []
+        for drafts, clients in (("0", 1), ("3", 2)):
+            flags = ["--devices", self._device, "--num-speculative-tokens", drafts, *SMALL]
+            with serve(self._models / "mini-fp8", *flags) as server, ThreadPoolExecutor(clients) as pool:
+                ask = partial(httpx.post, f"{server.url}/v1/chat/completions", timeout=300)
+                ask(json=story)
+                replies = pool.map(lambda seed, ask=ask: ask(json=story | {"seed": seed}), range(8))
+                answers.append([reply.json()["choices"][0]["logprobs"]["content"] for reply in replies])
+        same = sum(plain == drafted for plain, drafted in zip(*answers, strict=True))
+        varied = len({json.dumps(answer) for answer in answers[0]}) > 1
+        return same == 8 and varied, f"{same} of 8 seeds equal in tokens and log-probabilities"
+
+    def precision(self) -> Verdict:
+        cases = json.loads((self._models / "cases.json").read_text(encoding="utf-8"))
+        texts = [_transcript(case) for case in cases if case["group"] == "text" and "messages" in case["body"]]
+        path = self._scratch / "texts.json"
+        path.write_text(json.dumps([text for text in texts if len(text) > 250]), encoding="utf-8")
+        found = run_apart("precision", self._models / "mini-fp8", path, "--device", self._device)
+        return None, "; ".join(
+            f"{name}: mean {e['mean']:.4f}, max {e['max']:.2f}, same best token {e['same_best']:.2%} of {e['positions']}"
+            for name, e in found.items()
+        )
+
+    def stress(self) -> Verdict:
+        command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
+        command += [
+            "--seconds",
+            "180",
+            "--kills",
+            "3",
+            "--",
+            "--devices",
+            self._device,
+            "--num-speculative-tokens",
+            "3",
+        ]
+        done = subprocess.run(command, capture_output=True, text=True)
+        lines = [" ".join(line.split()) for line in done.stdout.splitlines() if line.startswith(("ok", "FAILED"))]
+        return done.returncode == 0, "; ".join(lines) or done.stderr[-500:]
+
+    def full_size(self) -> Verdict:
+        folder = self._scratch / "full-size"
+        full_size.write_checkpoint(self._reference / "qwen3.8-27b/fp8", folder)
+        found = {name: full_size.check_load(folder, self._device, LAYOUTS[name][0]) for name in ("PP2", "TP2")}
+        return all(ok for ok, _ in found.values()), ". ".join(f"{name}: {text}" for name, (_, text) in found.items())
+
+
+def _transcript(case: dict) -> str:
+    opening = "<think>\n\n</think>\n\n"
+    turns = [*case["body"]["messages"], {"role": "assistant", "content": case["expect"]["text"]}]
+    return "".join(
+        f"<|im_start|>{turn['role']}\n{opening * (turn['role'] == 'assistant')}{turn['content']}<|im_end|>\n"
+        for turn in turns
+    )
+
+
+def _attempt(check: Callable[[], Verdict]) -> Verdict:
+    try:
+        return check()
+    except Exception as error:
+        return False, " ".join(str(error).split())[-400:] or repr(error)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("reference", type=Path, metavar="REFERENCE")
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--jobs", type=int, default=8, help="Checks at a time")
+    parser.add_argument("--only", nargs="+", default=[""], help="Checks whose names contain one of these")
+    options = parser.parse_args()
+    table, failed = Table("Check", "Result", "Detail"), False
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        checks = Checks(options.reference, options.device, Path(scratch)).all()
+        chosen = [name for name in checks if any(word in name for word in options.only)]
+        running = {pool.submit(_attempt, checks[name]): name for name in chosen}
+        for future in as_completed(running):
+            passed, detail = future.result()
+            table.row(running[future], {True: "PASS", False: "FAIL", None: "measured"}[passed], detail)
+            failed |= passed is False
+    return int(failed or not chosen)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""What a step is made of: time by kernel, launches, waits for the device, and one rank's share of a TP2 step."""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
+from benchmarks.lone_rank import admit, lone_rank
+from tandem.runtime.prepare import prepare
+from tandem.runtime.rank import Rank
+from tandem.schedule.plan import Chunk, Decode, Plan
+from tandem.schedule.request import Sampling
+from tandem.settings import EngineSettings
+
+
+def by_kernel(rank: Rank, work: Callable[[], object]) -> list[tuple[str, int, float]]:
+    """(kernel, launches, milliseconds). Launches overlap, so each is charged from the end of the one before."""
+    with profile(activities=[getattr(ProfilerActivity, rank.accelerator.kind.upper())]) as trace:
+        work()
+        rank.accelerator.synchronize()
+    events = sorted((e for e in trace.events() if e.device_type.name != "CPU"), key=lambda e: e.time_range.end)
+    spent, clock = defaultdict(list), events[0].time_range.start
+    for event in events:
+        ours = event.name.isidentifier() and event.name.endswith("_kernel")
+        library = "library products" if "nvjet" in event.name or "gemm" in event.name else "PyTorch's own"
+        spent[event.name.removesuffix("_kernel") if ours else library].append(
+            event.time_range.end - max(clock, event.time_range.start)
+        )
+        if event.time_range.start > clock:
+            spent["between kernels"].append(event.time_range.start - clock)
+        clock = event.time_range.end
+    rows = [(name, len(times) * (name != "between kernels"), sum(times) / 1000) for name, times in spent.items()]
+    return sorted(rows, key=lambda row: -row[2])
+
+
+def step_milliseconds(rank: Rank, plan: Plan, steps: int = 60) -> float:
+    rank.step(plan)()
+    began = time.perf_counter()
+    deliveries = [rank.step(plan) for _ in range(steps)]
+    result = deliveries[-1]()
+    elapsed = time.perf_counter() - began
+    if not (result and all(outcome.tokens for outcome in result.outcomes)):
+        raise RuntimeError("the timed steps produced no tokens")
+    return elapsed / steps * 1000
+
+
+def waits_for_device(rank: Rank, plan: Plan) -> bool | None:
+    """Whether an eager step makes the host wait. None where PyTorch cannot tell."""
+    if not hasattr(rank.accelerator.module, "set_sync_debug_mode"):
+        return None
+    graphs, rank.decoder.graphs = rank.decoder.graphs, {}
+    rank.accelerator.module.set_sync_debug_mode("error")
+    try:
+        rank.step(plan)
+    except RuntimeError:
+        return True
+    finally:
+        rank.accelerator.module.set_sync_debug_mode("default")
+        rank.decoder.graphs = graphs
+    return False
+
+
+@torch.inference_mode()
+def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, context: int = PROMPT) -> dict:
+    settings = EngineSettings(
+        model, load_format="dummy", devices=(device,) * tp, tensor_parallel_size=tp, link="host",
+        num_speculative_tokens=drafts, max_num_seqs=streams, max_model_len=context + 1024,
+        kv_cache_tokens=streams * (context + 1088), enable_prefix_caching=False, language_model_only=True,
+    )  # fmt: skip
+    deployment = prepare(settings)
+    rank = lone_rank(deployment)
+    for slot in range(streams):
+        prompt = random_prompt(context)
+        admit(rank, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
+        chunk = Plan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
+        rank.step(chunk)()
+    prefill = by_kernel(rank, lambda: rank.step(chunk))
+    rank.step(Plan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts))()
+    step = Plan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
+    return {
+        "step_ms": step_milliseconds(rank, step),
+        "decode": by_kernel(rank, lambda: rank.step(step)),
+        "prefill": prefill,
+        "waits": waits_for_device(rank, step),
+        "layers": len(deployment.config.layers),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--device", default="cuda:0")
+    for name, default in {"tp": 1, "drafts": 0, "streams": 1, "context": PROMPT}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    print(json.dumps(measure(**vars(parser.parse_args()))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""One rank in this process, driven by hand-made plans."""
+
+import torch
+
+from tandem.runtime.deployment import Deployment
+from tandem.runtime.mesh import Mesh
+from tandem.runtime.messages import Assignment, Rendezvous
+from tandem.runtime.rank import Rank
+from tandem.runtime.startup import start_rank
+from tandem.schedule.plan import PAGE_TOKENS, Admission, PageRun, Plan
+from tandem.schedule.request import Sampling
+
+
+class _NoExchange:
+    """Leaves out the link and nothing else: the rank still adds up its own partial sums for it."""
+
+    def reduce(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def gather(self, out: torch.Tensor, part: torch.Tensor) -> None:
+        out.copy_(part)
+
+
+def lone_rank(deployment: Deployment) -> Rank:
+    """Rank 0 of the deployment, with its peers left out."""
+    shard = deployment.placements[0].shard
+    link = _NoExchange() if shard.tp_size > 1 else None
+    assignment = Assignment(deployment, Rendezvous())
+    return start_rank(assignment, 0, lambda _, recorder: Mesh(shard, recorder, link, True), lambda _: None)[0]
+
+
+def admit(rank: Rank, slot: int, prompt_length: int, limit: int, sampling: Sampling) -> None:
+    pages = -(-limit // PAGE_TOKENS)
+    run = PageRun(slot, 0, list(range(slot * pages, (slot + 1) * pages)))
+    rank.step(Plan(0, admissions=[Admission(slot, sampling, prompt_length, limit)], page_runs=[run]))()

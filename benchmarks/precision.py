@@ -1,0 +1,81 @@
+"""What each lossy option does to a model's log-probabilities, against the same rank without it. Prints JSON."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from tokenizers import Tokenizer
+
+from benchmarks.lone_rank import admit, lone_rank
+from tandem.runtime.contest import Contest
+from tandem.runtime.prepare import prepare
+from tandem.schedule.plan import Chunk, Plan
+from tandem.schedule.request import Logprobs, Sampling
+from tandem.settings import EngineSettings
+
+OPTIONS = {
+    "FP8 activations in prefill": {"fp8_activations": True},
+    "FP8 KV cache": {"kv_cache_dtype": "fp8"},
+    "bfloat16 recurrent state": {"state_dtype": "bfloat16"},
+}
+CHUNK = 256
+
+
+def prefer_fp8(_contest, _subject, _context, entrants, together) -> int:
+    """On a small model the FP8 product may lose the race for speed, and there would be nothing to measure."""
+    names = [entrant.name for entrant in entrants]
+    return names.index("fp8 activations") if "fp8 activations" in names else 0
+
+
+@torch.inference_mode()
+def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
+    with patch.object(Contest, "winner", prefer_fp8):
+        rank = lone_rank(prepare(settings))
+    found = []
+    for tokens in texts:
+        admit(rank, 0, len(tokens), len(tokens) + 1, Sampling())
+        for start in range(0, len(tokens) - 1, CHUNK):
+            *piece, following = tokens[start : start + CHUNK + 1]
+            chunk = Chunk(0, start, piece, logprobs=20, next_token=following)
+            found += rank.step(Plan(0, chunks=[chunk]))().outcomes[0].logprobs
+    return found
+
+
+def compare(mine: list[Logprobs], right: list[Logprobs]) -> dict[str, float]:
+    """Errors are over the five likeliest tokens at every position."""
+    errors = [
+        abs(dict(one.top).get(token, one.top[-1][1]) - value)
+        for one, other in zip(mine, right, strict=True)
+        for token, value in other.top[:5]
+    ]
+    same = sum(one.top[0][0] == other.top[0][0] for one, other in zip(mine, right, strict=True))
+    return {
+        "mean": sum(errors) / len(errors),
+        "max": max(errors),
+        "same_best": same / len(mine),
+        "positions": len(mine),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("texts", type=Path, help="A JSON list of strings")
+    parser.add_argument("--device", default="cuda:0")
+    options = parser.parse_args()
+    tokenizer = Tokenizer.from_file(str(options.model / "tokenizer.json"))
+    texts = [tokenizer.encode(text).ids for text in json.loads(options.texts.read_text(encoding="utf-8"))]
+    length = max(map(len, texts)) + 1
+    exact = EngineSettings(
+        str(options.model), devices=(options.device,), fp8_activations=False, enforce_eager=True, max_num_seqs=1,
+        num_speculative_tokens=0, max_model_len=length, kv_cache_tokens=length, language_model_only=True,
+    )  # fmt: skip
+    right = scores(exact, texts)
+    print(json.dumps({name: compare(scores(replace(exact, **one), texts), right) for name, one in OPTIONS.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""The speed table: a model's shape with random weights, through the real server over HTTP.
+
+Random weights accept no drafts, so drafting is reported as the time of a step.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+
+import httpx
+
+from benchmarks import client
+from benchmarks.client import PROMPT, Stream, random_prompt
+from benchmarks.table import Table, run_apart
+from tandem.checkpoint.memory import PlannedCard, plan_memory
+from tandem.checkpoint.source import open_config
+from tandem.settings import EngineSettings
+from tests.support.server import serve
+
+OUTPUT = 589
+PARTS = ("inside", "plain", "drafts", "long", "int4", "baseline")
+
+
+class Speed:
+    def __init__(self, model: str, device: str, repeats: int) -> None:
+        self._model, self._device, self._repeats = model, device, repeats
+        self._bandwidth = run_apart("bandwidth", device)
+        self._profiles: dict[str, list] = {}
+        print(f"{self._bandwidth['card']}: reads {self._bandwidth['bytes_per_second'] / 1e9:,.0f} GB/s")
+        self._table = Table("What", "Measured", "Share of the limit")
+
+    def inside(self) -> None:
+        whole, half = (run_apart("inside", self._model, "--device", self._device, "--tp", tp) for tp in (1, 2))
+        self._profiles = {"Decode step, drafts off": whole["decode"], f"Prefill of {PROMPT:,} tokens": whole["prefill"]}
+        launches = sum(count for _, count, _ in whole["decode"])
+        self._table.row("Launches in a decode step", f"{launches}, or {launches / whole['layers']:.1f} a layer", "")
+        self._table.row("The host waits inside a step", {True: "yes", False: "no", None: "unknown"}[whole["waits"]], "")
+        share = f"{half['step_ms']:.2f} ms of {whole['step_ms']:.2f}, or {half['step_ms'] / whole['step_ms']:.3f}"
+        self._table.row("One rank's share of a TP2 step, without the exchange", share, "")
+
+    def plain(self) -> None:
+        began = time.perf_counter()
+        with self._serve("--num-speculative-tokens", 0, "--max-num-seqs", 32) as server:
+            client.one(server.url, random_prompt(16), 1)
+            self._table.row("Launch to first answer", f"{time.perf_counter() - began:.0f} s", "")
+            runs = [client.one(server.url, random_prompt(PROMPT), OUTPUT) for _ in range(self._repeats)]
+            rate = statistics.median(run.decode_rate for run in runs)
+            self._rate(f"One stream, drafts off, {PROMPT:,} in / {OUTPUT} out", rate, 1, PROMPT + OUTPUT // 2)
+            prefill = PROMPT / statistics.median(run.first_token_seconds for run in runs)
+            self._table.row(f"Prefill of {PROMPT:,} tokens, to the first token", f"{prefill:,.0f} tok/s", "")
+            for count in (8, 32):
+                streams = client.many(server.url, [random_prompt(900) for _ in range(count)], 256)
+                self._rate(f"{count} streams, drafts off, 1K context", client.joint_rate(streams), count, 1024)
+
+    def drafts(self) -> None:
+        with self._serve("--num-speculative-tokens", 3, "--max-num-seqs", 2) as server:
+            steps = []
+            for context in (PROMPT, 131_072):
+                run = client.one(server.url, random_prompt(context), 300)
+                steps.append(run.decode_seconds / (run.drafted / 3))
+                share = self._step_bytes(1, context) / self._bandwidth["bytes_per_second"] / steps[-1]
+                ratio = f", {steps[-1] / steps[0]:.2f} times" if len(steps) > 1 else ""
+                what = f"One stream, 3 drafts, whole step, {context:,} of context"
+                self._table.row(what, f"{steps[-1] * 1000:.2f} ms{ratio}", f"{share:.0%}")
+
+    def long(self) -> None:
+        with self._serve() as server:
+            prompt = random_prompt(100_000)
+            long_run, gap = asyncio.run(_beside_a_stream(server.url, prompt))
+            self._table.row("Another stream's longest gap during a 100K prefill", f"{gap:.2f} s", "")
+            prompt += long_run.tokens + random_prompt(100)
+            follow_up = client.one(server.url, prompt, 4)
+            wait = f"{follow_up.first_token_seconds:.2f} s ({follow_up.cached_tokens:,} tokens cached)"
+            self._table.row("First token of a 100-token follow-up to it", wait, "")
+            run = client.one(server.url, random_prompt(200_000), 4)
+            self._table.row("First token of a 200K prompt", f"{run.first_token_seconds:.1f} s", "")
+            if restarts := httpx.get(f"{server.url}/status").json()["restarts"]:
+                raise RuntimeError(f"the workers restarted {restarts} time(s)")
+
+    def int4(self) -> None:
+        with self._serve("--num-speculative-tokens", 0, "--max-num-seqs", 1, "--quantization", "int4") as server:
+            rate = client.one(server.url, random_prompt(PROMPT), OUTPUT).decode_rate
+            self._rate("One stream, drafts off, INT4 weights", rate, 1, PROMPT + OUTPUT // 2, quantization="int4")
+
+    def baseline(self) -> None:
+        found = run_apart("baseline", self._model, "--dummy", "--device", self._device)
+        figures = f"{found['decode']:.1f} tok/s; prefill {found['prefill']:,.0f} tok/s"
+        self._table.row(f"transformers {found['version']}, bfloat16, one stream", figures, "")
+
+    def print_profiles(self) -> None:
+        for title, rows in self._profiles.items():
+            table = Table(f"{title}, under the profiler", "Launches", "ms")
+            for name, count, milliseconds in rows:
+                table.row(name, count or "", f"{milliseconds:.2f}")
+
+    def _serve(self, *flags: object):
+        return serve(self._model, "--load-format", "dummy", "--devices", self._device, *flags)
+
+    def _rate(self, what: str, rate: float, streams: int, context: int, **settings: str) -> None:
+        limit = streams * self._bandwidth["bytes_per_second"] / self._step_bytes(streams, context, **settings)
+        self._table.row(what, f"{rate:,.1f} tok/s", f"{rate / limit:.0%}")
+
+    def _step_bytes(self, streams: int, context: int, **more: str) -> int:
+        """The least that a step can move: the weights, each stream's keys and values, and its state in and out."""
+        settings = EngineSettings(self._model, load_format="dummy", num_speculative_tokens=0, **more)
+        checkpoint = open_config(settings)
+        config, delta = checkpoint.config, checkpoint.config.deltanet
+        weights = plan_memory(checkpoint, settings, [PlannedCard(self._device, 2**40)], 1, 1).step_bytes
+        cache = config.layers.count("attention") * 2 * config.kv_heads * config.head_dim * 2 * context
+        state = (
+            config.layers.count("deltanet") * delta.value_heads * delta.key_dim * delta.value_dim * 8 if delta else 0
+        )
+        return weights + streams * (cache + state)
+
+
+async def _beside_a_stream(url: str, prompt: list[int]) -> tuple[Stream, float]:
+    other = Stream()
+    background = asyncio.create_task(client.stream(url, random_prompt(100), 50_000, other))
+    while len(other.arrivals) < 5 and not background.done():
+        await asyncio.sleep(0.02)
+    run = await client.stream(url, prompt, 16)
+    if background.done():
+        raise RuntimeError(f"the other stream ended too soon: {background.exception()}")
+    background.cancel()
+    return run, other.longest_gap(run.sent, run.arrivals[0][0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="A folder with the model's config.json")
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    speed = Speed(options.model, options.device, options.repeats)
+    for part in options.only:
+        getattr(speed, part)()
+    speed.print_profiles()
+
+
+if __name__ == "__main__":
+    main()
