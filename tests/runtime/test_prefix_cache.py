@@ -15,7 +15,7 @@ from tests.support.shared import MODELS, needs_shared
 from tests.support.waiting import until
 
 POOL = 1536
-FLAGS = ("--num-speculative-tokens", 3, "--max-num-seqs", 4, "--prefix-snapshots", 8)
+FLAGS = ("--num-speculative-tokens", 3, "--max-num-seqs", 4)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one stage", "two stages"])
 def client(request, folder):
-    with serve(folder, "-pp", request.param, *FLAGS, "--kv-cache-tokens", POOL, "--host-cache-gb", 0.1) as server:
+    pools = ("--kv-cache-tokens", POOL, "--prefix-snapshots", 8, "--host-cache-gb", 0.1)
+    with serve(folder, "-pp", request.param, *FLAGS, *pools) as server:
         yield Client(server, oracle(folder))
 
 
