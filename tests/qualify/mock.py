@@ -164,7 +164,7 @@ class Mock:
         yield event({"choices": [choice("delta", None if text is None else "", **extra)]})
         for start in range(0, len(tokens), 4):
             piece = choice("delta", "".join(tokens[start : start + 4]))
-            if body.get("logprobs"):
+            if body.get("logprobs") and not self.plain:
                 top = [{"logprob": -0.5}, {"logprob": -0.5 - self.margin}]
                 piece["logprobs"] = {"content": [{"token": t, "top_logprobs": top} for t in tokens[start : start + 4]]}
             yield event({"choices": [piece]})

@@ -112,6 +112,13 @@ def test_parting_from_the_reference_is_excused_only_at_a_near_tie(margin, status
     assert rows["reference"]["status"] == status
 
 
+def test_a_difference_that_the_server_cannot_explain_is_no_pass(tmp_path):
+    mock = Mock(plain=True, edit=lambda prompt, text, body: f"{text} Take {len(mock.bodies)}.")
+    with mock.serving() as url, Mock().serving() as reference:
+        _, rows = qualify(url, tmp_path, "--reference", reference, only=["streams", "reference"])
+    assert (rows["streams"]["status"], rows["reference"]["status"]) == ("NOT RUN", "FAIL")
+
+
 def test_only_a_finished_clean_soak_of_this_server_passes(tmp_path):
     mock = Mock()
     with mock.serving() as url:

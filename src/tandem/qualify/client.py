@@ -169,8 +169,8 @@ class Endpoint:
                     message = error_message(await response.aread())
                     reply.failure = Fault("server error", f"HTTP {response.status_code}: {message}")
                 else:
-                    if "application/json" in response.headers.get("content-type", ""):
-                        assembler.streamed = False
+                    kind = response.headers.get("content-type", "")
+                    assembler.streamed = "event-stream" in kind or (body["stream"] and "application/json" not in kind)
                     async for data in response.aiter_bytes():
                         if assembler.feed(data, self.clock()):
                             deadline.reschedule(asyncio.get_running_loop().time() + stall)

@@ -5,7 +5,7 @@ import random
 from tandem.qualify import prompts
 from tandem.qualify.client import LONG_WAIT
 from tandem.qualify.reply import CHAT, RAW, Call, Fault, Reply
-from tandem.qualify.session import Acceptance, CheckEnded, Outcome, Session
+from tandem.qualify.session import Acceptance, CheckEnded, Match, Outcome, Session
 
 REPEATS = 3
 DEFAULT_CONTEXT = 32_768
@@ -69,9 +69,11 @@ async def short_prompts(session: Session) -> Outcome:
         first[reply.prompt_tokens] = (call, reply)
     if len(first) < 15:
         return "NOT RUN", f"by the server's usage, only {len(first)} lengths from 1 to 20 tokens could be made"
+    matches = []
     for call, reply in reversed(first.values()):
-        await session.require_same(call, reply, await session.ask(session.fresh(call)), "after another request")
-    return "PASS", f"{len(first)} lengths from {min(first)} to {max(first)} tokens, each twice after different requests"
+        again = await session.ask(session.fresh(call))
+        matches.append(await session.require_same(call, reply, again, "after another request", strict=False))
+    return _agreement(matches, f"after different requests, for prompts of {min(first)} to {max(first)} tokens")
 
 
 async def long_context(session: Session) -> Outcome:
@@ -147,15 +149,15 @@ async def streams(session: Session) -> Outcome:
     calls = _greedy_calls(session)
     alone = [await session.ask(session.fresh(call)) for call in calls]
     sizes = sorted({2, max(2, session.plan.streams)})
-    identical = total = 0
+    matches = []
     for size in sizes:
         for start in (0, 2):
             chosen = [(start + index) % len(calls) for index in range(size)]
             replies = await session.ask_together([session.fresh(calls[index]) for index in chosen])
             for index, reply in zip(chosen, replies, strict=True):
-                identical += await session.require_same(calls[index], alone[index], reply, f"among {size} streams")
-                total += 1
-    return _agreement(identical, total, f"among {' and '.join(map(str, sizes))} streams as alone")
+                when = f"among {size} streams"
+                matches.append(await session.require_same(calls[index], alone[index], reply, when, strict=False))
+    return _agreement(matches, f"among {' and '.join(map(str, sizes))} streams as alone")
 
 
 async def same_seed(session: Session) -> Outcome:
@@ -173,35 +175,36 @@ async def cache(session: Session) -> Outcome:
     opening = prompts.recall(context * 3 // 4, random.Random(random.random()))
     turn = [prompts.assistant((await session.ask(opening)).text), prompts.user("Count from 1 to 20.")]
     follow_up = prompts.chat("a later turn", opening.body["messages"] + turn, 128, prompts.count(20).answer)
-    identical = cached = 0
+    matches, cached = [], 0
     for call in (opening, follow_up):
         hit, miss = await session.ask(call), await session.ask(session.fresh(call))
         if not hit.cached_tokens:
             return "NOT RUN", "the server reported no cached tokens: its cache is off, or it does not say"
         if (miss.cached_tokens or 0) >= hit.cached_tokens:
             return "NOT RUN", "the server ignores cache_salt, so a miss could not be forced"
-        identical += await session.require_same(call, miss, hit, "on a cache hit")
+        matches.append(await session.require_same(call, miss, hit, "on a cache hit"))
         cached += hit.cached_tokens
-    return _agreement(identical, 2, f"on a hit as on a miss, for a repeat and a later turn ({cached:,} tokens cached)")
+    return _agreement(matches, f"on a hit as on a miss, for a repeat and a later turn ({cached:,} tokens cached)")
 
 
 async def reference(session: Session) -> Outcome:
     if session.reference is None:
         return "NOT RUN", "no --reference URL was given"
     calls = [*prompts.chat_probes(), *_greedy_calls(session)[:3], prompts.story(3, 128).amended(temperature=0)]
-    identical = 0
+    matches = []
     for call in calls:
         theirs = await session.reference.send(call, LONG_WAIT)
         if theirs.failure:
             raise CheckEnded("NOT RUN", f"the reference failed: {theirs.failure}")
-        identical += await session.require_same(call, theirs, await session.ask(call), "against the reference")
-    return _agreement(identical, len(calls), "as the reference's")
+        matches.append(await session.require_same(call, theirs, await session.ask(call), "against the reference"))
+    return _agreement(matches, "as the reference's")
 
 
-def _agreement(identical: int, total: int, how: str) -> Outcome:
-    if identical == total:
-        return "PASS", f"{total} texts the same {how}"
-    return "PASS", f"{identical} of {total} texts the same {how}; the rest part at a near-tie or keep their answer"
+def _agreement(matches: list[Match], how: str) -> Outcome:
+    detail = f"{matches.count('same')} of {len(matches)} texts the same {how}"
+    if "unexplained" in matches:
+        return "NOT RUN", f"{detail}; without log-probabilities a near-tie cannot be told from a fault"
+    return "PASS", detail + ("; the rest part at a near-tie" if "near-tie" in matches else "")
 
 
 async def acceptance(session: Session) -> Outcome:

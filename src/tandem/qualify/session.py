@@ -18,6 +18,7 @@ from tandem.qualify.server import ServerFacts
 
 Status = Literal["PASS", "FAIL", "NOT RUN"]
 Outcome = tuple[Status, str]
+Match = Literal["same", "near-tie", "unexplained"]
 
 # Two tokens this close in log-probability swap places with the order of a sum in 16 bits.
 NEAR_TIE = 0.25
@@ -96,19 +97,21 @@ class Session:
         quote = f"; it ends {reply.output[-60:]!r}" if reply.output else ""
         return CheckEnded("FAIL", f"{fault} ({call.name}{quote})")
 
-    async def require_same(self, call: Call, first: Reply, second: Reply, when: str) -> bool:
-        """Whether two greedy replies are identical. Parting anywhere but at a near-tie fails the check.
+    async def require_same(self, call: Call, first: Reply, second: Reply, when: str, strict: bool = True) -> Match:
+        """Two greedy replies may part only at a near-tie.
 
-        A server that gives no log-probabilities is held only to getting a known answer right in both or neither.
+        Without log-probabilities to show one, parting fails a `strict` check, and any other if it changes the answer.
         """
         if first.output == second.output:
-            return True
+            return "same"
         at = next(i for i, (a, b) in enumerate(zip_longest(first.output, second.output)) if a != b)
         margin = await self._margin(call, at)
-        if prompts.is_right(call, first) != prompts.is_right(call, second) if margin is None else margin > NEAR_TIE:
-            detail = f"{when}, the text parts at character {at} from {first.output[max(0, at - 20) : at + 20]!r}"
-            raise self.failure(Fault("wrong answer", detail), call, second)
-        return False
+        if margin is not None and margin <= NEAR_TIE:
+            return "near-tie"
+        if margin is None and not strict and prompts.is_right(call, first) == prompts.is_right(call, second):
+            return "unexplained"
+        detail = f"{when}, the text parts at character {at} from {first.output[max(0, at - 20) : at + 20]!r}"
+        raise self.failure(Fault("wrong answer", detail), call, second)
 
     async def _margin(self, call: Call, position: int) -> float | None:
         """The smallest lead of the model's choice over its second, among the tokens around a character."""
