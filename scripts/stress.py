@@ -208,7 +208,7 @@ def main() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     if not any(flag.startswith("--kv-cache-tokens") for flag in flags):
-        flags = ["--kv-cache-tokens", "2048", "--max-num-seqs", str(options.clients), *flags]  # Small, so it preempts.
+        flags = ["--kv-cache-tokens", "2752", "--max-num-seqs", str(options.clients), *flags]  # Small, so it preempts.
     command = [sys.executable, "-m", "tandem", "serve", options.model, *flags, "--port", str(port)]
     print(f"The server's log is {options.log}", flush=True)
     with options.log.open("wb") as log, subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT) as server:
