@@ -35,6 +35,8 @@ class Tuning:
     """Keys are dealt to the splits in runs of this many, by position alone."""
     attention_piece: int = 0
     """Above 0, attention works on transposed tiles and sums its scores over pieces of this many dims."""
+    token_warps: int = 1
+    """For convolving one head of one decode token."""
     head_warps: int = 4
     """For a program that holds a whole head's recurrent state."""
     chunked: Tile = Tile(64, 64, stages=3)
@@ -89,6 +91,7 @@ def for_intel(processors: int, large_registers: str = "256") -> Tuning:
         long_attention=Tile(64, 32, warps=32),
         attention_piece=64,
         attention_splits=32,
+        token_warps=4,
         head_warps=32,
         chunked=Tile(64, 32, warps=8),
         score_warps=16,
