@@ -84,7 +84,7 @@ class Checks:
         path.write_text(json.dumps([text for text in texts if len(text) > 250]), encoding="utf-8")
         found = run_apart("precision", self._models / "mini-fp8", path, "--device", self._device)
         return None, "; ".join(
-            f"{name}: mean {e['mean']:.4f}, max {e['max']:.2f}, same best token {e['same_best']:.2%} of {e['positions']}"
+            f"{name}: mean {e['mean']:.4f}, max {e['max']:.2f}, same best {e['same_best']:.2%} of {e['positions']}"
             for name, e in found.items()
         )
 

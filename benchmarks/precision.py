@@ -2,14 +2,19 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer
+from torch.nn.functional import pad
 
 from benchmarks.lone_rank import admit, lone_rank
+from tandem.kernels.matrix import FP8_BLOCK, Matrix
+from tandem.kernels.products import Product
+from tandem.kernels.triton import candidates
 from tandem.runtime.contest import Contest
 from tandem.runtime.prepare import prepare
 from tandem.schedule.plan import Chunk, Plan
@@ -30,9 +35,26 @@ def prefer_fp8(_contest, _subject, _context, entrants, together) -> int:
     return names.index("fp8 activations") if "fp8 activations" in names else 0
 
 
+def padded(bind: Callable) -> Callable:
+    """The FP8 product for matrices too narrow for it, with zeros added: so every matrix counts, as in a large model."""
+
+    def bind_padded(tuning: object, matrix: Matrix, dtype: torch.dtype) -> Product | None:
+        if matrix.format != "fp8_block":
+            return None
+        more = -matrix.inputs % candidates.FP8_PRODUCT_INPUTS
+        data = pad(matrix.data.view(torch.uint8), (0, more)).view(matrix.data.dtype)
+        run = bind(tuning, Matrix(matrix.format, data, pad(matrix.scales, (0, more // FP8_BLOCK))), dtype).run
+        return Product(lambda x: run(pad(x, (0, more))))
+
+    return bind_padded
+
+
 @torch.inference_mode()
 def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
-    with patch.object(Contest, "winner", prefer_fp8):
+    with (
+        patch.object(Contest, "winner", prefer_fp8),
+        patch.object(candidates, "_bind_fp8", padded(candidates._bind_fp8)),
+    ):
         rank = lone_rank(prepare(settings))
     found = []
     for tokens in texts:

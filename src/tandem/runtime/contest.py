@@ -12,6 +12,7 @@ from tandem.runtime.records import Records
 
 _REFERENCE_HANDICAP = 1.5
 """Our kernels give a row the same result in any batch, and the library's do not: it must win clearly."""
+_REFERENCE_MARGIN_SECONDS = 1e-5
 
 
 class WrongResultError(Exception):
@@ -65,11 +66,14 @@ class Contest:
         known = len(self.proofs)
         times = [self._time(subject, e) if self._prove(subject, e) else math.inf for e in entrants[:-1]]
         rivals = not all(map(math.isinf, times))
-        times = agree([*times, entrants[-1].seconds() * _REFERENCE_HANDICAP if rivals else 0.0])
+        times = agree([*times, self._handicapped(entrants[-1]) if rivals else 0.0])
         best = times.index(min(times))
         self._records.put(key, names[best])
         self._records.put(f"{key} failures", [[p.subject, p.detail] for p in self.proofs[known:] if not p.passed])
         return best
+
+    def _handicapped(self, reference: Entrant) -> float:
+        return reference.seconds() * _REFERENCE_HANDICAP + _REFERENCE_MARGIN_SECONDS
 
     def _prove(self, subject: str, entrant: Entrant, remembered: bool = False) -> bool:
         title, trial = f"{subject}: {entrant.name}", _trial(subject, entrant)

@@ -21,8 +21,8 @@ from tandem.runtime import canary
 from tandem.runtime.crew import Crew
 from tandem.runtime.deployment import Deployment
 from tandem.runtime.faults import Fault
-from tandem.runtime.messages import Ready
-from tandem.runtime.supervisor import GRAPHS, Supervisor
+from tandem.runtime.messages import GRAPHS, Ready
+from tandem.runtime.supervisor import Supervisor
 from tandem.schedule.guidance import Ruling
 from tandem.schedule.plan import Outcome, Plan, StepResult
 from tandem.schedule.scheduler import Scheduler
@@ -215,10 +215,14 @@ class Driver:
 
     def _take_crew(self, crew: Crew) -> None:
         readies = [record.ready for record in crew.ranks if record.ready]
-        if [(one.kernels, one.graphs) for one in readies] != [(one.kernels, one.graphs) for one in self.readies]:
+        if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
             self._record = None  # Other kernels round differently.
         self._crew, self.readies, self._step = crew, readies, 0
         self._crews_since_canary_passed += 1
         self._tokens_at_start, self._ready_at = self.scheduler.tokens_produced, time.monotonic()
         crew.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, crew)))
         self._start_canary()
+
+
+def _arithmetic(ready: Ready) -> tuple[object, ...]:
+    return ready.kernels, ready.arithmetic, ready.graphs

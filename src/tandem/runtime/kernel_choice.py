@@ -1,7 +1,9 @@
 """The kernels that a rank will use, each held to its reference at the model's shapes on the user's card."""
 
 import dataclasses
+import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from tandem.checkpoint.shard import Shard
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.operations import Operations
+from tandem.kernels.operations import NEEDS_HOST, Operations
 from tandem.kernels.products import REFERENCE_PRODUCT, Product, ProductCandidate
 from tandem.kernels.reference.elementwise import swiglu, total
 from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
@@ -51,6 +53,11 @@ class KernelChoice:
                 self._products += products
             except Exception as error:
                 contest.proofs.append(Proof("Triton", False, describe(error)))
+
+    @property
+    def fingerprint(self) -> str:
+        chosen = sorted((subject, winner.name) for subject, winner in self._winners.items())
+        return hashlib.sha256(repr((chosen, sorted(self.names.items()))).encode()).hexdigest()
 
     def operations(self) -> Operations:
         trials, chosen = Trials(self._shapes, self._accelerator.device), {}
@@ -108,7 +115,9 @@ class KernelChoice:
         return _within(error, max(tolerance(*dtypes), 0.02 * mine.coarse))
 
     def _time_operation(self, trials: Trials, name: str, kernel: Callable) -> float:
-        return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=2)
+        if self._graphs and name in NEEDS_HOST and kernel is getattr(Operations(), name):
+            return sys.float_info.max / 2  # however quick it is alone, choosing it would cost the graphs
+        return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=3)
 
     def _expected_product(self, matrix: Matrix, rows: int) -> tuple[Tensor, Tensor]:
         """Gate | up rows, and the product of what SwiGLU makes of them."""
@@ -135,10 +144,10 @@ class KernelChoice:
     def _time_product(self, product: Product, matrix: Matrix, short: bool) -> float:
         run = partial(product.run, self._activations(4 if short else self._long_rows, matrix.inputs))
         if not (short and self._graphs):
-            return self._accelerator.seconds(run, repeats=3)
+            return self._accelerator.seconds(run, repeats=8)
         run()  # a decode step is replayed, so the cost of launching must not decide
         graph = Recorder(self._accelerator).record(lambda: [run() for _ in range(4)])
-        return self._accelerator.seconds(graph.replay) / 4
+        return self._accelerator.seconds(graph.replay, repeats=20) / 4
 
     def _activations(self, rows: int, width: int) -> Tensor:
         generator = torch.Generator(self._accelerator.device).manual_seed(1)

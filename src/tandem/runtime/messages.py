@@ -11,6 +11,8 @@ from tandem.runtime.deployment import Deployment, Proof
 from tandem.schedule.plan import Plan, StepResult
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
+GRAPHS = "graphs"
+"""The name of the trial that capturing and replaying graphs is."""
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -52,6 +54,8 @@ class Ready(Struct, frozen=True, tag=True):
     kernels: dict[str, str]
     graphs: int
     proofs: list[Proof]
+    arithmetic: str = ""
+    """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -13,13 +13,10 @@ from tandem.runtime.decode_batch import DecodeBatch
 from tandem.runtime.deployment import Proof
 from tandem.runtime.graphs import Recorder
 from tandem.runtime.mesh import Mesh
-from tandem.runtime.messages import Progress
+from tandem.runtime.messages import GRAPHS, Progress
 from tandem.runtime.rank import Rank
 from tandem.schedule.plan import PAGE_TOKENS, Admission, Capacity, Chunk, Decode, Move, PageRun, Transfer
 from tandem.schedule.request import Sampling
-
-GRAPHS = "graphs"
-"""The name of the trial that capturing and replaying graphs is."""
 
 
 class Rehearsal:

@@ -17,10 +17,10 @@ from tandem.runtime.graphs import Recorder
 from tandem.runtime.kernel_choice import KernelChoice
 from tandem.runtime.links import open_store
 from tandem.runtime.mesh import Mesh, join_mesh
-from tandem.runtime.messages import Assignment, Progress, Ready
+from tandem.runtime.messages import GRAPHS, Assignment, Progress, Ready
 from tandem.runtime.rank import Rank
 from tandem.runtime.records import Records
-from tandem.runtime.rehearsal import GRAPHS, Rehearsal
+from tandem.runtime.rehearsal import Rehearsal
 
 MeshMaker = Callable[[Accelerator, Recorder], Mesh]
 _BYTES_PER_THREAD = 128 << 20
@@ -87,6 +87,7 @@ def start_rank(
         kernels=choice.names,
         graphs=len(rank.decoder.graphs),
         proofs=contest.proofs,
+        arithmetic=choice.fingerprint,
     )
 
 

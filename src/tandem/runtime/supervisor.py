@@ -18,7 +18,6 @@ from tandem.schedule.plan import StepResult
 
 log = logging.getLogger("tandem")
 
-GRAPHS = "graphs"
 _START_ATTEMPTS = 3
 _SILENCE_SECONDS = 600.0
 _TRIAL_SECONDS = 240.0

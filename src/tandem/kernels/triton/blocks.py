@@ -1,10 +1,12 @@
 """Pieces that the kernels share."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = tl.tensor
-Value = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor
 
 
 @triton.jit

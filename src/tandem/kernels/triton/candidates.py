@@ -12,6 +12,9 @@ from tandem.kernels.products import Product, ProductCandidate, unpack_and_multip
 from tandem.kernels.triton import attention, chunked_delta, elementwise, product, recurrent_delta, rotary, sampling
 from tandem.kernels.triton.tuning import Tuning
 
+FP8_PRODUCT_INPUTS = 512
+"""The library takes scales four blocks at a time."""
+
 
 def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
     """By the names of `Operations`."""
@@ -58,8 +61,9 @@ def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | N
     """The library's FP8 product, with a scale for each row and 128 inputs, as the official checkpoint intends."""
     if matrix.format != "fp8_block" or matrix.scales is None or dtype == torch.float32:
         return None
-    blocks = matrix.scales.shape[1]
-    scales = torch.nn.functional.pad(matrix.scales, (0, -blocks % 4))[:, :blocks].T  # the library wants a pitch of 4
+    if matrix.inputs % FP8_PRODUCT_INPUTS:
+        return None
+    scales = matrix.scales.T
 
     def run(x: Tensor, through_swiglu: bool = False) -> Tensor:
         rounded, row_scales = elementwise.to_fp8(tuning, x, through_swiglu)

@@ -137,7 +137,7 @@ def recurrent_delta(
         qkvz, ba, rule.conv, rule.decay_rate, rule.dt_bias, norm, rule.recent, rule.recent_gates, rule.settled,
         prepared, *where, split_stride(qkvz), split_stride(ba), size,
         rule.key_heads, heads, key_dim, dim, taps, triton.next_power_of_2(taps), pitch, max(dim, key_dim),
-        splits, ba.shape[0], **tuning.launch(1),
+        splits, ba.shape[0], **tuning.launch(tuning.token_warps),
     )  # fmt: skip
     out = rule.recent.new_empty((rows, heads * dim))
     walk_tokens_kernel[(heads, sequences)](
