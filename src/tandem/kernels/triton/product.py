@@ -66,14 +66,46 @@ def _ones_like(tile: Value, PTX: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _nibble_bits(words: Value, ASM: tl.constexpr) -> Value:
+    return tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.float16, True, 2)
+
+
+@triton.jit
+def _raw_nibble_product(
+    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, inside: Value, first: Value,
+    K: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> Value:  # fmt: skip
+    """A nibble masked out of its word is already a float16: a subnormal one, which NVIDIA's matrix units take as is.
+
+    So unpacking costs five instructions for eight weights. Each of a word's four nibbles meets every fourth input.
+    """
+    quarters = first // 4 + tl.arange(0, BLOCK_K // 4)
+    words = tl.load(data.to(tl.pointer_type(tl.uint16)) + outputs.to(tl.int64)[:, None] * (K // 4) + quarters[None, :])
+    fours = tl.load(x.to(tl.pointer_type(tl.uint64)) + batch[None, :] * (K // 4) + quarters[:, None], inside, other=0)
+    x0 = fours.to(tl.uint16).to(tl.float16, bitcast=True)
+    x1 = (fours >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+    x2 = (fours >> 32).to(tl.uint16).to(tl.float16, bitcast=True)
+    x3 = (fours >> 48).to(tl.uint16).to(tl.float16, bitcast=True)
+    low = tl.dot(_nibble_bits(words, "and.b32 $0, $1, 0x000F000F;"), x0)
+    high = tl.dot(_nibble_bits(words, "and.b32 $0, $1, 0x00F000F0;"), x1)
+    low = tl.dot(_nibble_bits(words, "shr.u32 $0, $1, 8; and.b32 $0, $0, 0x000F000F;"), x2, low)
+    high = tl.dot(_nibble_bits(words, "shr.u32 $0, $1, 8; and.b32 $0, $0, 0x00F000F0;"), x3, high)
+    ones = tl.full(words.shape, 1.0, tl.float16)
+    sums = tl.dot(ones, x3, tl.dot(ones, x2, tl.dot(ones, x1, tl.dot(ones, x0))))
+    return low * 16777216.0 + high * 1048576.0 - sums * zero.to(tl.float32)[:, None]
+
+
+@triton.jit
 def _tile_product(
     x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, total: Value,
-    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
+    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr, RAW_NIBBLES: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Zeros come off afterwards, times the inputs' sum: subtracted first, they send the tile through shared memory."""
     dtype: tl.constexpr = x.dtype.element_ty
     inside = batch[None, :] < rows
-    if FORMAT == "int4":
+    if FORMAT == "int4" and (RAW_NIBBLES and dtype == tl.float16):
+        return total + _raw_nibble_product(x, data, zero, outputs, batch, inside, first, K, BLOCK_K)
+    elif FORMAT == "int4":
         pairs = batch[None, :] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2)[:, None]
         if dtype == tl.float32:
             even_x = tl.load(x + 2 * pairs, mask=inside, other=0.0)
@@ -122,7 +154,7 @@ def product_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, RAW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
@@ -147,11 +179,11 @@ def product_kernel(
         next_scale, next_zero = _group_figures(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
         if GROUP < K:
             part = tl.zeros_like(total)
-            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX, RAW)
             total += part * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
         else:
-            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX)
+            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX, RAW)
     if FORMAT != "dense" and GROUP == K:
         total *= scale.to(tl.float32)[:, None]
 
@@ -201,6 +233,7 @@ def product(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alo
     product_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
         x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
         splits, block_m, tile.rows, block_k, unroll, alongside and tuning.overlap, tuning.ptx,
+        tuning.raw_nibbles and block_k >= 64,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
     return out

@@ -47,6 +47,8 @@ class Tuning:
     """For kernels where one program takes a whole hidden state or a whole row of logits."""
     ptx: bool = False
     """Inline PTX may be used."""
+    raw_nibbles: bool = False
+    """INT4 weights go to the matrix unit as subnormal numbers."""
     overlap: bool = False
     """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
     large_registers: str | None = None
@@ -73,6 +75,7 @@ def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
         byte_product=Tile(32, 128, warps=2, stages=3, unroll=2),
         nibble_product=Tile(64, 128, warps=2, stages=3, unroll=2),
         ptx=True,
+        raw_nibbles=True,
         overlap=generation >= 9,
     )
     if shared_bytes < 200_000:
