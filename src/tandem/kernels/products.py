@@ -15,7 +15,7 @@ _UNPACKED_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Product:
-    """A candidate bound to one matrix. It may keep small tensors of its own, but never a second copy of the data."""
+    """A candidate bound to one matrix. It may keep small tensors of its own, but never a second copy on a card."""
 
     run: Callable[[Tensor], Tensor]
     """Contiguous [rows, inputs] to contiguous partial [splits, rows, outputs], in any float type."""

@@ -3,8 +3,11 @@
 The copy is low-bit and covers a shortlist of tokens. A draft only ever saves time, so neither can change a result.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from tandem.checkpoint.quantize import quantize
 from tandem.kernels.arguments import SamplingRows, Spans
@@ -37,7 +40,9 @@ class DraftHead:
             _join([piece.scales for piece in pieces]),
             _join([piece.zeros for piece in pieces]),
         )
-        self.logits = network.parts.bind(self.matrix, replicated=True, decode_only=True).short.run
+        self.logits: Callable[[Tensor], Tensor] = lambda x: linear(x[None], self.matrix.data)
+        if accelerator.is_card:  # the CPU's quickest product works on a copy, which `replace` would not reach
+            self.logits = network.parts.bind(self.matrix, replicated=True, decode_only=True).short.run
 
     def replace(self, changes: list[tuple[int, int]]) -> None:
         for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):

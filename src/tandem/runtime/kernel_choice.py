@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.shard import Shard
+from tandem.kernels.cpu_products import cpu_products
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.operations import NEEDS_HOST, Operations
 from tandem.kernels.products import REFERENCE_PRODUCT, Product, ProductCandidate
@@ -48,6 +49,8 @@ class KernelChoice:
         self._products: list[ProductCandidate] = []
         if deployment.settings.kernels == "auto":
             self._products += accelerator.vendor_products()
+            if not accelerator.is_card and _has_spare_ram(deployment):
+                self._products += cpu_products()
             try:
                 self._kernels, products = accelerator.triton_kernels(deployment.settings.fp8_activations)
                 self._products += products
@@ -175,6 +178,12 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
         kv_dtype=torch.float8_e4m3fn if deployment.settings.kv_cache_dtype == "fp8" else dtype,
         state_dtype=getattr(torch, deployment.settings.state_dtype),
     )
+
+
+def _has_spare_ram(deployment: Deployment) -> bool:
+    """Whether second copies of the weights, which the memory plan does not count, are sure to fit."""
+    planned = sum(placement.planned_bytes for placement in deployment.placements)
+    return all(2 * planned < placement.card.memory_bytes for placement in deployment.placements)
 
 
 def _within(error: float, allowed: float) -> str:
