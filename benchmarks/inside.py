@@ -1,6 +1,7 @@
 """What a step is made of: time by kernel, launches, waits for the device, and one rank's share of a TP2 step."""
 
 import argparse
+import contextlib
 import json
 import time
 from collections import defaultdict
@@ -11,6 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.lone_rank import admit, lone_rank
+from tandem.runtime import canary
+from tandem.runtime.deployment import Deployment
 from tandem.runtime.prepare import prepare
 from tandem.runtime.rank import Rank
 from tandem.schedule.plan import Chunk, Decode, Plan
@@ -49,6 +52,14 @@ def step_milliseconds(rank: Rank, plan: Plan, steps: int = 60) -> float:
     return elapsed / steps * 1000
 
 
+def run_canary(rank: Rank, deployment: Deployment) -> None:
+    probe = canary.probe(deployment)
+    with contextlib.suppress(StopIteration):
+        plan = next(probe)
+        while True:
+            plan = probe.send(rank.step(plan)().outcomes)
+
+
 def waits_for_device(rank: Rank, plan: Plan) -> bool | None:
     """Whether an eager step makes the host wait. None where PyTorch cannot tell."""
     if not hasattr(rank.accelerator.module, "set_sync_debug_mode"):
@@ -79,14 +90,15 @@ def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, con
         admit(rank, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
         chunk = Plan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
         rank.step(chunk)()
-    prefill = by_kernel(rank, lambda: rank.step(chunk))
+    prefill = by_kernel(rank, lambda: rank.step(chunk)) if tp == 1 else []
     rank.step(Plan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts))()
     step = Plan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
     return {
         "step_ms": step_milliseconds(rank, step),
-        "decode": by_kernel(rank, lambda: rank.step(step)),
+        "decode": by_kernel(rank, lambda: rank.step(step)) if tp == 1 else [],
         "prefill": prefill,
         "waits": waits_for_device(rank, step),
+        "canary_seconds": rank.accelerator.seconds(lambda: run_canary(rank, deployment), repeats=2),
         "layers": len(deployment.config.layers),
     }
 

@@ -6,6 +6,7 @@ Random weights accept no drafts, so drafting is reported as the time of a step.
 import argparse
 import asyncio
 import statistics
+import sys
 import time
 
 import httpx
@@ -36,6 +37,8 @@ class Speed:
         launches = sum(count for _, count, _ in whole["decode"])
         self._table.row("Launches in a decode step", f"{launches}, or {launches / whole['layers']:.1f} a layer", "")
         self._table.row("The host waits inside a step", {True: "yes", False: "no", None: "unknown"}[whole["waits"]], "")
+        cost = f"{whole['canary_seconds'] * 1000:.0f} ms, or {whole['canary_seconds'] / 60:.2%} of its default interval"
+        self._table.row("A canary run, with the weights' checksum", cost, "")
         share = f"{half['step_ms']:.2f} ms of {whole['step_ms']:.2f}, or {half['step_ms'] / whole['step_ms']:.3f}"
         self._table.row("One rank's share of a TP2 step, without the exchange", share, "")
 
@@ -134,9 +137,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     speed = Speed(options.model, options.device, options.repeats)
+    failures = []
     for part in options.only:
-        getattr(speed, part)()
+        try:
+            getattr(speed, part)()
+        except Exception as error:  # the other rows are still worth having
+            failures.append(part)
+            print(f"{part} failed: {error!r}"[-1500:], file=sys.stderr)
     speed.print_profiles()
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
