@@ -20,7 +20,7 @@ from tandem.settings import EngineSettings
 from tests.support.server import serve
 
 OUTPUT = 589
-PARTS = ("inside", "plain", "drafts", "long", "int4", "baseline")
+PARTS = ("plain", "drafts", "long", "int4", "baseline", "inside")
 
 
 class Speed:

@@ -28,6 +28,11 @@ class Accelerator:
         """An XPU graph leaks command-list space at every replay, until it is instantiated again."""
         return 1000 if self.kind == "xpu" else None
 
+    @property
+    def triton_products_are_known_fast(self) -> bool:
+        """Then a race could only go wrong, on a card that another program is using."""
+        return self.kind == "cuda"
+
     def new_graph(self) -> Any:
         """None where there are no graphs."""
         if self.kind == "cuda":

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import math
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -26,6 +25,8 @@ from tandem.runtime.graphs import Recorder
 
 _SHORT_BATCHES = (1, 4, 13, 30, 70)
 """Enough row counts to meet every tile size."""
+_LAST_RESORT = 1e9
+"""Seconds: the time of a candidate that serves only if every other is wrong."""
 _DELTANET_OPERATIONS = {"gated_norm", "recurrent_delta", "chunked_delta"}
 
 
@@ -100,7 +101,7 @@ class KernelChoice:
                 Entrant(
                     candidate.name,
                     partial(self._check_product, product, expected, rows, candidate.tolerance),
-                    partial(self._time_product, product, matrix, short),
+                    partial(self._time_product, candidate, product, matrix, short),
                 )
                 for candidate, product in bound
             ]
@@ -119,7 +120,7 @@ class KernelChoice:
 
     def _time_operation(self, trials: Trials, name: str, kernel: Callable) -> float:
         if self._graphs and name in NEEDS_HOST and kernel is getattr(Operations(), name):
-            return sys.float_info.max / 2  # however quick it is alone, choosing it would cost the graphs
+            return _LAST_RESORT  # however quick it is alone, choosing it would cost the graphs
         return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=3)
 
     def _expected_product(self, matrix: Matrix, rows: int) -> tuple[Tensor, Tensor]:
@@ -144,7 +145,9 @@ class KernelChoice:
 
         return _within(max(errors()), tolerance(self._shapes.dtype) + slack)
 
-    def _time_product(self, product: Product, matrix: Matrix, short: bool) -> float:
+    def _time_product(self, candidate: ProductCandidate, product: Product, matrix: Matrix, short: bool) -> float:
+        if short and candidate is REFERENCE_PRODUCT and self._accelerator.triton_products_are_known_fast:
+            return _LAST_RESORT  # with it a row's result would depend on its batch, and a seed's text on the drafts
         run = partial(product.run, self._activations(4 if short else self._long_rows, matrix.inputs))
         if not (short and self._graphs):
             return self._accelerator.seconds(run, repeats=8)

@@ -73,7 +73,7 @@ def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
         processors,
         byte_product=Tile(32, 128, warps=2, stages=3, unroll=2),
-        nibble_product=Tile(64, 128, warps=2, stages=3, unroll=2),
+        nibble_product=Tile(32, 128, warps=2, stages=3, unroll=2),
         ptx=True,
         raw_nibbles=True,
         overlap=generation >= 9,

@@ -1,0 +1,81 @@
+"""A timing taken on a busy card must not cost the graphs, or results that are the same in any batch."""
+
+import pytest
+import torch
+
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.operations import Operations
+from tandem.kernels.products import Product, ProductCandidate
+from tandem.runtime.accelerator import Accelerator
+from tandem.runtime.contest import Contest
+from tandem.runtime.graphs import Recorder
+from tandem.runtime.kernel_choice import KernelChoice
+from tandem.runtime.mesh import Mesh
+from tandem.runtime.prepare import prepare
+from tandem.runtime.records import Records
+from tandem.settings import EngineSettings
+from tests.support.checkpoints import write_checkpoint
+
+
+class BusyCard(Accelerator):
+    """Its kernels are right, but seem to take a minute. Time is counted, not waited for."""
+
+    triton_products_are_known_fast = False
+
+    def __init__(self):
+        super().__init__("cpu")
+        self.clock = 0.0
+
+    def delayed(self, kernel):
+        def run(*arguments):
+            self.clock += 60
+            return kernel(*arguments)
+
+        return run
+
+    def seconds(self, work, repeats=5):
+        began = self.clock
+        work()
+        return self.clock - began
+
+    def triton_kernels(self, fp8_activations):
+        operations = {name: self.delayed(getattr(Operations(), name)) for name in ("rotate_and_store", "swiglu")}
+        product = ProductCandidate(
+            "triton", lambda matrix, _: Product(self.delayed(lambda x: (x @ matrix.data.T)[None]))
+        )
+        return operations, [product]
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    return prepare(EngineSettings(str(write_checkpoint(tmp_path_factory.mktemp("model"))), devices=("cpu",)))
+
+
+@pytest.fixture
+def choose(deployment, tmp_path_factory, monkeypatch):
+    def choice(card, graphs):
+        monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
+        placement = deployment.placements[0]
+        contest = Contest(card, Mesh(placement.shard, Recorder(card)), Records([placement.card]), {}, lambda _: None)
+        return KernelChoice(deployment, placement.shard, card, contest, graphs)
+
+    return choice
+
+
+@pytest.mark.parametrize(("graphs", "rotation"), [(True, "triton"), (False, "torch")])
+def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs, rotation):
+    choice = choose(BusyCard(), graphs)
+    choice.operations()
+    assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
+
+
+def test_a_known_fast_decode_product_is_not_raced_and_the_choice_shows_in_the_fingerprint(choose):
+    fingerprints = set()
+    for known_fast, winner in ((True, "triton"), (False, "torch")):
+        card = BusyCard()
+        card.triton_products_are_known_fast = known_fast
+        choice = choose(card, graphs=False)
+        choice.bind(Matrix("dense", torch.randn(32, 64)))
+        assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, "torch")
+        fingerprints.add(choice.fingerprint)
+    assert len(fingerprints) == 2
