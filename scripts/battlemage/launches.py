@@ -12,7 +12,7 @@ from torch import Tensor
 from tandem.checkpoint.footprint import SHORTLIST_ROWS
 from tandem.kernels import arguments
 from tandem.kernels.matrix import FP8_BLOCK, Format, Matrix
-from tandem.kernels.triton import candidates, elementwise, product, tuning
+from tandem.kernels.triton import candidates, product, tuning
 from tandem.schedule.plan import PAGE_TOKENS
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
@@ -21,6 +21,7 @@ KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_TAPS = 16, 48, 128, 4
 XE_CORES = 32
 SEQUENCES, DECODE_WIDTH, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
+NVIDIA_ONLY = {"nibble_product_kernel", "round_kernel", "add_norm_round_kernel"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Rank:
         for split in (True,) if self.quick else (True, False):
             yield from self._layers(short=True, split=split)
             yield from self._sampling(split)
-        yield Launch("", False, partial(elementwise.to_fp8, self.tuning, shaped(64, HIDDEN, dtype=self.dtype)))
+        yield from self._bookkeeping()
 
     def _products(self) -> Iterator[Launch]:
         for form in FORMATS:
@@ -138,6 +139,13 @@ class Rank:
             logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)
             yield Launch(variant, True, partial(self.operations["sample"], logits, tables, chosen))
 
+    def _bookkeeping(self) -> Iterator[Launch]:
+        each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES, DECODE_WIDTH, dtype=torch.int64)
+        ledger, step = arguments.Ledger(*[each] * 4, rows), arguments.Step(*[each] * 4, rows, rows)
+        orders, marks = arguments.Orders(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
+        yield Launch("", True, partial(self.operations["open_step"], ledger, orders, step))
+        yield Launch("", True, partial(self.operations["close_step"], ledger, each, step, rows, marks, rows))
+
     def _spans(self, short: bool) -> arguments.Spans:
         fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]
         return arguments.Spans(*fields, width=DECODE_WIDTH if short else CHUNK_TOKENS, short=short)
@@ -151,9 +159,9 @@ class Rank:
 
 
 def kernel_names() -> set[str]:
-    """Every kernel that can be launched, so that none is left out unnoticed."""
+    """Every kernel that can be launched on Intel's cards, so that none is left out unnoticed."""
     package = importlib.import_module(candidates.__package__)
     modules = [
         importlib.import_module(f"{package.__name__}.{item.name}") for item in pkgutil.iter_modules(package.__path__)
     ]
-    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")} - NVIDIA_ONLY

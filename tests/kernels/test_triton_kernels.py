@@ -18,7 +18,7 @@ from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from tandem.kernels.triton import candidates, elementwise, product
+from tandem.kernels.triton import candidates, nibble_product, product, rounding
 from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -89,15 +89,43 @@ def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
         assert torch.equal(product.unpack(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
 
 
-@pytest.mark.parametrize("through_swiglu", [False, True])
-def test_fp8_activations_are_scaled_by_row_and_group(through_swiglu):
-    x = torch.randn(5, 512) * torch.logspace(-3, 0, 5)[:, None] * torch.linspace(1, 9, 512)
-    right = swiglu(x[None], torch.float32) if through_swiglu else x
-    rounded, scales = elementwise.to_fp8(NVIDIA, x, through_swiglu)
+@pytest.mark.parametrize("scale_type", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "processors"), [(512, 1), (768, 2), (384, 1)], ids=["even", "split", "odd"])
+def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, processors, scale_type):
+    tuning = replace(NVIDIA, processors=processors, raw_nibbles=True)
+    matrix = matrix_of("int4", 128, inputs, torch.float16)
+    matrix, x = replace(matrix, scales=matrix.scales.to(scale_type)), torch.randn(19, inputs).half()
+    right = x.float() @ matrix.dequantize(torch.float32).T
+    for rows in (1, 3, 7, 19):
+        assert nibble_product.supports(tuning, matrix, x[:rows])
+        assert relative_error([total(product.product(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
+        fused = product.product(tuning, matrix, x[:rows], swiglu=True)
+        assert relative_error([fused], [swiglu(right[None, :rows], torch.float32)]) < 1e-3
+
+
+@pytest.mark.parametrize("maker", ["plain", "swiglu", "add_norm", "gated_norm"])
+def test_fp8_activations_are_scaled_by_row_and_group(maker):
+    x = torch.randn(5, 384) * torch.logspace(-3, 0, 5)[:, None] * torch.linspace(1, 9, 384)
+    arguments = {
+        "plain": (x,),
+        "swiglu": (torch.randn(2, 5, 768),),
+        "add_norm": (x, torch.randn(2, 5, 384) * 0.01, torch.randn(384), 1e-6),
+        "gated_norm": (x.view(5, 3, 128), torch.randn(2, 5, 512), torch.randn(128), 1e-6),
+    }[maker]
+    source = arguments[0].clone()
+    right = x if maker == "plain" else getattr(Operations(), maker)(source, *arguments[1:], torch.float32)
+    rounded, scales, rows = getattr(rounding, maker)(NVIDIA, *arguments)
+    assert rows == 5 and torch.allclose(arguments[0], source, atol=1e-6)
     assert torch.allclose(scales[:5], right.unflatten(1, (-1, 128)).abs().amax(-1) / 448, rtol=1e-4)
+    assert scales[5:].isfinite().all() and not rounded[5:].float().any()
     # The median, because the interpreter rounds a few values to FP8 wrongly.
     restored = rounded[:5].float() * scales[:5].repeat_interleave(128, 1)
     assert ((restored - right) / right).abs().median() < 0.04
+
+
+@pytest.mark.parametrize("name", ["open_step", "close_step"])
+def test_bookkeeping_is_exact(name):
+    assert error_of(name, SMALL, NVIDIA) == 0
 
 
 @pytest.mark.parametrize(

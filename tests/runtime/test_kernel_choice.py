@@ -20,7 +20,7 @@ from tests.support.checkpoints import write_checkpoint
 class BusyCard(Accelerator):
     """Its kernels are right, but seem to take a minute. Time is counted, not waited for."""
 
-    triton_products_are_known_fast = False
+    triton_is_known_fast = False
 
     def __init__(self):
         super().__init__("cpu")
@@ -69,11 +69,19 @@ def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs
     assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
 
 
+def test_known_fast_operations_are_not_raced(choose):
+    card = BusyCard()
+    card.triton_is_known_fast = True
+    choice = choose(card, graphs=False)
+    choice.operations()
+    assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
+
+
 def test_a_known_fast_decode_product_is_not_raced_and_the_choice_shows_in_the_fingerprint(choose):
     fingerprints = set()
     for known_fast, winner in ((True, "triton"), (False, "torch")):
         card = BusyCard()
-        card.triton_products_are_known_fast = known_fast
+        card.triton_is_known_fast = known_fast
         choice = choose(card, graphs=False)
         choice.bind(Matrix("dense", torch.randn(32, 64)))
         assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, "torch")

@@ -9,11 +9,15 @@ import pytest
 import torch
 
 from benchmarks.lone_rank import lone_rank
+from tandem.kernels.products import FUSED_HEAD
+from tandem.model.linear import Linear
+from tandem.runtime.kernel_choice import KernelChoice
 from tandem.runtime.prepare import prepare
 from tandem.schedule.plan import PAGE_TOKENS, Admission, Chunk, Decode, Move, PageRun, Plan, Transfer
 from tandem.schedule.request import Sampling
 from tandem.settings import EngineSettings
 from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle, oracle_logits, write_checkpoint
+from tests.support.products import FUSED_FORMS, fused_product
 from tests.support.served import ids
 
 VOCAB, DEPTH, SLOTS, PAGES = 384, 3, 2, 8
@@ -146,6 +150,20 @@ def test_logits_match_transformers_over_awkward_chunks_and_pools_full_of_nan(tmp
         run.generate(6).assert_matches_transformers()
     rig.fill_pools_with_nan()
     Run(rig, ids(1)).generate(6).assert_matches_transformers()
+
+
+@pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"from_gated_norm"})])
+def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
+    used = set()
+
+    def bind(self, matrix, replicated=False, decode_only=False):
+        product = fused_product(matrix, torch.float32, calls=used)
+        return Linear(product, product)
+
+    monkeypatch.setattr(KernelChoice, "bind", bind)
+    rig = Rig(write_checkpoint(tmp_path, linear_value_head_dim=head))
+    Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
+    assert used == FUSED_FORMS.keys() - unused
 
 
 def test_two_images_cut_by_chunks_match_transformers_and_so_does_the_text_after_them(rig):

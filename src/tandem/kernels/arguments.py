@@ -130,3 +130,45 @@ class SamplingRows:
     """int64 [rows]: which rows have a mask."""
     columns: Tensor | None = None
     """int64 [logits' width]: the token of each column, or -1, when the logits cover only a shortlist."""
+
+
+class Ledger(NamedTuple):
+    """Where each slot's sequence stands; int64 [slots] each."""
+
+    settled: Tensor
+    """As in `DeltaRule`."""
+    position: Tensor
+    limit: Tensor
+    """The most tokens that the sequence may reach. It drops to 0 at a stop token."""
+    rope_shift: Tensor
+    """What images have taken off the position of later text."""
+    next_tokens: Tensor
+    """[slots, widest step]: the token at `position`, then the drafts."""
+
+
+CHAINED = -1
+
+
+class Orders(NamedTuple):
+    """What the host asks of a decode step; int64 [sequences] each, as in `Spans`."""
+
+    slot: Tensor
+    start: Tensor
+    """CHAINED takes the position and the tokens from the ledger, which the host has not seen yet."""
+    length: Tensor
+    known: Tensor
+    tokens: Tensor
+    """[sequences, width]."""
+
+
+class Step(NamedTuple):
+    """The orders, completed from the ledger and cut to each sequence's limit."""
+
+    start: Tensor
+    room: Tensor
+    """Rows left before the limit."""
+    length: Tensor
+    known: Tensor
+    tokens: Tensor
+    positions: Tensor
+    """[sequences, width], for the rotation."""

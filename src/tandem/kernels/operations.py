@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tandem.kernels.reference import attention, delta, elementwise, sampling
+from tandem.kernels.reference import attention, delta, elementwise, sampling, steps
 
 NEEDS_HOST = frozenset({"rotate_and_store", "short_attention", "recurrent_delta", "sample"})
 """Decode operations whose references read spans on the host, and so cannot be captured in a graph."""
@@ -23,3 +23,5 @@ class Operations:
     recurrent_delta: Callable[..., Tensor] = delta.recurrent_delta
     chunked_delta: Callable[..., Tensor] = delta.chunked_delta
     sample: Callable[..., Tensor] = sampling.sample
+    open_step: Callable[..., None] = steps.open_step
+    close_step: Callable[..., None] = steps.close_step

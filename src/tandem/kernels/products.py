@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.matrix import Matrix
+from tandem.kernels.matrix import FP8_BLOCK, Matrix
 
+FUSED_HEAD = FP8_BLOCK
 _UNPACKED_BYTES = 256 << 20
 
 
@@ -23,6 +24,10 @@ class Product:
     """For gate | up rows: `swiglu(run(x))` in one launch."""
     from_swiglu: Callable[[Tensor], Tensor] | None = None
     """`run(swiglu(gate_up))` with a pass saved."""
+    from_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """`run(add_norm(residual, update, scale, eps))`, likewise."""
+    from_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
     """`run`, straight after another product of the same input, at the same time as which it may work."""
 

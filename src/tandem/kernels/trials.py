@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import arguments as column
-from tandem.kernels.arguments import AttentionHeads, DeltaRule, PagedKV, SamplingRows, SamplingTables, Spans
+from tandem.kernels.arguments import (
+    AttentionHeads,
+    DeltaRule,
+    Ledger,
+    Orders,
+    PagedKV,
+    SamplingRows,
+    SamplingTables,
+    Spans,
+    Step,
+)
+from tandem.kernels.reference.steps import open_step
 
 _PAGE = 64
 _EPS = 1e-6
@@ -49,6 +60,7 @@ class Trial:
     """From the kernel's result: everything that it was meant to define, in place or not."""
     coarse: bool = False
     """Results are rounded to FP8, where a last-bit difference in the input can move a whole step."""
+    exact: bool = False
 
 
 def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
@@ -147,6 +159,32 @@ class Trials:
         logits[0, -1, vocab // 2] = math.nan
         return Trial((logits, tables, SamplingRows(spans, drafts, masks, masked)), lambda out: [out[rows]])
 
+    def open_step(self) -> Trial:
+        ledger, orders, step = self._step()
+        return Trial((ledger, orders, step), lambda _: [*ledger, *step], exact=True)
+
+    def close_step(self) -> Trial:
+        ledger, orders, step = self._step()
+        open_step(ledger, orders, step)
+        # Few tokens, so that drafts are often right, tokens repeat within a span, and some of them stop it.
+        sampled = torch.where(self._below(5, *step.tokens.shape) > 0, step.tokens.roll(-1, 1), step.tokens)
+        sampled[::11, 1] = -1
+        marks = self._below(3, len(ledger.limit), self._shapes.vocab).int()
+        marks[::2, 0] |= column.STOPS
+        report = self._below(9, len(sampled), 12)
+        return Trial(
+            (ledger, orders.slot, step, sampled, marks, report), lambda _: [*ledger, marks, report], exact=True
+        )
+
+    def _step(self) -> tuple[Ledger, Orders, Step]:
+        """Chained and given spans of every length, some at or past their limit."""
+        count, width, below = 64, 5, self._below
+        ledger = Ledger(below(9, count), below(9, count), below(30, count), -below(9, count), below(4, count, 8))
+        slots, length = torch.arange(count, device=self._device).flip(0), below(width + 1, count)
+        start = torch.where(below(2, count) > 0, column.CHAINED, below(9, count))
+        orders = Orders(slots, start, length, length.minimum(1 + below(2, count)), below(4, count, width))
+        return ledger, orders, Step(*below(9, 4, count), *below(9, 2, count, width))
+
     def _attention(self, spans: Spans, rows: Tensor, first_key: int) -> Trial:
         s = self._shapes
         count = len(spans.slot) * spans.width if spans.short else len(rows)
@@ -219,6 +257,9 @@ class Trials:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device)
+
+    def _below(self, bound: int, *shape: int) -> Tensor:
+        return torch.randint(bound, shape, generator=self._generator, device=self._device)
 
     def _ones(self, *shape: int) -> Tensor:
         return torch.ones(shape, device=self._device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tandem.checkpoint.weights import AttentionWeights, DeltaNetWeights, LayerWeights
 from tandem.kernels.arguments import AttentionHeads, DeltaRule, PagedKV
+from tandem.kernels.products import FUSED_HEAD
 from tandem.model.batch import Batch, Parts
 from tandem.model.linear import bind_weight
 
@@ -43,29 +44,34 @@ class DeltaNet:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         operations, spans = self._operations, batch.spans
-        qkvz, gates = self._qkvz(x, spans.short), self._ba.product(x.shape[0], spans.short)
+        gates, out = self._ba.product(x.shape[0], spans.short), self._out.product(x.shape[0], spans.short)
+        qkvz = self._qkvz(x, spans.short)
         ba = (gates.alongside or gates.run)(x)
         if spans.short:
-            mixed = operations.recurrent_delta(qkvz, ba, self._rule, spans, self._norm, self._eps)
-        else:
-            mixed = operations.chunked_delta(qkvz, ba, self._rule, spans)
-            mixed = operations.gated_norm(mixed, qkvz, self._norm, self._eps, x.dtype)
-        return self._out(mixed, spans.short)
+            return out.run(operations.recurrent_delta(qkvz, ba, self._rule, spans, self._norm, self._eps))
+        mixed = operations.chunked_delta(qkvz, ba, self._rule, spans)
+        if out.from_gated_norm and mixed.shape[2] == FUSED_HEAD:
+            return out.from_gated_norm(mixed, qkvz, self._norm, self._eps)
+        return out.run(operations.gated_norm(mixed, qkvz, self._norm, self._eps, x.dtype))
 
 
 class Mlp:
     def __init__(self, parts: Parts, weights: LayerWeights) -> None:
-        self._swiglu = parts.operations.swiglu
+        self._parts = parts
+        self._norm = weights.mlp_norm
         self._gate_up, self._down = bind_weight(weights.gate_up, parts.bind), bind_weight(weights.down, parts.bind)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        gate_up = self._gate_up.product(x.shape[0], batch.spans.short)
-        down = self._down.product(x.shape[0], batch.spans.short)
+    def __call__(self, residual: Tensor, update: Tensor, batch: Batch) -> Tensor:
+        """With the norm before it."""
+        parts, rows, short = self._parts, residual.shape[0], batch.spans.short
+        gate_up, down = self._gate_up.product(rows, short), self._down.product(rows, short)
         if gate_up.into_swiglu:
-            return down.run(gate_up.into_swiglu(x))
-        if down.from_swiglu:
-            return down.from_swiglu(gate_up.run(x))
-        return down.run(self._swiglu(gate_up.run(x), x.dtype))
+            return down.run(gate_up.into_swiglu(parts.norm(residual, update, self._norm)))
+        if gate_up.from_norm:
+            both = gate_up.from_norm(residual, update, self._norm, parts.config.norm_eps)
+        else:
+            both = gate_up.run(parts.norm(residual, update, self._norm))
+        return down.from_swiglu(both) if down.from_swiglu else down.run(parts.operations.swiglu(both, parts.dtype))
 
 
 class Layer:
@@ -85,4 +91,4 @@ class Layer:
         """Takes the previous layer's update, and returns its own."""
         reduce = self._parts.reduce
         update = reduce(self.mixer(self._parts.norm(residual, update, self._weights.mixer_norm), batch))
-        return reduce(self._mlp(self._parts.norm(residual, update, self._weights.mlp_norm), batch))
+        return reduce(self._mlp(residual, update, batch))

@@ -29,7 +29,7 @@ class Accelerator:
         return 1000 if self.kind == "xpu" else None
 
     @property
-    def triton_products_are_known_fast(self) -> bool:
+    def triton_is_known_fast(self) -> bool:
         """Then a race could only go wrong, on a card that another program is using."""
         return self.kind == "cuda"
 

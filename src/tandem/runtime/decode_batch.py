@@ -5,11 +5,10 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.config import ModelConfig
+from tandem.kernels.arguments import CHAINED, Orders, Step
 from tandem.runtime.accelerator import Accelerator
 from tandem.schedule.plan import Decode, Outcome
 from tandem.schedule.request import Logprobs
-
-CHAINED = -1
 
 
 class DecodeBatch:
@@ -23,8 +22,8 @@ class DecodeBatch:
         device, rows = accelerator.device, sequences * width
         self._pitch = sequences + sequences % 2  # keeps every field aligned to 16 bytes
         self._orders = torch.zeros(self._pitch * (4 + 2 * width), dtype=torch.int64, device=device)
-        fields, self.given_tokens, self.masked = self._split(self._orders)
-        self.slot, self.given_start, self.wanted_length, self.wanted_known = fields
+        fields, tokens, self.masked = self._split(self._orders)
+        self.orders = Orders._make((*fields, tokens))
         self.masks = torch.zeros((rows, -(-config.vocab_size // 32)), dtype=torch.int32, device=device)
         self.steps = torch.arange(width + 1, device=device)
         self.index = torch.arange(sequences, device=device)
@@ -33,12 +32,12 @@ class DecodeBatch:
         self.incoming = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
         self.outgoing = torch.zeros_like(self.incoming, dtype=dtype)
         """The final hidden states on the last stage; before it, the residual stream."""
-        scratch = torch.zeros((2 + 2 * depth, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
-        self.start, self.room = scratch[:2]
-        self.draft_starts, self.draft_alive = scratch[2 : 2 + depth], scratch[2 + depth :]
+        scratch = torch.zeros((4 + 2 * depth, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
+        self.step = Step._make((*scratch[:4], torch.zeros_like(tokens), torch.zeros_like(tokens)))
+        self.draft_starts, self.draft_alive = scratch[4 : 4 + depth], scratch[4 + depth :]
         self.draft_steps = torch.arange(depth, device=device)[:, None]
         self.report = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
-        self.taken, self.spoilt = self.report[:, 0], self.report[:, 1]
+        self.taken = self.report[:, 0]
         self.sequence = self.report[:, 2 : 3 + width]
         """The tokens at positions start, start + 1, ...; the first `taken + 1` are final."""
         self.drafts = self.report[:, 3 + width :]

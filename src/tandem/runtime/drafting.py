@@ -62,12 +62,13 @@ class DraftHead:
 def draft(network: Network, head: DraftHead, state: State, batch: DecodeBatch, depth: int) -> None:
     """Give the MTP head the rows that `verify` has just confirmed, then draft `depth` tokens for the next step."""
     assert network.mtp is not None
-    slot, taken, width = batch.slot, batch.taken, batch.width + 1
+    slot, taken, width = batch.orders.slot, batch.taken, batch.width + 1
+    start, room = batch.step.start, batch.step.room
     earlier = torch.cat((state.last_hidden[slot, None], batch.outgoing.unflatten(0, (batch.sequences, -1))), dim=1)
     state.last_hidden.index_copy_(0, slot, earlier[batch.index, taken])
-    length = torch.minimum(taken + taken.sign(), batch.room)
-    spans = Spans(slot, batch.start, length, batch.mtp_offset, length, width, short=True)
-    rows = Batch(spans, network.rope.turns((batch.start[:, None] + batch.steps).flatten()))
+    length = torch.minimum(taken + taken.sign(), room)
+    spans = Spans(slot, start, length, batch.mtp_offset, length, width, short=True)
+    rows = Batch(spans, network.rope.turns((start[:, None] + batch.steps).flatten()))
     embeddings = network.embed(batch.sequence.flatten())
     if depth == 0:
         network.mtp.remember(embeddings, earlier.flatten(0, 1), rows)
@@ -76,8 +77,8 @@ def draft(network: Network, head: DraftHead, state: State, batch: DecodeBatch, d
     hidden = network.mtp(embeddings, earlier.flatten(0, 1), rows)[batch.mtp_offset + taken]
     # [depth, sequences]: the position of each draft's predecessor, and whether it is within the limit.
     ahead = taken + batch.draft_steps[:depth]
-    starts = torch.add(batch.start, ahead, out=batch.draft_starts[:depth])
-    alive = batch.draft_alive[:depth].copy_(ahead < length.sign() * batch.room)
+    starts = torch.add(start, ahead, out=batch.draft_starts[:depth])
+    alive = batch.draft_alive[:depth].copy_(ahead < length.sign() * room)
     turns = network.rope.turns(starts.flatten()).unflatten(0, (depth, -1))
     drafts: list[Tensor] = []
     for step in range(depth):
@@ -87,7 +88,7 @@ def draft(network: Network, head: DraftHead, state: State, batch: DecodeBatch, d
         choice = SamplingRows(spans, columns=head.tokens)
         drafts.append(network.parts.operations.sample(head.logits(hidden), state.sampling, choice).clamp_(min=0))
     batch.drafts[:, :depth] = torch.stack(drafts, dim=1)
-    state.next_tokens[:, 1 : depth + 1].index_copy_(0, slot, batch.drafts[:, :depth])
+    state.ledger.next_tokens[:, 1 : depth + 1].index_copy_(0, slot, batch.drafts[:, :depth])
 
 
 def _join(parts: list[Tensor | None]) -> Tensor | None:

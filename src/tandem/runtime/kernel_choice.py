@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from tandem.checkpoint.shard import Shard
 from tandem.kernels.cpu_products import cpu_products
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.operations import NEEDS_HOST, Operations
+from tandem.kernels.product_trial import ProductTrial
 from tandem.kernels.products import REFERENCE_PRODUCT, Product, ProductCandidate
-from tandem.kernels.reference.elementwise import swiglu, total
 from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
 from tandem.model.linear import SHORT_ROWS, Linear
 from tandem.runtime.accelerator import Accelerator
@@ -23,7 +23,7 @@ from tandem.runtime.contest import Contest, Entrant, WrongResultError, describe
 from tandem.runtime.deployment import Deployment, Proof
 from tandem.runtime.graphs import Recorder
 
-_SHORT_BATCHES = (1, 4, 13, 30, 70)
+_SHORT_BATCHES = (1, 3, 7, 13, 30, 70)
 """Enough row counts to meet every tile size."""
 _LAST_RESORT = 1e9
 """Seconds: the time of a candidate that serves only if every other is wrong."""
@@ -43,7 +43,7 @@ class KernelChoice:
         if shard.tp_size == 1:
             self._unused.add("total")
         if not shard.is_last:
-            self._unused.add("sample")
+            self._unused |= {"sample", "close_step"}
         self._winners: dict[str, ProductCandidate] = {}
         self.names: dict[str, str] = {}
         self._kernels: dict[str, Callable[..., Any]] = {}
@@ -95,13 +95,13 @@ class KernelChoice:
         if subject + context not in self._winners:
             offered = [c for c in self._products if (c.short if short else c.long)]
             bound = [(c, product) for c in (*offered, REFERENCE_PRODUCT) if (product := c.bind(matrix, dtype))]
-            rows = _SHORT_BATCHES if short else (self._long_rows,)
-            expected = cache(partial(self._expected_product, matrix, max(rows)))
+            trial = ProductTrial(matrix, dtype, _SHORT_BATCHES if short else (self._long_rows,))
+            x = trial.activations(4 if short else self._long_rows, matrix.inputs)
             entrants = [
                 Entrant(
                     candidate.name,
-                    partial(self._check_product, product, expected, rows, candidate.tolerance),
-                    partial(self._time_product, candidate, product, matrix, short),
+                    partial(self._check_product, trial, product, candidate.tolerance),
+                    partial(self._time_product, candidate, product, x, short),
                 )
                 for candidate, product in bound
             ]
@@ -116,48 +116,26 @@ class KernelChoice:
         mine, right = trials.make(name), trials.make(name)
         error = relative_error(mine.observe(kernel(*mine.arguments)), right.observe(reference(*right.arguments)))
         dtypes = [self._shapes.dtype, self._shapes.state_dtype] if "delta" in name else [self._shapes.dtype]
-        return _within(error, max(tolerance(*dtypes), 0.02 * mine.coarse))
+        return _within(error, 0.0 if mine.exact else max(tolerance(*dtypes), 0.02 * mine.coarse))
 
     def _time_operation(self, trials: Trials, name: str, kernel: Callable) -> float:
-        if self._graphs and name in NEEDS_HOST and kernel is getattr(Operations(), name):
-            return _LAST_RESORT  # however quick it is alone, choosing it would cost the graphs
+        costs_graphs = self._graphs and name in NEEDS_HOST
+        if kernel is getattr(Operations(), name) and (costs_graphs or self._accelerator.triton_is_known_fast):
+            return _LAST_RESORT  # however quick it is alone
         return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=3)
 
-    def _expected_product(self, matrix: Matrix, rows: int) -> tuple[Tensor, Tensor]:
-        """Gate | up rows, and the product of what SwiGLU makes of them."""
-        reference = REFERENCE_PRODUCT.bind(matrix, self._shapes.dtype)
-        assert reference is not None
-        gate_up = self._activations(rows, 2 * matrix.inputs)[None]
-        return gate_up, total(reference.run(swiglu(gate_up, gate_up.dtype)))
+    def _check_product(self, trial: ProductTrial, product: Product, slack: float) -> str:
+        return _within(trial.error(product), tolerance(self._shapes.dtype) + slack)
 
-    def _check_product(
-        self, product: Product, expected: Callable[[], tuple[Tensor, Tensor]], rows: tuple[int, ...], slack: float
-    ) -> str:
-        def errors() -> Iterator[float]:
-            gate_up, right = expected()
-            x = swiglu(gate_up, gate_up.dtype)
-            for count in rows:
-                yield relative_error([total(product.run(x[:count]))], [right[:count]])
-                if product.from_swiglu:
-                    yield relative_error([total(product.from_swiglu(gate_up[:, :count]))], [right[:count]])
-                if product.into_swiglu:
-                    yield relative_error([product.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
-
-        return _within(max(errors()), tolerance(self._shapes.dtype) + slack)
-
-    def _time_product(self, candidate: ProductCandidate, product: Product, matrix: Matrix, short: bool) -> float:
-        if short and candidate is REFERENCE_PRODUCT and self._accelerator.triton_products_are_known_fast:
+    def _time_product(self, candidate: ProductCandidate, product: Product, x: Tensor, short: bool) -> float:
+        if short and candidate is REFERENCE_PRODUCT and self._accelerator.triton_is_known_fast:
             return _LAST_RESORT  # with it a row's result would depend on its batch, and a seed's text on the drafts
-        run = partial(product.run, self._activations(4 if short else self._long_rows, matrix.inputs))
+        run = partial(product.run, x)
         if not (short and self._graphs):
             return self._accelerator.seconds(run, repeats=8)
         run()  # a decode step is replayed, so the cost of launching must not decide
         graph = Recorder(self._accelerator).record(lambda: [run() for _ in range(4)])
         return self._accelerator.seconds(graph.replay, repeats=20) / 4
-
-    def _activations(self, rows: int, width: int) -> Tensor:
-        generator = torch.Generator(self._accelerator.device).manual_seed(1)
-        return torch.randn((rows, width), generator=generator, device=generator.device).to(self._shapes.dtype)
 
 
 def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:

@@ -55,7 +55,7 @@ class Prefill:
             embeddings = message[1].to(network.parts.dtype) if len(message) > 1 else None
             residual = message[0]
         out = network(residual, Batch(spans, self._turns(chunks, with_images=True)))
-        self._state.settled.index_copy_(0, slot, start + length)
+        self._state.ledger.settled.index_copy_(0, slot, start + length)
         if not network.parts.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
                 return out[None]

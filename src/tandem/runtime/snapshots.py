@@ -51,7 +51,7 @@ class Snapshots:
 
     def _restore(self, snapshot: int, slot: int, position: int) -> None:
         _copy(self._saved, snapshot, self._live, slot)
-        self._state.settled[slot].fill_(position)
+        self._state.ledger.settled[slot].fill_(position)
         if self._state.rules:
             places = self._history_places(position)
             for rule, history in zip(self._state.rules, self._saved[len(self._live) :], strict=True):
@@ -70,7 +70,7 @@ class Snapshots:
         unused_norm = first.conv.new_empty(dim)
         for rule in self._state.rules:
             self._operations.recurrent_delta(qkvz, ba, rule, spans, unused_norm, 1.0)
-        self._state.settled[slot].fill_(position)
+        self._state.ledger.settled[slot].fill_(position)
 
     def _history_places(self, position: int) -> Tensor:
         rule = self._state.rules[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 from tandem.checkpoint.shard import Shard
 from tandem.checkpoint.weights import DeltaNetWeights, RankWeights
 from tandem.kernels import arguments as column
-from tandem.kernels.arguments import IN_PROMPT, SETTING_COLUMNS, STOPS, DeltaRule, PagedKV, SamplingTables
+from tandem.kernels.arguments import IN_PROMPT, SETTING_COLUMNS, STOPS, DeltaRule, Ledger, PagedKV, SamplingTables
 from tandem.runtime.accelerator import Accelerator
 from tandem.runtime.deployment import Deployment
 from tandem.runtime.positions import text_shift
@@ -34,9 +34,8 @@ class State:
 
         self.table = self._new(torch.int32, slots, -(-capacity.max_model_len // PAGE_TOKENS)).zero_()
         self._counters = self._new(torch.int64, 4, slots + slots % 2).zero_()
-        # `limit` drops to 0 at a stop token. `rope_shift` is what images have taken off the position of later text.
-        self.settled, self.position, self.limit, self.rope_shift = self._counters
-        self.next_tokens = self._new(torch.int64, slots, max(capacity.max_width, capacity.depths[-1] + 1)).zero_()
+        next_tokens = self._new(torch.int64, slots, max(capacity.max_width, capacity.depths[-1] + 1)).zero_()
+        self.ledger = Ledger._make((*self._counters, next_tokens))
         self.last_hidden = self._new(dtype, slots, config.hidden_size if shard.mtp else 0).zero_()
         self.sampling = None
         if shard.is_last:
@@ -61,7 +60,7 @@ class State:
                     self._new(dtype, slots, ring, channels),
                     self._new(torch.float32, slots, ring, 2 * heads),
                 )
-                rule = DeltaRule(mixer.conv, mixer.decay_rate, mixer.dt_bias, state, recent, gates, self.settled)
+                rule = DeltaRule(mixer.conv, mixer.decay_rate, mixer.dt_bias, state, recent, gates, self.ledger.settled)
                 self.memories.append(rule)
             else:
                 self.memories.append(PagedKV(self._new(kv_dtype, *pages), self.table))

@@ -11,9 +11,10 @@ Value: TypeAlias = tl.tensor
 
 @triton.jit
 def release_successor(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start. Only called once this one's wait is over, so all earlier kernels have ended.
+    """Let the next kernel start. Called once this one's wait is over, it means that all earlier kernels have ended.
 
-    The next may thus read whatever this kernel does not write, such as spans and state, before its own wait.
+    The next may then read whatever this kernel does not write, such as spans and state, before its own wait. A kernel
+    that calls it sooner says why that is safe.
     """
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
@@ -29,6 +30,12 @@ def await_predecessor(OVERLAP: tl.constexpr) -> None:
 def begin(OVERLAP: tl.constexpr) -> None:
     await_predecessor(OVERLAP)
     release_successor(OVERLAP)
+
+
+@triton.jit
+def prefetch(pointers: Pointer) -> None:
+    """Start bringing lines into the card's cache. Before a wait, it uses the time in which memory would stand idle."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

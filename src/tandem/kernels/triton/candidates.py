@@ -9,11 +9,23 @@ from torch import Tensor
 
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.products import Product, ProductCandidate, unpack_and_multiply
-from tandem.kernels.triton import attention, chunked_delta, elementwise, product, recurrent_delta, rotary, sampling
+from tandem.kernels.triton import (
+    attention,
+    chunked_delta,
+    elementwise,
+    product,
+    recurrent_delta,
+    rotary,
+    rounding,
+    sampling,
+    steps,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 FP8_PRODUCT_INPUTS = 512
 """The library takes scales four blocks at a time."""
+_WIDEST_NORM = 8192
+"""A program holds a whole row."""
 
 
 def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
@@ -29,6 +41,8 @@ def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
         "sample": sampling.sample,
+        "open_step": steps.open_step,
+        "close_step": steps.close_step,
     }
     return {name: partial(kernel, tuning) for name, kernel in kernels.items()}
 
@@ -65,11 +79,13 @@ def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | N
         return None
     scales = matrix.scales.T
 
-    def run(x: Tensor, through_swiglu: bool = False) -> Tensor:
-        rounded, row_scales = elementwise.to_fp8(tuning, x, through_swiglu)
-        return torch._scaled_mm(rounded, matrix.data.T, row_scales, scales, out_dtype=dtype)[None, : x.shape[0]]
+    def after(make: Callable[..., rounding.Rounded], *arguments: object) -> Tensor:
+        rounded, row_scales, rows = make(tuning, *arguments)
+        return torch._scaled_mm(rounded, matrix.data.T, row_scales, scales, out_dtype=dtype)[None, :rows]
 
-    def from_swiglu(gate_up: Tensor) -> Tensor:
-        return run(gate_up[0] if gate_up.shape[0] == 1 else gate_up.sum(0), through_swiglu=True)
-
-    return Product(run, from_swiglu=from_swiglu)
+    return Product(
+        partial(after, rounding.plain),
+        from_swiglu=partial(after, rounding.swiglu),
+        from_norm=partial(after, rounding.add_norm) if matrix.inputs <= _WIDEST_NORM else None,
+        from_gated_norm=partial(after, rounding.gated_norm),
+    )

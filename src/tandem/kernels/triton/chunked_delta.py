@@ -10,7 +10,8 @@ from tandem.kernels.triton.blocks import Pointer, Value, begin, gates_of, load_s
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
-_CONVOLVED_TOKENS = 16
+_CONVOLVED_TOKENS, _CONVOLVING_WARPS = 32, 8
+"""With more threads than a head has channels, the taps are loaded in the tile's own layout."""
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -50,10 +51,15 @@ def convolve_kernel(
     tl.store(out + (offset + tokens) * CHANNELS + channels, mixed, mask=tokens < length)
 
 
+@triton.jit
+def _first_chunk(offset: Value, CHUNK: tl.constexpr) -> Value:
+    """Where a span's chunks are filed. Each span before it may have ended in a part of one."""
+    return offset // CHUNK + tl.program_id(2)
+
+
 @triton.jit(do_not_specialize=["gate_stride"])
 def solve_chunks_kernel(
-    qkv: Pointer, ba: Pointer, decay_rates: Pointer, dt_biases: Pointer,
-    solutions: Pointer, overlaps: Pointer, decays: Pointer,
+    qkv: Pointer, ba: Pointer, decay_rates: Pointer, dt_biases: Pointer, squares: Pointer, decays: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, gate_stride: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, CHANNELS: tl.constexpr,
     CHUNK: tl.constexpr, LEVELS: tl.constexpr, GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -68,15 +74,16 @@ def solve_chunks_kernel(
     a = load_total(ba + rows * 2 * HEADS + HEADS + head, live, gate_stride, GATE_SPLITS)
     beta, log_decay = gates_of(b, a, tl.load(decay_rates + head), tl.load(dt_biases + head))
     elapsed = tl.cumsum(tl.where(live, log_decay, 0.0), 0)
-    tl.store(decays + (rows * HEADS + head) * 2, tl.exp(elapsed), mask=live)
-    tl.store(decays + (rows * HEADS + head) * 2 + 1, tl.exp(tl.min(elapsed) - elapsed), mask=live)
+    record = (_first_chunk(offset, CHUNK) + tl.program_id(1)) * HEADS + head
+    tl.store(decays + record * 2 * CHUNK + lanes, tl.exp(elapsed))
+    tl.store(decays + (record * 2 + 1) * CHUNK + lanes, tl.exp(tl.min(elapsed) - elapsed))
     places = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     q = tl.load(places, mask=live[:, None], other=0.0)
     k = tl.load(places + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
     later, earlier, nothing = lanes[:, None], lanes[None, :], tl.zeros((CHUNK, CHUNK), tl.float32)
     between = tl.exp(tl.where(later >= earlier, elapsed[:, None] - elapsed[None, :], float("-inf")))
-    square = (rows[:, None] * HEADS + head) * CHUNK + earlier
-    tl.store(overlaps + square, multiply(q, tl.trans(k), nothing) * between * KEY_DIM**-0.5, mask=live[:, None])
+    square = squares + record * 2 * CHUNK * CHUNK + (later * CHUNK + earlier)
+    tl.store(square + CHUNK * CHUNK, multiply(q, tl.trans(k), nothing) * between)
     coupling = tl.where(later > earlier, multiply(k, tl.trans(k), nothing) * between * beta[:, None], 0.0)
 
     # Invert I + coupling by doubling the size of the inverted diagonal blocks. Entries stay near 1 or below, so
@@ -87,44 +94,59 @@ def solve_chunks_kernel(
         bridge = tl.where((later ^ earlier) >> level == 1, -coupling, 0.0).to(operand)
         blocks = inverse.to(operand)
         inverse = multiply(multiply(blocks, bridge, nothing).to(operand), blocks, inverse)
-    tl.store(solutions + square, inverse * beta[None, :], mask=live[:, None])
+    tl.store(square, inverse * beta[None, :])
+
+
+@triton.jit
+def _tile(
+    corner: Pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PITCH: tl.constexpr, WIDE: tl.constexpr
+) -> Pointer:
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return corner + columns + rows.to(tl.int64) * PITCH if WIDE else corner + (columns + rows * PITCH)
 
 
 @triton.jit
 def _walk_chunk(
-    state: Value, qkv: Pointer, solutions: Pointer, overlaps: Pointer, decays: Pointer, out: Pointer, count: Value,
-    q_at: Value, v_at: Value, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
-    CHUNK: tl.constexpr, WHOLE: tl.constexpr,
+    state: Value, q_at: Pointer, v_at: Pointer, squares: Pointer, decays: Pointer, out: Pointer, count: Value,
+    throughout: Value, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    CHUNK: tl.constexpr, STAGED: tl.constexpr, WHOLE: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Pointers are at the chunk's first row. Tiles are [value, token], so the state is always the left operand."""
+    """Pointers are at the chunk's first row. Tiles are [value, token], so the state is always the left operand.
+
+    Registers are short. Where tiles are STAGED in shared memory, it does not spill with 64-bit offsets and a product of
+    their own for the values; on Intel it does not spill without them.
+    """
     BLOCK: tl.constexpr = state.shape[0]
     KEY_DIM: tl.constexpr = state.shape[1]
-    lanes, dims = tl.arange(0, CHUNK), tl.arange(0, BLOCK)[:, None]
+    lanes = tl.arange(0, CHUNK)
     live = tl.full((CHUNK,), 1, tl.int1) if WHOLE else lanes < count
-    keys, square = lanes[:, None] * CHANNELS + tl.arange(0, KEY_DIM)[None, :], lanes[:, None] * HEADS * CHUNK + lanes
-    q = tl.load(qkv + q_at + keys, mask=live[:, None], other=0.0)
-    k = tl.load(qkv + q_at + KEY_HEADS * KEY_DIM + keys, mask=live[:, None], other=0.0)
-    v = tl.load(qkv + v_at + (lanes[None, :] * CHANNELS + dims), mask=live[None, :], other=0.0)
-    solution = tl.load(solutions + square, mask=live[:, None], other=0.0)
-    overlap = tl.load(overlaps + square, mask=live[:, None], other=0.0)
-    since_start = tl.load(decays + lanes * 2 * HEADS, mask=live, other=0.0)[None, :]
-    until_end = tl.load(decays + 1 + lanes * 2 * HEADS, mask=live, other=0.0)[None, :]
-    throughout = tl.load(decays + (count - 1) * 2 * HEADS)
+    keys, square = _tile(q_at, CHUNK, KEY_DIM, CHANNELS, STAGED), _tile(squares, CHUNK, CHUNK, CHUNK, STAGED)
+    q = tl.load(keys, mask=live[:, None], other=0.0)
+    k = tl.load(keys + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
+    v = tl.load(_tile(v_at, CHUNK, BLOCK, CHANNELS, STAGED), mask=live[:, None], other=0.0)
+    solution, overlap = tl.load(square), tl.load(square + CHUNK * CHUNK)
+    since_start = tl.load(decays + lanes, mask=live, other=0.0)[None, :]
+    until_end = tl.load(decays + CHUNK + lanes, mask=live, other=0.0)[None, :]
     rounded, nothing = state.to(k.dtype), tl.zeros((BLOCK, CHUNK), tl.float32)
-    errors = v.to(tl.float32) - multiply(rounded, tl.trans(k), nothing) * since_start
-    recalled = multiply(rounded, tl.trans(q), nothing) * (since_start * KEY_DIM**-0.5)
-    updates = multiply(errors.to(k.dtype), tl.trans(solution), nothing)
-    mixed = multiply(updates.to(k.dtype), tl.trans(overlap), recalled)
-    tl.store(out + (lanes[None, :] * HEADS * DIM + dims), mixed, mask=live[None, :])
+    if STAGED:
+        errors = multiply(rounded, tl.trans(k), nothing) * -since_start
+    else:
+        errors = tl.trans(v).to(tl.float32) - multiply(rounded, tl.trans(k), nothing) * since_start
+    errors = errors.to(k.dtype)
+    recalled = multiply(rounded, tl.trans(q), nothing) * since_start
+    updates = multiply(tl.trans(v), tl.trans(solution), nothing) if STAGED else nothing
+    updates = multiply(errors, tl.trans(solution), updates)
+    mixed = multiply(updates.to(k.dtype), tl.trans(overlap), recalled) * KEY_DIM**-0.5
+    tl.store(_tile(out, CHUNK, BLOCK, HEADS * DIM, STAGED), tl.trans(mixed), mask=live[:, None])
     return multiply((updates * until_end).to(k.dtype), k, state * throughout)
 
 
 @triton.jit
 def walk_chunks_kernel(
-    qkv: Pointer, solutions: Pointer, overlaps: Pointer, decays: Pointer, states: Pointer, out: Pointer,
+    qkv: Pointer, squares: Pointer, decays: Pointer, states: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, STAGED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(OVERLAP)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
@@ -132,19 +154,28 @@ def walk_chunks_kernel(
     dims = corner + tl.arange(0, BLOCK)[:, None]
     cells = states + ((slot * HEADS + head) * DIM + dims) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     state = tl.load(cells, mask=start > 0, other=0.0).to(tl.float32)
-    q_at, v_at = head // (HEADS // KEY_HEADS) * KEY_DIM, 2 * KEY_HEADS * KEY_DIM + head * DIM + corner
-    # Few programs share the card and each is a long chain, so only the last chunk pays for masks.
-    last = (length - 1) // CHUNK * CHUNK
+    q_at = qkv + offset * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
+    v_at = qkv + offset * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * DIM + corner
+    record = _first_chunk(offset, CHUNK) * HEADS + head
+    squares, decays = squares + record * 2 * CHUNK * CHUNK, decays + record * 2 * CHUNK
+    out += (offset * HEADS + head) * DIM + corner
+    # Few programs share the card and each is a long chain, so only the last chunk pays for masks. The compiler fetches
+    # tiles ahead, but not a single number: that is a turn ahead by hand.
+    last, throughout = (length - 1) // CHUNK * CHUNK, tl.load(decays + CHUNK - 1)
     for first in range(0, last, CHUNK):
-        row = (offset + first) * HEADS + head
+        row = tl.cast(first, tl.int64)
+        following = tl.load(decays + (row + CHUNK) * HEADS * 2 + CHUNK - 1)
         state = _walk_chunk(
-            state, qkv + (offset + first) * CHANNELS, solutions + row * CHUNK, overlaps + row * CHUNK, decays + row * 2,
-            out + row * DIM + corner, CHUNK, q_at, v_at, KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, True,
+            state, q_at + row * CHANNELS, v_at + row * CHANNELS, squares + row * HEADS * 2 * CHUNK,
+            decays + row * HEADS * 2, out + row * HEADS * DIM, CHUNK, throughout,
+            KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, STAGED, True,
         )  # fmt: skip
-    row = (offset + last) * HEADS + head
+        throughout = following
+    row = last.to(tl.int64)
     state = _walk_chunk(
-        state, qkv + (offset + last) * CHANNELS, solutions + row * CHUNK, overlaps + row * CHUNK, decays + row * 2,
-        out + row * DIM + corner, length - last, q_at, v_at, KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, False,
+        state, q_at + row * CHANNELS, v_at + row * CHANNELS, squares + row * HEADS * 2 * CHUNK,
+        decays + row * HEADS * 2, out + row * HEADS * DIM, length - last, throughout,
+        KEY_HEADS, HEADS, DIM, CHANNELS, CHUNK, STAGED, False,
     )  # fmt: skip
     tl.store(cells, state)
 
@@ -158,19 +189,21 @@ def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spa
     for first, count, size, unit in ((0, 2 * key_heads, key_dim, True), (channels - heads * dim, heads, dim, False)):
         convolve_kernel[(count, triton.cdiv(spans.width, _CONVOLVED_TOKENS), sequences)](
             qkvz, rule.conv, rule.recent, qkv, *where, split_stride(qkvz), rule.recent.shape[1],
-            first, size, unit, channels, width, taps, _CONVOLVED_TOKENS, splits, **tuning.launch(4),
+            first, size, unit, channels, width, taps, _CONVOLVED_TOKENS, splits, **tuning.launch(_CONVOLVING_WARPS),
         )  # fmt: skip
     chunk, block = tile.columns, min(dim, tile.rows)
-    solutions, overlaps = qkv.new_empty((rows, heads, chunk)), qkv.new_empty((rows, heads, chunk))
-    decays = qkv.new_empty((rows, heads, 2), dtype=torch.float32)  # since the chunk's start, and until its end
+    # For each chunk and head: the solution and the overlap; the decays since the chunk's start and until its end.
+    squares = qkv.new_empty((rows // chunk + sequences, heads, 2, chunk, chunk))
+    decays = qkv.new_empty(squares.shape[:4], dtype=torch.float32)
     solve_chunks_kernel[(heads, triton.cdiv(spans.width, chunk), sequences)](
-        qkv, ba, rule.decay_rate, rule.dt_bias, solutions, overlaps, decays, *where, split_stride(ba),
+        qkv, ba, rule.decay_rate, rule.dt_bias, squares, decays, *where, split_stride(ba),
         key_heads, heads, key_dim, channels, chunk, chunk.bit_length() - 1, ba.shape[0],
-        **tuning.launch(tile.warps, matrix=True),
+        **tuning.launch(tile.warps, matrix=True, registers=tuning.solve_registers),
     )  # fmt: skip
     out = qkv.new_empty((rows, heads, dim), dtype=torch.float32)
     walk_chunks_kernel[(dim // block, heads, sequences)](
-        qkv, solutions, overlaps, decays, rule.state, out, *where,
-        key_heads, heads, key_dim, dim, channels, chunk, block, **tuning.launch(tile.warps, tile.stages, matrix=True),
+        qkv, squares, decays, rule.state, out, *where,
+        key_heads, heads, key_dim, dim, channels, chunk, block, tile.stages > 1,
+        **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     return out

@@ -1,12 +1,11 @@
-"""Norms, gates and the rounding of activations to FP8."""
+"""Norms and gates."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.matrix import FP8_BLOCK, FP8_MAX
-from tandem.kernels.triton.blocks import Pointer, Value, begin, load_total, silu
+from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
 from tandem.kernels.triton.tuning import Tuning
 
 
@@ -47,7 +46,8 @@ def total_kernel(
     partial: Pointer, out: Pointer, count: Value, split_stride: Value,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    release_successor(OVERLAP)  # a norm follows, and the product before this has seen the residual written
+    await_predecessor(OVERLAP)
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + places, load_total(partial + places, places < count, split_stride, SPLITS), mask=places < count)
 
@@ -109,38 +109,6 @@ def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: 
         heads, dim, qkvz.shape[2], 8, qkvz.shape[0], **tuning.launch(4),
     )  # fmt: skip
     return out
-
-
-@triton.jit(do_not_specialize=["rows"])
-def to_fp8_kernel(
-    x: Pointer, out: Pointer, scales: Pointer, rows: Value, padded_rows: Value,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, SWIGLU: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    begin(OVERLAP)
-    group = tl.program_id(0)
-    row = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
-    columns = group * GROUP + tl.arange(0, GROUP)[None, :]
-    if SWIGLU:
-        gate = tl.load(x + row * 2 * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
-        values = silu(gate) * tl.load(x + (row * 2 + 1) * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
-    else:
-        values = tl.load(x + row * WIDTH + columns, mask=row < rows, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / LARGEST
-    tl.store(out + row * WIDTH + columns, values * (1.0 / scale))
-    tl.store(scales + group * padded_rows + row, scale)
-
-
-def to_fp8(tuning: Tuning, x: Tensor, through_swiglu: bool = False) -> tuple[Tensor, Tensor]:
-    """[rows, K] as FP8 with rows padded to 32, and a column-major scale for each row and 128 inputs."""
-    rows, width = x.shape[0], x.shape[1] // (2 if through_swiglu else 1)
-    blocks = triton.cdiv(rows, 32)
-    out = x.new_empty((blocks * 32, width), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((width // FP8_BLOCK, blocks * 32), dtype=torch.float32)
-    to_fp8_kernel[(width // FP8_BLOCK, blocks)](
-        x, out, scales, rows, blocks * 32, width, FP8_BLOCK, FP8_MAX, 32, through_swiglu, **tuning.launch(4)
-    )
-    return out, scales.T
 
 
 def split_stride(partial: Tensor | None) -> int:

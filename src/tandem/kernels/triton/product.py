@@ -10,7 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, begin, multiply, release_successor, silu
+from tandem.kernels.triton import nibble_product
+from tandem.kernels.triton.blocks import (
+    Pointer,
+    Value,
+    await_predecessor,
+    begin,
+    multiply,
+    prefetch,
+    release_successor,
+    silu,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 _MOST_SPLITS = 8
@@ -66,46 +76,14 @@ def _ones_like(tile: Value, PTX: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _nibble_bits(words: Value, ASM: tl.constexpr) -> Value:
-    return tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.float16, True, 2)
-
-
-@triton.jit
-def _raw_nibble_product(
-    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, inside: Value, first: Value,
-    K: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> Value:  # fmt: skip
-    """A nibble masked out of its word is already a float16: a subnormal one, which NVIDIA's matrix units take as is.
-
-    So unpacking costs five instructions for eight weights. Each of a word's four nibbles meets every fourth input.
-    """
-    quarters = first // 4 + tl.arange(0, BLOCK_K // 4)
-    words = tl.load(data.to(tl.pointer_type(tl.uint16)) + outputs.to(tl.int64)[:, None] * (K // 4) + quarters[None, :])
-    fours = tl.load(x.to(tl.pointer_type(tl.uint64)) + batch[None, :] * (K // 4) + quarters[:, None], inside, other=0)
-    x0 = fours.to(tl.uint16).to(tl.float16, bitcast=True)
-    x1 = (fours >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
-    x2 = (fours >> 32).to(tl.uint16).to(tl.float16, bitcast=True)
-    x3 = (fours >> 48).to(tl.uint16).to(tl.float16, bitcast=True)
-    low = tl.dot(_nibble_bits(words, "and.b32 $0, $1, 0x000F000F;"), x0)
-    high = tl.dot(_nibble_bits(words, "and.b32 $0, $1, 0x00F000F0;"), x1)
-    low = tl.dot(_nibble_bits(words, "shr.u32 $0, $1, 8; and.b32 $0, $0, 0x000F000F;"), x2, low)
-    high = tl.dot(_nibble_bits(words, "shr.u32 $0, $1, 8; and.b32 $0, $0, 0x00F000F0;"), x3, high)
-    ones = tl.full(words.shape, 1.0, tl.float16)
-    sums = tl.dot(ones, x3, tl.dot(ones, x2, tl.dot(ones, x1, tl.dot(ones, x0))))
-    return low * 16777216.0 + high * 1048576.0 - sums * zero.to(tl.float32)[:, None]
-
-
-@triton.jit
 def _tile_product(
     x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, total: Value,
-    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr, RAW_NIBBLES: tl.constexpr,
+    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Zeros come off afterwards, times the inputs' sum: subtracted first, they send the tile through shared memory."""
     dtype: tl.constexpr = x.dtype.element_ty
     inside = batch[None, :] < rows
-    if FORMAT == "int4" and (RAW_NIBBLES and dtype == tl.float16):
-        return total + _raw_nibble_product(x, data, zero, outputs, batch, inside, first, K, BLOCK_K)
-    elif FORMAT == "int4":
+    if FORMAT == "int4":
         pairs = batch[None, :] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2)[:, None]
         if dtype == tl.float32:
             even_x = tl.load(x + 2 * pairs, mask=inside, other=0.0)
@@ -154,7 +132,7 @@ def product_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, RAW: tl.constexpr, OVERLAP: tl.constexpr,
+    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
@@ -165,9 +143,13 @@ def product_kernel(
     else:
         corner = tile_index * BLOCK_N
         outputs = corner + lanes if N % BLOCK_N == 0 else tl.minimum(corner + lanes, N - 1)
-    if not ALONGSIDE:
+    if OVERLAP and FORMAT != "dense":
+        PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
+        lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
+        prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
+    if not ALONGSIDE:  # otherwise the product before this one has waited for the same input
         await_predecessor(OVERLAP)
-    if not (SWIGLU or ALONGSIDE):  # a product that started now would crowd onto whichever processors came free first
+    if not SWIGLU:  # a product that started now would crowd onto whichever processors came free first
         release_successor(OVERLAP)
 
     batch = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -179,17 +161,16 @@ def product_kernel(
         next_scale, next_zero = _group_figures(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
         if GROUP < K:
             part = tl.zeros_like(total)
-            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX, RAW)
+            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
             total += part * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
         else:
-            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX, RAW)
+            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX)
     if FORMAT != "dense" and GROUP == K:
         total *= scale.to(tl.float32)[:, None]
 
-    if ALONGSIDE:
-        begin(OVERLAP)
     if SWIGLU:
+        release_successor(OVERLAP)
         gate, up = tl.split(tl.reshape(tl.trans(total), (BLOCK_M, BLOCK_N // 2, 2)))
         places = out + batch[:, None] * (N // 2) + corner + tl.arange(0, BLOCK_N // 2)[None, :]
         tl.store(places, silu(gate) * up, mask=batch[:, None] < rows)
@@ -197,6 +178,8 @@ def product_kernel(
         columns = corner + lanes[:, None]
         places = out + (split * rows + batch[None, :]).to(tl.int64) * N + columns
         tl.store(places, total, mask=(batch[None, :] < rows) & (columns < N))
+    if ALONGSIDE:  # the next kernel waits for this one alone
+        await_predecessor(OVERLAP)
 
 
 def supports(matrix: Matrix) -> bool:
@@ -212,28 +195,29 @@ def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
 def input_splits(tuning: Tuning, matrix: Matrix) -> int:
     steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.product.columns, matrix))
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
-    programs = tuning.nibble_programs if matrix.format == "int4" else tuning.product_programs
-    tiles = triton.cdiv(matrix.outputs, _COUNTED_ROWS)
-    return next((count for count in divisors if count * tiles >= programs * tuning.processors), divisors[-1])
+    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.product_programs * tuning.processors
+    return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
 
 
 def product(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
     """Partial float32 [splits, rows, outputs]; or, through SwiGLU, [rows, outputs / 2] in the type of `x`."""
     rows, splits = x.shape[0], 1 if swiglu else input_splits(tuning, matrix)
-    block_m = next((size for size in tuning.product_rows if size >= rows), tuning.product_rows[-1])
-    tile = tuning.product_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
-    block_k = _block_inputs(tuning.product.columns, matrix)
     if swiglu:
         out = x.new_empty((rows, matrix.outputs // 2))
     else:
         out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
+    if not alongside and nibble_product.supports(tuning, matrix, x):
+        nibble_product.launch(tuning, matrix, x, out, swiglu)
+        return out
+    block_m = next((size for size in tuning.product_rows if size >= rows), tuning.product_rows[-1])
+    tile = tuning.product_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
+    block_k = _block_inputs(tuning.product.columns, matrix)
     unroll, stages = tile.unroll, tile.stages
     if triton.cdiv(matrix.inputs, block_k) // splits % unroll:  # as many tiles in flight, one at a time
         unroll, stages = 1, 1 + (stages - 1) * unroll
     product_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
         x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
         splits, block_m, tile.rows, block_k, unroll, alongside and tuning.overlap, tuning.ptx,
-        tuning.raw_nibbles and block_k >= 64,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
     return out

@@ -18,15 +18,12 @@ class Tuning:
     processors: int
     product: Tile = Tile(64, 128, stages=3)
     """Outputs by inputs of the weight tile."""
-    byte_product: Tile | None = None
-    """For 8-bit weights and up to 16 rows. Two tiles at a time read 256 bytes of each row, which memory prefers."""
-    nibble_product: Tile | None = None
-    """Likewise for INT4."""
+    packed_product: Tile | None = None
+    """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers."""
     product_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     product_programs: float = 1.9
     """The inputs are split until there are this many programs for each processor."""
-    nibble_programs: float = 3.8
     short_attention: Tile = Tile(32, 32, stages=5)
     """Query rows (tokens times grouped heads) by keys."""
     long_attention: Tile = Tile(128, 64, warps=8, stages=3)
@@ -41,6 +38,8 @@ class Tuning:
     """For a program that holds a whole head's recurrent state."""
     chunked: Tile = Tile(64, 64, stages=3)
     """Value rows of the state by tokens in a chunk."""
+    solve_registers: int | None = None
+    """A cap that lets one more of the chunk solver's programs onto each processor."""
     score_warps: int = 4
     """For a block of logits."""
     row_warps: int = 8
@@ -55,15 +54,16 @@ class Tuning:
     """Intel's `grf_mode` for the matrix kernels."""
 
     def product_tile(self, weights: str, rows: int, programs: int) -> Tile:
-        narrow = {"dense": None, "int4": self.nibble_product}.get(weights, self.byte_product)
         if weights != "int4" and rows <= 8 and programs >= 3.8 * self.processors:
             return self.product  # the card is full even so, and a larger tile reads the activations less often
-        return narrow if narrow and rows <= 16 else self.product
+        return self.packed_product if self.packed_product and weights != "dense" and rows <= 16 else self.product
 
-    def launch(self, warps: int, stages: int = 1, matrix: bool = False) -> dict[str, Any]:
+    def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "OVERLAP": self.overlap}
         if self.overlap:
             options["launch_pdl"] = True
+        if registers:
+            options["maxnreg"] = registers
         if matrix and self.large_registers:
             options["grf_mode"] = self.large_registers
         return options
@@ -72,13 +72,14 @@ class Tuning:
 def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
         processors,
-        byte_product=Tile(32, 128, warps=2, stages=3, unroll=2),
-        nibble_product=Tile(32, 128, warps=2, stages=3, unroll=2),
+        packed_product=Tile(32, 128, warps=2, stages=3, unroll=2),
+        solve_registers=168,
         ptx=True,
         raw_nibbles=True,
         overlap=generation >= 9,
     )
     if shared_bytes < 200_000:
+        tuning = replace(tuning, chunked=Tile(64, 64, stages=2))
         return replace(tuning, long_attention=Tile(64, 32, stages=3), short_attention=Tile(32, 32, stages=3))
     return tuning
 
@@ -89,7 +90,6 @@ def for_intel(processors: int, large_registers: str = "256") -> Tuning:
         product=Tile(64, 64, warps=8, stages=2),
         product_rows=(16, 32),
         product_programs=4,
-        nibble_programs=4,
         short_attention=Tile(32, 32, warps=16),
         long_attention=Tile(64, 32, warps=32),
         attention_piece=64,
