@@ -31,6 +31,7 @@ MODELS = {
     "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),
     "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
 }
+INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
 
 
@@ -41,6 +42,7 @@ class Checks:
 
     def all(self) -> dict[str, Callable[[], Verdict]]:
         checks = {"Stress for 3 minutes": self.stress, "Full-size checkpoint from disk": self.full_size}
+        checks |= {f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int4")}
         for layout in LAYOUTS:
             checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
         checks["Known answers, mini-bf16, one rank"] = partial(self.conformance, "mini-bf16", "one rank")
@@ -77,6 +79,18 @@ class Checks:
         same = sum(plain == drafted for plain, drafted in zip(*answers, strict=True))
         varied = len({json.dumps(answer) for answer in answers[0]}) > 1
         return same == 8 and varied, f"{same} of 8 seeds equal in tokens and log-probabilities; products: {products}"
+
+    def invariance(self, quantization: str) -> Verdict:
+        """At the 27B's shapes. Its first four layers meet every kernel."""
+        config = json.loads((self._reference / "qwen3.8-27b/fp8/config.json").read_text(encoding="utf-8"))
+        text, folder = config["text_config"], self._scratch / quantization
+        text |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4]}
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        found = run_apart("invariance", folder, "--device", self._device, "--quantization", quantization)
+        differing = sorted({shape["rows"] for shape in found if not shape["same"]})
+        report = f"{len(found)} shapes of up to {found[-1]['rows']} rows; rows with a difference: {differing or 'none'}"
+        return all(rows > INVARIANT_ROWS for rows in differing), report
 
     def precision(self) -> Verdict:
         cases = json.loads((self._models / "cases.json").read_text(encoding="utf-8"))

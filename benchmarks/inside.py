@@ -95,7 +95,7 @@ def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, con
     step = Plan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
     return {
         "step_ms": step_milliseconds(rank, step),
-        "decode": by_kernel(rank, lambda: rank.step(step)) if tp == 1 else [],
+        "decode": by_kernel(rank, lambda: rank.step(step)),
         "prefill": prefill,
         "waits": waits_for_device(rank, step),
         "canary_seconds": rank.accelerator.seconds(lambda: run_canary(rank, deployment), repeats=2),

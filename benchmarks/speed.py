@@ -33,7 +33,11 @@ class Speed:
 
     def inside(self) -> None:
         whole, half = (run_apart("inside", self._model, "--device", self._device, "--tp", tp) for tp in (1, 2))
-        self._profiles = {"Decode step, drafts off": whole["decode"], f"Prefill of {PROMPT:,} tokens": whole["prefill"]}
+        self._profiles = {
+            "Decode step, drafts off": whole["decode"],
+            "One rank's share of it under TP2": half["decode"],
+            f"Prefill of {PROMPT:,} tokens": whole["prefill"],
+        }
         launches = sum(count for _, count, _ in whole["decode"])
         self._table.row("Launches in a decode step", f"{launches}, or {launches / whole['layers']:.1f} a layer", "")
         self._table.row("The host waits inside a step", {True: "yes", False: "no", None: "unknown"}[whole["waits"]], "")
@@ -53,8 +57,9 @@ class Speed:
             prefill = PROMPT / statistics.median(run.first_token_seconds for run in runs)
             self._table.row(f"Prefill of {PROMPT:,} tokens, to the first token", f"{prefill:,.0f} tok/s", "")
             for count in (8, 32):
-                streams = client.many(server.url, [random_prompt(900) for _ in range(count)], 256)
-                self._rate(f"{count} streams, drafts off, 1K context", client.joint_rate(streams), count, 1024)
+                rounds = ([random_prompt(900) for _ in range(count)] for _ in range(self._repeats))
+                rate = statistics.median(client.joint_rate(client.many(server.url, prompts, 256)) for prompts in rounds)
+                self._rate(f"{count} streams, drafts off, 1K context", rate, count, 1024)
 
     def drafts(self) -> None:
         with self._serve("--num-speculative-tokens", 3, "--max-num-seqs", 2) as server:
@@ -83,7 +88,8 @@ class Speed:
 
     def int4(self) -> None:
         with self._serve("--num-speculative-tokens", 0, "--max-num-seqs", 1, "--quantization", "int4") as server:
-            rate = client.one(server.url, random_prompt(PROMPT), OUTPUT).decode_rate
+            runs = [client.one(server.url, random_prompt(PROMPT), OUTPUT) for _ in range(self._repeats)]
+            rate = statistics.median(run.decode_rate for run in runs)
             self._rate("One stream, drafts off, INT4 weights", rate, 1, PROMPT + OUTPUT // 2, quantization="int4")
 
     def baseline(self) -> None:
