@@ -152,6 +152,23 @@ def test_logits_match_transformers_over_awkward_chunks_and_pools_full_of_nan(tmp
     Run(rig, ids(1)).generate(6).assert_matches_transformers()
 
 
+@pytest.mark.parametrize("layers", [3, 4], ids=["DeltaNet last", "attention last"])
+def test_a_prompt_whose_hidden_states_are_not_read_is_remembered_whole_and_checked(tmp_path, layers):
+    rig = Rig(write_checkpoint(tmp_path, layers=layers, mtp=False))
+    rig.fill_pools_with_nan()
+    run = Run(rig, ids(71))
+    rig.step(chunks=[Chunk(0, 0, run.tokens[:30])])
+    rig.step(chunks=[Chunk(0, 30, run.tokens[30:70])])
+    run.position = 70
+    found = run.generate(4).logprobs
+    torch.testing.assert_close(found, oracle_logits(rig.model, run.tokens[:-1]).log_softmax(-1)[70:], **EXACT)
+
+    rig.fill_pools_with_nan()
+    with torch.inference_mode():
+        result = rig.rank.step(Plan(0, chunks=[Chunk(0, 30, run.tokens[30:70])]))()
+    assert not result.outcomes[0].finite
+
+
 @pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"from_gated_norm"})])
 def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
     used = set()

@@ -44,7 +44,8 @@ def parse_body(raw: bytes, shape: type[Body]) -> Body:
         raise _too_deep() from error
     except (ValueError, msgspec.DecodeError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from error
-    _check_nesting(value)
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:  # spares a walk over a long list of token ids
+        _check_nesting(value)
     return convert(value, shape)
 
 

@@ -29,9 +29,9 @@ class CompletionRequest(OpenAIFields, kw_only=True):
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
-    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+    if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
         return [prompt]
-    if any(isinstance(item, int) for item in prompt):
+    if int in kinds:
         raise RequestError("`prompt` must be a text, a list of token ids, or a list of either.", param="prompt")
     return prompt
 

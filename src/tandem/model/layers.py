@@ -79,16 +79,21 @@ class Layer:
         self._parts = parts
         self._weights = weights
         self._mlp = Mlp(parts, weights)
-        self.mixer: Attention | DeltaNet
+        self._mixer: Attention | DeltaNet
         if isinstance(weights.mixer, AttentionWeights) and isinstance(memory, PagedKV):
-            self.mixer = Attention(parts, weights.mixer, memory)
+            self._mixer = Attention(parts, weights.mixer, memory)
         elif isinstance(weights.mixer, DeltaNetWeights) and isinstance(memory, DeltaRule):
-            self.mixer = DeltaNet(parts, weights.mixer, memory)
+            self._mixer = DeltaNet(parts, weights.mixer, memory)
         else:
             raise TypeError("a layer's weights and its memory are of different kinds")
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Takes the previous layer's update, and returns its own."""
         reduce = self._parts.reduce
-        update = reduce(self.mixer(self._parts.norm(residual, update, self._weights.mixer_norm), batch))
+        update = reduce(self._mixer(self._parts.norm(residual, update, self._weights.mixer_norm), batch))
         return reduce(self._mlp(residual, update, batch))
+
+    def remember(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Only bring the layer's memory up to date. Returns a partial result that is finite if what it kept is."""
+        x = self._parts.norm(residual, update, self._weights.mixer_norm)
+        return self._mixer.remember(x, batch)[1] if isinstance(self._mixer, Attention) else self._mixer(x, batch)

@@ -11,7 +11,7 @@ from tandem.checkpoint.weights import MtpWeights
 from tandem.kernels.arguments import PagedKV
 from tandem.kernels.reference.elementwise import total
 from tandem.model.batch import Batch, Parts
-from tandem.model.layers import Attention, Layer
+from tandem.model.layers import Layer
 
 
 class MtpHead:
@@ -28,9 +28,7 @@ class MtpHead:
 
     def remember(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> None:
         """Only keep the cache up to date. With a single layer that needs neither attention nor the MLP."""
-        assert isinstance(self._layer.mixer, Attention)
-        x = self._parts.norm(self._combine(embeddings, earlier_hidden, batch), None, self._weights.layer.mixer_norm)
-        self._layer.mixer.remember(x, batch)
+        self._layer.remember(self._combine(embeddings, earlier_hidden, batch), None, batch)
 
     def _combine(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> Tensor:
         token = self._parts.norm(embeddings, None, self._weights.embedding_norm)

@@ -44,6 +44,13 @@ class Network:
             return self.parts.norm(residual, update, self._weights.final_norm)
         return residual if update is None else residual.add_(total(update))
 
+    def remember(self, residual: Tensor, batch: Batch) -> Tensor:
+        """For rows whose hidden states nobody reads, which spares most of the last layer. As `Layer.remember`."""
+        update = None
+        for layer in self._layers[:-1]:
+            update = layer(residual, update, batch)
+        return self._layers[-1].remember(residual, update, batch)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Partial, and perhaps wider than the vocabulary."""
         assert self._head is not None

@@ -7,8 +7,6 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-
 from tandem.errors import RequestError, TandemError
 from tandem.runtime.deployment import Deployment
 from tandem.runtime.driver import Driver
@@ -118,8 +116,7 @@ class LiveEngine:
             raise RequestError(
                 f"A request needs a prompt and max_tokens of at least 1, within {longest} tokens in all."
             )
-        tokens = np.array(sequence.tokens)
-        if tokens.min() < 0 or tokens.max() >= vocab_size:
+        if min(sequence.tokens) < 0 or max(sequence.tokens) >= vocab_size:
             raise RequestError(f"Token ids must be from 0 to {vocab_size - 1}.", param="prompt")
         if any(image.stop >= sequence.prompt_length for image in request.images):
             raise RequestError("A prompt cannot end with an image.", param="prompt")

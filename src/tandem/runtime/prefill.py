@@ -54,8 +54,11 @@ class Prefill:
         else:
             embeddings = message[1].to(network.parts.dtype) if len(message) > 1 else None
             residual = message[0]
-        out = network(residual, Batch(spans, self._turns(chunks, with_images=True)))
+        batch = Batch(spans, self._turns(chunks, with_images=True))
         self._state.ledger.settled.index_copy_(0, slot, start + length)
+        if network.parts.shard.is_last and not network.mtp and all(chunk.logprobs is None for chunk in chunks):
+            return self._outcomes(chunks, offsets, network.remember(residual, batch).transpose(0, 1).flatten(1))
+        out = network(residual, batch)
         if not network.parts.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
                 return out[None]
@@ -69,6 +72,7 @@ class Prefill:
         return self._outcomes(chunks, offsets, out)
 
     def _outcomes(self, chunks: list[Chunk], offsets: list[int], hidden: Tensor) -> Callable[[], list[Outcome]]:
+        """Where no log-probabilities are wanted, `hidden` may be any rows that a fault would have reached."""
         finite = self._accelerator.download(hidden.sum(1, dtype=torch.float32).isfinite())
         readers = []
         for chunk, first, stop in zip(chunks, offsets, offsets[1:], strict=False):

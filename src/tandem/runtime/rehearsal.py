@@ -36,7 +36,7 @@ class Rehearsal:
         rank.state.map_pages([PageRun(0, 0, [0] * -(-largest // PAGE_TOKENS))])
         for length in sorted({min(length, largest) for length in (16, SHORT_ROWS + 1, largest)}):
             self._report(Progress("rehearsing prefill"))
-            chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= 16 else None)]
+            chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= SHORT_ROWS + 1 else None)]
             rank.prefill.run(chunks, None if rank.shard.is_first else self._noise(rank.prefill.message_shape(chunks)))
             rank.accelerator.synchronize()
         if self._capacity.snapshots:
