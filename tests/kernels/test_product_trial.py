@@ -7,11 +7,12 @@ import torch
 
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.product_trial import ProductTrial
-from tandem.kernels.reference.elementwise import add_norm
+from tandem.kernels.reference.elementwise import swiglu
 from tests.support.products import FUSED_FORMS, fused_product
 
 MATRIX = Matrix("dense", torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) / 16)
-RIGHT = fused_product(MATRIX, torch.float32, into_swiglu=True)
+PLAIN = fused_product(MATRIX, torch.float32, set())
+RIGHT = replace(PLAIN, into_swiglu=lambda x: swiglu(PLAIN.run(x), torch.float32))
 
 
 def error_of(product):
@@ -22,14 +23,16 @@ def test_a_right_product_passes():
     assert error_of(RIGHT) < 1e-5
 
 
-@pytest.mark.parametrize("form", ["run", "into_swiglu", *FUSED_FORMS])
+@pytest.mark.parametrize("form", ["run", "into_swiglu", *sorted(FUSED_FORMS)])
 def test_any_one_wrong_form_fails(form):
     wrong = replace(RIGHT, **{form: lambda *arguments: getattr(RIGHT, form)(*arguments) * 1.1})
     assert error_of(wrong) > 0.09
 
 
-def test_a_fused_norm_that_leaves_the_residual_behind_fails():
-    def forgetful(residual, *arguments):
-        return RIGHT.run(add_norm(residual.clone(), *arguments, torch.float32))
+@pytest.mark.parametrize("forgotten", ["residual", "kept"])
+def test_a_fused_norm_that_leaves_one_of_its_outputs_unwritten_fails(forgotten):
+    def forgetful(residual, update, scale, eps, kept):
+        residual, kept = (residual.clone(), kept) if forgotten == "residual" else (residual, None)
+        return RIGHT.from_norm(residual, update, scale, eps, kept)
 
     assert error_of(replace(RIGHT, from_norm=forgetful)) > 0.1

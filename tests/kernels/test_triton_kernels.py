@@ -114,7 +114,9 @@ def test_fp8_activations_are_scaled_by_row_and_group(maker):
     }[maker]
     source = arguments[0].clone()
     right = x if maker == "plain" else getattr(Operations(), maker)(source, *arguments[1:], torch.float32)
-    rounded, scales, rows = getattr(rounding, maker)(NVIDIA, *arguments)
+    kept = [torch.empty_like(x)] if maker == "add_norm" else []
+    rounded, scales, rows = getattr(rounding, maker)(NVIDIA, *arguments, *kept)
+    assert all(torch.allclose(normed, right, atol=1e-5) for normed in kept)
     assert rows == 5 and torch.allclose(arguments[0], source, atol=1e-6)
     assert torch.allclose(scales[:5], right.unflatten(1, (-1, 128)).abs().amax(-1) / 448, rtol=1e-4)
     assert scales[5:].isfinite().all() and not rounded[5:].float().any()

@@ -174,13 +174,13 @@ def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_p
     used = set()
 
     def bind(self, matrix, replicated=False, decode_only=False):
-        product = fused_product(matrix, torch.float32, calls=used)
+        product = fused_product(matrix, torch.float32, used)
         return Linear(product, product)
 
     monkeypatch.setattr(KernelChoice, "bind", bind)
     rig = Rig(write_checkpoint(tmp_path, linear_value_head_dim=head))
     Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
-    assert used == FUSED_FORMS.keys() - unused
+    assert used == FUSED_FORMS - unused
 
 
 def test_two_images_cut_by_chunks_match_transformers_and_so_does_the_text_after_them(rig):

@@ -1,22 +1,26 @@
 """A product with every fused form, made of the references, for machines that have no FP8 arithmetic."""
 
 from tandem.kernels.products import REFERENCE_PRODUCT, Product
-from tandem.kernels.reference import elementwise
+from tandem.kernels.reference.elementwise import add_norm, gated_norm, swiglu
 
-FUSED_FORMS = {"from_swiglu": "swiglu", "from_norm": "add_norm", "from_gated_norm": "gated_norm"}
+FUSED_FORMS = {"from_swiglu", "from_norm", "from_gated_norm"}
 
 
-def fused_product(matrix, dtype, into_swiglu=False, calls=None):
-    """`calls` is a set that gains the name of each fused form that is used."""
+def fused_product(matrix, dtype, used):
+    """`used` is a set that gains the name of each of those forms that is called."""
     run = REFERENCE_PRODUCT.bind(matrix, dtype).run
 
-    def after(form):
-        def fused(*arguments):
-            if calls is not None:
-                calls.add(form)
-            return run(getattr(elementwise, FUSED_FORMS[form])(*arguments, dtype))
+    def from_swiglu(gate_up):
+        used.add("from_swiglu")
+        return run(swiglu(gate_up, dtype))
 
-        return fused
+    def from_norm(residual, update, scale, eps, kept):
+        used.add("from_norm")
+        normed = add_norm(residual, update, scale, eps, dtype)
+        return run(normed if kept is None else kept.copy_(normed))
 
-    through = (lambda x: elementwise.swiglu(run(x), dtype)) if into_swiglu else None
-    return Product(run, through, **{form: after(form) for form in FUSED_FORMS})
+    def from_gated_norm(*arguments):
+        used.add("from_gated_norm")
+        return run(gated_norm(*arguments, dtype))
+
+    return Product(run, from_swiglu=from_swiglu, from_norm=from_norm, from_gated_norm=from_gated_norm)

@@ -1,6 +1,6 @@
 """Holding a product, and each of its fused forms, to the real weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -46,18 +46,21 @@ class ProductTrial:
                 yield relative_error([total(product.from_swiglu(gate_up[:, :count]))], [right[:count]])
             if product.into_swiglu:
                 yield relative_error([product.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
-        x = x[:_NORMED_ROWS].float()
-        if product.from_norm:
-            yield self._normed_error(product, product.from_norm, add_norm, x)
-        if product.from_gated_norm:
-            yield self._normed_error(product, product.from_gated_norm, gated_norm, x.unflatten(1, (-1, FUSED_HEAD)))
+        yield from self._normed_errors(product, x[:_NORMED_ROWS].float())
 
-    def _normed_error(self, product: Product, fused: Callable, norm: Callable, x: Tensor) -> float:
-        """Against the norm's reference followed by the plain product. `add_norm` changes its input too."""
-        partial, scale = (
-            self.activations(len(x), self._matrix.inputs)[None],
-            self.activations(1, x.shape[-1])[0].float(),
-        )
-        mine, right = x.clone(), x.clone()
-        expected = total(product.run(norm(right, partial, scale, _EPS, self._dtype)))
-        return relative_error([total(fused(mine, partial, scale, _EPS)), mine], [expected, right])
+    def _normed_errors(self, product: Product, x: Tensor) -> Iterator[float]:
+        """Against the norm's reference followed by the plain product."""
+        partial, scale = self.activations(*x.shape)[None], self.activations(1, x.shape[1])[0].float()
+        if product.from_norm:
+            updated = x.clone()
+            normed = add_norm(updated, partial, scale, _EPS, self._dtype)
+            for kept in (None, torch.zeros_like(normed)):
+                residual = x.clone()
+                found = total(product.from_norm(residual, partial, scale, _EPS, kept))
+                yield relative_error([found, residual], [total(product.run(normed)), updated])
+                if kept is not None:
+                    yield relative_error([kept], [normed])
+        if product.from_gated_norm:
+            arguments = (x.unflatten(1, (-1, FUSED_HEAD)), partial, scale[:FUSED_HEAD], _EPS)
+            right = total(product.run(gated_norm(*arguments, self._dtype)))
+            yield relative_error([total(product.from_gated_norm(*arguments))], [right])

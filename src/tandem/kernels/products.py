@@ -24,8 +24,8 @@ class Product:
     """For gate | up rows: `swiglu(run(x))` in one launch."""
     from_swiglu: Callable[[Tensor], Tensor] | None = None
     """`run(swiglu(gate_up))` with a pass saved."""
-    from_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
-    """`run(add_norm(residual, update, scale, eps))`, likewise."""
+    from_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] | None = None
+    """`run(add_norm(residual, update, scale, eps))`, likewise. A last tensor is filled with the norm's result."""
     from_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None

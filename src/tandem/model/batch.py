@@ -10,6 +10,7 @@ from tandem.checkpoint.config import ModelConfig, RopeConfig
 from tandem.checkpoint.shard import Shard
 from tandem.kernels.arguments import Spans
 from tandem.kernels.operations import Operations
+from tandem.kernels.products import Product
 from tandem.model.linear import Binder
 
 
@@ -40,6 +41,12 @@ class Parts:
 
     def norm(self, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
         return self.operations.add_norm(residual, update, scale, self.config.norm_eps, self.dtype)
+
+    def project(self, product: Product, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
+        """The product of what `norm` gives."""
+        if product.from_norm and update is not None:
+            return product.from_norm(residual, update, scale, self.config.norm_eps, None)
+        return product.run(self.norm(residual, update, scale))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Rounded(NamedTuple):
 def _store_rounded(values: Value, out: Pointer, scales: Pointer, inside: Value) -> None:
     """`values` is [any, 128]."""
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / _LARGEST
-    tl.store(out + tl.arange(0, _GROUP)[None, :], values * (1.0 / scale), mask=inside)
+    tl.store(out, values * (1.0 / scale), mask=inside)
     tl.store(scales, scale, mask=inside)
 
 
@@ -49,7 +49,7 @@ def round_kernel(
             values *= tl.rsqrt(tl.sum(values * values, 1) / _GROUP + eps)[:, None] * tl.load(norm + columns % _GROUP)
         values *= silu(gate)
     padded = tl.num_programs(1) * _ROWS
-    _store_rounded(values, out + row * WIDTH + group * _GROUP, scales + group * padded + row, row < padded)
+    _store_rounded(values, out + row * WIDTH + columns, scales + group * padded + row, row < padded)
 
 
 def plain(tuning: Tuning, x: Tensor) -> Rounded:
@@ -68,27 +68,33 @@ def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: 
 
 @triton.jit(do_not_specialize=["rows"])
 def add_norm_round_kernel(
-    residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, scales: Pointer,
+    residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, scales: Pointer, kept: Pointer,
     rows: Value, split_stride: Value, eps: Value,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, KEEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(OVERLAP)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
-    columns, inside = groups * _GROUP + tl.arange(0, _GROUP)[None, :], groups < WIDTH // _GROUP
+    # Four values to a thread whatever their type, or tiles would change hands through shared memory.
+    columns = tl.max_contiguous(groups * _GROUP + tl.arange(0, _GROUP)[None, :], [1, 4])
+    inside = groups < WIDTH // _GROUP
     live = inside & (row < rows)
     x = tl.load(residual + row * WIDTH + columns, mask=live, other=0.0)
     x += load_total(update + row * WIDTH + columns, live, split_stride, SPLITS)
     weights = tl.load(scale + columns, mask=inside, other=0.0)
     tl.store(residual + row * WIDTH + columns, x, mask=live)
     normed = x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * weights
-    _store_rounded(normed, out + row * WIDTH + groups * _GROUP, scales + groups * tl.num_programs(0) + row, inside)
+    if KEEP:
+        tl.store(kept + row * WIDTH + columns, normed, mask=live)
+    _store_rounded(normed, out + row * WIDTH + columns, scales + groups * tl.num_programs(0) + row, inside)
 
 
-def add_norm(tuning: Tuning, residual: Tensor, update: Tensor, scale: Tensor, eps: float) -> Rounded:
+def add_norm(
+    tuning: Tuning, residual: Tensor, update: Tensor, scale: Tensor, eps: float, kept: Tensor | None
+) -> Rounded:
     (rows, width), (out, scales) = residual.shape, _buffers(residual)
     add_norm_round_kernel[(len(out),)](
-        residual, update, scale, out, scales, rows, split_stride(update), eps,
-        width, triton.next_power_of_2(width // FP8_BLOCK), len(update), **tuning.launch(4),
+        residual, update, scale, out, scales, out if kept is None else kept, rows, split_stride(update), eps,
+        width, triton.next_power_of_2(width // FP8_BLOCK), len(update), kept is not None, **tuning.launch(4),
     )  # fmt: skip
     return Rounded(out, scales, rows)
 
