@@ -20,7 +20,7 @@ from tests.support.checkpoints import write_checkpoint
 class BusyCard(Accelerator):
     """Its kernels are right, but seem to take a minute. Time is counted, not waited for."""
 
-    triton_is_known_fast = False
+    fastest_kernels_are_known = False
 
     def __init__(self):
         super().__init__("cpu")
@@ -43,7 +43,8 @@ class BusyCard(Accelerator):
         product = ProductCandidate(
             "triton", lambda matrix, _: Product(self.delayed(lambda x: (x @ matrix.data.T)[None]))
         )
-        return operations, [product]
+        runner_up = ProductCandidate("second", lambda matrix, _: Product(lambda x: (x @ matrix.data.T)[None]))
+        return operations, [product, runner_up]
 
 
 @pytest.fixture(scope="module")
@@ -71,19 +72,19 @@ def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs
 
 def test_known_fast_operations_are_not_raced(choose):
     card = BusyCard()
-    card.triton_is_known_fast = True
+    card.fastest_kernels_are_known = True
     choice = choose(card, graphs=False)
     choice.operations()
     assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
 
 
-def test_a_known_fast_decode_product_is_not_raced_and_the_choice_shows_in_the_fingerprint(choose):
+def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fingerprint(choose):
     fingerprints = set()
-    for known_fast, winner in ((True, "triton"), (False, "torch")):
+    for known_fast, winner in ((True, "triton"), (False, "second")):
         card = BusyCard()
-        card.triton_is_known_fast = known_fast
+        card.fastest_kernels_are_known = known_fast
         choice = choose(card, graphs=False)
         choice.bind(Matrix("dense", torch.randn(32, 64)))
-        assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, "torch")
+        assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)
         fingerprints.add(choice.fingerprint)
     assert len(fingerprints) == 2

@@ -29,8 +29,8 @@ class Accelerator:
         return 1000 if self.kind == "xpu" else None
 
     @property
-    def triton_is_known_fast(self) -> bool:
-        """Then a race could only go wrong, on a card that another program is using."""
+    def fastest_kernels_are_known(self) -> bool:
+        """Then a race could only go wrong, on a busy card or a slow host, and change the speed and a seed's text."""
         return self.kind == "cuda"
 
     def new_graph(self) -> Any:

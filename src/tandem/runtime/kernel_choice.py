@@ -27,6 +27,8 @@ _SHORT_BATCHES = (1, 3, 7, 13, 30, 70)
 """Enough row counts to meet every tile size."""
 _LAST_RESORT = 1e9
 """Seconds: the time of a candidate that serves only if every other is wrong."""
+_UNTIMED = 1.0
+"""The same for all, so the first right candidate wins."""
 _DELTANET_OPERATIONS = {"gated_norm", "recurrent_delta", "chunked_delta"}
 
 
@@ -101,7 +103,7 @@ class KernelChoice:
                 Entrant(
                     candidate.name,
                     partial(self._check_product, trial, product, candidate.tolerance),
-                    partial(self._time_product, candidate, product, x, short),
+                    partial(self._time_product, product, x, short),
                 )
                 for candidate, product in bound
             ]
@@ -119,17 +121,18 @@ class KernelChoice:
         return _within(error, 0.0 if mine.exact else max(tolerance(*dtypes), 0.02 * mine.coarse))
 
     def _time_operation(self, trials: Trials, name: str, kernel: Callable) -> float:
-        costs_graphs = self._graphs and name in NEEDS_HOST
-        if kernel is getattr(Operations(), name) and (costs_graphs or self._accelerator.triton_is_known_fast):
-            return _LAST_RESORT  # however quick it is alone
+        if self._accelerator.fastest_kernels_are_known:
+            return _UNTIMED
+        if self._graphs and name in NEEDS_HOST and kernel is getattr(Operations(), name):
+            return _LAST_RESORT  # however quick it is alone, choosing it would cost the graphs
         return self._accelerator.seconds(partial(kernel, *trials.make(name).arguments), repeats=3)
 
     def _check_product(self, trial: ProductTrial, product: Product, slack: float) -> str:
         return _within(trial.error(product), tolerance(self._shapes.dtype) + slack)
 
-    def _time_product(self, candidate: ProductCandidate, product: Product, x: Tensor, short: bool) -> float:
-        if short and candidate is REFERENCE_PRODUCT and self._accelerator.triton_is_known_fast:
-            return _LAST_RESORT  # with it a row's result would depend on its batch, and a seed's text on the drafts
+    def _time_product(self, product: Product, x: Tensor, short: bool) -> float:
+        if self._accelerator.fastest_kernels_are_known:
+            return _UNTIMED
         run = partial(product.run, x)
         if not (short and self._graphs):
             return self._accelerator.seconds(run, repeats=8)

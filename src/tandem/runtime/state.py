@@ -97,13 +97,14 @@ class State:
         self._put(tables.floats[slot], floats)
         self._put(tables.integers[slot], integers)
 
-        marks = np.zeros(self._vocab_size, np.int32)
+        marks, upload = tables.marks[slot].zero_(), self._accelerator.upload
         if sampling.penalizes:
-            history = np.asarray(admission.history, np.int64)
-            marks[history[: admission.prompt_length]] = IN_PROMPT
-            np.add.at(marks, history[admission.prompt_length :], 1)
-        marks[[token for token in sampling.stop_token_ids if 0 <= token < self._vocab_size]] |= STOPS
-        self._put(tables.marks[slot], marks)
+            history = upload(np.asarray(admission.history, np.int64))
+            output = history[admission.prompt_length :]
+            marks.index_fill_(0, history[: admission.prompt_length], IN_PROMPT)
+            marks.index_add_(0, output, torch.ones_like(output, dtype=marks.dtype))
+        if stops := [token for token in set(sampling.stop_token_ids) if 0 <= token < self._vocab_size]:
+            marks.index_add_(0, upload(stops), upload([STOPS] * len(stops), marks.dtype))
         if integers[column.ADJUSTS]:
             bias = np.zeros(self._vocab_size, np.float32)
             for token, amount in sampling.logit_bias:

@@ -48,13 +48,11 @@ def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
 
 
 def products(tuning: Tuning, fp8_activations: bool) -> list[ProductCandidate]:
-    candidates = [
-        ProductCandidate("triton", partial(_bind_skinny, tuning), long=False),
-        ProductCandidate("triton unpack + torch", partial(_bind_unpacking, tuning), short=False),
-    ]
+    """The quickest on NVIDIA's cards come first."""
+    candidates = [ProductCandidate("triton", partial(_bind_skinny, tuning), long=False)]
     if fp8_activations:
         candidates.append(ProductCandidate("fp8 activations", partial(_bind_fp8, tuning), short=False, tolerance=0.04))
-    return candidates
+    return [*candidates, ProductCandidate("triton unpack + torch", partial(_bind_unpacking, tuning), short=False)]
 
 
 def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | None:
