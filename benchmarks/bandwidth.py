@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from tandem.runtime.accelerator import Accelerator
+from tandem.device.accelerator import Accelerator
 
 
 def main(device: str) -> None:

@@ -12,13 +12,13 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.lone_rank import admit, lone_rank
-from tandem.runtime import canary
-from tandem.runtime.deployment import Deployment
-from tandem.runtime.prepare import prepare
-from tandem.runtime.rank import Rank
-from tandem.schedule.plan import Chunk, Decode, Plan
-from tandem.schedule.request import Sampling
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.request import Sampling
+from tandem.contracts.step import Chunk, Decode, Plan
+from tandem.engine import canary
+from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
+from tandem.worker.model_runner import Rank
 
 
 def by_kernel(rank: Rank, work: Callable[[], object]) -> list[tuple[str, int, float]]:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from benchmarks.client import random_prompt
 from benchmarks.lone_rank import admit, lone_rank
+from tandem.contracts.request import Sampling
+from tandem.contracts.step import Chunk, Decode, Plan
 from tandem.kernels.reference.elementwise import total
-from tandem.runtime.decode_batch import DecodeBatch
-from tandem.runtime.prepare import prepare
-from tandem.runtime.rank import Rank
-from tandem.schedule.plan import Chunk, Decode, Plan
-from tandem.schedule.request import Sampling
+from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
+from tandem.worker.decode_batch import DecodeBatch
+from tandem.worker.model_runner import Rank
 
 SEQUENCES, PROMPT, DECODED, LIMIT = 32, 380, 16, 448
 """The decoded tokens cross from one of attention's runs of keys into the next."""

@@ -2,13 +2,13 @@
 
 import torch
 
-from tandem.runtime.deployment import Deployment
-from tandem.runtime.mesh import Mesh
-from tandem.runtime.messages import Assignment, Rendezvous
-from tandem.runtime.rank import Rank
-from tandem.runtime.startup import start_rank
-from tandem.schedule.plan import PAGE_TOKENS, Admission, PageRun, Plan
-from tandem.schedule.request import Sampling
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.messages import Assignment, Rendezvous
+from tandem.contracts.request import Sampling
+from tandem.contracts.step import PAGE_TOKENS, Admission, PageRun, Plan
+from tandem.device.parallel import Mesh
+from tandem.worker.model_runner import Rank
+from tandem.worker.startup import start_rank
 
 
 class _NoExchange:

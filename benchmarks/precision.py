@@ -12,14 +12,14 @@ from tokenizers import Tokenizer
 from torch.nn.functional import pad
 
 from benchmarks.lone_rank import admit, lone_rank
+from tandem.contracts.request import Logprobs, Sampling
+from tandem.contracts.step import Chunk, Plan
+from tandem.kernels.gemm import Product
 from tandem.kernels.matrix import FP8_BLOCK, Matrix
-from tandem.kernels.products import Product
-from tandem.kernels.triton import candidates
-from tandem.runtime.contest import Contest
-from tandem.runtime.prepare import prepare
-from tandem.schedule.plan import Chunk, Plan
-from tandem.schedule.request import Logprobs, Sampling
+from tandem.kernels.triton import backend
+from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
+from tandem.worker.autotune import Contest
 
 OPTIONS = {
     "FP8 activations in prefill": {"fp8_activations": True},
@@ -41,7 +41,7 @@ def padded(bind: Callable) -> Callable:
     def bind_padded(tuning: object, matrix: Matrix, dtype: torch.dtype) -> Product | None:
         if matrix.format != "fp8_block":
             return None
-        more = -matrix.inputs % candidates.FP8_PRODUCT_INPUTS
+        more = -matrix.inputs % backend.FP8_PRODUCT_INPUTS
         data = pad(matrix.data.view(torch.uint8), (0, more)).view(matrix.data.dtype)
         run = bind(tuning, Matrix(matrix.format, data, pad(matrix.scales, (0, more // FP8_BLOCK))), dtype).run
         return Product(lambda x: run(pad(x, (0, more))))
@@ -53,7 +53,7 @@ def padded(bind: Callable) -> Callable:
 def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
     with (
         patch.object(Contest, "winner", prefer_fp8),
-        patch.object(candidates, "_bind_fp8", padded(candidates._bind_fp8)),
+        patch.object(backend, "_bind_fp8", padded(backend._bind_fp8)),
     ):
         rank = lone_rank(prepare(settings))
     found = []

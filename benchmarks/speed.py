@@ -14,8 +14,8 @@ import httpx
 from benchmarks import client
 from benchmarks.client import PROMPT, Stream, random_prompt
 from benchmarks.table import Table, run_apart
-from tandem.checkpoint.memory import PlannedCard, plan_memory
-from tandem.checkpoint.source import open_config
+from tandem.checkpoint.open import open_config
+from tandem.placement.memory_plan import PlannedCard, plan_memory
 from tandem.settings import EngineSettings
 from tests.support.server import serve
 

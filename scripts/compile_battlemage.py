@@ -19,7 +19,7 @@ from typing import Any
 from battlemage import native
 from battlemage.table import Row, markdown
 
-from tandem.runtime.records import cache_folder
+from tandem.host.probe_cache import cache_folder
 
 TRITON_XPU = "triton-xpu==3.3.0b1"
 """The newest on PyPI. The one that comes with PyTorch's XPU build is newer, and may generate other code."""

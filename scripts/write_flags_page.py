@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from tandem.cli import ovms_flags, plan_flags, serve_flags, vllm_flags
-from tandem.cli.flag import Flag
+from tandem.cli.flags import plan as plan_flags
+from tandem.cli.flags import serve as serve_flags
+from tandem.cli.flags import vllm as vllm_flags
+from tandem.cli.flags.flag import Flag
 from tandem.cli.launch import shown_defaults
 from tandem.cli.main import COMMANDS
+from tandem.cli.ovms import flags as ovms_flags
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 

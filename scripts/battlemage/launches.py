@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.footprint import SHORTLIST_ROWS
-from tandem.kernels import arguments
+from tandem.contracts.step import PAGE_TOKENS
+from tandem.kernels import metadata
 from tandem.kernels.matrix import FP8_BLOCK, Format, Matrix
-from tandem.kernels.triton import candidates, product, tuning
-from tandem.schedule.plan import PAGE_TOKENS
+from tandem.kernels.triton import backend, gemm, tuning
+from tandem.placement.footprint import SHORTLIST_ROWS
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
 HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
@@ -51,7 +51,7 @@ class Rank:
         """`quick` keeps one shape and one source of inputs for each kernel."""
         self.tp, self.dtype, self.quick = tp, dtype, quick
         self.tuning = tuning.for_intel(XE_CORES, "large")
-        self.operations = candidates.operations(self.tuning)
+        self.operations = backend.operations(self.tuning)
         self.channels = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM // tp
         mixed = VALUE_HEADS * DELTA_DIM // tp
         self.shapes = {
@@ -81,12 +81,12 @@ class Rank:
                     continue
                 matrix = matrix_of(form, outputs, inputs, self.dtype)
                 for rows in self.tuning.product_rows[: 1 if self.quick else None]:
-                    run = partial(product.product, self.tuning, matrix, shaped(rows, inputs, dtype=self.dtype))
+                    run = partial(gemm.product, self.tuning, matrix, shaped(rows, inputs, dtype=self.dtype))
                     yield Launch(form, True, run)
-                    if name == "gate_up" and product.fuses_swiglu(self.tuning, matrix):
+                    if name == "gate_up" and gemm.fuses_swiglu(self.tuning, matrix):
                         yield Launch(form, True, partial(run, swiglu=True))
                 if form != "dense":
-                    yield Launch(form, False, partial(product.unpack, self.tuning, matrix, self.dtype, slice(0, 128)))
+                    yield Launch(form, False, partial(gemm.unpack, self.tuning, matrix, self.dtype, slice(0, 128)))
 
     def _layers(self, short: bool, split: bool) -> Iterator[Launch]:
         spans, tp, dtype = self._spans(short), self.tp, self.dtype
@@ -103,7 +103,7 @@ class Rank:
         yield launch("total", down)
         yield launch("swiglu", gate_up, dtype)
         yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
-        rule = arguments.DeltaRule(
+        rule = metadata.DeltaRule(
             conv=shaped(CONV_TAPS, self.channels),
             decay_rate=shaped(heads),
             dt_bias=shaped(heads),
@@ -116,11 +116,11 @@ class Rank:
             yield launch("recurrent_delta", qkvz, ba, rule, spans, shaped(DELTA_DIM), 1e-6)
         else:
             yield launch("chunked_delta", qkvz, ba, rule, spans)
-        layout = arguments.AttentionHeads(HEADS // tp, True, shaped(HEAD_DIM), shaped(HEAD_DIM), 1e-6)
+        layout = metadata.AttentionHeads(HEADS // tp, True, shaped(HEAD_DIM), shaped(HEAD_DIM), 1e-6)
         caches = {"": dtype} if self.quick else {"": dtype, "fp8 cache": torch.float8_e4m3fn}
         for variant, stored in caches.items():
             pages = shaped(64, 2, KV_HEADS // tp, PAGE_TOKENS, HEAD_DIM, dtype=stored)
-            cache = arguments.PagedKV(pages, shaped(8, 4096, dtype=torch.int32))
+            cache = metadata.PagedKV(pages, shaped(8, 4096, dtype=torch.int32))
             turns, queries = shaped(rows, ROTARY_PAIRS, 2), shaped(rows, HEADS // tp, HEAD_DIM, dtype=dtype)
             yield launch("rotate_and_store", qkv, turns, layout, cache, spans, dtype, variant=variant)
             attention = "short_attention" if short else "long_attention"
@@ -128,12 +128,12 @@ class Rank:
 
     def _sampling(self, split: bool) -> Iterator[Launch]:
         spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)
-        settings = (8, arguments.SETTING_COLUMNS)
+        settings = (8, metadata.SETTING_COLUMNS)
         marks, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
-        tables = arguments.SamplingTables(shaped(*settings), whole(*settings), marks, shaped(8, VOCAB))
+        tables = metadata.SamplingTables(shaped(*settings), whole(*settings), marks, shaped(8, VOCAB))
         kinds = {
-            "": (VOCAB, arguments.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
-            "draft": (SHORTLIST_ROWS, arguments.SamplingRows(spans, columns=whole(SHORTLIST_ROWS))),
+            "": (VOCAB, metadata.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
+            "draft": (SHORTLIST_ROWS, metadata.SamplingRows(spans, columns=whole(SHORTLIST_ROWS))),
         }
         for variant, (width, chosen) in kinds.items():
             logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)
@@ -141,26 +141,26 @@ class Rank:
 
     def _bookkeeping(self) -> Iterator[Launch]:
         each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES, DECODE_WIDTH, dtype=torch.int64)
-        ledger, step = arguments.Ledger(*[each] * 4, rows), arguments.Step(*[each] * 4, rows, rows)
-        orders, marks = arguments.Orders(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
+        ledger, step = metadata.Ledger(*[each] * 4, rows), metadata.Step(*[each] * 4, rows, rows)
+        orders, marks = metadata.Orders(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
         yield Launch("", True, partial(self.operations["open_step"], ledger, orders, step))
         yield Launch("", True, partial(self.operations["close_step"], ledger, each, step, rows, marks, rows))
 
-    def _spans(self, short: bool) -> arguments.Spans:
+    def _spans(self, short: bool) -> metadata.Spans:
         fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]
-        return arguments.Spans(*fields, width=DECODE_WIDTH if short else CHUNK_TOKENS, short=short)
+        return metadata.Spans(*fields, width=DECODE_WIDTH if short else CHUNK_TOKENS, short=short)
 
     def _result(self, name: str, rows: int, split: bool) -> Tensor:
         """What the product with the matrix `name` hands to the next kernel."""
         outputs, inputs = self.shapes[name]
         matrix = matrix_of("dense" if name == "ba" else "fp8_block", outputs, inputs, self.dtype)
-        splits = product.input_splits(self.tuning, matrix) if split else 1
+        splits = gemm.input_splits(self.tuning, matrix) if split else 1
         return shaped(splits, rows, outputs, dtype=torch.float32 if split else self.dtype)
 
 
 def kernel_names() -> set[str]:
     """Every kernel that can be launched on Intel's cards, so that none is left out unnoticed."""
-    package = importlib.import_module(candidates.__package__)
+    package = importlib.import_module(backend.__package__)
     modules = [
         importlib.import_module(f"{package.__name__}.{item.name}") for item in pkgutil.iter_modules(package.__path__)
     ]

@@ -1,9 +1,9 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from tandem import __version__
-from tandem.api.metrics import Totals
-from tandem.api.throughput import throughput_line
-from tandem.runtime.interface import EngineStats
+from tandem.api.metrics.throughput import throughput_line
+from tandem.api.metrics.vllm import Totals
+from tandem.engine.interface import EngineStats
 from tests.support.scripted import image_part, scripted_server, user
 
 GAUGES = """num_requests_running num_requests_waiting num_requests_waiting_by_reason kv_cache_usage_perc

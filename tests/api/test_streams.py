@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tandem.chat.grammar import GrammarCompiler
+from tandem.chat.grammar.compiler import GrammarCompiler
 from tandem.errors import RequestError
 from tests.support.scripted import call, scripted_server, tool, user, wait_until
 

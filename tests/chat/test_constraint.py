@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from tandem.chat import grammar_trial
-from tandem.chat.constraint import AnswerConstraint
 from tandem.chat.conversation import Tool, ToolChoice
-from tandem.chat.grammar import GrammarCompiler, OutputFormat
+from tandem.chat.grammar import precheck
+from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat
+from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
 from tests.support.scripted import allows, call
@@ -172,6 +172,6 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused(options):
 
 def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
     assert accepts(constraint("choice", [f"label {number}" for number in range(1000)]), "label 777")
-    monkeypatch.setattr(grammar_trial, "TRIAL_SECONDS", 0.001)
+    monkeypatch.setattr(precheck, "TRIAL_SECONDS", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         constraint("choice", [f"other {number}" for number in range(1000)])

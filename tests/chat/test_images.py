@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from tandem.chat import images_fetch
-from tandem.chat.images import load_image, token_grid
-from tandem.checkpoint.config import VisionConfig
+from tandem.chat.images import fetch
+from tandem.chat.images.decode import load_image, token_grid
+from tandem.contracts.model_config import VisionConfig
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
 
@@ -135,7 +135,7 @@ def test_limits_are_checked_before_decoding(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
     with pytest.raises(RequestError, match=r"96 x 64.*6,000 pixels"):
         load(data_url(PNG), max_image_pixels=6000)
-    monkeypatch.setattr(images_fetch, "MAX_IMAGE_BYTES", len(PNG) - 1)
+    monkeypatch.setattr(fetch, "MAX_IMAGE_BYTES", len(PNG) - 1)
     with pytest.raises(RequestError, match="MiB"):
         load(data_url(PNG))
 
@@ -219,7 +219,7 @@ def test_only_allowed_hosts_are_contacted_even_after_a_redirect(site):
     ("path", "cause"), [("/absent", "404"), ("/loop", "redirects"), ("/endless", "MiB"), ("/slow", "took more than")]
 )
 def test_downloads_are_bounded(site, monkeypatch, path, cause):
-    monkeypatch.setattr(images_fetch, "MAX_IMAGE_BYTES", 2**20)
-    monkeypatch.setattr(images_fetch, "FETCH_SECONDS", 0.5 if path == "/slow" else 60)
+    monkeypatch.setattr(fetch, "MAX_IMAGE_BYTES", 2**20)
+    monkeypatch.setattr(fetch, "FETCH_SECONDS", 0.5 if path == "/slow" else 60)
     with pytest.raises(RequestError, match=cause):
         load(site.url + path, allowed_media_domains=("127.0.0.1",))

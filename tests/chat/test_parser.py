@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.chat.conversation import Tool
-from tandem.chat.parser import OutputParser
-from tandem.chat.stops import StopStrings
+from tandem.chat.output.parser import OutputParser
+from tandem.chat.output.stop_strings import StopStrings
 from tests.support.scripted import call
 
 STRING = {"type": "string"}

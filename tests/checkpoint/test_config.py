@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 
-from tandem.checkpoint.source import open_config
+from tandem.checkpoint.open import open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
-from tests.checkpoint.configs import HYBRID, HYBRID_TEXT, LLAMA, describe
+from tests.support.configs import HYBRID, HYBRID_TEXT, LLAMA, describe
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
 

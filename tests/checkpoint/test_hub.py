@@ -4,7 +4,7 @@ import shutil
 import huggingface_hub
 import pytest
 
-from tandem.checkpoint.source import open_checkpoint, open_config
+from tandem.checkpoint.open import open_checkpoint, open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
 from tests.support.formats import edit_json

@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from tandem.checkpoint.source import open_checkpoint, open_config
+from tandem.checkpoint.open import open_checkpoint, open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
-from tests.checkpoint.loading import load_all
 from tests.support.formats import QUANTIZATION_CONFIGS, edit_json
+from tests.support.loading import load_all
 
 DOWN = "model.language_model.layers.0.mlp.down_proj"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tandem.cli.doctor_text import as_text
-from tandem.runtime.records import Records
+from tandem.host.probe_cache import Records
 from tests.support.checkpoints import write_checkpoint
 from tests.support.planting import plant
 from tests.support.server import TANDEM
@@ -58,7 +58,7 @@ def test_a_model_that_cannot_be_served_still_gets_a_report_and_forget_clears_rec
 def test_a_worker_that_cannot_start_is_reported_with_its_last_words(examined, home, tmp_path):
     failing = """
 from tandem.errors import TandemError
-from tandem.runtime import startup
+from tandem.worker import startup
 def start_rank(*arguments):
     raise TandemError("the card is full")
 startup.start_rank = start_rank

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from scripts import write_flags_page
+from tandem.cli.flags.serve import GROUPS
 from tandem.cli.launch import ProcessSettings, launch_parser, parse_launch
 from tandem.cli.main import COMMANDS, UsageError, main
-from tandem.cli.ovms import ovms_parser
-from tandem.cli.serve_flags import GROUPS
+from tandem.cli.ovms.command import ovms_parser
 from tandem.settings import EngineSettings, ServerSettings
 
 

@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 
-from tandem.cli.ovms import parse_ovms
+from tandem.cli.ovms.command import parse_ovms
 from tandem.errors import TandemError
-from tandem.runtime import cards
+from tandem.placement import devices
 
 GRAPH = """\
 input_stream: "HTTP_REQUEST_PAYLOAD:input"
@@ -37,8 +37,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def two_cards(monkeypatch):
-    monkeypatch.setattr(cards, "accelerator_kind", lambda: "xpu")
-    monkeypatch.setattr(cards, "find_cards", lambda: ["first", "second"])
+    monkeypatch.setattr(devices, "accelerator_kind", lambda: "xpu")
+    monkeypatch.setattr(devices, "find_cards", lambda: ["first", "second"])
 
 
 def ovms(folder, line="", **environment):

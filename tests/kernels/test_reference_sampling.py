@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tandem.kernels import arguments as column
-from tandem.kernels.arguments import SETTING_COLUMNS, SamplingRows, SamplingTables, Spans
+from tandem.kernels import metadata as column
+from tandem.kernels.metadata import SETTING_COLUMNS, SamplingRows, SamplingTables, Spans
 from tandem.kernels.reference.sampling import sample
 
 VOCAB, DRAWS = 24, 3000

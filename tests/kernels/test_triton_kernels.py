@@ -8,17 +8,17 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
-from tandem.checkpoint.quantize import quantize
-from tandem.kernels import arguments as column
-from tandem.kernels.arguments import SamplingRows, SamplingTables, Spans
+from tandem.kernels import metadata as column
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.operations import Operations
+from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
+from tandem.kernels.ops import Operations
 from tandem.kernels.reference.elementwise import swiglu, total
-from tandem.kernels.trials import Shapes, Trials, relative_error, tolerance
+from tandem.kernels.selftest.ops import Shapes, Trials, relative_error, tolerance
+from tandem.loader.quantize import quantize
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from tandem.kernels.triton import candidates, nibble_product, product, rounding
+from tandem.kernels.triton import backend, fp8_quant, gemm, gemm_w4a16
 from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -37,7 +37,7 @@ OPERATIONS = [field.name for field in fields(Operations)]
 def error_of(name, shapes, tuning):
     trials = Trials(shapes, torch.device("cpu"))
     mine, right = trials.make(name), trials.make(name)
-    found = mine.observe(candidates.operations(tuning)[name](*mine.arguments))
+    found = mine.observe(backend.operations(tuning)[name](*mine.arguments))
     return relative_error(found, right.observe(getattr(Operations(), name)(*right.arguments)))
 
 
@@ -59,7 +59,7 @@ def test_delta_rule_keeps_a_16_bit_state(name):
 
 def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
     queries, qkv, heads, cache, spans = Trials(HALF, torch.device("cpu")).make("short_attention").arguments
-    attend = candidates.operations(NVIDIA)["short_attention"]
+    attend = backend.operations(NVIDIA)["short_attention"]
     whole = attend(queries, qkv, heads, cache, spans)
     alone = attend(queries, qkv, heads, cache, replace(spans, length=spans.length.clamp(max=1)))
     first_rows = spans.offset[spans.length > 0]
@@ -81,12 +81,12 @@ def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
     matrix, x = matrix_of(form, outputs, inputs, torch.float16), torch.randn(rows, inputs).half()
     real = matrix.dequantize(torch.float32)
     right = x.float() @ real.T
-    assert relative_error([total(product.product(tuning, matrix, x))], [right]) < 1e-5
+    assert relative_error([total(gemm.product(tuning, matrix, x))], [right]) < 1e-5
     if outputs % 64 == 0:
-        fused = product.product(tuning, matrix, x, swiglu=True)
+        fused = gemm.product(tuning, matrix, x, swiglu=True)
         assert relative_error([fused], [swiglu(right[None], torch.float32)]) < 1e-3
     if form != "dense":
-        assert torch.equal(product.unpack(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
+        assert torch.equal(gemm.unpack(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
 
 
 @pytest.mark.parametrize("scale_type", [torch.float16, torch.bfloat16])
@@ -97,9 +97,9 @@ def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, proc
     matrix, x = replace(matrix, scales=matrix.scales.to(scale_type)), torch.randn(19, inputs).half()
     right = x.float() @ matrix.dequantize(torch.float32).T
     for rows in (1, 3, 7, 19):
-        assert nibble_product.supports(tuning, matrix, x[:rows])
-        assert relative_error([total(product.product(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
-        fused = product.product(tuning, matrix, x[:rows], swiglu=True)
+        assert gemm_w4a16.supports(tuning, matrix, x[:rows])
+        assert relative_error([total(gemm.product(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
+        fused = gemm.product(tuning, matrix, x[:rows], swiglu=True)
         assert relative_error([fused], [swiglu(right[None, :rows], torch.float32)]) < 1e-3
 
 
@@ -115,7 +115,7 @@ def test_fp8_activations_are_scaled_by_row_and_group(maker):
     source = arguments[0].clone()
     right = x if maker == "plain" else getattr(Operations(), maker)(source, *arguments[1:], torch.float32)
     kept = [torch.empty_like(x)] if maker == "add_norm" else []
-    rounded, scales, rows = getattr(rounding, maker)(NVIDIA, *arguments, *kept)
+    rounded, scales, rows = getattr(fp8_quant, maker)(NVIDIA, *arguments, *kept)
     assert all(torch.allclose(normed, right, atol=1e-5) for normed in kept)
     assert rows == 5 and torch.allclose(arguments[0], source, atol=1e-6)
     assert torch.allclose(scales[:5], right.unflatten(1, (-1, 128)).abs().amax(-1) / 448, rtol=1e-4)
@@ -148,7 +148,7 @@ def test_sampling_from_a_shortlist_of_many_groups(top_k, top_p, levels):
     index, ones = torch.arange(count), torch.ones(count).long()
     rows = SamplingRows(Spans(index, index * 9, ones, index, ones, 1, short=True), columns=columns)
     assert torch.equal(
-        candidates.operations(NVIDIA)["sample"](logits, tables, rows), Operations().sample(logits, tables, rows)
+        backend.operations(NVIDIA)["sample"](logits, tables, rows), Operations().sample(logits, tables, rows)
     )
 
 
@@ -156,7 +156,7 @@ def test_chunks_of_one_repeated_key_stay_exact():
     """The triangular system is at its worst when every key is the same and nothing decays."""
     results = []
     for run in (
-        candidates.operations(replace(NVIDIA, chunked=Tile(16, 64)))["chunked_delta"],
+        backend.operations(replace(NVIDIA, chunked=Tile(16, 64)))["chunked_delta"],
         Operations().chunked_delta,
     ):
         qkvz, ba, rule, spans = Trials(HALF, torch.device("cpu")).make("chunked_delta").arguments

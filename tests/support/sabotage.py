@@ -31,7 +31,7 @@ class Saboteur:
 
 
 def install(folder):
-    from tandem.runtime.rank import Rank
+    from tandem.worker.model_runner import Rank
 
     step, file = Rank.step, Path(folder, f"order-{sys.orig_argv[-1]}")
 

@@ -16,9 +16,9 @@ import uvicorn
 from PIL import Image
 
 from tandem.api.app import create_app
-from tandem.checkpoint.config import ModelConfig, RopeConfig, VisionConfig
-from tandem.runtime.interface import EngineStats
-from tandem.schedule.request import Logprobs, Update
+from tandem.contracts.model_config import ModelConfig, RopeConfig, VisionConfig
+from tandem.contracts.request import Logprobs, Update
+from tandem.engine.interface import EngineStats
 from tandem.settings import EngineSettings, ServerSettings
 
 

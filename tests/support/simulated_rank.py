@@ -7,8 +7,8 @@ reports the hash as its log-probability, so a wrong page, snapshot or position c
 import random
 from dataclasses import dataclass, field
 
-from tandem.schedule.plan import PAGE_TOKENS, Admission, Capacity, Move, Outcome, StepResult, initial_shortlist
-from tandem.schedule.request import Logprobs
+from tandem.contracts.request import Logprobs
+from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, Move, Outcome, StepResult, initial_shortlist
 
 VOCAB = 512
 IMAGE_TOKEN = 511

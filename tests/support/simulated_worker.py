@@ -9,9 +9,9 @@ from socket import create_connection
 
 from msgspec.structs import replace
 
-from tandem.runtime.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
-from tandem.runtime.wire import Wire
-from tandem.schedule.request import Logprobs
+from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
+from tandem.contracts.request import Logprobs
+from tandem.host.wire import Wire
 from tests.support.simulated_rank import SimulatedRank
 
 DEADLY_TOKEN = 490

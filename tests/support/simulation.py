@@ -5,9 +5,9 @@ import random
 from collections import deque
 from concurrent.futures import Future
 
-from tandem.schedule.request import Image, Request, Sampling
-from tandem.schedule.scheduler import Scheduler
-from tandem.schedule.sequence import Sequence
+from tandem.contracts.request import Image, Request, Sampling
+from tandem.scheduler.scheduler import Scheduler
+from tandem.scheduler.sequence import Sequence
 from tests.support.simulated_rank import STOP, VOCAB, SimulatedRank, answer, capacity
 
 

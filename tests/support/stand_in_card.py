@@ -20,9 +20,9 @@ def environment(folder, **faults):
 
 def install(link=None, graphs=None, kernels=False):
     """`link`: sound, corrupts, hangs, crashes, or spoilt by replay. `graphs`: sound or stale."""
-    is_worker, is_trial = (f"tandem.runtime.{name}" in sys.orig_argv for name in ("worker", "link_trial"))
+    is_worker, is_trial = (module in sys.orig_argv for module in ("tandem.worker", "tandem.probes.collectives"))
     if link and not (is_worker or is_trial):
-        from tandem.runtime import link_probe
+        from tandem.placement import link_probe
 
         link_probe.device_link_obstacle = lambda cards: None
         if link == "hangs":
@@ -70,7 +70,7 @@ class RecordedGraph:
 def _plant_recorded_graphs():
     import torch
 
-    from tandem.runtime.accelerator import Accelerator
+    from tandem.device.accelerator import Accelerator
 
     Accelerator.new_graph = lambda self: RecordedGraph()
     torch.cpu.graph_pool_handle = object
@@ -79,7 +79,7 @@ def _plant_recorded_graphs():
 
 def _plant_rerun_graphs(stale):
     """The reference kernels read tensors on the host, so a whole step cannot be recorded: it is run again instead."""
-    from tandem.runtime.graphs import Recorder
+    from tandem.device.graphs import Recorder
 
     def record(self, work):
         # A stale graph works once, and from then on leaves its old results where they are.
@@ -90,7 +90,7 @@ def _plant_rerun_graphs(stale):
 
 
 def _plant_link(fault):
-    from tandem.runtime.links import DeviceLink
+    from tandem.device.communicators import DeviceLink
 
     reduce = DeviceLink.reduce
 
@@ -110,9 +110,9 @@ def _plant_link(fault):
 def _plant_kernels():
     import torch.nn.functional as F
 
-    from tandem.kernels.operations import Operations
-    from tandem.kernels.products import Product, ProductCandidate
-    from tandem.runtime.accelerator import Accelerator
+    from tandem.device.accelerator import Accelerator
+    from tandem.kernels.gemm import Product, ProductCandidate
+    from tandem.kernels.ops import Operations
 
     def cannot_compile(*arguments):
         raise RuntimeError("no C++ compiler was found")

@@ -11,18 +11,20 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from tandem import __version__
-from tandem.api import chat, completions, info, messages, responses, tokens
-from tandem.api.access import RequireKey
+from tandem.api import info, tokens
+from tandem.api.anthropic import messages
+from tandem.api.anthropic.messages_request import MessagesRequest
+from tandem.api.auth import RequireKey
 from tandem.api.bodies import component_schemas
-from tandem.api.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.errors import error_response
-from tandem.api.messages_request import MessagesRequest
-from tandem.api.responses_request import ResponsesRequest
+from tandem.api.metrics.throughput import log_throughput
+from tandem.api.openai import chat, completions, responses
+from tandem.api.openai.chat_request import ChatBatchRequest, ChatRequest
+from tandem.api.openai.responses_request import ResponsesRequest
 from tandem.api.service import Service
-from tandem.api.throughput import log_throughput
-from tandem.checkpoint.config import ModelConfig
+from tandem.contracts.model_config import ModelConfig
+from tandem.engine.interface import Engine
 from tandem.errors import RequestError
-from tandem.runtime.interface import Engine
 from tandem.settings import EngineSettings, ServerSettings
 
 _BODIES: list[type] = [

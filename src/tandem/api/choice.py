@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tandem.api.ask import Order
-from tandem.chat.pieces import Piece
-from tandem.chat.reader import AnswerReader
+from tandem.api.request import Order
+from tandem.chat.output.detokenizer import AnswerReader
+from tandem.chat.output.events import Piece
 from tandem.chat.tokenizer import Tokenizer
-from tandem.schedule.request import Logprobs, Update
+from tandem.contracts.request import Logprobs, Update
 
 
 @dataclass(slots=True)

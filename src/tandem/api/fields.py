@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from tandem.chat.grammar import OutputFormat
+from tandem.chat.grammar.compiler import OutputFormat
 from tandem.errors import RequestError
 
 MAX_CHOICES = 128

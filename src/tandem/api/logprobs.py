@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem.chat.tokenizer import Tokenizer
-from tandem.schedule.request import Logprobs
+from tandem.contracts.request import Logprobs
 
 _FLOOR = -9999.0
 """JSON has no minus infinity."""

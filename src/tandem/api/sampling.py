@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tandem.api.bodies import convert
 from tandem.api.fields import GenerationFields, Positive, SamplingDefaults
-from tandem.checkpoint.config import ModelConfig
 from tandem.checkpoint.files import read_optional_json
+from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.request import Sampling
 from tandem.errors import RequestError, TandemError
-from tandem.schedule.request import Sampling
 from tandem.settings import ServerSettings
 
 _GREEDY_BELOW = 1e-5

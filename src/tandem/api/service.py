@@ -10,19 +10,19 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
 
-from tandem.api.ask import Ask, Order
+from tandem.api.active_request import Run
 from tandem.api.bodies import parse_body, receive_body
 from tandem.api.choice import Choice
 from tandem.api.fields import GenerationFields
-from tandem.api.metrics import Metrics
-from tandem.api.ovms_metrics import OvmsMetrics
-from tandem.api.preparing import Preparer
-from tandem.api.replying import Reply, Writer
-from tandem.api.response_store import ResponseStore
-from tandem.api.run import Run
-from tandem.checkpoint.config import ModelConfig
+from tandem.api.metrics.ovms import OvmsMetrics
+from tandem.api.metrics.vllm import Metrics
+from tandem.api.openai.response_store import ResponseStore
+from tandem.api.preprocess import Preparer
+from tandem.api.request import Ask, Order
+from tandem.api.streaming import Reply, Writer
+from tandem.contracts.model_config import ModelConfig
+from tandem.engine.interface import Engine
 from tandem.errors import RequestError
-from tandem.runtime.interface import Engine
 from tandem.settings import EngineSettings, ServerSettings
 
 log = logging.getLogger(__name__)

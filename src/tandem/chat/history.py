@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from tandem.chat.conversation import Conversation, Message, Part
-from tandem.chat.shield import MARK, Shield
+from tandem.chat.escaping import MARK, Shield
 from tandem.chat.template import ChatTemplate
 from tandem.errors import RequestError
 

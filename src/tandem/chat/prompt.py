@@ -7,11 +7,11 @@ from typing import Any, Literal
 from tandem.chat import history
 from tandem.chat.conversation import Conversation, Picture
 from tandem.chat.effort import template_arguments
-from tandem.chat.images import LoadedImage
+from tandem.chat.images.decode import LoadedImage
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
+from tandem.contracts.request import Image
 from tandem.errors import RequestError
-from tandem.schedule.request import Image
 
 Thinking = Literal["open", "possible", "closed"]
 """Where the output starts: inside a think block, at a point where the model may open one, or in the answer."""

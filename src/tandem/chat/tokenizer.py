@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from tandem.chat.escaping import Shield
 from tandem.chat.lru import BoundedCache
-from tandem.chat.shield import Shield
 
 SEGMENT_CACHE_BYTES = 128 << 20
 _SLICE_CHARACTERS = 1 << 16

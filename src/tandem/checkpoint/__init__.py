@@ -1,1 +1,1 @@
-"""Checkpoint readers, weight formats, sharding and the memory plan."""
+"""What is in a model's files. Reads headers, never weights."""

@@ -7,15 +7,15 @@ from itertools import groupby
 from pathlib import Path
 
 from tandem.checkpoint import openvino
-from tandem.checkpoint.config import ModelConfig
-from tandem.checkpoint.encoding import DENSE, Encoding, Quantization, quantized_encoding
 from tandem.checkpoint.files import StoredTensor
-from tandem.checkpoint.layout import whole_model
 from tandem.checkpoint.packing import StoredWeight, Tensors, take_weight
-from tandem.checkpoint.parts import EMBEDDING, FLOAT32_ROLES, HEAD, Part, Role, Stack, rank_stacks
+from tandem.checkpoint.params import EMBEDDING, FLOAT32_ROLES, HEAD, Part, Role, Stack, rank_stacks
+from tandem.checkpoint.quant_config import SUPPORTED, Scheme
+from tandem.checkpoint.quant_format import DENSE, Encoding, Quantization, quantized_encoding
 from tandem.checkpoint.safetensors_index import read_index, read_safetensors, shard_paths, short_name
-from tandem.checkpoint.scheme import SUPPORTED, Scheme
-from tandem.checkpoint.shard import Cut
+from tandem.checkpoint.sharding import whole_model
+from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.shard import Cut
 from tandem.errors import TandemError
 
 _SKIPPED = {

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from tandem.checkpoint.encoding import BLOCK, DENSE, Encoding
 from tandem.checkpoint.files import FLOAT_TYPES, StoredTensor
-from tandem.checkpoint.scheme import SUPPORTED, Scheme
+from tandem.checkpoint.quant_config import SUPPORTED, Scheme
+from tandem.checkpoint.quant_format import BLOCK, DENSE, Encoding
 
 Tensors = dict[str, StoredTensor]
 _ACT_ORDER = "act-order (desc_act) checkpoints are not supported. Use one quantised without it."

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from tandem.checkpoint.config import RopeConfig
+from tandem.contracts.model_config import RopeConfig
 from tandem.errors import TandemError
 
 Positive = Annotated[float, Meta(gt=0, le=1e15)]

@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from tandem.cli.parser import FlagParser
+from tandem.cli.flags.parser import FlagParser
 from tandem.errors import TandemError
 
 _HELP = "/image FILE attaches a picture, /think on|off switches thinking, /clear starts over, /exit leaves."

@@ -16,16 +16,16 @@ import psutil
 
 from tandem.cli.doctor_text import as_text
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
+from tandem.contracts.deployment import Card, Deployment
+from tandem.contracts.request import Request
+from tandem.engine.interface import Engine
 from tandem.errors import TandemError
+from tandem.host.env import link_variables, rank_environment
+from tandem.host.isolated import Job, run_jobs
+from tandem.host.probe_cache import forget_records, software_versions
+from tandem.placement import link_probe
+from tandem.placement.devices import local_cards
 from tandem.qualify.redact import ADDRESS, redact
-from tandem.runtime import link_probe
-from tandem.runtime.cards import local_cards
-from tandem.runtime.deployment import Card, Deployment
-from tandem.runtime.disposable import Job, run_jobs
-from tandem.runtime.environment import link_variables, rank_environment
-from tandem.runtime.interface import Engine
-from tandem.runtime.records import forget_records, software_versions
-from tandem.schedule.request import Request
 
 REPORT_VERSION = 1
 _PROMPT_TOKENS, _ANSWER_TOKENS = 200, 32
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     if launch.options.forget:
         forget_records()
     if launch.engine.node_rank > 0:
-        from tandem.runtime.node import run_node
+        from tandem.engine.remote_node import run_node
 
         return run_node(launch.engine)
     secrets = [secret for secret in (*launch.server.api_keys, launch.process.hf_token) if secret]
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
 
 def _examine(launch: Launch) -> dict[str, Any]:
     """Whatever stops the model from being served, the report still says all that could be learnt."""
-    from tandem.runtime.prepare import prepare
+    from tandem.placement.prepare import prepare
 
     report: dict[str, Any] = {
         "version": REPORT_VERSION,
@@ -90,7 +90,7 @@ def _examine(launch: Launch) -> dict[str, Any]:
 
 
 def _serve_once(deployment: Deployment, report: dict[str, Any]) -> None:
-    from tandem.runtime.engine import LiveEngine
+    from tandem.engine.engine import LiveEngine
 
     with contextlib.closing(LiveEngine(deployment)) as engine:
         try:
@@ -121,7 +121,7 @@ def _link_settings(cards: list[Card]) -> dict[str, str]:
 
 def _measure_card(card: Card) -> dict[str, Any]:
     log.info("Measuring %s", card.device)
-    job = Job("tandem.runtime.bandwidth", card.kind, rank_environment(card, 0, 1))
+    job = Job("tandem.probes.bandwidth", card.kind, rank_environment(card, 0, 1))
     (ending,) = run_jobs([job], link_probe.PATIENCE_SECONDS)
     return msgspec.to_builtins(card) | {
         "gigabytes_per_second": next(iter(ending.reports), {}),

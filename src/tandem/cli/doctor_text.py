@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from tandem.runtime.link_probe import Finding
+from tandem.placement.link_probe import Finding
 
 _GIB = 2**30
 _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host": "to the host"}

@@ -18,7 +18,7 @@ from tandem.cli.listener import open_to_clients
 from tandem.errors import TandemError
 
 if TYPE_CHECKING:
-    from tandem.runtime.engine import LiveEngine
+    from tandem.engine.engine import LiveEngine
 
 logger = logging.getLogger(__name__)
 

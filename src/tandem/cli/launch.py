@@ -16,12 +16,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tandem.cli import vllm_flags
-from tandem.cli.config_file import read_config
-from tandem.cli.flag import Flag, Sets, Unneeded
+from tandem.cli.flags import vllm as vllm_flags
+from tandem.cli.flags.config_file import read_config
+from tandem.cli.flags.flag import Flag, Sets, Unneeded
+from tandem.cli.flags.parser import FlagParser, Given
+from tandem.cli.flags.serve import GROUPS
 from tandem.cli.main import LOG_FORMAT, UsageError
-from tandem.cli.parser import FlagParser, Given
-from tandem.cli.serve_flags import GROUPS
 from tandem.settings import EngineSettings, ServerSettings
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from tandem.errors import TandemError
 
 COMMANDS = {
     "serve": ("serve:main", "Serve a model; takes vLLM's flags too"),
-    "ovms": ("ovms:main", "Serve a model from an OpenVINO Model Server launch line"),
+    "ovms": ("ovms.command:main", "Serve a model from an OpenVINO Model Server launch line"),
     "plan": ("plan:main", "Show how a model would fit on given cards, from its config alone"),
     "doctor": ("doctor:main", "Check the cards, kernels and link, and print a report"),
     "chat": ("chat:main", "Talk to a running server in the terminal"),

@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
-from tandem.checkpoint.footprint import GIB
-from tandem.checkpoint.memory import MemoryPlan, RankMemory, plan_memory
-from tandem.checkpoint.source import open_config
-from tandem.cli import plan_flags
+from tandem.checkpoint.open import open_config
+from tandem.cli.flags import plan as plan_flags
 from tandem.cli.launch import apply_launch, launch_parser, parse_launch
 from tandem.cli.main import UsageError
+from tandem.contracts.deployment import Card
 from tandem.errors import TandemError
-from tandem.runtime.arrangement import arrange
-from tandem.runtime.cards import accelerator_kind, local_cards
-from tandem.runtime.deployment import Card
+from tandem.placement.devices import accelerator_kind, local_cards
+from tandem.placement.footprint import GIB
+from tandem.placement.memory_plan import MemoryPlan, RankMemory, plan_memory
+from tandem.placement.rank_assignment import arrange
 from tandem.settings import EngineSettings
 
 REPORT_VERSION = 1

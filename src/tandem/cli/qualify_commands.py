@@ -14,7 +14,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tandem.cli import qualify_flags
+from tandem.cli.flags import qualify as qualify_flags
 from tandem.errors import TandemError
 from tandem.qualify import formats, qualification
 from tandem.qualify.bench import BenchResult, Protocol, measure

@@ -31,7 +31,7 @@ def serve(launch: Launch) -> int:
     sys.setswitchinterval(0.001)
     try:
         if launch.engine.node_rank > 0:
-            from tandem.runtime.node import run_node
+            from tandem.engine.remote_node import run_node
 
             return run_node(launch.engine)
         _check_certificate(launch)
@@ -46,8 +46,8 @@ def _serve_on(listener: socket.socket, launch: Launch) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
     from tandem.api.app import create_app
     from tandem.cli.http_server import answer_until_stopped
-    from tandem.runtime.engine import LiveEngine
-    from tandem.runtime.prepare import prepare
+    from tandem.engine.engine import LiveEngine
+    from tandem.placement.prepare import prepare
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
     deployment = prepare(launch.engine)

@@ -6,11 +6,11 @@ Every block begins with its norm, which adds the last block's partial result to 
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.weights import AttentionWeights, DeltaNetWeights, LayerWeights
-from tandem.kernels.arguments import AttentionHeads, DeltaRule, PagedKV
-from tandem.kernels.products import FUSED_HEAD
-from tandem.model.batch import Batch, Parts
+from tandem.kernels.gemm import FUSED_HEAD
+from tandem.kernels.metadata import AttentionHeads, DeltaRule, PagedKV
+from tandem.model.context import Batch, Parts
 from tandem.model.linear import bind_weight
+from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights
 
 
 class Attention:

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tandem.kernels.gemm import Product
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.products import Product
 from tandem.kernels.reference.elementwise import total
 
 SHORT_ROWS = 128

@@ -7,11 +7,11 @@ this, a cached page depends only on the tokens that it covers.
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.weights import MtpWeights
-from tandem.kernels.arguments import PagedKV
+from tandem.kernels.metadata import PagedKV
 from tandem.kernels.reference.elementwise import total
-from tandem.model.batch import Batch, Parts
+from tandem.model.context import Batch, Parts
 from tandem.model.layers import Layer
+from tandem.model.weights import MtpWeights
 
 
 class MtpHead:

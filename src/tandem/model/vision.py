@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tandem.checkpoint.config import VisionConfig
+from tandem.contracts.model_config import VisionConfig
 from tandem.kernels.matrix import Matrix
 
 SLICE_PATCHES = 4096

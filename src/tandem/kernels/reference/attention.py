@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.arguments import AttentionHeads, PagedKV, Spans
 from tandem.kernels.matrix import FP8_MAX
+from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
 from tandem.kernels.reference.elementwise import rms_norm, total
 
 _MOST_SCORES = 1 << 26

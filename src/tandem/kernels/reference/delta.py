@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.arguments import DeltaRule, Span, Spans
+from tandem.kernels.metadata import DeltaRule, Span, Spans
 from tandem.kernels.reference.elementwise import gated_norm, total
 
 CHUNK = 64

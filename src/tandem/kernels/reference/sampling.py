@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tandem.kernels import arguments as column
-from tandem.kernels.arguments import IN_PROMPT, STOPS, SamplingRows, SamplingTables
+from tandem.kernels import metadata as column
+from tandem.kernels.metadata import IN_PROMPT, STOPS, SamplingRows, SamplingTables
 
 LARGEST_SCORE = 1e30
 """Extreme penalties saturate here, so that only a fault can make a score infinite."""

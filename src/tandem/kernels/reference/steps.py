@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tandem.kernels.arguments import CHAINED, STOPS, Ledger, Orders, Step
+from tandem.kernels.metadata import CHAINED, STOPS, Ledger, Orders, Step
 
 
 def open_step(ledger: Ledger, orders: Orders, step: Step) -> None:

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.arguments import AttentionHeads, PagedKV, Spans
-from tandem.kernels.triton.blocks import Pointer, Value, begin, load_span, load_total, multiply, sigmoid
+from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
+from tandem.kernels.triton.common import Pointer, Value, begin, load_span, load_total, multiply, sigmoid
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 

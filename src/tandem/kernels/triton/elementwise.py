@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
+from tandem.kernels.triton.common import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
 from tandem.kernels.triton.tuning import Tuning
 
 

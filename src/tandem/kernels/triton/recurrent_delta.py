@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.arguments import DeltaRule, Spans
-from tandem.kernels.triton.blocks import Pointer, Value, begin, gates_of, load_span, load_total, silu
+from tandem.kernels.metadata import DeltaRule, Spans
+from tandem.kernels.triton.common import Pointer, Value, begin, gates_of, load_span, load_total, silu
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 

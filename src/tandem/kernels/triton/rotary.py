@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.arguments import AttentionHeads, PagedKV, Spans
 from tandem.kernels.matrix import FP8_MAX
-from tandem.kernels.triton.blocks import Pointer, Value, begin, load_span, load_total
+from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
+from tandem.kernels.triton.common import Pointer, Value, begin, load_span, load_total
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 

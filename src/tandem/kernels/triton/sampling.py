@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels import arguments
-from tandem.kernels.arguments import SamplingRows, SamplingTables
+from tandem.kernels import metadata
+from tandem.kernels.metadata import SamplingRows, SamplingTables
 from tandem.kernels.reference.sampling import LARGEST_SCORE
-from tandem.kernels.triton.blocks import Pointer, Value, begin, load_total
+from tandem.kernels.triton.common import Pointer, Value, begin, load_total
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
@@ -21,14 +21,14 @@ _BEST_GROUPS = tl.constexpr(64)
 _FINALISTS = tl.constexpr(128)
 _INFINITY = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(LARGEST_SCORE)
-_COLUMNS = tl.constexpr(arguments.SETTING_COLUMNS)
-_TEMPERATURE, _TOP_P = tl.constexpr(arguments.TEMPERATURE), tl.constexpr(arguments.TOP_P)
-_MIN_P, _PRESENCE = tl.constexpr(arguments.MIN_P), tl.constexpr(arguments.PRESENCE)
-_FREQUENCY, _REPETITION = tl.constexpr(arguments.FREQUENCY), tl.constexpr(arguments.REPETITION)
-_TOP_K, _ADJUSTS = tl.constexpr(arguments.TOP_K), tl.constexpr(arguments.ADJUSTS)
-_SEED_LOW, _SEED_HIGH = tl.constexpr(arguments.SEED_LOW), tl.constexpr(arguments.SEED_HIGH)
-_FIRST_STOP = tl.constexpr(arguments.FIRST_STOP)
-_IN_PROMPT, _STOPS = tl.constexpr(arguments.IN_PROMPT), tl.constexpr(arguments.STOPS)
+_COLUMNS = tl.constexpr(metadata.SETTING_COLUMNS)
+_TEMPERATURE, _TOP_P = tl.constexpr(metadata.TEMPERATURE), tl.constexpr(metadata.TOP_P)
+_MIN_P, _PRESENCE = tl.constexpr(metadata.MIN_P), tl.constexpr(metadata.PRESENCE)
+_FREQUENCY, _REPETITION = tl.constexpr(metadata.FREQUENCY), tl.constexpr(metadata.REPETITION)
+_TOP_K, _ADJUSTS = tl.constexpr(metadata.TOP_K), tl.constexpr(metadata.ADJUSTS)
+_SEED_LOW, _SEED_HIGH = tl.constexpr(metadata.SEED_LOW), tl.constexpr(metadata.SEED_HIGH)
+_FIRST_STOP = tl.constexpr(metadata.FIRST_STOP)
+_IN_PROMPT, _STOPS = tl.constexpr(metadata.IN_PROMPT), tl.constexpr(metadata.STOPS)
 
 
 @triton.jit(do_not_specialize=["width"])

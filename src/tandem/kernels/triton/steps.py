@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels import arguments
-from tandem.kernels.arguments import Ledger, Orders, Step
-from tandem.kernels.triton.blocks import Pointer, Value, await_predecessor
+from tandem.kernels import metadata
+from tandem.kernels.metadata import Ledger, Orders, Step
+from tandem.kernels.triton.common import Pointer, Value, await_predecessor
 from tandem.kernels.triton.tuning import Tuning
 
-_CHAINED, _STOPS = tl.constexpr(arguments.CHAINED), tl.constexpr(arguments.STOPS)
+_CHAINED, _STOPS = tl.constexpr(metadata.CHAINED), tl.constexpr(metadata.STOPS)
 
 
 @triton.jit(do_not_specialize=["width", "next_pitch"])

@@ -1,0 +1,148 @@
+"""Anthropic's Messages API."""
+
+import secrets
+from itertools import groupby
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from tandem.api import usage
+from tandem.api.active_request import Run
+from tandem.api.anthropic.messages_request import MessagesRequest, read_messages
+from tandem.api.bodies import described
+from tandem.api.choice import Delta
+from tandem.api.errors import anthropic_error, json_response
+from tandem.api.service import Served
+from tandem.api.streaming import event
+from tandem.chat.conversation import read_arguments
+from tandem.errors import RequestError
+
+_SIGNATURE = "tandem"
+"""Clients drop a thinking block that has none. Nothing checks it."""
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "arguments": ("input_json_delta", "partial_json"),
+}
+
+router = APIRouter()
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return event({"type": kind, **fields}, kind)
+
+
+class MessagesWriter:
+    def __init__(self, body: MessagesRequest, run: Run) -> None:
+        self._run = run
+        self._model = body.model or run.model
+        self._started = False
+        self._blocks: list[dict[str, Any]] = []
+        self._open: str | None = None
+        """The kind of piece that the last block takes, while it is open."""
+        self._texts: list[str] = []
+
+    def write(self, delta: Delta) -> bytes:
+        events = [self._start()]
+        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
+            text = "".join(piece.text for piece in pieces)
+            if kind != self._open:
+                events.append(self._end_block())
+            if kind == "call":
+                block = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": text, "input": {}}
+                events.append(self._start_block("arguments", block))
+            elif kind != "call_end":
+                if self._open is None:
+                    thinking = {"type": "thinking", "thinking": "", "signature": ""}
+                    events.append(
+                        self._start_block(kind, thinking if kind == "reasoning" else {"type": "text", "text": ""})
+                    )
+                self._texts.append(text)
+                events.append(self._block_delta(*_DELTAS[kind], text))
+        return b"".join(events)
+
+    def heartbeat(self) -> bytes:
+        return self._start() + _event("ping")
+
+    def close(self) -> bytes:
+        totals = _event("message_delta", delta=self._ending(), usage=self._usage(), **usage.timings(self._run))
+        return self._end_block() + totals + _event("message_stop")
+
+    def fail(self, error: RequestError) -> bytes:
+        return event(anthropic_error(error), "error")
+
+    def whole(self, answers: list[Delta]) -> dict[str, Any]:
+        self.write(answers[0])
+        self._end_block()
+        return self._message() | {"content": self._blocks} | self._ending() | usage.timings(self._run)
+
+    def _start(self) -> bytes:
+        """Sent as late as can be, since the cached share of the prompt is only known with the first token."""
+        if self._started:
+            return b""
+        self._started = True
+        return _event("message_start", message=self._message() | {"usage": self._usage() | {"output_tokens": 0}})
+
+    def _message(self) -> dict[str, Any]:
+        return {
+            "id": f"msg_{self._run.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> dict[str, int]:
+        run = self._run
+        return {
+            "input_tokens": run.prompt_tokens - run.cached_tokens,
+            "cache_read_input_tokens": run.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": run.generated,
+        }
+
+    def _ending(self) -> dict[str, Any]:
+        choice = self._run.choices[0]
+        if choice.ends_in_calls:
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        if isinstance(choice.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+        return {"stop_reason": "end_turn" if choice.finish_reason == "stop" else "max_tokens", "stop_sequence": None}
+
+    def _start_block(self, takes: str, block: dict[str, Any]) -> bytes:
+        self._blocks.append(block)
+        self._open, self._texts = takes, []
+        return _event("content_block_start", index=len(self._blocks) - 1, content_block=block)
+
+    def _block_delta(self, kind: str, field: str, text: str) -> bytes:
+        return _event("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, field: text})
+
+    def _end_block(self) -> bytes:
+        if self._open is None:
+            return b""
+        block, text, signature = self._blocks[-1], "".join(self._texts), b""
+        if self._open == "reasoning":
+            block |= {"thinking": text, "signature": _SIGNATURE}
+            signature = self._block_delta("signature_delta", "signature", _SIGNATURE)
+        else:
+            block |= {"text": text} if self._open == "content" else {"input": read_arguments(text)}
+        self._open = None
+        return signature + _event("content_block_stop", index=len(self._blocks) - 1)
+
+
+@router.post("/messages", openapi_extra=described(MessagesRequest))
+async def create_message(request: Request, service: Served) -> Response:
+    return await service.answer(request, MessagesRequest, read_messages, MessagesWriter)
+
+
+@router.post("/messages/count_tokens", openapi_extra=described(MessagesRequest))
+async def count_tokens(request: Request, service: Served) -> Response:
+    def count(body: MessagesRequest) -> int:
+        ask = read_messages(body)
+        service.model_name(ask.fields.model)
+        return len(service.preparer.count(ask.prompts[0], ask.fields, add_special_tokens=False))
+
+    return json_response({"input_tokens": await service.with_body(request, MessagesRequest, count)})

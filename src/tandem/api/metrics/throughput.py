@@ -1,0 +1,39 @@
+"""The periodic log line that people compare with vLLM's."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from tandem.api.metrics.vllm import Totals, cache_usage
+from tandem.engine.interface import Engine, EngineStats
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 10.0
+
+
+def throughput_line(before: Totals, now: Totals, stats: EngineStats, seconds: float) -> str | None:
+    """None for an interval in which nothing happened."""
+    computed = now.prompt_tokens - now.cached_tokens - (before.prompt_tokens - before.cached_tokens)
+    generated = now.generated_tokens - before.generated_tokens
+    if not (computed or generated or stats.running or stats.waiting):
+        return None
+    line = (
+        f"Avg prompt throughput: {computed / seconds:.1f} tokens/s, "
+        f"Avg generation throughput: {generated / seconds:.1f} tokens/s, "
+        f"Running: {stats.running} reqs, Waiting: {stats.waiting} reqs, "
+        f"GPU KV cache usage: {cache_usage(stats):.1%}, "
+        f"Prefix cache hit rate: {now.cached_tokens / max(1, now.prompt_tokens):.1%}"
+    )
+    if drafted := now.draft_tokens - before.draft_tokens:
+        line += f", Avg Draft acceptance rate: {(now.accepted_tokens - before.accepted_tokens) / drafted:.1%}"
+    return line
+
+
+async def log_throughput(engine: Engine, totals: Totals) -> None:
+    while True:
+        before, since = replace(totals), time.monotonic()
+        await asyncio.sleep(INTERVAL_SECONDS)
+        if line := throughput_line(before, totals, engine.stats(), time.monotonic() - since):
+            log.info("%s", line)

@@ -1,0 +1,86 @@
+"""OpenAI's chat completions."""
+
+import secrets
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from tandem.api.active_request import Run
+from tandem.api.bodies import described
+from tandem.api.choice import Delta
+from tandem.api.openai.chat_request import ChatBatchRequest, ChatFields, ChatRequest, read_batch, read_chat
+from tandem.api.openai.common import OpenAIWriter
+from tandem.api.service import Served, Service
+from tandem.api.streaming import event
+
+router = APIRouter()
+
+
+class ChatWriter(OpenAIWriter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: ChatFields, run: Run) -> None:
+        super().__init__(service, body, run)
+        self._calls = [0] * len(run.choices)
+        self._echo = ""
+        if body.echo and isinstance(body, ChatRequest) and body.messages[-1].role == "assistant":
+            content = body.messages[-1].content
+            self._echo = content if isinstance(content, str) else ""
+
+    def heartbeat(self) -> bytes:
+        index = next((choice.index for choice in self._run.choices if not choice.finish_reason), 0)
+        return event(self._chunk([{"index": index, "delta": {}, "logprobs": None, "finish_reason": None}]))
+
+    def _beside_choices(self, delta: Delta) -> dict[str, Any]:
+        return self._about_prompt(delta)
+
+    def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
+        if not (delta.pieces or delta.first or delta.last or delta.logprobs or self._fields.return_token_ids):
+            return None
+        message = self._message(delta, streaming)
+        if not streaming:
+            message = {"reasoning": None, "reasoning_content": None, "tool_calls": []} | message
+            if not message["content"] and message["tool_calls"]:
+                message["content"] = None
+        written: dict[str, Any] = {"delta" if streaming else "message": message}
+        if delta.logprobs:
+            written["logprobs"] = {"content": self._logprobs.for_chat(delta.tokens, delta.logprobs)}
+        return written
+
+    def _message(self, delta: Delta, streaming: bool) -> dict[str, Any]:
+        index = delta.choice.index
+        message: dict[str, Any] = {"role": "assistant", "content": self._echo} if delta.first else {}
+        calls: list[dict[str, Any]] = []
+        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
+            text = "".join(piece.text for piece in pieces)
+            if kind == "content":
+                message["content"] = message.get("content", "") + text
+            elif kind == "reasoning":
+                message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + text
+            elif kind == "call":
+                function = {"name": text, "arguments": ""}
+                calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+                if streaming:
+                    calls[-1]["index"] = self._calls[index]
+                self._calls[index] += 1
+            elif kind == "arguments" and calls:
+                calls[-1]["function"]["arguments"] += text
+            elif kind == "arguments":
+                calls.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
+        if calls:
+            message["tool_calls"] = calls
+        return message
+
+
+@router.post("/chat/completions", openapi_extra=described(ChatRequest))
+async def chat(request: Request, service: Served) -> Response:
+    return await service.answer(request, ChatRequest, read_chat, partial(ChatWriter, service))
+
+
+@router.post("/chat/completions/batch", openapi_extra=described(ChatBatchRequest))
+async def chat_batch(request: Request, service: Served) -> Response:
+    return await service.answer(request, ChatBatchRequest, read_batch, partial(ChatWriter, service))

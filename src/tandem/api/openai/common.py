@@ -1,0 +1,122 @@
+"""What chat and plain completions share: their extra fields, and the envelope around their choices."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from tandem.api import usage
+from tandem.api.active_request import Run
+from tandem.api.choice import Delta
+from tandem.api.errors import openai_error
+from tandem.api.fields import MAX_CHOICES, GenerationFields, LogprobCount, ResponseFormat
+from tandem.api.logprobs import LogprobWriter
+from tandem.api.service import Service
+from tandem.api.streaming import event
+from tandem.errors import RequestError
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIFields(GenerationFields, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    best_of: int | None = None
+    use_beam_search: bool | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    echo: bool | None = None
+    prompt_logprobs: LogprobCount | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+
+
+def refuse_unsupported(body: OpenAIFields) -> None:
+    """Ignoring these would change the answer."""
+    if body.use_beam_search or (body.best_of or 1) > (body.n or 1):
+        raise RequestError("Beam search and `best_of` are not supported. Use `n` and choose.", param="best_of")
+    if body.bad_words or body.allowed_token_ids:
+        param = "bad_words" if body.bad_words else "allowed_token_ids"
+        raise RequestError(f"`{param}` is not supported. Use `logit_bias` or `structured_outputs`.", param=param)
+
+
+class OpenAIWriter(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: OpenAIFields, run: Run) -> None:
+        self._run = run
+        self._fields = body
+        self._logprobs = LogprobWriter(service.preparer.tokenizer, bool(body.return_tokens_as_token_ids))
+        options = body.stream_options or StreamOptions()
+        self._final_usage = bool(options.include_usage or service.settings.force_include_usage)
+        self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
+        self._head = {"id": f"{self.id_prefix}-{run.id}", "created": run.created, "model": run.model}
+        self._sent_tokens = 0
+        self._unfinished = len(run.choices)
+
+    @abstractmethod
+    def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
+        """The dialect's own part of a choice; None when there is nothing to send."""
+
+    @abstractmethod
+    def heartbeat(self) -> bytes: ...
+
+    def write(self, delta: Delta) -> bytes:
+        self._sent_tokens += len(delta.tokens)
+        self._unfinished -= delta.last
+        choice = self._choice(delta, streaming=True)
+        if choice is None:
+            return b""
+        chunk = self._chunk([self._with_common(choice, delta)]) | self._beside_choices(delta)
+        if self._running_usage:
+            chunk["usage"] = usage.usage(self._run, self._sent_tokens)
+        if not self._unfinished and not self._final_usage:
+            chunk |= usage.timings(self._run)
+        return event(chunk)
+
+    def close(self) -> bytes:
+        return (event(self._chunk([]) | self._totals()) if self._final_usage else b"") + _DONE
+
+    def fail(self, error: RequestError) -> bytes:
+        return event(openai_error(error)) + _DONE
+
+    def whole(self, answers: list[Delta]) -> dict[str, Any]:
+        choices = [self._with_common(self._choice(answer, streaming=False) or {}, answer) for answer in answers]
+        reply = self._head | {"object": self.whole_object, "choices": choices}
+        return reply | self._beside_choices(answers[0]) | self._totals()
+
+    def _beside_choices(self, delta: Delta) -> dict[str, Any]:
+        return {}
+
+    def _about_prompt(self, delta: Delta) -> dict[str, Any]:
+        about: dict[str, Any] = {}
+        prompt = delta.choice.order.request.prompt
+        if delta.first and self._fields.return_token_ids:
+            about["prompt_token_ids"] = prompt
+        if delta.first and self._fields.prompt_logprobs is not None:
+            about["prompt_logprobs"] = self._logprobs.for_prompt(prompt, delta.choice.prompt_logprobs)
+        return about
+
+    def _chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._head | {"object": self.chunk_object, "choices": choices}
+
+    def _totals(self) -> dict[str, Any]:
+        return {"usage": usage.usage(self._run, self._run.generated)} | usage.timings(self._run)
+
+    def _with_common(self, written: dict[str, Any], delta: Delta) -> dict[str, Any]:
+        choice = delta.choice
+        written = {"index": choice.index, "logprobs": None, **written, "finish_reason": None}
+        if delta.last:
+            written["finish_reason"] = "tool_calls" if choice.ends_in_calls else choice.finish_reason
+            written["stop_reason"] = choice.stop_reason
+        if self._fields.return_token_ids:
+            written["token_ids"] = delta.tokens
+        return written

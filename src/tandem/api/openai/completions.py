@@ -1,0 +1,95 @@
+"""OpenAI's plain completions."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from tandem.api.active_request import Run
+from tandem.api.bodies import described
+from tandem.api.choice import Delta
+from tandem.api.fields import Count, LogprobCount, output_format
+from tandem.api.openai.common import OpenAIFields, OpenAIWriter, refuse_unsupported
+from tandem.api.request import Ask
+from tandem.api.service import Served, Service
+from tandem.contracts.request import Logprobs
+from tandem.errors import RequestError
+
+DEFAULT_MAX_TOKENS = 16
+
+router = APIRouter()
+
+
+class CompletionRequest(OpenAIFields, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: Count | None = DEFAULT_MAX_TOKENS
+    logprobs: LogprobCount | None = None
+    suffix: str | None = None
+    add_special_tokens: bool | None = None
+
+
+def _prompts(prompt: Any) -> list[str | list[int]]:
+    if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
+        return [prompt]
+    if int in kinds:
+        raise RequestError("`prompt` must be a text, a list of token ids, or a list of either.", param="prompt")
+    return prompt
+
+
+def _read(body: CompletionRequest) -> Ask:
+    refuse_unsupported(body)
+    if body.suffix:
+        raise RequestError("`suffix` is not supported. Write the model's fill-in tokens in the prompt.", param="suffix")
+    if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        raise RequestError("`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")
+    scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+    return Ask(
+        body,
+        _prompts(body.prompt),
+        max_tokens=body.max_tokens,
+        n=body.n or 1,
+        logprobs=body.logprobs,
+        prompt_logprobs=max(scored, default=None),
+        output=output_format(body, body.response_format, "response_format"),
+        add_special_tokens=body.add_special_tokens is not False,
+    )
+
+
+class CompletionWriter(OpenAIWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionRequest, run: Run) -> None:
+        super().__init__(service, body, run)
+        self._body = body
+        self._tokenizer = service.preparer.tokenizer
+        self._offsets = [0] * len(run.choices)
+
+    def heartbeat(self) -> bytes:
+        return b": waiting\n\n"  # benchmarks would take any chunk for the first token
+
+    def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any]:
+        choice = delta.choice
+        text = "".join(piece.text for piece in delta.pieces)
+        tokens = delta.tokens
+        scores: list[Logprobs | None] = [*delta.logprobs]
+        if self._body.echo and delta.first:
+            text = self._prompt_text(delta) + text
+            tokens = [*choice.order.request.prompt, *tokens]
+            scores = [None, *choice.prompt_logprobs, *scores]
+        written = {"text": text} | self._about_prompt(delta)
+        if self._body.logprobs is not None:
+            written["logprobs"] = self._logprobs.for_completion(tokens, scores, self._offsets[choice.index])
+            self._offsets[choice.index] += sum(map(self._logprobs.characters, tokens))
+        return written
+
+    def _prompt_text(self, delta: Delta) -> str:
+        given = _prompts(self._body.prompt)[delta.choice.index // (self._body.n or 1)]
+        if isinstance(given, str) and not self._body.truncate_prompt_tokens:
+            return given
+        return self._tokenizer.decode(delta.choice.order.request.prompt) if self._tokenizer else ""
+
+
+@router.post("/completions", openapi_extra=described(CompletionRequest))
+async def complete(request: Request, service: Served) -> Response:
+    return await service.answer(request, CompletionRequest, _read, partial(CompletionWriter, service))

@@ -1,0 +1,132 @@
+"""The output items of the Responses API, each with the events that stream it."""
+
+import json
+import re
+import secrets
+from abc import ABC, abstractmethod
+from typing import Any
+
+from tandem.api.openai.responses_request import Declared, pack_reasoning
+from tandem.chat.conversation import read_arguments
+
+Event = tuple[str, dict[str, Any]]
+
+_FIRST_VALUE = re.compile(r'\{\s*"[^"]*"\s*:\s*"')
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*', re.I
+)
+
+
+class Item(ABC):
+    takes: str
+    """The kind of piece that it is made of."""
+
+    def __init__(self, prefix: str, **fields: Any) -> None:
+        self.fields = {"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **fields}
+        self._texts: list[str] = []
+
+    def start(self) -> list[Event]:
+        return []
+
+    @abstractmethod
+    def add(self, text: str) -> list[Event]: ...
+
+    @abstractmethod
+    def end(self) -> list[Event]: ...
+
+
+class ReasoningItem(Item):
+    takes = "reasoning"
+
+    def __init__(self, packed: bool) -> None:
+        super().__init__("rs", type="reasoning", summary=[], content=[])
+        self._packed = packed
+
+    def start(self) -> list[Event]:
+        return [("content_part.added", {"content_index": 0, "part": {"type": "reasoning_text", "text": ""}})]
+
+    def add(self, text: str) -> list[Event]:
+        self._texts.append(text)
+        return [("reasoning_text.delta", {"content_index": 0, "delta": text})]
+
+    def end(self) -> list[Event]:
+        text = "".join(self._texts)
+        part = {"type": "reasoning_text", "text": text}
+        self.fields |= {"content": [part], "encrypted_content": pack_reasoning(text) if self._packed else None}
+        return [
+            ("reasoning_text.done", {"content_index": 0, "text": text}),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
+
+
+class MessageItem(Item):
+    takes = "content"
+
+    def __init__(self) -> None:
+        super().__init__("msg", type="message", role="assistant", content=[])
+        self._part: dict[str, Any] = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+
+    def start(self) -> list[Event]:
+        return [("content_part.added", {"content_index": 0, "part": self._part})]
+
+    def add(self, text: str, logprobs: list[Any] | None = None) -> list[Event]:
+        self._texts.append(text)
+        self._part["logprobs"] += logprobs or []
+        return [("output_text.delta", {"content_index": 0, "delta": text, "logprobs": logprobs or []})]
+
+    def end(self) -> list[Event]:
+        self._part["text"] = "".join(self._texts)
+        self.fields["content"] = [self._part]
+        return [
+            ("output_text.done", {"content_index": 0, "text": self._part["text"], "logprobs": []}),
+            ("content_part.done", {"content_index": 0, "part": self._part}),
+        ]
+
+
+class FunctionCallItem(Item):
+    takes = "arguments"
+
+    def __init__(self, **naming: str) -> None:
+        super().__init__("fc", type="function_call", arguments="", **naming)
+
+    def add(self, text: str) -> list[Event]:
+        self._texts.append(text)
+        return [("function_call_arguments.delta", {"delta": text})]
+
+    def end(self) -> list[Event]:
+        self.fields["arguments"] = "".join(self._texts)
+        return [("function_call_arguments.done", {key: self.fields[key] for key in ("name", "arguments")})]
+
+
+class CustomCallItem(Item):
+    """The model calls it as a function of one string, which is taken out of its JSON again."""
+
+    takes = "arguments"
+
+    def __init__(self, **naming: str) -> None:
+        super().__init__("ctc", type="custom_tool_call", input="", **naming)
+        self._unread = ""
+        self._in_value = False
+
+    def add(self, text: str) -> list[Event]:
+        self._texts.append(text)
+        self._unread += text
+        if not self._in_value and (opening := _FIRST_VALUE.match(self._unread)):
+            self._in_value, self._unread = True, self._unread[opening.end() :]
+        whole = _WHOLE_CHARACTERS.match(self._unread) if self._in_value else None
+        if not whole or not whole[0]:
+            return []
+        self._unread = self._unread[whole.end() :]
+        return [("custom_tool_call_input.delta", {"delta": json.loads(f'"{whole[0]}"')})]
+
+    def end(self) -> list[Event]:
+        value = next(iter(read_arguments("".join(self._texts)).values()), "")
+        self.fields["input"] = value if isinstance(value, str) else json.dumps(value)
+        return [("custom_tool_call_input.done", {"input": self.fields["input"]})]
+
+
+def call_item(name: str, declared: Declared | None) -> Item:
+    naming = {"call_id": f"call_{secrets.token_hex(12)}", "name": declared.name if declared else name}
+    if declared and declared.namespace:
+        naming["namespace"] = declared.namespace
+    return CustomCallItem(**naming) if declared and declared.custom else FunctionCallItem(**naming)

@@ -1,0 +1,179 @@
+"""OpenAI's Responses API."""
+
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from tandem.api import usage
+from tandem.api.active_request import Run
+from tandem.api.bodies import described
+from tandem.api.choice import Delta
+from tandem.api.errors import json_response
+from tandem.api.logprobs import LogprobWriter
+from tandem.api.openai.response_items import Event, Item, MessageItem, ReasoningItem, call_item
+from tandem.api.openai.responses_request import ResponsesRequest, declared_tools, read_responses
+from tandem.api.service import Served, Service
+from tandem.api.streaming import event
+from tandem.errors import RequestError
+
+router = APIRouter()
+
+
+class ResponsesWriter:
+    def __init__(self, service: Service, body: ResponsesRequest, run: Run) -> None:
+        self._body = body
+        self._run = run
+        self._store = service.responses
+        self._logprobs = LogprobWriter(service.preparer.tokenizer)
+        self._declared = declared_tools(body)
+        self._sequence = 0
+        self._output: list[dict[str, Any]] = []
+        self._open: Item | None = None
+        self._tokens_seen = 0
+        self._scores: list[Any] = []
+        """Of answer tokens whose text is still held back."""
+
+    def write(self, delta: Delta) -> bytes:
+        events = [self._start()]
+        self._keep_scores(delta)
+        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
+            text = "".join(piece.text for piece in pieces)
+            if self._open and kind != self._open.takes:
+                events.append(self._end_item("completed"))
+            if kind == "call":
+                events.append(self._start_item(call_item(text, self._declared.get(text))))
+            elif kind != "call_end":
+                if self._open is None:
+                    packed = "reasoning.encrypted_content" in (self._body.include or [])
+                    events.append(self._start_item(ReasoningItem(packed) if kind == "reasoning" else MessageItem()))
+                events.append(self._add(text))
+        return b"".join(events)
+
+    def heartbeat(self) -> bytes:
+        """A real event: Codex does not count comments as signs of life."""
+        return self._start() or self._event("in_progress", response=self._response("in_progress"))
+
+    def close(self) -> bytes:
+        last_item, response = self._finish()
+        return last_item + self._event(response["status"], response=response)
+
+    def fail(self, error: RequestError) -> bytes:
+        problem = {"error": {"code": "server_error", "message": str(error)}}
+        return self._start() + self._event("failed", response=self._response("failed") | problem)
+
+    def whole(self, answers: list[Delta]) -> dict[str, Any]:
+        self.write(answers[0])
+        return self._finish()[1]
+
+    def _keep_scores(self, delta: Delta) -> None:
+        if delta.logprobs:
+            thought = max(0, delta.choice.reasoning_tokens - self._tokens_seen)
+            self._scores += self._logprobs.for_chat(delta.tokens[thought:], delta.logprobs[thought:])
+            self._tokens_seen += len(delta.tokens)
+
+    def _add(self, text: str) -> bytes:
+        if isinstance(self._open, MessageItem):
+            scores, self._scores = self._scores, []
+            return self._item_events(self._open.add(text, scores))
+        return self._item_events(self._open.add(text)) if self._open else b""
+
+    def _finish(self) -> tuple[bytes, dict[str, Any]]:
+        run = self._run
+        status = "completed" if run.choices[0].finish_reason == "stop" else "incomplete"
+        last_item = self._end_item(status)
+        response = self._response(status) | usage.timings(run)
+        response |= {
+            "output": self._output,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "usage": {
+                "input_tokens": run.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": run.cached_tokens},
+                "output_tokens": run.generated,
+                "output_tokens_details": {"reasoning_tokens": run.reasoning_tokens},
+                "total_tokens": run.prompt_tokens + run.generated,
+            },
+        }
+        if response["store"]:
+            self._store.save(response, list(self._body.input or []))
+        return last_item, response
+
+    def _response(self, status: str) -> dict[str, Any]:
+        body, request = self._body, self._run.choices[0].order.request
+        return {
+            "id": f"resp_{self._run.id}",
+            "object": "response",
+            "created_at": self._run.created,
+            "model": self._run.model,
+            "status": status,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "instructions": body.instructions,
+            "previous_response_id": body.previous_response_id,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "reasoning": body.reasoning,
+            "store": body.store is not False,
+            "metadata": body.metadata or {},
+        }
+
+    def _start(self) -> bytes:
+        if self._sequence:
+            return b""
+        response = self._response("in_progress")
+        return self._event("created", response=response) + self._event("in_progress", response=response)
+
+    def _start_item(self, item: Item) -> bytes:
+        self._open = item
+        added = self._event("output_item.added", output_index=len(self._output), item=item.fields)
+        return added + self._item_events(item.start())
+
+    def _end_item(self, status: str) -> bytes:
+        if self._open is None:
+            return b""
+        events = self._item_events(self._open.end())
+        done = self._open.fields | {"status": status}
+        events += self._event("output_item.done", output_index=len(self._output), item=done)
+        self._output.append(done)
+        self._open = None
+        return events
+
+    def _item_events(self, events: list[Event]) -> bytes:
+        assert self._open is not None
+        place = {"item_id": self._open.fields["id"], "output_index": len(self._output)}
+        return b"".join(self._event(kind, **place, **fields) for kind, fields in events)
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        self._sequence += 1
+        name = f"response.{kind}"
+        return event({"type": name, "sequence_number": self._sequence - 1, **fields}, name)
+
+
+@router.post("/responses", openapi_extra=described(ResponsesRequest))
+async def create_response(request: Request, service: Served) -> Response:
+    read = partial(read_responses, service.responses)
+    return await service.answer(request, ResponsesRequest, read, partial(ResponsesWriter, service))
+
+
+@router.get("/responses/{response_id}")
+async def get_response(response_id: str, service: Served) -> Response:
+    return json_response(service.responses.response(response_id))
+
+
+@router.delete("/responses/{response_id}")
+async def delete_response(response_id: str, service: Served) -> Response:
+    service.responses.delete(response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+@router.post("/responses/{response_id}/cancel")
+async def cancel_response(response_id: str, service: Served) -> Response:
+    service.responses.response(response_id)
+    raise RequestError("The response has ended. To cancel one that is under way, close its connection.")

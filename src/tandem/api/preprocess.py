@@ -1,0 +1,239 @@
+"""Turns an `Ask` into orders for the engine. Everything here may block, so it runs off the event loop."""
+
+from dataclasses import replace
+
+from llguidance import LLMatcher
+
+from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
+from tandem.api.request import Ask, Order
+from tandem.api.sampling import SamplingPolicy, check_token_ids, choice_seed
+from tandem.chat import files
+from tandem.chat.conversation import Conversation, ToolChoice
+from tandem.chat.effort import template_arguments
+from tandem.chat.grammar.compiler import GrammarCompiler
+from tandem.chat.grammar.constraint import AnswerConstraint
+from tandem.chat.images.cache import Gallery
+from tandem.chat.images.decode import LoadedImage
+from tandem.chat.output.detokenizer import Reading
+from tandem.chat.prompt import Prompt, PromptBuilder
+from tandem.chat.template import ChatTemplate
+from tandem.chat.tokenizer import Tokenizer, TooManyTokens
+from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.request import Request, Sampling
+from tandem.errors import RequestError, TandemError
+from tandem.settings import ServerSettings
+
+MAX_TOKENIZED = 2_000_000
+"""For texts that need not fit the context: those to be counted, or truncated."""
+
+
+class Preparer:
+    def __init__(self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int) -> None:
+        self._config = config
+        self._settings = settings
+        self._max_model_len = max_model_len
+        self._policy = SamplingPolicy(folder, config, settings)
+        self.gallery = Gallery(settings)
+        self.cache_epoch = 0
+        """Part of every cache salt: raising it makes all that is cached unreachable."""
+        self.tokenizer: Tokenizer | None = None
+        self._grammars: GrammarCompiler | None = None
+        self._builder: PromptBuilder | None = None
+
+        tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
+        source = files.template_source(tokenizer_folder, settings.chat_template)
+        definition = files.tokenizer_definition(tokenizer_folder)
+        try:
+            template_arguments(settings.default_chat_template_kwargs, None, {})
+        except RequestError as error:
+            raise TandemError(f"--default-chat-template-kwargs: {error}") from error
+        if not definition:
+            return
+        try:
+            self.tokenizer = Tokenizer(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise TandemError(f"Cannot load {tokenizer_folder / 'tokenizer.json'}: {error}") from error
+        self._grammars = GrammarCompiler(definition, self.tokenizer, config.vocab_size, config.eos_token_ids)
+        if source is not None:
+            self._builder = PromptBuilder(
+                self.tokenizer,
+                ChatTemplate(source, files.named_tokens(tokenizer_folder)),
+                settings.default_chat_template_kwargs,
+                config.vision.image_token_id if config.vision else None,
+                settings.max_images,
+            )
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                "This model has no tokenizer.json. Send token ids to /v1/completions, or start with --tokenizer."
+            )
+        return self.tokenizer
+
+    def orders(self, ask: Ask) -> list[Order]:
+        if not 0 < len(ask.prompts) * ask.n <= MAX_CHOICES:
+            raise RequestError(f"The number of prompts times `n` must be from 1 to {MAX_CHOICES}.", param="n")
+        sampling = self._policy.resolve(ask.fields, ask.logprobs)
+        return [order for source in ask.prompts for order in self._orders_for(ask, source, sampling)]
+
+    def count(
+        self, source: Conversation | str | list[int], fields: GenerationFields, add_special_tokens: bool
+    ) -> list[int]:
+        """The tokens of a prompt that is not going to be run."""
+        try:
+            return self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
+        except TooManyTokens as error:
+            raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
+
+    def _orders_for(self, ask: Ask, source: Conversation | str | list[int], sampling: Sampling) -> list[Order]:
+        fields = ask.fields
+        prompt = self._fitted_prompt(ask, source)
+        max_tokens = self._max_tokens(ask, len(prompt.tokens))
+        if sampling.min_tokens > max_tokens:
+            raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", param="min_tokens")
+        conversation = source if isinstance(source, Conversation) else None
+        reading = self._reading(fields, conversation, prompt)
+        matcher = self._matcher(ask, conversation, reading)
+        if conversation and conversation.tools and not reading.tools:
+            sampling = self._without_calls(sampling)
+        budget = None if fields.thinking_token_budget == -1 else fields.thinking_token_budget
+        salt = fields.cache_salt or ""
+        orders = []
+        for choice in range(ask.n):
+            constraint = None
+            if self._grammars and (matcher or (budget is not None and prompt.thinking != "closed")):
+                own_matcher = matcher and matcher.deep_copy()
+                constraint = AnswerConstraint(self._grammars.landmarks, prompt.thinking, budget, own_matcher)
+            request = Request(
+                prompt=prompt.tokens,
+                max_tokens=max_tokens,
+                sampling=replace(sampling, seed=choice_seed(sampling.seed, choice)),
+                images=prompt.images,
+                boundaries=prompt.boundaries,
+                cache_salt=f"{self.cache_epoch}\0{salt}" if self.cache_epoch else salt,
+                prompt_logprobs=ask.prompt_logprobs,
+                constraint=constraint,
+                priority=fields.priority or 0,
+            )
+            orders.append(
+                Order(request, reading, choice == 0, ask.max_tokens == 0, fields.include_reasoning is not False)
+            )
+        return orders
+
+    def _prompt(
+        self,
+        source: Conversation | str | list[int],
+        fields: GenerationFields,
+        add_special_tokens: bool,
+        limit: int,
+        with_pixels: bool = True,
+    ) -> Prompt:
+        if isinstance(source, list):
+            return Prompt(source)
+        tokenizer = self.need_tokenizer()
+        if isinstance(source, str):
+            return Prompt(tokenizer.encode(source, add_special_tokens=add_special_tokens, limit=limit))
+        if fields.chat_template is not None:
+            raise RequestError("A request cannot bring a template. Start with --chat-template.", param="chat_template")
+        if self._builder is None:
+            raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
+        conversation = replace(source, template_kwargs=source.template_kwargs | (fields.chat_template_kwargs or {}))
+
+        def load(url: str) -> LoadedImage:
+            image = self._image(url, fields.mm_processor_kwargs)
+            return image if with_pixels else replace(image, pixels=b"")
+
+        return self._builder.build(conversation, load, limit)
+
+    def _image(self, url: str, sizes: ImageSizes | None) -> LoadedImage:
+        vision = self._config.vision
+        assert vision is not None
+        if sizes:
+            edges = sizes.size or {}
+            smallest = (vision.patch_size * vision.merge_size) ** 2
+            most = max(smallest, min(sizes.max_pixels or edges.get("longest_edge") or 2**31, vision.max_pixels))
+            least = min(sizes.min_pixels or edges.get("shortest_edge") or vision.min_pixels, most)
+            vision = replace(vision, min_pixels=least, max_pixels=most)
+        return self.gallery.load(url, vision)
+
+    def _fitted_prompt(self, ask: Ask, source: Conversation | str | list[int]) -> Prompt:
+        keep = ask.fields.truncate_prompt_tokens
+        limit = MAX_TOKENIZED if keep else self._max_model_len
+        try:
+            prompt = self._prompt(source, ask.fields, ask.add_special_tokens, limit)
+        except TooManyTokens as error:
+            raise self._overflow(f"The prompt is too long: it has at least {error.count} tokens.") from error
+        if not prompt.tokens:
+            raise RequestError("The prompt is empty.", param="prompt")
+        check_token_ids(prompt.tokens, self._config.vocab_size, "prompt")
+        if keep == -1:
+            keep = max(1, self._max_model_len - (ask.max_tokens or 1))
+        if not keep or len(prompt.tokens) <= keep:
+            return prompt
+        cut = len(prompt.tokens) - keep
+        if any(image.start < cut < image.stop for image in prompt.images):
+            raise RequestError("Truncating the prompt would cut an image in two.", param="truncate_prompt_tokens")
+        images = tuple(replace(image, start=image.start - cut) for image in prompt.images if image.start >= cut)
+        return Prompt(prompt.tokens[cut:], images, (), prompt.thinking)
+
+    def _max_tokens(self, ask: Ask, prompt_tokens: int) -> int:
+        room = self._max_model_len - prompt_tokens
+        if room < 1:
+            raise self._overflow(f"The prompt is too long: {prompt_tokens} tokens > {self._max_model_len - 1} maximum.")
+        if ask.max_tokens is None:
+            return min(room, self._policy.defaults.max_new_tokens or room)
+        if ask.max_tokens > room and not ask.max_tokens_is_ceiling:
+            raise self._overflow(
+                f"However, you requested {prompt_tokens + ask.max_tokens} tokens ({prompt_tokens} in the prompt, "
+                f"{ask.max_tokens} in the completion). Shorten the prompt or lower max_tokens."
+            )
+        return max(1, min(ask.max_tokens, room))
+
+    def _overflow(self, detail: str) -> RequestError:
+        # Agents look for these words to know that they must compact the conversation.
+        message = f"This model's maximum context length is {self._max_model_len} tokens. {detail}"
+        return RequestError(message, param="max_tokens", code="context_length_exceeded")
+
+    def _reading(self, fields: GenerationFields, conversation: Conversation | None, prompt: Prompt) -> Reading:
+        stops = tuple(filter(None, [fields.stop] if isinstance(fields.stop, str) else fields.stop or []))
+        if stops:
+            self.need_tokenizer()
+        reading = Reading(
+            stops=stops,
+            include_stop=bool(fields.include_stop_str_in_output),
+            min_tokens=fields.min_tokens or 0,
+            skip_special_tokens=fields.skip_special_tokens is not False,
+        )
+        if conversation is None or self._builder is None:
+            return reading
+        return replace(
+            reading,
+            thinking=prompt.thinking,
+            tools=conversation.offered_tools,
+            call_format=self._builder.template.call_format,
+            single_call=not conversation.tool_choice.parallel,
+            starts_text=not conversation.continue_final_message,
+        )
+
+    def _matcher(self, ask: Ask, conversation: Conversation | None, reading: Reading) -> LLMatcher | None:
+        choice = conversation.tool_choice if conversation else ToolChoice()
+        if choice.mode == "required" and not reading.tools:
+            raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")
+        if not {tool.name for tool in reading.tools}.issuperset(choice.names):
+            raise RequestError("`tool_choice` names a tool that is not in `tools`.", param="tool_choice")
+        if ask.output:
+            self.need_tokenizer()
+        if self._grammars is None:
+            return None
+        guide_all = self._settings.guided_tools
+        matcher = self._grammars.compile(ask.output, reading.tools, choice, reading.call_format, guide_all)
+        if matcher and ask.fields.min_tokens:
+            raise RequestError("`min_tokens` cannot be met under a grammar, which sets the end.", param="min_tokens")
+        return matcher
+
+    def _without_calls(self, sampling: Sampling) -> Sampling:
+        """A history full of calls tempts the model to make one, even when it is shown no tools."""
+        call_start = self._grammars.landmarks.call_start if self._grammars else None
+        if call_start is None:
+            return sampling
+        return replace(sampling, logit_bias=tuple((dict(sampling.logit_bias) | {call_start: -100.0}).items()))

@@ -1,0 +1,1 @@
+"""From an image's URL to its pixels."""

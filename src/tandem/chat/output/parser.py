@@ -1,0 +1,156 @@
+"""Splits a model's text into reasoning, content and tool calls. The result does not depend on how the text is cut."""
+
+from collections.abc import Sequence
+
+from tandem.chat.conversation import Tool
+from tandem.chat.output import tags
+from tandem.chat.output.events import Piece
+from tandem.chat.output.json_calls import JsonCall
+from tandem.chat.output.xml_calls import XmlCall
+from tandem.chat.template import CallFormat
+
+_MAX_HELD_SPACE = 64
+
+
+class OutputParser:
+    """The caller reports the think tokens, so that their spelling in plain text stays text.
+
+    A call written while thinking is *tentative*. It is real if the thinking ends with it, and was only a rehearsal
+    if more reasoning follows, or if the answer opens with a call of its own.
+    """
+
+    def __init__(self, tools: Sequence[Tool], call_format: CallFormat | None, thinking: bool) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._form: type[XmlCall] | type[JsonCall] | None = None
+        if tools and call_format:
+            self._form = XmlCall if call_format == "xml" else JsonCall
+        self.thinking = thinking
+        self._unread = ""
+        self._space = ""
+        """White space at the end of the prose, held because it may only frame a tag."""
+        self._skip_newlines = thinking
+        self._after_call = False
+        self._call: XmlCall | JsonCall | None = None
+        self._tentative: list[Piece] = []
+        self._tentative_text: list[str] = []
+        self._pieces: list[Piece] = []
+
+    @property
+    def held_content(self) -> str:
+        """Text that will be content unless a call follows."""
+        return "" if self.thinking or self._call or self._after_call else self._space + self._unread
+
+    def feed(self, text: str) -> list[Piece]:
+        self._unread += text
+        self._read(final=False)
+        return self._take()
+
+    def open_thinking(self) -> None:
+        self.thinking = self._skip_newlines = True
+
+    def close_thinking(self) -> list[Piece]:
+        self._read(final=True)
+        if self._call:
+            self._call = None
+            self._dismiss_tentative()
+        self.thinking = self._after_call = False
+        self._skip_newlines = True
+        self._space = ""
+        return self._take()
+
+    def finish(self, complete: bool) -> list[Piece]:
+        """`complete`: the model ended the output itself."""
+        self._read(final=complete or self._call is None)
+        if self._call:
+            self._add_to_call(self._call.end(complete), ends=complete)
+        if self.thinking and not complete:
+            self._dismiss_tentative()
+        self._confirm_tentative()
+        if self._space and not self._after_call and not self.thinking:
+            self._pieces.append(Piece("content", self._space))
+        return self._take()
+
+    def _take(self) -> list[Piece]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _read(self, final: bool) -> None:
+        while self._unread:
+            if self._call is None:
+                if not self._read_prose(final):
+                    return
+                continue
+            used, arguments = self._call.read(self._unread, final)
+            if self.thinking:
+                self._tentative_text.append(self._unread[:used])
+            self._unread = self._unread[used:]
+            self._add_to_call(arguments, ends=self._call.done)
+            if self._call:
+                return
+
+    def _read_prose(self, final: bool) -> bool:
+        """True when a call starts."""
+        text = self._unread
+        tag = text.find("<") if self._form else -1
+        end, name = tags.NO, ""
+        while tag >= 0 and self._form:
+            end, name = self._form.opening(text, tag, self._tools, final)
+            if end != tags.NO:
+                break
+            tag = text.find("<", tag + 1)
+        if tag < 0:
+            tag = len(text)
+        self._add_prose(text[:tag])
+        self._unread = text[max(tag, end) :]
+        if end < 0 or self._form is None:
+            return False
+        if self.thinking:
+            self._tentative_text += (self._space, text[tag:end])
+        else:
+            self._dismiss_tentative()
+        self._space = ""
+        self._call = self._form(self._tools.get(name))
+        (self._tentative if self.thinking else self._pieces).append(Piece("call", name))
+        return True
+
+    def _add_prose(self, text: str) -> None:
+        if self._skip_newlines:
+            text = text.lstrip("\n")
+            self._skip_newlines = not text
+        if not text:
+            return
+        if self.thinking or self._form:
+            text = self._space + text
+            kept = len(text.rstrip())
+            if kept or not self._after_call:
+                kept = max(kept, len(text) - _MAX_HELD_SPACE)
+            text, self._space = text[:kept], text[kept:]
+            if not text:
+                return
+        if self.thinking:
+            self._dismiss_tentative()
+        else:
+            self._confirm_tentative()
+        self._after_call = False
+        self._pieces.append(Piece("reasoning" if self.thinking else "content", text))
+
+    def _add_to_call(self, arguments: str, ends: bool) -> None:
+        pieces = self._tentative if self.thinking else self._pieces
+        if arguments:
+            pieces.append(Piece("arguments", arguments))
+        if ends:
+            pieces.append(Piece("call_end"))
+            self._call = None
+            self._after_call = True
+            self._skip_newlines = False
+
+    def _dismiss_tentative(self) -> None:
+        if self._tentative:
+            self._pieces.append(Piece("reasoning", "".join(self._tentative_text)))
+            self._tentative, self._tentative_text = [], []
+
+    def _confirm_tentative(self) -> None:
+        if self._tentative:
+            self._pieces += self._tentative
+            self._tentative, self._tentative_text = [], []
+            self._after_call = True

@@ -1,0 +1,232 @@
+"""config.json and its companions, turned into a ModelConfig. What would be computed wrongly is refused."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tandem.checkpoint.files import read_json, read_optional_json, validated
+from tandem.checkpoint.rope import RopeFields, build_rope, gather_rope_fields
+from tandem.contracts.model_config import DeltaNetConfig, LayerKind, ModelConfig, VisionConfig
+from tandem.errors import TandemError
+
+Size = Annotated[int, Meta(gt=0, le=2**30)]
+Count = Annotated[int, Meta(gt=0, le=4096)]
+
+_FAMILIES: dict[str, Literal["qwen3_5", "qwen3", "llama"]] = {
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3": "qwen3",
+    "llama": "llama",
+}
+_LAYER_KINDS: dict[str, LayerKind] = {"full_attention": "attention", "linear_attention": "deltanet"}
+_OUTER_KEYS = ("text_config", "vision_config", "quantization_config", "architectures", "model_type")
+
+
+class _Text(Struct):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Size | None = None
+    rms_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    use_sliding_window: bool | None = None
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None
+    full_attention_interval: Count = 4
+    attn_output_gate: bool = True
+    output_gate_type: str = "silu"
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_conv_kernel_dim: Count = 4
+    mtp_num_hidden_layers: int = 0
+
+
+class _Tower(Struct):
+    depth: Count = 27
+    hidden_size: Size = 1152
+    intermediate_size: Size = 4304
+    num_heads: Count = 16
+    patch_size: Count = 16
+    temporal_patch_size: Count = 2
+    spatial_merge_size: Count = 2
+    num_position_embeddings: Size = 2304
+    in_channels: int = 3
+    hidden_act: str = "gelu_pytorch_tanh"
+    deepstack_visual_indexes: list[int] = []
+
+
+class _Area(Struct):
+    shortest_edge: Size = 65536
+    longest_edge: Size = 16777216
+
+
+class _Preprocessor(Struct):
+    size: _Area | None = None
+    min_pixels: Size | None = None
+    max_pixels: Size | None = None
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+class _Tokens(Struct):
+    eos_token_id: int | list[int] = []
+    image_token_id: int = 248056
+
+
+def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """config.json with `overrides` merged in. The language model's fields are always under `text_config`."""
+    document = read_json(folder / "config.json")
+    text = document.get("text_config") or {key: value for key, value in document.items() if key not in _OUTER_KEYS}
+    inner = overrides.get("text_config") or {}
+    if not isinstance(text, dict) or not isinstance(inner, dict):
+        raise TandemError(f"`text_config` must be a JSON object, in {folder / 'config.json'} and in --hf-overrides.")
+    outer = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
+    if document.get("tie_word_embeddings") is not None:
+        text = text | {"tie_word_embeddings": document["tie_word_embeddings"]}
+    text = _merged(_merged(gather_rope_fields(text), gather_rope_fields(outer)), gather_rope_fields(inner))
+    return _merged(document, overrides) | {"text_config": text}
+
+
+def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = True) -> ModelConfig:
+    origin = folder / "config.json"
+    model_type, fields = str(document.get("model_type")), document["text_config"]
+    if "moe" in model_type or fields.get("num_experts") or fields.get("num_local_experts"):
+        raise TandemError(f"{origin}: mixture-of-experts (MoE) models are not supported. Use a dense model.")
+    if model_type not in _FAMILIES:
+        raise TandemError(f"{origin}: model_type {model_type!r} is not supported. Use one of {', '.join(_FAMILIES)}.")
+    family = _FAMILIES[model_type]
+    hybrid = family == "qwen3_5"
+    text = validated(fields, _Text, origin)
+    if problem := _unsupported(text, hybrid):
+        raise TandemError(f"{origin}: {problem}.")
+    layers = _layer_kinds(text, hybrid)
+    head_dim = text.head_dim or {"qwen3_5": 256, "qwen3": 128}.get(family, text.hidden_size // text.num_attention_heads)
+    trained_positions = text.max_position_embeddings or (2048 if family == "llama" else 32768)
+    rope_fields = validated(fields["rope_parameters"], RopeFields, f"{origin}, rope parameters")
+    try:
+        rope, max_positions = build_rope(rope_fields, head_dim, trained_positions, hybrid)
+    except TandemError as error:
+        raise TandemError(f"{origin}: {error}") from error
+    deltanet = DeltaNetConfig(
+        key_heads=text.linear_num_key_heads,
+        value_heads=text.linear_num_value_heads,
+        key_dim=text.linear_key_head_dim,
+        value_dim=text.linear_value_head_dim,
+        conv_width=text.linear_conv_kernel_dim,
+    )
+    has_tower = with_vision and hybrid and document.get("vision_config") and not document.get("language_model_only")
+    return ModelConfig(
+        family=family,
+        layers=layers,
+        vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
+        intermediate_size=text.intermediate_size,
+        heads=text.num_attention_heads,
+        kv_heads=text.num_key_value_heads or text.num_attention_heads,
+        head_dim=head_dim,
+        attention_gate=hybrid and text.attn_output_gate,
+        norm_eps=text.rms_norm_eps,
+        rope=rope,
+        max_positions=max_positions,
+        tied_head=text.tie_word_embeddings,
+        has_mtp=hybrid and text.mtp_num_hidden_layers > 0,
+        eos_token_ids=_end_tokens(document, folder, text.vocab_size),
+        deltanet=deltanet if "deltanet" in layers else None,
+        vision=_vision(document, folder) if has_tower else None,
+    )
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = _merged(base[key], value) if nested else value
+    return result
+
+
+def _unsupported(text: _Text, hybrid: bool) -> str | None:
+    if text.attention_bias or text.mlp_bias:
+        return "projections with a bias (attention_bias, mlp_bias) are not supported"
+    if (text.sliding_window and text.use_sliding_window) or "sliding_attention" in (text.layer_types or ()):
+        return "sliding-window attention is not supported"
+    for name, activation in (("hidden_act", text.hidden_act), ("output_gate_type", text.output_gate_type)):
+        if activation not in ("silu", "swish"):
+            return f"{name} {activation!r} is not supported, only silu"
+    if text.layer_types is not None:
+        if unknown := set(text.layer_types) - (set(_LAYER_KINDS) if hybrid else {"full_attention"}):
+            return f"layer type {min(unknown)!r} is not supported"
+        if len(text.layer_types) != text.num_hidden_layers:
+            return f"layer_types has {len(text.layer_types)} entries, but num_hidden_layers is {text.num_hidden_layers}"
+    if text.num_attention_heads % (text.num_key_value_heads or 1):
+        return f"{text.num_attention_heads} heads cannot share {text.num_key_value_heads} key-value heads evenly"
+    if text.linear_num_value_heads % text.linear_num_key_heads:
+        return f"{text.linear_num_value_heads} value heads cannot share {text.linear_num_key_heads} key heads evenly"
+    return None
+
+
+def _layer_kinds(text: _Text, hybrid: bool) -> tuple[LayerKind, ...]:
+    if text.layer_types is not None:
+        return tuple(_LAYER_KINDS[name] for name in text.layer_types)
+    interval = text.full_attention_interval if hybrid else 1
+    return tuple("deltanet" if (index + 1) % interval else "attention" for index in range(text.num_hidden_layers))
+
+
+def _end_tokens(document: dict[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
+    generation = folder / "generation_config.json"
+    tokens: list[int] = []
+    for fields, origin in (
+        (read_optional_json(generation), generation),
+        (document["text_config"], folder / "config.json"),
+        (document, folder / "config.json"),
+    ):
+        given = validated(fields, _Tokens, origin).eos_token_id
+        tokens += [given] if isinstance(given, int) else given
+    return tuple(token for token in dict.fromkeys(tokens) if 0 <= token < vocab_size)
+
+
+def _vision(document: dict[str, Any], folder: Path) -> VisionConfig:
+    origin = f"{folder / 'config.json'}, vision_config"
+    tower = validated(document["vision_config"], _Tower, origin)
+    problems = {
+        "deepstack layers are not supported": bool(tower.deepstack_visual_indexes),
+        f"hidden_act {tower.hidden_act!r} is not supported": tower.hidden_act != "gelu_pytorch_tanh",
+        "in_channels must be 3": tower.in_channels != 3,
+        "each head's width must be a multiple of 4": tower.hidden_size % (4 * tower.num_heads) != 0,
+        "num_position_embeddings must be a square": math.sqrt(tower.num_position_embeddings) % 1 != 0,
+    }
+    for problem, found in problems.items():
+        if found:
+            raise TandemError(f"{origin}: {problem}. Pass --language-model-only to serve text alone.")
+    path = folder / "preprocessor_config.json"
+    fields = read_optional_json(path)
+    if not fields:
+        path = folder / "processor_config.json"
+        fields = read_optional_json(path).get("image_processor") or {}
+    preprocessor = validated(fields, _Preprocessor, path)
+    area = preprocessor.size or _Area()
+    return VisionConfig(
+        depth=tower.depth,
+        hidden_size=tower.hidden_size,
+        intermediate_size=tower.intermediate_size,
+        heads=tower.num_heads,
+        patch_size=tower.patch_size,
+        temporal_patch_size=tower.temporal_patch_size,
+        merge_size=tower.spatial_merge_size,
+        position_embeddings=tower.num_position_embeddings,
+        image_token_id=validated(document, _Tokens, folder / "config.json").image_token_id,
+        min_pixels=preprocessor.min_pixels or area.shortest_edge,
+        max_pixels=preprocessor.max_pixels or area.longest_edge,
+        mean=preprocessor.image_mean,
+        std=preprocessor.image_std,
+    )

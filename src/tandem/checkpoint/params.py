@@ -1,0 +1,200 @@
+"""Which rectangles of which parameters one rank holds. The loader and the memory plan both follow this list.
+
+Parameters are named as in a checkpoint, less the `model.` and `language_model.` prefixes. Each is seen as a matrix:
+its first dimension by all the others.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tandem.contracts.model_config import LayerKind, ModelConfig, VisionConfig
+from tandem.contracts.shard import Cut, Shard
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+Role = Literal["projection", "table", "dense", "centred_norm", "norm", "log_rate", "float"]
+"""projection: stays packed, and `--quantization` applies. table: stays as stored. dense: in the activations' type.
+The rest are float32: a centred norm gains 1, and a log rate is exponentiated."""
+FLOAT32_ROLES = ("centred_norm", "norm", "log_rate", "float")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
+    rows: Cut
+    """May pass the parameter's last row; the excess is zero."""
+    columns: Cut
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Parts that lie one below another in one tensor on the device."""
+
+    role: Role
+    parts: tuple[Part, ...]
+
+
+Stacks = dict[str, Stack]
+
+
+def even_cut(count: int, index: int, pieces: int) -> Cut:
+    """Piece `index` of `count` things; the first pieces are one longer where it does not divide."""
+    size, extra = divmod(count, pieces)
+    return Cut(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
+
+
+def aligned_cut(width: int, index: int, pieces: int) -> Cut:
+    """Like `even_cut`, at the coarsest boundary that leaves every piece something, so that groups stay whole."""
+    unit = next(unit for unit in (128, 32, 8, 1) if width // unit >= pieces or unit == 1)
+    start, stop = even_cut(width // unit, index, pieces)
+    return Cut(start * unit, width if index == pieces - 1 else stop * unit)
+
+
+def rank_stacks(config: ModelConfig, shard: Shard) -> Stacks:
+    stacks: Stacks = {}
+    for index in range(*shard.layers):
+        stacks |= layer_stacks(config, shard, f"layers.{index}", config.layers[index])
+    return stacks | outer_stacks(config, shard)
+
+
+def outer_stacks(config: ModelConfig, shard: Shard) -> Stacks:
+    """All but the model's own layers."""
+    hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
+    stacks: Stacks = {}
+    if shard.is_first or shard.mtp or (shard.is_last and config.tied_head):
+        stacks["embedding"] = _stack("table", _part(EMBEDDING, table, shard.vocab))
+    if shard.is_last:
+        stacks["final_norm"] = _norm(config, "norm", hidden)
+        if not config.tied_head:
+            stacks["head"] = _stack("table", _part(HEAD, table, shard.vocab))
+    if shard.mtp:
+        stacks["mtp.embedding_norm"] = _norm(config, "mtp.pre_fc_norm_embedding", hidden)
+        stacks["mtp.hidden_norm"] = _norm(config, "mtp.pre_fc_norm_hidden", hidden)
+        stacks["mtp.norm"] = _norm(config, "mtp.norm", hidden)
+        stacks["mtp.fc"] = _stack("table", _part("mtp.fc.weight", (hidden, 2 * hidden)))
+        stacks |= layer_stacks(config, shard, "mtp.layers.0", "attention")
+    if shard.vision and config.vision:
+        stacks |= _vision_stacks(config.vision, hidden, shard)
+    return stacks
+
+
+def layer_stacks(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind) -> Stacks:
+    hidden, width = config.hidden_size, config.intermediate_size
+    mixer = _attention_stacks if kind == "attention" else _deltanet_stacks
+    gate, up = (_part(f"{layer}.mlp.{name}_proj.weight", (width, hidden), shard.mlp) for name in ("gate", "up"))
+    stacks = {
+        "mixer_norm": _norm(config, f"{layer}.input_layernorm", hidden),
+        **mixer(config, shard, layer),
+        "mlp_norm": _norm(config, f"{layer}.post_attention_layernorm", hidden),
+        "gate_up": _stack("projection", gate, up),
+        "down": _stack("projection", _part(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
+    }
+    return {f"{layer}.{key}": stack for key, stack in stacks.items()}
+
+
+def _attention_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
+    module, hidden, dim = f"{layer}.self_attn", config.hidden_size, config.head_dim
+    query_rows = dim * (2 if config.attention_gate else 1)
+    query = _part(f"{module}.q_proj.weight", (config.heads * query_rows, hidden), _spread(shard.heads, query_rows))
+    key, value = (
+        _part(f"{module}.{name}_proj.weight", (config.kv_heads * dim, hidden), _spread(shard.kv_heads, dim))
+        for name in "kv"
+    )
+    out = _part(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=_spread(shard.heads, dim))
+    stacks = {"qkv": _stack("projection", query, key, value), "out": _stack("projection", out)}
+    if config.family != "llama":
+        stacks |= {name: _norm(config, f"{module}.{name}", dim) for name in ("q_norm", "k_norm")}
+    return stacks
+
+
+def _deltanet_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
+    assert config.deltanet is not None
+    module, hidden, net = f"{layer}.linear_attn", config.hidden_size, config.deltanet
+    keys, values = net.key_heads * net.key_dim, net.value_heads * net.value_dim
+    channels, heads = 2 * keys + values, shard.value_heads
+    own_values = _spread(heads, net.value_dim)
+    qkv_rows = (
+        _spread(shard.key_heads, net.key_dim),
+        _spread(shard.key_heads, net.key_dim, keys),
+        _spread(heads, net.value_dim, 2 * keys),
+    )
+    qkv = [_part(f"{module}.in_proj_qkv.weight", (channels, hidden), rows) for rows in qkv_rows]
+    conv = [_part(f"{module}.conv1d.weight", (channels, 1, net.conv_width), rows) for rows in qkv_rows]
+    ba = [_part(f"{module}.in_proj_{name}.weight", (net.value_heads, hidden), heads) for name in "ba"]
+    return {
+        "qkvz": _stack("projection", *qkv, _part(f"{module}.in_proj_z.weight", (values, hidden), own_values)),
+        "ba": _stack("dense", *ba),
+        "conv": _stack("float", *conv),
+        "decay_rate": _stack("log_rate", _part(f"{module}.A_log", (net.value_heads,), heads)),
+        "dt_bias": _stack("float", _part(f"{module}.dt_bias", (net.value_heads,), heads)),
+        "norm": _stack("norm", _part(f"{module}.norm.weight", (net.value_dim,))),
+        "out": _stack("projection", _part(f"{module}.out_proj.weight", (hidden, values), columns=own_values)),
+    }
+
+
+def vision_heads(vision: VisionConfig, shard: Shard) -> Cut:
+    """With fewer heads than ranks, every rank computes all of them."""
+    if vision.heads < shard.tp_size:
+        return Cut(0, vision.heads)
+    return even_cut(vision.heads, shard.tp_rank, shard.tp_size)
+
+
+def _vision_stacks(vision: VisionConfig, model_width: int, shard: Shard) -> Stacks:
+    """Keyed by the parameters' own names."""
+    hidden, joined = vision.hidden_size, vision.hidden_size * vision.merge_size**2
+    stacks: Stacks = {}
+
+    def add(role: Role, name: str, shape: tuple[int, ...], *rows: Cut, columns: Cut | None = None) -> None:
+        parts = [_part(f"visual.{name}", shape, cut, columns) for cut in rows or (None,)]
+        stacks[f"visual.{name}"] = _stack(role, *parts)
+
+    def linear(name: str, shape: tuple[int, ...], *rows: Cut, columns: Cut | None = None) -> None:
+        add("table", f"{name}.weight", shape, *rows, columns=columns)
+        add("dense", f"{name}.bias", shape[:1], *rows)
+
+    def layer_norm(name: str) -> None:
+        add("norm", f"{name}.weight", (hidden,))
+        add("float", f"{name}.bias", (hidden,))
+
+    def mlp(name: str, inputs: int, width: int, outputs: int) -> None:
+        own = aligned_cut(width, shard.tp_rank, shard.tp_size)
+        linear(f"{name}.linear_fc1", (width, inputs), own)
+        linear(f"{name}.linear_fc2", (outputs, width), columns=own)
+
+    linear("patch_embed.proj", (hidden, 3, vision.temporal_patch_size, vision.patch_size, vision.patch_size))
+    add("table", "pos_embed.weight", (vision.position_embeddings, hidden))
+    qkv_rows = [_spread(vision_heads(vision, shard), hidden // vision.heads, third * hidden) for third in range(3)]
+    for index in range(vision.depth):
+        layer_norm(f"blocks.{index}.norm1")
+        linear(f"blocks.{index}.attn.qkv", (3 * hidden, hidden), *qkv_rows)
+        linear(f"blocks.{index}.attn.proj", (hidden, hidden), columns=qkv_rows[0])
+        layer_norm(f"blocks.{index}.norm2")
+        mlp(f"blocks.{index}.mlp", hidden, vision.intermediate_size, hidden)
+    layer_norm("merger.norm")
+    mlp("merger", joined, joined, model_width)
+    return stacks
+
+
+def _part(name: str, shape: tuple[int, ...], rows: Cut | None = None, columns: Cut | None = None) -> Part:
+    return Part(name, shape, rows or Cut(0, shape[0]), columns or Cut(0, math.prod(shape[1:])))
+
+
+def _stack(role: Role, *parts: Part) -> Stack:
+    return Stack(role, parts)
+
+
+def _norm(config: ModelConfig, module: str, width: int) -> Stack:
+    return _stack("centred_norm" if config.family == "qwen3_5" else "norm", _part(f"{module}.weight", (width,)))
+
+
+def _spread(heads: Cut, size: int, offset: int = 0) -> Cut:
+    """The rows of `heads`, which have `size` each and start at `offset`."""
+    return Cut(offset + heads.start * size, offset + heads.stop * size)

@@ -1,0 +1,1 @@
+"""Flags: their spellings, values and parsing."""

@@ -1,0 +1,180 @@
+"""vLLM's flags that Tandem has no twin for: translated, unnecessary here, or refused because results would differ."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tandem.cli.flags.flag import Flag, Sets, Unneeded
+from tandem.cli.flags.values import boolean, integer, json_object, number, size
+
+_MTP_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+_GRAPHS = "graphs are captured for the sizes in use, and nothing goes through torch.compile"
+_KERNELS = "kernels are checked and chosen at start-up"
+_PAGES = "pages and snapshots are sized automatically"
+_ALWAYS = "this is always done"
+_WORKERS = "there is always one worker process for each rank"
+_PARSERS = "parsers are detected from the chat template"
+_LOGS = "prompts are never logged, and --log-level sets the rest"
+_NO_CODE = "no code from a checkpoint is ever run"
+_IMAGES = "image encoding and its cache need no tuning"
+
+
+def _speculative_config(text: str) -> Sets:
+    config = json_object(text)
+    method = str(config.get("method") or ("draft_model" if config.get("model") else "mtp")).lower()
+    if method not in (*_MTP_METHODS, "ngram"):
+        raise ValueError(f'asks for {method} drafts; Tandem drafts with the model\'s own head, so use "method": "mtp"')
+    tuning = {"model", "draft_tensor_parallel_size", "prompt_lookup_min", "prompt_lookup_max", "enforce_eager"}
+    tuning |= {"max_model_len", "disable_by_batch_size", "disable_padded_drafter_batch", "attention_backend"}
+    if unknown := sorted(config.keys() - tuning - {"method", "num_speculative_tokens"}):
+        raise ValueError(f"has the key {unknown[0]!r}; the keys that count are method and num_speculative_tokens")
+    if config.get("num_speculative_tokens") is None:
+        return Sets()
+    try:
+        depth = integer(0)(str(config["num_speculative_tokens"]))
+    except ValueError as error:
+        raise ValueError(f"has a num_speculative_tokens that {error}") from None
+    return Sets(max_copy_tokens=depth) if method == "ngram" else Sets(num_speculative_tokens=depth)
+
+
+def _compilation_config(text: str) -> Sets | Unneeded:
+    if not text.strip().isdigit() and str(json_object(text).get("cudagraph_mode")).upper() == "NONE":
+        return Sets(enforce_eager=True)
+    return Unneeded(_GRAPHS)
+
+
+def _media_limits(text: str) -> Sets | Unneeded:
+    pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text)
+    limits = dict(pair.split("=") for pair in text.split(",")) if pairs else json_object(text)
+    if unknown := sorted(limits.keys() - {"image", "video", "audio"}):
+        raise ValueError(f"has the key {unknown[0]!r}; the one that counts is image")
+    if "image" not in limits:
+        return Unneeded("video and audio are not served")
+    limit = limits["image"]
+    count = integer(0)(str(limit.get("count") if isinstance(limit, dict) else limit))
+    return Sets(max_images=count) if count else Sets(language_model_only=True)
+
+
+def _generation_config(text: str) -> Sets | Unneeded:
+    if text == "auto":
+        return Unneeded("the model's generation_config.json is used by default")
+    if text != "vllm":
+        raise ValueError("is not supported; put that folder's values in --override-generation-config")
+    neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+    return Sets(override_generation_config=neutral)
+
+
+def _reasoning_config(text: str) -> Unneeded:
+    config = json_object(text)
+    stock = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>", "reasoning_parser": "qwen3"}
+    if any(str(value).strip() != stock.get(key) for key, value in config.items()):
+        raise ValueError("would change results: thinking always starts with <think> and ends with </think> here")
+    return Unneeded("thinking budgets work without it")
+
+
+def unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
+    return tuple(Flag(spelling, lambda _: Unneeded(reason), reason) for spelling in spellings)
+
+
+def only(spelling: str, harmless: tuple[str, ...], reason: str, otherwise: str) -> Flag:
+    """A flag that changes nothing with one of the `harmless` values, and cannot be honoured with any other."""
+
+    def read(text: str) -> Unneeded:
+        if re.sub(r"\.0+$", "", text.strip().lower()) not in harmless:
+            raise ValueError(f"is not supported: {otherwise}")
+        return Unneeded(reason)
+
+    return Flag(spelling, read, f"{reason} (accepts {', '.join(harmless)})")
+
+
+def _refused(cure: str, *spellings: str) -> tuple[Flag, ...]:
+    def read(value: str | bool) -> Unneeded:
+        if value is False:
+            return Unneeded("it is always off")
+        raise ValueError(f"is not supported: {cure}")
+
+    return tuple(Flag(spelling, read, cure) for spelling in spellings)
+
+
+def _as(setting: str, read: Callable[[Any], Any]) -> Callable[[Any], Sets]:
+    return lambda value: Sets({setting: read(value)})
+
+
+TRANSLATED = (
+    Flag(
+        "--speculative-config -sc JSON", _speculative_config, "mtp sets the draft depth; ngram sets --max-copy-tokens"
+    ),
+    Flag("--compilation-config -cc -O JSON", _compilation_config, "cudagraph_mode NONE sets --enforce-eager"),
+    Flag("--limit-mm-per-prompt JSON", _media_limits, "image sets --max-images; 0 sets --language-model-only"),
+    Flag("--generation-config SOURCE", _generation_config, "vllm sets neutral sampling defaults"),
+    Flag("--kv-cache-memory-bytes BYTES", _as("kv_cache_gb", lambda text: size(text) / 2**30), "sets --kv-cache-gb"),
+    Flag("--kv-offloading-size GB", _as("host_cache_gb", number(0)), "sets --host-cache-gb"),
+    Flag("--disable-log-requests", _as("log_requests", lambda on: not on), "sets --no-enable-log-requests"),
+)
+
+UNNEEDED = (
+    *unneeded(_ALWAYS, "--enable-auto-tool-choice", "--enable-prompt-tokens-details", "--enable-per-request-metrics"),
+    *unneeded(_ALWAYS, "--enable-reasoning", "--use-tqdm-on-load"),
+    *unneeded("prompts are always chunked, and steps overlap", "--enable-chunked-prefill", "--async-scheduling"),
+    *unneeded("long prompts never hold up short ones", "--long-prefill-token-threshold N"),
+    *unneeded("long prompts never hold up short ones", "--max-num-partial-prefills N", "--scheduling-policy POLICY"),
+    *unneeded(_PAGES, "--block-size N", "--mamba-block-size N", "--mamba-cache-mode MODE", "--swap-space GB"),
+    *unneeded(_PAGES, "--prefix-caching-hash-algo NAME", "--disable-hybrid-kv-cache-manager"),
+    *unneeded(_PAGES, "--kv-offloading-backend NAME"),
+    *unneeded(_GRAPHS, "--max-cudagraph-capture-size N", "--cudagraph-capture-sizes N...", "--optimization-level N"),
+    *unneeded(_GRAPHS, "--max-seq-len-to-capture N", "--performance-mode MODE"),
+    *unneeded(_KERNELS, "--attention-backend NAME", "--attention-config JSON", "--gdn-prefill-backend NAME"),
+    *unneeded(_KERNELS, "--disable-cascade-attn", "--enable-flashinfer-autotune"),
+    *unneeded("the link between cards is probed at start-up; see --link", "--disable-custom-all-reduce"),
+    *unneeded(_WORKERS, "--distributed-executor-backend NAME", "--api-server-count N", "--headless"),
+    *unneeded("weights are always streamed in small pieces", "--safetensors-load-strategy NAME"),
+    *unneeded("weights are always streamed in small pieces", "--max-parallel-loading-workers N"),
+    *unneeded(_NO_CODE, "--trust-remote-code"),
+    *unneeded("the supported models have no sliding window", "--disable-sliding-window"),
+    *unneeded("structured output always uses llguidance", "--guided-decoding-backend NAME"),
+    *unneeded(_IMAGES, "--mm-processor-cache-gb GB", "--mm-processor-cache-type TYPE", "--mm-encoder-tp-mode MODE"),
+    *unneeded(_IMAGES, "--skip-mm-profiling", "--mm-encoder-attn-backend NAME"),
+    *unneeded("/metrics always carries every series", "--kv-cache-metrics", "--enable-server-load-tracking"),
+    *unneeded(_LOGS, "--disable-log-stats", "--disable-uvicorn-access-log", "--uvicorn-log-level LEVEL"),
+    *unneeded(_LOGS, "--max-log-len N"),
+    *unneeded("the form of message content is detected", "--chat-template-content-format FORMAT"),
+    Flag("--reasoning-config JSON", _reasoning_config, "thinking budgets work without it (accepts the stock tags)"),
+    only(
+        "--tool-call-parser NAME",
+        ("qwen3_coder", "qwen3_xml", "hermes"),
+        _PARSERS,
+        "only Qwen's XML and JSON tool calls are parsed",
+    ),
+    only("--reasoning-parser NAME", ("qwen3", "deepseek_r1"), _PARSERS, "only <think> tags are parsed"),
+    only("--cpu-offload-gb GB", ("0",), "weights stay on the cards", "try --quantization, or more cards"),
+    only("--data-parallel-size -dp N", ("1",), "there is one copy of the model", "run one server for each copy"),
+    only("--tokenizer-mode MODE", ("auto", "hf"), "tokenizer.json is used", "only tokenizer.json is read"),
+    only("--mamba-cache-dtype TYPE", ("auto",), _PAGES, "--mamba-ssm-cache-dtype sets the state's type"),
+    only("--runner KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
+    only("--task KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
+    only("--device KIND", ("auto", "xpu", "cuda"), "cards are found automatically", "use --devices"),
+    only("--logprobs-mode MODE", ("raw_logprobs",), "it is the default", "logprobs are always the model's own"),
+)
+
+REFUSED = (
+    *_refused("merge the adapter into the weights", "--enable-lora", "--lora-modules NAME...", "--max-lora-rank N"),
+    *_refused("mixture-of-experts models are not served", "--enable-expert-parallel"),
+    *_refused("give rope_parameters in --hf-overrides", "--rope-scaling JSON", "--rope-theta N"),
+    *_refused("set the pixel limits in the model's preprocessor_config.json", "--mm-processor-kwargs JSON"),
+    *_refused("no plug-in code is loaded", "--logits-processors NAME...", "--tool-parser-plugin FILE"),
+    *_refused("no plug-in code is loaded", "--middleware NAME", "--reasoning-parser-plugin FILE"),
+    *_refused("--host-cache-gb keeps the cache in host memory", "--kv-transfer-config JSON"),
+    *_refused("an FP8 cache needs no calibration here; remove the flag", "--calculate-kv-scales"),
+    *_refused("stop the server to free the cards", "--enable-sleep-mode"),
+    *_refused("put a reverse proxy in front", "--root-path PATH", "--uds PATH", "--ssl-ca-certs FILE"),
+    *_refused("--guided-tools holds tool calls to their schemas", "--structured-outputs-config JSON"),
+)
+
+ENVIRONMENT: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "TANDEM_API_KEY": ("--api-key", lambda text: [text]),
+    "VLLM_API_KEY": ("--api-key", lambda text: [text]),
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": ("--allow-long-max-model-len", boolean),
+    "VLLM_PP_LAYER_PARTITION": ("--layer-partition", str),
+    "VLLM_LOGGING_LEVEL": ("--log-level", str),
+}
+"""Variables that stand for a flag which is not given. Of two for one flag, the earlier wins."""

@@ -1,0 +1,1 @@
+"""`tandem ovms`: OpenVINO Model Server's launch lines and files."""

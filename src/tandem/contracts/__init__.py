@@ -1,0 +1,1 @@
+"""What crosses a process or package border. Data only."""

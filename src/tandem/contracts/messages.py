@@ -1,0 +1,70 @@
+"""What the front end and a worker say to each other.
+
+A worker starts as `python -m tandem.worker HOST PORT RANK` with its card's mask and a one-time secret in
+its environment. It connects, says Hello, gets its Assignment, reports Progress until Ready, and then takes Plans.
+It exits as soon as the connection closes.
+"""
+
+from msgspec import Struct
+
+from tandem.contracts.deployment import Deployment, Proof
+from tandem.contracts.step import Plan, StepResult
+
+SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
+GRAPHS = "graphs"
+"""The name of the trial that capturing and replaying graphs is."""
+
+
+class Hello(Struct, frozen=True, tag=True):
+    rank: int
+    secret: str
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where the ranks of one start find each other: a fresh file on one machine, else a TCP store kept by rank 0."""
+
+    file: str = ""
+    host: str = "127.0.0.1"
+    port: int = 0
+
+
+class Assignment(Struct, frozen=True, tag=True):
+    deployment: Deployment
+    rendezvous: Rendezvous
+    banned: dict[str, str] = {}
+    """Trials that must not be repeated, each with the reason. Banning `graphs` makes the worker run eagerly."""
+
+
+class Progress(Struct, frozen=True, tag=True):
+    """Sent at every piece of start-up work, so a long silence means a hang."""
+
+    activity: str
+    done: int = 0
+    total: int = 0
+    trial: str | None = None
+    """Set while something unproved runs. If the worker dies or hangs now, the next start bans this trial."""
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pid: int
+    weight_bytes: int
+    memory_bytes: int
+    """Allocated on the card for weights and pools."""
+    reserved_bytes: int
+    kernels: dict[str, str]
+    graphs: int
+    proofs: list[Proof]
+    arithmetic: str = ""
+    """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
+
+
+class Failure(Struct, frozen=True, tag=True):
+    """A worker's last words."""
+
+    message: str
+    permanent: bool = False
+    """Starting again cannot help: a bad checkpoint, too little memory."""
+
+
+ToWorker = Assignment | Plan
+FromWorker = Hello | Progress | Ready | StepResult | Failure

@@ -1,0 +1,174 @@
+"""One step's orders, the same for every rank, and the step's result.
+
+Ranks carry out plans strictly in order, and each plan in the order of its fields. So a page, slot or snapshot that
+is freed may be handed out again by the very next plan, even while earlier plans are in flight.
+
+A sequence's *position* is how many of its tokens have been through the model. A plan holds chunks or decodes, never
+both: decode rows then always meet the same kernels, and their results do not depend on their company.
+"""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from tandem.contracts.request import Logprobs, Sampling
+
+PAGE_TOKENS = 64
+
+
+class Capacity(Struct, frozen=True):
+    """The pools that the scheduler hands out and every rank allocates. Each is numbered from 0."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_chunk_tokens: int
+    """The most tokens in one plan's chunks."""
+    slots: int
+    """`max_num_seqs`, and one for the canary."""
+    pages: int
+    """Includes one for the canary."""
+    snapshots: int
+    host_pages: int
+    host_snapshots: int
+    needs_snapshots: bool
+    """False when KV pages are all the state there is (no DeltaNet layer, no MTP head): any prefix is then a hit."""
+    depths: tuple[int, ...]
+    """The values that `Plan.depth` may take, ascending: (0,) without MTP, (K,) when the user fixed it."""
+    max_copy_tokens: int
+    decode_shapes: tuple[tuple[int, int], ...]
+    """The (sequences, width) of every decode step that is prepared. A plan's decodes must fit inside one of them.
+    There is always one with `max_num_seqs` sequences and width `depths[0] + 1`."""
+    shortlist_rows: int
+    """Rows of the draft head; 0 without MTP."""
+
+    @property
+    def max_width(self) -> int:
+        return max(width for _, width in self.decode_shapes)
+
+
+class Move(IntEnum):
+    COPY_PAGE = 0
+    SAVE = 1
+    """Slot to snapshot."""
+    RESTORE = 2
+    """Snapshot to slot."""
+    PAGE_TO_HOST = 3
+    PAGE_FROM_HOST = 4
+    SNAPSHOT_TO_HOST = 5
+    SNAPSHOT_FROM_HOST = 6
+
+
+class Transfer(Struct, frozen=True, array_like=True):
+    move: Move
+    source: int
+    target: int
+    position: int = 0
+    """For SAVE and RESTORE. SAVE needs the slot's position exactly: where its last chunk ended, or its last
+    decode's start plus the tokens known and the drafts accepted."""
+
+
+class Admission(Struct, frozen=True):
+    """A slot gets a new owner: for a new request, and again after preemption or a restart."""
+
+    slot: int
+    sampling: Sampling
+    prompt_length: int
+    limit: int
+    """Prompt length plus `max_tokens`. No token is produced past it; positions from `limit - 1` on need no page."""
+    history: list[int] = []
+    """The prompt and the output so far. Only needed when `sampling.penalizes`."""
+    images: list[tuple[int, int, int]] = []
+    """(start, rows, columns) of every image in the prompt, cached or not."""
+
+
+class PageRun(Struct, frozen=True, array_like=True):
+    """Entries `first`, `first + 1`, ... of a slot's page table."""
+
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class Chunk(Struct, frozen=True):
+    """Known tokens to run without sampling. Never a sequence's last token, and never after one of its decodes.
+
+    At `start` 0 the slot's old state is ignored.
+    """
+
+    slot: int
+    start: int
+    tokens: list[int]
+    pixels: dict[int, bytes] = {}
+    """By index in `Admission.images`: each image that this chunk is the first to touch since the admission."""
+    logprobs: int | None = None
+    next_token: int = 0
+    """With `logprobs`, each position scores the token after it; this is the one after the chunk."""
+
+
+class Decode(Struct, frozen=True, array_like=True):
+    """A short span that ends in sampling. It needs pages for its own positions and `Plan.depth + 1` more.
+
+    *Given* (`tokens` not empty): the host knows the position. `tokens` are the sequence's remaining known tokens
+    (at least one, no image placeholder), then `drafts` guesses from anywhere.
+
+    *Chained* (`tokens` empty; only with one pipeline stage): goes on from the slot's previous decode, which may still
+    be in flight, with the token that it sampled and the first `drafts` of its drafts. If that decode met a stop token
+    or the limit, or was not finite, this one changes nothing and returns no tokens.
+
+    Ranks drop drafts that would pass the limit.
+    """
+
+    slot: int
+    drafts: int
+    start: int = 0
+    tokens: list[int] = []
+    masks: list[bytes | None] = []
+    """For a given decode: nothing, or `drafts + 1` masks as `Constraint.masks` makes them."""
+
+    @property
+    def width(self) -> int:
+        return len(self.tokens) or self.drafts + 1
+
+
+class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
+    step: int
+    transfers: list[Transfer] = []
+    admissions: list[Admission] = []
+    page_runs: list[PageRun] = []
+    shortlist: list[tuple[int, int]] = []
+    """(row, token): rows of the draft head to replace. It starts as `initial_shortlist` says."""
+    chunks: list[Chunk] = []
+    decodes: list[Decode] = []
+    depth: int = 0
+    """How many drafts the MTP head makes for each decode's next step."""
+    audit: bool = False
+    """Every rank checks its weights against the checksum taken at loading, and fails if they differ."""
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    """Of one chunk or decode."""
+
+    finite: bool
+    """False: the slot's state and the pages that this span wrote are spoilt, and there are no tokens."""
+    tokens: list[int] = []
+    """The accepted drafts, then one more. Cut after a stop token."""
+    drafts: list[int] = []
+    logprobs: list[Logprobs] = []
+
+
+class StepResult(Struct, frozen=True, tag=True):
+    """One for every plan, in order, from the first rank of the last stage."""
+
+    step: int
+    outcomes: list[Outcome]
+
+
+def initial_shortlist(vocab_size: int, rows: int) -> list[int]:
+    """The tokens of the draft head's first rows; a quarter of the rows stay free for tokens met while serving.
+
+    Byte-pair vocabularies number tokens roughly by frequency, and keep their control tokens at the very end.
+    """
+    if vocab_size <= rows:
+        return list(range(vocab_size))
+    control = min(512, rows // 8)
+    return [*range(rows * 3 // 4 - control), *range(vocab_size - control, vocab_size)]

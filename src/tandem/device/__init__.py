@@ -1,0 +1,1 @@
+"""CUDA, XPU or CPU: graphs and collectives."""

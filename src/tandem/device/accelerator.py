@@ -1,0 +1,116 @@
+"""The one place in a rank that tells CUDA from XPU from CPU. A rank sees only its own card, as device 0."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.gemm import ProductCandidate
+
+
+class Accelerator:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.is_card = kind != "cpu"
+        self.device = torch.device(kind, 0) if self.is_card else torch.device("cpu")
+        self.module: Any = getattr(torch, kind)
+        if self.is_card:
+            self.module.set_device(0)
+
+    @property
+    def collective_backend(self) -> str:
+        return {"cuda": "nccl", "xpu": "xccl"}.get(self.kind, "gloo")
+
+    @property
+    def replays_before_renewal(self) -> int | None:
+        """An XPU graph leaks command-list space at every replay, until it is instantiated again."""
+        return 1000 if self.kind == "xpu" else None
+
+    @property
+    def fastest_kernels_are_known(self) -> bool:
+        """Then a race could only go wrong, on a busy card or a slow host, and change the speed and a seed's text."""
+        return self.kind == "cuda"
+
+    def new_graph(self) -> Any:
+        """None where there are no graphs."""
+        if self.kind == "cuda":
+            return torch.cuda.CUDAGraph()
+        if self.kind == "xpu" and hasattr(torch.xpu, "XPUGraph"):
+            return torch.xpu.XPUGraph(keep_graph=True)
+        return None
+
+    def begin_capture(self, graph: Any, pool: Any) -> None:
+        # NCCL's watchdog thread polls events, which would spoil a capture in CUDA's default mode.
+        options = {"capture_error_mode": "thread_local"} if self.kind == "cuda" else {}
+        graph.capture_begin(pool=pool, **options)
+
+    def synchronize(self) -> None:
+        if self.is_card:
+            self.module.synchronize()
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits, on any thread, for the work queued so far."""
+        if not self.is_card:
+            return lambda: None
+        event = self.module.Event()
+        event.record()
+        return event.synchronize
+
+    def staging(self, shape: tuple[int, ...] | torch.Size, dtype: torch.dtype) -> Tensor:
+        """Host memory that copies to and from the card without waiting. Torch reuses it only once they are done."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.is_card)
+
+    def pinned(self, host: Tensor) -> Tensor:
+        return self.staging(host.shape, host.dtype).copy_(host) if self.is_card else host
+
+    def upload(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return self.pinned(torch.as_tensor(values, dtype=dtype)).to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A host copy, which is whole after the next `mark`."""
+        return self.staging(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def reserved_bytes(self) -> int:
+        return self.module.memory_reserved() if self.is_card else 0
+
+    def release_cache(self) -> None:
+        if self.is_card:
+            self.module.empty_cache()
+
+    def seconds(self, work: Callable[[], object], repeats: int = 5) -> float:
+        """The card's best time for `work`, after a warm-up."""
+        work()
+        best = float("inf")
+        for _ in range(repeats):
+            self.synchronize()
+            began = time.perf_counter()
+            work()
+            self.synchronize()
+            best = min(best, time.perf_counter() - began)
+        return best
+
+    def triton_kernels(self, fp8_activations: bool) -> tuple[dict[str, Callable[..., Any]], list[ProductCandidate]]:
+        """Operations and products. Raises where Triton is not installed."""
+        if not self.is_card:
+            return {}, []
+        import triton
+
+        from tandem.kernels.triton import backend, tuning
+
+        card = self.module.get_device_properties(0)
+        if self.kind == "cuda":
+            tiles = tuning.for_nvidia(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
+        else:
+            by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+            tiles = tuning.for_intel(card.gpu_subslice_count, "256" if by_number else "large")
+        has_fp8_arithmetic = self.kind == "cuda" and card.major == 9
+        return backend.operations(tiles), backend.products(tiles, fp8_activations and has_fp8_arithmetic)
+
+    def vendor_products(self) -> list[ProductCandidate]:
+        if self.kind != "xpu":
+            return []
+        from tandem.kernels.onednn import xpu_products
+
+        return xpu_products()

@@ -1,0 +1,89 @@
+"""Recording device work once and replaying it.
+
+An exchange that cannot be captured, such as one over the host link, pauses the recording: the graph becomes
+segments with the exchange between them. So tensor parallel keeps its graphs on any link.
+"""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from tandem.device.accelerator import Accelerator
+
+
+class Graph:
+    def __init__(self, accelerator: Accelerator, segments: list[Any], pauses: list[Callable[[], None]]) -> None:
+        self._accelerator = accelerator
+        self._segments = segments
+        self._pauses = pauses
+        self._replays = 0
+
+    def replay(self) -> None:
+        period = self._accelerator.replays_before_renewal
+        if period and self._replays % period == 0:
+            self._accelerator.synchronize()
+            for segment in self._segments:
+                segment.instantiate()
+        self._replays += 1
+        for segment, pause in zip(self._segments, self._pauses, strict=False):
+            segment.replay()
+            pause()
+        self._segments[-1].replay()
+
+
+class Recorder:
+    """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand.
+
+    The pool goes with the last of them, and nothing can be recorded after that.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._pool: Any = None
+        self._stream: Any = None
+        self._segments: list[Any] = []
+        self._pauses: list[Callable[[], None]] = []
+
+    @property
+    def available(self) -> bool:
+        return self._accelerator.new_graph() is not None
+
+    def record(self, work: Callable[[], object]) -> Graph:
+        """`work` must have run once already, so that nothing compiles now. It does not take effect."""
+        module = self._accelerator.module
+        if self._pool is None:
+            self._pool, self._stream = module.graph_pool_handle(), module.Stream()
+        self._accelerator.synchronize()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing a graph or an event in the middle of a capture would spoil it
+        try:
+            with module.stream(self._stream), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=".*[Gg]raph is empty")
+                self._begin_segment()
+                try:
+                    work()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):
+                        self._segments[-1].capture_end()
+                    raise
+                self._segments[-1].capture_end()
+            return Graph(self._accelerator, self._segments, self._pauses)
+        finally:
+            self._segments, self._pauses = [], []
+            if collecting:
+                gc.enable()
+
+    def outside(self, exchange: Callable[[], None]) -> None:
+        """Run `exchange` now or, while recording, at this point of every replay. It must work in place."""
+        if not self._segments:
+            exchange()
+            return
+        self._segments[-1].capture_end()
+        self._pauses.append(exchange)
+        self._begin_segment()
+
+    def _begin_segment(self) -> None:
+        self._segments.append(self._accelerator.new_graph())
+        self._accelerator.begin_capture(self._segments[-1], self._pool)

@@ -1,0 +1,91 @@
+"""A rank's place among the others. On one card every exchange does nothing."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tandem.contracts.shard import Shard
+from tandem.device.accelerator import Accelerator
+from tandem.device.communicators import DeviceLink, HostLink, Link
+from tandem.device.graphs import Recorder
+
+
+class Mesh:
+    def __init__(
+        self,
+        shard: Shard,
+        recorder: Recorder,
+        link: Link | None = None,
+        link_in_graphs: bool = False,
+        peers: HostLink | None = None,
+        pipeline: HostLink | None = None,
+    ) -> None:
+        """`link` and `peers` join the ranks of this stage; `pipeline` joins this rank's counterpart in each stage."""
+        self.shard = shard
+        self._recorder = recorder
+        self._link = link
+        self._link_in_graphs = link_in_graphs
+        self._peers = peers
+        self._pipeline = pipeline
+
+    def reduce(self, partial_sums: Tensor) -> Tensor:
+        """A partial result [splits, rows, width], summed over the stage's ranks."""
+        if self._link is None:
+            return partial_sums
+        self._exchange(partial(self._link.reduce, partial_sums))
+        return partial_sums
+
+    def gather(self, partial_sums: Tensor) -> Tensor:
+        """A partial result, with the ranks' columns side by side."""
+        if self._link is None:
+            return partial_sums
+        part = partial_sums[0] if partial_sums.shape[0] == 1 else partial_sums.sum(0)
+        parts = part.new_empty((self.shard.tp_size, *part.shape))
+        self._exchange(partial(self._link.gather, parts, part))
+        return parts.transpose(0, 1).flatten(1)[None]
+
+    def worst(self, figures: list[float]) -> list[float]:
+        """The largest of each figure among the stage's ranks, so that they all decide alike."""
+        if self._peers is None:
+            return figures
+        return self._peers.exchange(torch.tensor(figures, dtype=torch.float64)).amax(0).tolist()
+
+    def send(self, host: Tensor) -> None:
+        assert self._pipeline is not None
+        self._pipeline.send(host, self.shard.stage + 1)
+
+    def receive(self, out: Tensor) -> None:
+        assert self._pipeline is not None
+        self._pipeline.receive(out, self.shard.stage - 1)
+
+    def _exchange(self, exchange: Callable[[], None]) -> None:
+        if self._link_in_graphs:
+            exchange()
+        else:
+            self._recorder.outside(exchange)
+
+
+def join_mesh(
+    shard: Shard,
+    accelerator: Accelerator,
+    recorder: Recorder,
+    store: dist.Store,
+    address: str,
+    link: str,
+    graphed: bool,
+) -> Mesh:
+    """`address` is this machine's, as the other ranks reach it."""
+    peers = pipeline = None
+    if shard.tp_size > 1:
+        stage_store = dist.PrefixStore(f"stage {shard.stage}", store)
+        peers = HostLink(accelerator, stage_store, shard.tp_rank, shard.tp_size, address)
+    if shard.stages > 1:
+        lane_store = dist.PrefixStore(f"lane {shard.tp_rank}", store)
+        pipeline = HostLink(accelerator, lane_store, shard.stage, shard.stages, address)
+    if peers is None or link != "device":
+        return Mesh(shard, recorder, peers, False, peers, pipeline)
+    cards = DeviceLink(accelerator, dist.PrefixStore(f"cards {shard.stage}", store), shard.tp_rank, shard.tp_size)
+    return Mesh(shard, recorder, cards, graphed, peers, pipeline)

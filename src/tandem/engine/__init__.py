@@ -1,0 +1,1 @@
+"""The front end's loop, and the supervision of workers."""

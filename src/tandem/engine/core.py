@@ -1,0 +1,228 @@
+"""The engine's thread: feeds plans to the crew, takes results, runs the canary and recovers from faults.
+
+Other threads reach it only through `post`. It sleeps until an event comes or a deadline falls due.
+"""
+
+import dataclasses
+import logging
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from msgspec.structs import replace
+
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.messages import GRAPHS, Ready
+from tandem.contracts.step import Outcome, Plan, StepResult
+from tandem.engine import canary
+from tandem.engine.faults import Fault
+from tandem.engine.supervisor import Supervisor
+from tandem.engine.worker_group import Crew
+from tandem.errors import TandemError
+from tandem.scheduler.grammar import Ruling
+from tandem.scheduler.scheduler import Scheduler
+
+log = logging.getLogger("tandem")
+
+_MAX_FAULTS_IN_A_ROW = 8
+_MAX_UNPROVED_CREWS = 3
+_STABLE_SECONDS = 120.0
+"""Workers that lasted this long, or produced a token, did not fail "in a row"."""
+_NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
+
+
+class Driver:
+    def __init__(self, deployment: Deployment) -> None:
+        stages = deployment.placements[0].shard.stages
+        caching = deployment.settings.enable_prefix_caching
+        self.scheduler = Scheduler(deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_guide)
+        self.supervisor = Supervisor(deployment, lambda crew, result: self.post(partial(self._take, crew, result)))
+        self.trouble: str | None = "The workers are starting."
+        self.readies: list[Ready] = []
+        self.started = False
+        self.restarts = self.canary_runs = self.canary_failures = 0
+        self._deployment = deployment
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._guides = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
+        self._crew: Crew | None = None
+        self._step = 0
+        self._flights: deque[Callable[[StepResult], None]] = deque()
+        self._step_deadline = math.inf
+        self._faults_in_a_row = 0
+        self._crews_since_canary_passed = 0
+        self._tokens_at_start, self._ready_at = 0, 0.0
+        self._non_finite: deque[float] = deque(maxlen=_NON_FINITE_LIMIT)
+
+        self._record: canary.Reading | None = None
+        self._probe: canary.Probe | None = None
+        self._canary_due = math.inf
+        self._vouched = False
+        """No plan starts while this is false: the canary must pass first."""
+
+    def post(self, event: Callable[[], None]) -> None:
+        self._events.put(event)
+
+    def begin(self) -> None:
+        self._replace_crew(0.0)
+
+    def close(self, error: str = "") -> None:
+        self.supervisor.close(error)
+        self._guides.shutdown(wait=False, cancel_futures=True)
+
+    def turn(self) -> None:
+        """Wait for something to happen, and deal with it. Raises TandemError to give up for good."""
+        wake_at = min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf)
+        try:
+            event = self._events.get(timeout=None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
+        except queue.Empty:
+            pass
+        else:
+            event()
+        self.run_posted()
+        self.scheduler.decodes.wait_until = None
+        if time.monotonic() >= self._step_deadline:
+            self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
+        if self._crew and time.monotonic() >= self._canary_due:
+            self._start_canary()
+        while self._vouched and (plan := self.scheduler.next_plan(self._step)):
+            self._send(plan, self._complete)
+
+    def run_posted(self) -> None:
+        for _ in range(self._events.qsize()):
+            self._events.get()()
+
+    def _run_guide(self, job: Callable[[], Ruling]) -> Future[Ruling]:
+        future = self._guides.submit(job)
+        future.add_done_callback(lambda _: self.post(lambda: None))
+        return future
+
+    def _send(self, plan: Plan, on_result: Callable[[StepResult], None]) -> None:
+        assert self._crew is not None
+        if not self._flights:
+            self._step_deadline = time.monotonic() + self.supervisor.step_timeout
+        self._flights.append(on_result)
+        self._step += 1
+        self._crew.send(plan)
+
+    def _take(self, crew: Crew, result: StepResult) -> None:
+        if crew is not self._crew:
+            return
+        if result.step != self._step - len(self._flights):
+            self._recover(Fault(f"the workers answered step {result.step} out of turn", suspicion=0))
+            return
+        on_result = self._flights.popleft()
+        self._step_deadline = time.monotonic() + self.supervisor.step_timeout if self._flights else math.inf
+        on_result(result)
+
+    def _complete(self, result: StepResult) -> None:
+        before = self.scheduler.non_finite_spans
+        self.scheduler.complete(result)
+        if not (spans := self.scheduler.non_finite_spans - before):
+            return
+        if self._step_down(spans):
+            self._recover(Fault("non-finite values kept coming", suspicion=0))
+        elif self._deployment.settings.canary_interval:
+            # If the workers are at fault, find out before the request spends its second try on them.
+            self._vouched = False
+            self._start_canary()
+
+    def _step_down(self, spans: int) -> bool:
+        """Count non-finite spans. Once they keep coming under graphs, ban graphs and say so."""
+        now = time.monotonic()
+        self._non_finite.extend([now] * spans)
+        frequent = len(self._non_finite) == _NON_FINITE_LIMIT and now - self._non_finite[0] < _NON_FINITE_SECONDS
+        if not frequent or GRAPHS in self.supervisor.banned or not any(ready.graphs for ready in self.readies):
+            return False
+        log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
+        self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
+        self._crews_since_canary_passed = 0
+        return True
+
+    def _start_canary(self) -> None:
+        self._canary_due = math.inf
+        if self._probe is None:
+            self._probe = canary.probe(self._deployment)
+            self._send_probe(next(self._probe))
+
+    def _send_probe(self, plan: Plan) -> None:
+        self._send(replace(plan, step=self._step), lambda result: self._advance_probe(result.outcomes))
+
+    def _advance_probe(self, outcomes: list[Outcome]) -> None:
+        assert self._probe is not None
+        try:
+            self._send_probe(self._probe.send(outcomes))
+        except StopIteration as end:
+            self._probe = None
+            self._judge(end.value)
+
+    def _judge(self, reading: canary.Reading | None) -> None:
+        self.canary_runs += 1
+        record = self._record = self._record or reading
+        problem = reading.difference(record) if reading and record else "it met non-finite values"
+        if problem:
+            self.canary_failures += 1
+            if reading is None:
+                self._step_down(1)
+            self._recover(Fault(f"the canary failed: {problem}", suspicion=0))
+            return
+        if self.trouble and self.started:
+            log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
+        self._crews_since_canary_passed = 0
+        self._canary_due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
+        self._vouched = self.started = True
+        self.trouble = None
+
+    def _alarmed(self, crew: Crew) -> None:
+        if crew is self._crew:
+            self.trouble = "A worker has failed; restarting."
+            fault = crew.fault()
+            if self._probe and any(record.failure for record in crew.ranks):  # The audit of the weights fails so.
+                self.canary_failures += 1
+                fault = dataclasses.replace(fault, suspicion=0)
+            self._recover(fault)
+
+    def _recover(self, fault: Fault) -> None:
+        self.trouble = f"Restarting the workers: {fault.reason}"
+        log.error("Restarting the workers: %s", fault)
+        self._crew, self._probe, self._vouched = None, None, False
+        self._flights.clear()
+        self._step_deadline = self._canary_due = math.inf
+        produced = self.scheduler.tokens_produced > self._tokens_at_start
+        explained = self.scheduler.restart(fault.suspicion)
+        stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
+        self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
+        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW or self._crews_since_canary_passed >= _MAX_UNPROVED_CREWS:
+            raise TandemError(f"The workers keep failing: {fault}")
+        self.restarts += 1
+        self._replace_crew(min(0.25 * (2 ** (self._faults_in_a_row - 1) - 1), 30.0))
+
+    def _replace_crew(self, delay: float) -> None:
+        mustered: Future[Crew] = Future()
+
+        def muster() -> None:
+            try:
+                mustered.set_result(self.supervisor.muster(delay))
+            except Exception as error:
+                mustered.set_exception(error)
+            self.post(lambda: self._take_crew(mustered.result()))
+
+        threading.Thread(target=muster, name="tandem-supervisor", daemon=True).start()
+
+    def _take_crew(self, crew: Crew) -> None:
+        readies = [record.ready for record in crew.ranks if record.ready]
+        if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
+            self._record = None  # Other kernels round differently.
+        self._crew, self.readies, self._step = crew, readies, 0
+        self._crews_since_canary_passed += 1
+        self._tokens_at_start, self._ready_at = self.scheduler.tokens_produced, time.monotonic()
+        crew.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, crew)))
+        self._start_canary()
+
+
+def _arithmetic(ready: Ready) -> tuple[object, ...]:
+    return ready.kernels, ready.arithmetic, ready.graphs

@@ -1,0 +1,62 @@
+"""What went wrong with the workers, worked out from what each of them last did."""
+
+import signal
+from dataclasses import dataclass
+
+from tandem.contracts.messages import Failure, Progress, Ready
+
+_KILLED = -9
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    """One line."""
+    last_words: str = ""
+    permanent: bool = False
+    trial: str | None = None
+    suspicion: int = 2
+    """How strongly this points at the requests that were running."""
+
+    def __str__(self) -> str:
+        return f"{self.reason}\n{self.last_words}".rstrip()
+
+
+@dataclass
+class RankRecord:
+    rank: int
+    progress: Progress | None = None
+    ready: Ready | None = None
+    failure: Failure | None = None
+    exit_code: int | None = None
+    output: str = ""
+
+    @property
+    def trial(self) -> str | None:
+        return self.progress.trial if self.progress and not self.ready else None
+
+
+def diagnose(troubled: list[RankRecord]) -> Fault:
+    """`troubled` are in the order that their trouble was noticed.
+
+    When one rank goes, the others fail on their links to it, and may be heard first. Those have time for last words.
+    """
+    record = min(troubled, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
+    if failure := record.failure:
+        if failure.permanent:
+            return Fault(failure.message, permanent=True)
+        lines = failure.message.strip().splitlines() or [""]
+        last_words = failure.message if len(lines) > 1 else record.output
+        summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
+        return Fault(f"rank {record.rank} failed: {summary}", last_words, trial=record.trial)
+    # SIGKILL mostly comes from outside, so it says less about the requests.
+    suspicion = 1 if record.exit_code in (_KILLED, None) else 2
+    return Fault(f"rank {record.rank} {_ending(record.exit_code)}", record.output, False, record.trial, suspicion)
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "lost its connection"
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"

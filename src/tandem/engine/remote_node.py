@@ -1,0 +1,89 @@
+"""A machine other than the first: it runs workers whenever the master asks, and serves no HTTP."""
+
+import contextlib
+import functools
+import logging
+import socket
+import time
+
+from tandem import __version__
+from tandem.checkpoint.open import open_checkpoint
+from tandem.contracts.messages import SECRET_VARIABLE
+from tandem.errors import TandemError
+from tandem.host import cluster
+from tandem.host.cluster import Dismiss, Exited, Join, Launch
+from tandem.host.env import worker_environment
+from tandem.host.wire import Wire
+from tandem.host.worker_process import WorkerProcess
+from tandem.placement.devices import local_cards
+from tandem.settings import EngineSettings
+
+log = logging.getLogger("tandem")
+
+_RETRY_SECONDS = 0.5
+
+
+def run_node(settings: EngineSettings) -> int:
+    folder = str(open_checkpoint(settings).folder)
+    join = Join(settings.node_rank, settings.nnodes, __version__, local_cards(settings), folder)
+    log.info("Node %d is joining %s:%d", settings.node_rank, settings.master_addr, settings.master_port)
+    while True:
+        with contextlib.closing(_connect(settings)) as wire:
+            dismissal = _obey(wire, join, settings)
+        if dismissal and dismissal.error:
+            raise TandemError(dismissal.error)
+        if dismissal:
+            log.info("The master has stopped")
+            return 0
+        time.sleep(_RETRY_SECONDS)
+
+
+def _connect(settings: EngineSettings) -> Wire:
+    deadline = time.monotonic() + cluster.MEETING_SECONDS
+    while True:
+        try:
+            connection = socket.create_connection((settings.master_addr, settings.master_port), timeout=3)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TandemError(
+                    f"Cannot reach the master at {settings.master_addr}:{settings.master_port} ({error}). "
+                    "Check --master-addr, --master-port and the firewall."
+                ) from None
+            time.sleep(_RETRY_SECONDS)
+        else:
+            connection.settimeout(None)
+            cluster.keep_alive(connection)
+            return Wire(connection, Launch | Dismiss)
+
+
+def _obey(wire: Wire, join: Join, settings: EngineSettings) -> Dismiss | None:
+    """Serve one connection. None: it closed."""
+    workers: list[WorkerProcess] = []
+    try:
+        wire.send(join)
+        while isinstance(order := wire.receive(), Launch):
+            interface = cluster.interface_variables(wire.connection.getsockname()[0])
+            for placement in order.deployment.placements:
+                if placement.node == settings.node_rank:
+                    rank = placement.shard.rank
+                    log.info("Starting rank %d on %s", rank, placement.card.device)
+                    environment = interface | worker_environment(order.deployment, placement)
+                    environment[SECRET_VARIABLE] = order.secret
+                    report = functools.partial(_report_exit, wire, rank)
+                    workers.append(WorkerProcess(settings.master_addr, settings.master_port, rank, environment, report))
+        assert isinstance(order, Dismiss)
+        return order
+    except OSError as error:
+        if workers:
+            log.warning("Lost the master (%s); stopping this node's workers and joining again", error)
+        return None
+    finally:
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.wait(10)
+
+
+def _report_exit(wire: Wire, rank: int, code: int, output: str) -> None:
+    with contextlib.suppress(OSError):
+        wire.send(Exited(rank, code, output))

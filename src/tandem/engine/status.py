@@ -1,0 +1,134 @@
+"""What people see of the workers: load progress, the start-up summary and `/status`."""
+
+import logging
+import platform
+import time
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from tandem.contracts.deployment import Deployment, Placement
+from tandem.contracts.messages import Ready
+from tandem.contracts.step import PAGE_TOKENS
+from tandem.engine.faults import RankRecord
+from tandem.host.probe_cache import software_versions
+
+log = logging.getLogger("tandem")
+
+_GIB = 2**30
+_LOG_EVERY_SECONDS = 5.0
+
+
+class LoadDisplay:
+    """A bar for each rank on a terminal; elsewhere, a log line every few seconds."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        console = Console(stderr=True)
+        self._names = [_name(placement) for placement in deployment.placements]
+        self._logged_at = time.monotonic()
+        text = TextColumn("{task.description}", markup=False)
+        self._bars = Progress(
+            text, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), console=console, transient=True
+        )
+        self._tasks = [self._bars.add_task(f"{name}: starting", total=None) for name in self._names]
+        self._on_terminal = console.is_terminal
+        if self._on_terminal:
+            self._bars.start()
+
+    def show(self, ranks: list[RankRecord]) -> None:
+        due = not self._on_terminal and time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS
+        for name, task, record in zip(self._names, self._tasks, ranks, strict=True):
+            if not (progress := record.progress):
+                continue
+            text = f"{name}: {'ready' if record.ready else progress.activity}"
+            self._bars.update(task, description=text, completed=progress.done, total=progress.total or 1)
+            if due:
+                log.info("%s%s", text, f" ({progress.done / progress.total:.0%})" if progress.total else "")
+                self._logged_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._on_terminal:
+            self._bars.stop()
+
+
+def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
+    log.info("%s", deployment.reason)
+    for placement, ready in zip(deployment.placements, readies, strict=True):
+        layers = placement.shard.layers
+        log.info(
+            "%s: layers %d-%d, %.2f GiB of weights, %.2f GiB in all, %d graphs",
+            _name(placement),
+            layers.start,
+            layers.stop - 1,
+            ready.weight_bytes / _GIB,
+            ready.memory_bytes / _GIB,
+            ready.graphs,
+        )
+    log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
+    for proof in dict.fromkeys(proof for ready in readies for proof in ready.proofs if not proof.passed):
+        log.warning("Not using %s: %s", proof.subject, proof.detail)
+    capacity = deployment.capacity
+    tokens = (capacity.pages - 1) * PAGE_TOKENS
+    log.info("GPU KV cache size: %s tokens", f"{tokens:,}")
+    length = capacity.max_model_len
+    log.info("Maximum concurrency for %s tokens per request: %.2fx", f"{length:,}", tokens / length)
+
+
+def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]:
+    """The part of the status that changes only with a restart."""
+    shard = deployment.placements[0].shard
+    proofs = dict.fromkeys([*deployment.proofs, *(proof for ready in readies for proof in ready.proofs)])
+    capacity = msgspec.to_builtins(deployment.capacity)
+    return {
+        "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, readies, strict=False)],
+        "tensor_parallel_size": shard.tp_size,
+        "pipeline_parallel_size": shard.stages,
+        "link": deployment.link,
+        "link_in_graphs": deployment.link_in_graphs,
+        "reason": deployment.reason,
+        "kernels": _kernels(readies),
+        "graphs": min((ready.graphs for ready in readies), default=0),
+        "proofs": msgspec.to_builtins(list(proofs)),
+        "capacity": capacity | {"kv_cache_tokens": (deployment.capacity.pages - 1) * PAGE_TOKENS},
+        "dtype": deployment.dtype,
+        "kv_cache_dtype": deployment.settings.kv_cache_dtype,
+        "prefix_caching": deployment.settings.enable_prefix_caching,
+        "versions": software_versions() | {"python": platform.python_version()},
+    }
+
+
+def _rank_status(placement: Placement, ready: Ready) -> dict[str, Any]:
+    shard, card = placement.shard, placement.card
+    return {
+        "rank": shard.rank,
+        "node": placement.node,
+        "stage": shard.stage,
+        "tp_rank": shard.tp_rank,
+        "pid": ready.pid,
+        "device": card.device,
+        "card": {"name": card.name, "memory_bytes": card.memory_bytes, "driver": card.driver},
+        "layers": list(range(shard.layers.start, shard.layers.stop)),
+        "mtp": shard.mtp,
+        "vision": shard.vision,
+        "weight_bytes": ready.weight_bytes,
+        "memory_bytes": ready.memory_bytes,
+        "reserved_bytes": ready.reserved_bytes,
+        "planned_bytes": placement.planned_bytes,
+        "kernels": ready.kernels,
+        "graphs": ready.graphs,
+    }
+
+
+def _kernels(readies: list[Ready]) -> dict[str, str]:
+    choices: dict[str, dict[str, None]] = {}
+    for ready in readies:
+        for operation, choice in ready.kernels.items():
+            choices.setdefault(operation, {})[choice] = None
+    return {operation: " / ".join(names) for operation, names in choices.items()}
+
+
+def _name(placement: Placement) -> str:
+    node = f" of node {placement.node}" if placement.node else ""
+    return f"Rank {placement.shard.rank} on {placement.card.device}{node}"

@@ -1,0 +1,212 @@
+"""One start of every rank. A crew is never mended: after any fault it is stopped, and a new one takes its place."""
+
+import contextlib
+import functools
+import hmac
+import logging
+import queue
+import secrets
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.messages import (
+    SECRET_VARIABLE,
+    Assignment,
+    Failure,
+    FromWorker,
+    Hello,
+    Progress,
+    Ready,
+    Rendezvous,
+)
+from tandem.contracts.step import Plan, StepResult
+from tandem.engine.faults import Fault, RankRecord, diagnose
+from tandem.host import cluster
+from tandem.host.cluster import Dismiss, Exited, Join, Launch
+from tandem.host.env import worker_environment
+from tandem.host.wire import Wire, frame
+from tandem.host.worker_process import WorkerProcess
+
+log = logging.getLogger("tandem")
+
+_LAST_WORDS_SECONDS = 0.3
+_EXIT_SECONDS = 10.0
+
+
+class Crew:
+    def __init__(
+        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[Crew, StepResult], None]"
+    ) -> None:
+        self.ranks = [RankRecord(rank) for rank in range(len(deployment.placements))]
+        self.alarm: Future[None] = Future()
+        """Set at the first sign of trouble, or when stopped."""
+        self.news = threading.Event()
+        """Set whenever a rank or a node has said something about starting."""
+        self._deployment = deployment
+        self._banned = banned
+        self._on_result = on_result
+        self._secret = secrets.token_hex(16)
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._troubled: list[RankRecord] = []
+        self._processes: list[WorkerProcess] = []
+        self._connections: list[socket.socket] = []
+        self._nodes: dict[int, tuple[Wire, str]] = {}
+        # Each rank has its own sending thread, so a frozen one with a full socket blocks nobody.
+        self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in self.ranks]
+        self._listener = cluster.listen(deployment.settings)
+        self._scratch = Path(tempfile.mkdtemp(prefix="tandem-"))
+        self._rendezvous = self._choose_rendezvous()
+
+    @property
+    def missing_nodes(self) -> list[int]:
+        return sorted({placement.node for placement in self._deployment.placements} - {0, *self._nodes.copy()})
+
+    def launch(self) -> None:
+        host, port = self._listener.getsockname()[:2]
+        interface = cluster.interface_variables(host) if self._deployment.settings.nnodes > 1 else {}
+        with self._lock:
+            if self._stopped:
+                return
+            _in_background(self._accept)
+            for placement in self._deployment.placements:
+                if placement.node == 0:
+                    rank = placement.shard.rank
+                    environment = interface | worker_environment(self._deployment, placement)
+                    environment[SECRET_VARIABLE] = self._secret
+                    on_exit = functools.partial(self._exited, rank)
+                    self._processes.append(WorkerProcess(host, port, rank, environment, on_exit))
+
+    def send(self, plan: Plan) -> None:
+        data = frame(plan)
+        for outbox in self._outboxes:
+            outbox.put(data)
+
+    def fault(self) -> Fault:
+        """What set off the alarm. Waits a moment for exit codes and last words."""
+        time.sleep(_LAST_WORDS_SECONDS)
+        with self._lock:
+            return diagnose(self._troubled) if self._troubled else Fault("the workers were stopped")
+
+    def stop(self, dismissal: Dismiss | None = None) -> None:
+        """Kill every rank, and wait until this machine's have let go of their cards."""
+        with self._lock:
+            self._stopped = True
+            self._raise_alarm()
+            for process in self._processes:
+                process.kill()
+            for outbox in self._outboxes:
+                outbox.put(None)
+            for wire, _ in self._nodes.values():
+                with contextlib.suppress(OSError):
+                    if dismissal:
+                        wire.send(dismissal)
+            for connection in [self._listener, *self._connections]:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        if not all([process.wait(deadline - time.monotonic()) for process in self._processes]):  # noqa: C419
+            log.error("A worker is stuck in the driver and cannot be killed. Its card may need a reboot.")
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _choose_rendezvous(self) -> Rendezvous:
+        if self._deployment.settings.nnodes == 1:
+            return Rendezvous(file=str(self._scratch / "rendezvous"))
+        host = self._listener.getsockname()[0]
+        with socket.create_server((host, 0), family=self._listener.family) as probe:
+            return Rendezvous(host=host, port=probe.getsockname()[1])
+
+    def _accept(self) -> None:
+        while not self._stopped:
+            try:
+                _in_background(functools.partial(self._greet, self._listener.accept()[0]))
+            except OSError:  # Stopped, or out of file handles for now.
+                time.sleep(0.1)
+
+    def _greet(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:
+            connection.settimeout(cluster.GREETING_SECONDS)
+            greeting = wire.receive(cluster.GREETING_BYTES)
+            connection.settimeout(None)
+            if isinstance(greeting, Hello):
+                if hmac.compare_digest(greeting.secret.encode(), self._secret.encode()) and self._enrol(connection):
+                    self._serve_rank(wire, self.ranks[greeting.rank])
+            elif isinstance(greeting, Join) and cluster.welcome(wire, greeting, self._deployment.settings):
+                self._serve_node(wire, greeting)
+
+    def _enrol(self, connection: socket.socket) -> bool:
+        with self._lock:
+            self._connections.append(connection)
+            return not self._stopped
+
+    def _serve_rank(self, wire: Wire, record: RankRecord) -> None:
+        deployment = self._deployment
+        if node := deployment.placements[record.rank].node:
+            deployment = replace(deployment, folder=self._nodes[node][1])
+        try:
+            wire.send(Assignment(deployment, self._rendezvous, self._banned))
+            _in_background(functools.partial(_pump, self._outboxes[record.rank], wire))
+            while not isinstance(message := wire.receive(), Failure):
+                if isinstance(message, StepResult):
+                    self._on_result(self, message)
+                    continue
+                if isinstance(message, Progress):
+                    record.progress = message
+                elif isinstance(message, Ready):
+                    record.ready = message
+                self.news.set()
+            record.failure = message
+        finally:
+            self._trouble(record)
+
+    def _serve_node(self, wire: Wire, join: Join) -> None:
+        with self._lock:
+            if join.node in self._nodes or not self._enrol(wire.connection):
+                return
+            self._nodes[join.node] = (wire, join.folder)
+        ranks = [placement.shard.rank for placement in self._deployment.placements if placement.node == join.node]
+        try:
+            cluster.keep_alive(wire.connection)
+            wire.send(Launch(self._deployment, self._secret))
+            self.news.set()
+            while isinstance(message := wire.receive(), Exited) and message.rank in ranks:
+                self._exited(message.rank, message.code, message.output)
+        finally:
+            for rank in ranks:
+                self._trouble(self.ranks[rank])
+
+    def _exited(self, rank: int, code: int, output: str) -> None:
+        record = self.ranks[rank]
+        record.exit_code, record.output = code, output
+        self._trouble(record)
+
+    def _trouble(self, record: RankRecord) -> None:
+        with self._lock:
+            if not self._stopped and record not in self._troubled:
+                self._troubled.append(record)
+                self._raise_alarm()
+
+    def _raise_alarm(self) -> None:
+        if not self.alarm.done():
+            self.alarm.set_result(None)
+        self.news.set()
+
+
+def _pump(outbox: "queue.SimpleQueue[bytes | None]", wire: Wire) -> None:
+    with contextlib.suppress(OSError):  # The receiving thread reports a broken connection.
+        while (data := outbox.get()) is not None:
+            wire.send(data)
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="tandem-crew", daemon=True).start()

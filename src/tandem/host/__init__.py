@@ -1,0 +1,1 @@
+"""Processes, sockets, the environment and the probe cache on disk."""

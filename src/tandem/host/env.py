@@ -1,0 +1,94 @@
+"""The environment of a process that holds a card. Drivers read it once, so it is made before the process starts.
+
+Apart from the mask, every value here is only a default: what the user has set wins.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+
+import psutil
+
+from tandem.contracts.deployment import Card, Deployment, Placement
+from tandem.host.probe_cache import cache_folder
+
+ONECCL_DEFAULTS = {
+    # Above these sizes oneCCL opens the other card's memory, which the driver refuses on most desktop boards.
+    "CCL_SYCL_ALLREDUCE_SIMPLE_THRESHOLD": str(2**32),
+    "CCL_SYCL_ALLGATHERV_SIMPLE_THRESHOLD": str(2**32),
+    "CCL_SYCL_REDUCE_SCATTER_SIMPLE_THRESHOLD": str(2**32),
+    "CCL_SYCL_ALLTOALL_TMP_BUF": "1",
+    "CCL_ATL_TRANSPORT": "ofi",  # The default expects ranks that an MPI launcher started.
+}
+_LINK_PREFIXES = ("CCL_", "FI_", "NCCL_", "GLOO_", "SYCL_", "UR_L0_", "ZE_", "PYTORCH_")
+_HOST_THREADS = 4
+"""For a rank on a card: its CPU only converts weights while loading and launches kernels."""
+
+
+def worker_environment(deployment: Deployment, placement: Placement) -> dict[str, str]:
+    """The whole environment of a rank. Call it on the machine where the rank will run."""
+    neighbours = [other.shard.rank for other in deployment.placements if other.node == placement.node]
+    local_rank = neighbours.index(placement.shard.rank)
+    return rank_environment(placement.card, local_rank, len(neighbours), one_machine=deployment.settings.nnodes == 1)
+
+
+def rank_environment(card: Card, local_rank: int, local_ranks: int, *, one_machine: bool = True) -> dict[str, str]:
+    defaults = {"PYTHONUTF8": "1", "PYTHONFAULTHANDLER": "1"}
+    if _can_create(triton_cache := cache_folder() / "triton"):
+        defaults["TRITON_CACHE_DIR"] = str(triton_cache)
+    if one_machine and sys.platform != "win32":
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    if card.kind == "xpu":
+        defaults |= ONECCL_DEFAULTS
+    if card.kind == "cuda" and sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if card.kind == "cpu" and local_ranks > 1:
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # A spinning thread would starve the rank that it waits for.
+    return masked(card.mask, defaults | dict(os.environ)) | {
+        "OMP_NUM_THREADS": str(rank_threads(card, local_ranks)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(local_ranks),
+    }
+
+
+def masked(mask: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment` with one card's mask in place of the user's choice of cards."""
+    result = {**environment, **mask}
+    if "ZE_AFFINITY_MASK" in mask:
+        result.pop("ONEAPI_DEVICE_SELECTOR", None)  # It counts among the cards that the mask leaves.
+    return result
+
+
+def rank_threads(card: Card, local_ranks: int) -> int:
+    """OMP_NUM_THREADS if the user set it, else this rank's share of the cores."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    share = max(1, _usable_cores() // local_ranks)
+    return share if card.kind == "cpu" else min(share, _HOST_THREADS)
+
+
+def link_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that can change how a link behaves."""
+    return {name: value for name, value in sorted(environment.items()) if name.startswith(_LINK_PREFIXES)}
+
+
+def _usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    try:
+        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as limit:  # A container's quota: "max" when it has none.
+            quota, period = map(int, limit.read().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, max(1, quota // period))
+
+
+def _can_create(folder: os.PathLike[str]) -> bool:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)

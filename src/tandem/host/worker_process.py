@@ -1,0 +1,111 @@
+"""One worker process on this machine: started so that it cannot outlive us, and watched for its last words."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+log = logging.getLogger("tandem")
+
+_TAIL_LINES = 40
+_PR_SET_PDEATHSIG = 1
+
+
+class WorkerProcess:
+    def __init__(
+        self, host: str, port: int, rank: int, environment: dict[str, str], on_exit: Callable[[int, str], None]
+    ) -> None:
+        """`on_exit` gets the exit code and the end of the output, on another thread."""
+        self._rank = rank
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._exited = threading.Event()
+        started: Future[subprocess.Popen[bytes]] = Future()
+        # -P: a folder named like one of our modules must not be imported from wherever the user stands.
+        command = [sys.executable, "-P", "-m", "tandem.worker", host, str(port), str(rank)]
+        arguments = (command, environment, started, on_exit)
+        threading.Thread(target=self._live, args=arguments, name=f"rank-{rank}", daemon=True).start()
+        self._process = started.result()
+
+    def kill(self) -> None:
+        if self._process.poll() is not None:
+            return
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def wait(self, timeout: float) -> bool:
+        return self._exited.wait(timeout)
+
+    def _live(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        started: "Future[subprocess.Popen[bytes]]",
+        on_exit: Callable[[int, str], None],
+    ) -> None:
+        # Linux kills the child when the *thread* that started it ends, so that thread is the one that waits for it.
+        try:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                **_apart_but_mortal(),
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        with contextlib.ExitStack() as job:
+            if sys.platform == "win32":
+                job.callback(_join_job(process.pid))
+            reader = threading.Thread(target=self._read, args=(process,), daemon=True)
+            reader.start()
+            code = process.wait()
+        reader.join(0.5)  # A compiler that the worker started may still hold the pipe.
+        self._exited.set()
+        on_exit(code, "\n".join(self._tail.copy()))
+
+    def _read(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout is not None
+        with process.stdout as output:
+            while line := output.readline(2000):
+                self._tail.append(line.decode("utf-8", "replace").rstrip())
+                log.debug("rank %d: %s", self._rank, self._tail[-1])
+
+
+def _apart_but_mortal() -> dict[str, Any]:
+    """Popen's arguments for a process that Ctrl-C does not reach, and that dies with us even when it is frozen."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    if sys.platform != "linux":
+        return {"process_group": 0}
+    prctl = ctypes.CDLL(None).prctl
+    return {"process_group": 0, "preexec_fn": lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)}
+
+
+if sys.platform == "win32":
+
+    def _join_job(pid: int) -> Callable[[], None]:
+        """Put a process in a job that Windows ends when our handle to it closes. Returns what closes the handle."""
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[4] = 0x2000  # LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+        kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        process = ctypes.c_void_p(kernel.OpenProcess(0x0101, False, pid))  # PROCESS_SET_QUOTA | PROCESS_TERMINATE
+        kernel.AssignProcessToJobObject(job, process)
+        kernel.CloseHandle(process)
+        return lambda: kernel.CloseHandle(job)

@@ -1,0 +1,265 @@
+"""The skinny product of a few activation rows with packed weights, and unpacking for the library's product.
+
+The weight tile is the left operand, so the batch is the narrow side of the matrix unit. The split of the inputs
+depends on the matrix alone, so a row's sum is the same in any company.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.triton import gemm_w4a16
+from tandem.kernels.triton.common import (
+    Pointer,
+    Value,
+    await_predecessor,
+    begin,
+    multiply,
+    prefetch,
+    release_successor,
+    silu,
+)
+from tandem.kernels.triton.tuning import Tuning
+
+_MOST_SPLITS = 8
+_COUNTED_ROWS = 64
+"""Programs are counted as if each took this many outputs, so that the split does not depend on the tile."""
+_SPREAD = """prmt.b32 $0, $2, 0, 0x4140; lop3.b32 $0, $0, {0}, {1}, 0xEA;
+prmt.b32 $1, $2, 0, 0x4342; lop3.b32 $1, $1, {0}, {1}, 0xEA;"""
+_SPREAD_LOW = tl.constexpr(_SPREAD.format("0x000F000F", "0x64006400"))
+_SPREAD_HIGH = tl.constexpr(_SPREAD.format("0x00F000F0", "0x54005400"))
+
+
+@triton.jit
+def _biased_halves(small: Value) -> Value:
+    """1024 + an integer below 1024, as float16: setting the exponent is cheaper than converting."""
+    return (small.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _nibble_tiles(
+    data: Pointer, outputs: Value, first: Value, K: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr
+) -> tuple:
+    """The even and the odd inputs of an INT4 tile, less 8. Interleaving them would cost more than all the rest."""
+    packed = tl.load(data + outputs.to(tl.int64)[:, None] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2))
+    if PTX:  # two values to an instruction; the high nibble stays where it is, under the exponent of 64
+        even = tl.inline_asm_elementwise(_SPREAD_LOW, "=&r,=&r,r", [packed], tl.float16, True, 4)
+        odd = tl.inline_asm_elementwise(_SPREAD_HIGH, "=&r,=&r,r", [packed], tl.float16, True, 4)
+        return even - 1032.0, odd - 72.0
+    else:
+        return _biased_halves(packed & 15) - 1032.0, _biased_halves(packed >> 4) - 1032.0
+
+
+@triton.jit
+def _weight_tile(
+    data: Pointer, outputs: Value, first: Value, K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> Value:
+    """The stored values [outputs, BLOCK_K] from input `first` on; for INT8, less 128."""
+    inputs = first + tl.arange(0, BLOCK_K)[None, :]
+    places = data + outputs.to(tl.int64)[:, None] * K + inputs
+    tile = tl.load(places) if K % BLOCK_K == 0 else tl.load(places, mask=inputs < K, other=0.0)
+    if FORMAT == "int8":
+        tile = _biased_halves(tile) - 1152.0
+    elif FORMAT != "dense":
+        tile = tile.to(tl.float16)
+    return tile
+
+
+@triton.jit
+def _ones_like(tile: Value, PTX: tl.constexpr) -> Value:
+    if PTX:  # seemingly made from the tile, to get its register layout; only then are activations fetched ahead
+        return tl.inline_asm_elementwise("mov.b32 $0, 0x3C003C00; // $1", "=r,r", [tile], tl.float16, True, 2)
+    else:
+        return tl.full(tile.shape, 1.0, tl.float16)
+
+
+@triton.jit
+def _tile_product(
+    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, total: Value,
+    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Zeros come off afterwards, times the inputs' sum: subtracted first, they send the tile through shared memory."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    inside = batch[None, :] < rows
+    if FORMAT == "int4":
+        pairs = batch[None, :] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2)[:, None]
+        if dtype == tl.float32:
+            even_x = tl.load(x + 2 * pairs, mask=inside, other=0.0)
+            odd_x = tl.load(x + 2 * pairs + 1, mask=inside, other=0.0)
+        else:
+            both = tl.load(x.to(tl.pointer_type(tl.uint32)) + pairs, mask=inside, other=0)
+            even_x = both.to(tl.uint16).to(dtype, bitcast=True)
+            odd_x = (both >> 16).to(tl.uint16).to(dtype, bitcast=True)
+        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
+        ones = _ones_like(even, PTX).to(dtype)
+        sums = multiply(ones, odd_x, multiply(ones, even_x, tl.zeros_like(total)))
+        total = multiply(odd.to(dtype), odd_x, multiply(even.to(dtype), even_x, total))
+        return total - sums * (zero.to(tl.float32) - 8.0)[:, None]
+    else:
+        inputs = first + tl.arange(0, BLOCK_K)[:, None]
+        if K % BLOCK_K != 0:
+            inside &= inputs < K
+        activations = tl.load(x + batch[None, :] * K + inputs, mask=inside, other=0.0)
+        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K)
+        total = multiply(tile.to(dtype), activations, total)
+        if FORMAT == "int8":
+            sums = multiply(_ones_like(tile, PTX).to(dtype), activations, tl.zeros_like(total))
+            total -= sums * (zero.to(tl.float32) - 128.0)[:, None]
+        return total
+
+
+@triton.jit
+def _group_figures(
+    scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Each output's scale and zero at input `first`, where the format has them."""
+    scale, zero = outputs, outputs
+    group = 0 if GROUP == K else tl.minimum(first, K - 1) // GROUP
+    if FORMAT == "fp8_block":
+        scale = tl.load(scales + outputs // GROUP * (K // GROUP) + group)
+    elif FORMAT != "dense":
+        scale = tl.load(scales + group * N + outputs)
+    if FORMAT == "int4" or FORMAT == "int8":
+        zero = tl.load(zeros + group * N + outputs)
+    return scale, zero
+
+
+@triton.jit(do_not_specialize=["rows"])
+def product_kernel(
+    x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
+    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
+    lanes = tl.arange(0, BLOCK_N)
+    split, tile_index = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    if SWIGLU:  # gate and up rows alternate in the tile
+        corner = tile_index * (BLOCK_N // 2)
+        outputs = corner + lanes // 2 + lanes % 2 * (N // 2)
+    else:
+        corner = tile_index * BLOCK_N
+        outputs = corner + lanes if N % BLOCK_N == 0 else tl.minimum(corner + lanes, N - 1)
+    if OVERLAP and FORMAT != "dense":
+        PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
+        lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
+        prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
+    if not ALONGSIDE:  # otherwise the product before this one has waited for the same input
+        await_predecessor(OVERLAP)
+    if not SWIGLU:  # a product that started now would crowd onto whichever processors came free first
+        release_successor(OVERLAP)
+
+    batch = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    # The compiler fetches tiles ahead, but not loads as small as these: they are a turn ahead by hand.
+    scale, zero = _group_figures(scales, zeros, outputs, split * SHARE, N, K, GROUP, FORMAT)
+    for step in tl.range(0, SHARE, BLOCK_K, loop_unroll_factor=UNROLL):
+        first = split * SHARE + step
+        next_scale, next_zero = _group_figures(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
+        if GROUP < K:
+            part = tl.zeros_like(total)
+            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+            total += part * scale.to(tl.float32)[:, None]
+            scale, zero = next_scale, next_zero
+        else:
+            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX)
+    if FORMAT != "dense" and GROUP == K:
+        total *= scale.to(tl.float32)[:, None]
+
+    if SWIGLU:
+        release_successor(OVERLAP)
+        gate, up = tl.split(tl.reshape(tl.trans(total), (BLOCK_M, BLOCK_N // 2, 2)))
+        places = out + batch[:, None] * (N // 2) + corner + tl.arange(0, BLOCK_N // 2)[None, :]
+        tl.store(places, silu(gate) * up, mask=batch[:, None] < rows)
+    else:
+        columns = corner + lanes[:, None]
+        places = out + (split * rows + batch[None, :]).to(tl.int64) * N + columns
+        tl.store(places, total, mask=(batch[None, :] < rows) & (columns < N))
+    if ALONGSIDE:  # the next kernel waits for this one alone
+        await_predecessor(OVERLAP)
+
+
+def supports(matrix: Matrix) -> bool:
+    return matrix.format == "dense" or matrix.group % 32 == 0
+
+
+def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
+    """The epilogue needs whole sums, so the matrix must fill the card without a split."""
+    whole_tiles = matrix.outputs % (256 if matrix.format == "fp8_block" else _COUNTED_ROWS) == 0
+    return whole_tiles and matrix.outputs // _COUNTED_ROWS >= 2 * tuning.processors
+
+
+def input_splits(tuning: Tuning, matrix: Matrix) -> int:
+    steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.product.columns, matrix))
+    divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
+    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.product_programs * tuning.processors
+    return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
+
+
+def product(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
+    """Partial float32 [splits, rows, outputs]; or, through SwiGLU, [rows, outputs / 2] in the type of `x`."""
+    rows, splits = x.shape[0], 1 if swiglu else input_splits(tuning, matrix)
+    if swiglu:
+        out = x.new_empty((rows, matrix.outputs // 2))
+    else:
+        out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
+    if not alongside and gemm_w4a16.supports(tuning, matrix, x):
+        gemm_w4a16.launch(tuning, matrix, x, out, swiglu)
+        return out
+    block_m = next((size for size in tuning.product_rows if size >= rows), tuning.product_rows[-1])
+    tile = tuning.product_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
+    block_k = _block_inputs(tuning.product.columns, matrix)
+    unroll, stages = tile.unroll, tile.stages
+    if triton.cdiv(matrix.inputs, block_k) // splits % unroll:  # as many tiles in flight, one at a time
+        unroll, stages = 1, 1 + (stages - 1) * unroll
+    product_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
+        x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
+        splits, block_m, tile.rows, block_k, unroll, alongside and tuning.overlap, tuning.ptx,
+        **tuning.launch(tile.warps, stages, matrix=True),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["first_output", "count"])
+def unpack_kernel(
+    data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, first_output: Value, count: Value,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(OVERLAP)
+    rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    outputs = first_output + tl.minimum(rows, count - 1)
+    first = tl.program_id(0) * BLOCK_K
+    scale, zero = _group_figures(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
+    if FORMAT == "int4":
+        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, False)
+        tile = tl.interleave(even, odd).to(tl.float32) - (zero.to(tl.float32) - 8.0)[:, None]
+    else:
+        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K).to(tl.float32)
+        if FORMAT == "int8":
+            tile -= (zero.to(tl.float32) - 128.0)[:, None]
+    places = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(places, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
+
+
+def unpack(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
+    """`Matrix.dequantize` in one pass."""
+    count, block_k = rows.stop - rows.start, _block_inputs(128, matrix)
+    out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
+    unpack_kernel[(matrix.inputs // block_k, triton.cdiv(count, 32))](
+        *_tensors(matrix), out, rows.start, count,
+        matrix.outputs, matrix.inputs, matrix.group, matrix.format, 32, block_k, **tuning.launch(4),
+    )  # fmt: skip
+    return out
+
+
+def _tensors(matrix: Matrix) -> list[Tensor]:
+    return [matrix.data if part is None else part for part in (matrix.data, matrix.scales, matrix.zeros)]
+
+
+def _block_inputs(wanted: int, matrix: Matrix) -> int:
+    """A packed tile must lie inside one group."""
+    return wanted if matrix.format == "dense" else min(wanted, matrix.group & -matrix.group)

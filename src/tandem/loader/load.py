@@ -1,0 +1,105 @@
+"""Streams one rank's weights to its device, piece by piece, into tensors that are already fused."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.catalog import Catalog
+from tandem.checkpoint.open import read_folder
+from tandem.checkpoint.params import FLOAT32_ROLES, Part, Role, Stack, rank_stacks
+from tandem.checkpoint.quant_format import BLOCK
+from tandem.contracts.model_config import LayerKind, ModelConfig
+from tandem.contracts.shard import Cut, Shard
+from tandem.kernels.matrix import Matrix, Weight
+from tandem.loader.quantize import piece_rows, quantize_band, zero_matrix
+from tandem.loader.read import random_band, read_band
+from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights, MtpWeights, RankWeights
+from tandem.settings import EngineSettings
+
+
+def load_rank(
+    folder: str,
+    config: ModelConfig,
+    settings: EngineSettings,
+    shard: Shard,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Callable[[int, int], None],
+) -> RankWeights:
+    """`progress` is told the bytes on the device so far, and in all."""
+    catalog = read_folder(Path(folder), settings, with_tensors=settings.load_format != "dummy").catalog
+    stacks = rank_stacks(config, shard)
+    sizes = {key: catalog.nbytes(stack, dtype.itemsize) for key, stack in stacks.items()}
+    done, total = 0, sum(sizes.values())
+    loaded: dict[str, Any] = {}
+    for key, stack in stacks.items():
+        loaded[key] = _load_stack(catalog, stack, dtype, device)
+        done += sizes[key]
+        progress(done, total)
+
+    mtp = None
+    if shard.mtp:
+        own = {name: loaded[f"mtp.{name}"] for name in ("embedding_norm", "hidden_norm", "fc", "norm")}
+        mtp = MtpWeights(layer=_layer(loaded, "mtp.layers.0", "attention"), **own)
+    vision = {key.removeprefix("visual."): value for key, value in loaded.items() if key.startswith("visual.")}
+    return RankWeights(
+        layers=tuple(_layer(loaded, f"layers.{index}", config.layers[index]) for index in range(*shard.layers)),
+        embedding=loaded.get("embedding") if shard.is_first or shard.mtp else None,
+        final_norm=loaded.get("final_norm"),
+        head=loaded["embedding" if config.tied_head else "head"] if shard.is_last else None,
+        mtp=mtp,
+        vision=vision or None,
+    )
+
+
+def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
+    def take(*names: str) -> dict[str, Any]:
+        return {name: loaded.get(f"{layer}.{name}") for name in names}
+
+    mixer: AttentionWeights | DeltaNetWeights
+    if kind == "attention":
+        mixer = AttentionWeights(**take("qkv", "out", "q_norm", "k_norm"))
+    else:
+        conv = loaded[f"{layer}.conv"].T.contiguous()
+        mixer = DeltaNetWeights(conv=conv, **take("qkvz", "ba", "decay_rate", "dt_bias", "norm", "out"))
+    return LayerWeights(mixer=mixer, **take("mixer_norm", "mlp_norm", "gate_up", "down"))
+
+
+def _load_stack(catalog: Catalog, stack: Stack, dtype: torch.dtype, device: torch.device) -> Weight | Tensor:
+    is_float32 = stack.role in FLOAT32_ROLES
+    matrices = []
+    for encoding, parts in catalog.runs(stack):
+        outputs = sum(part.rows.size for part in parts)
+        matrix = zero_matrix(encoding, outputs, parts[0].columns.size, torch.float32 if is_float32 else dtype, device)
+        row = 0
+        for part in parts:
+            _fill(matrix, row, catalog, part, stack.role)
+            row += part.rows.size
+        matrices.append(matrix)
+    values = matrices[0].data
+    if stack.role == "centred_norm" and not catalog.folded:
+        values += 1
+    elif stack.role == "log_rate" and not catalog.folded:
+        values.exp_()
+    if len(stack.parts[0].shape) == 1:
+        return values.flatten()
+    if is_float32:
+        return values
+    return matrices[0] if len(matrices) == 1 else tuple(matrices)
+
+
+def _fill(matrix: Matrix, row: int, catalog: Catalog, part: Part, role: Role) -> None:
+    """Reads and quantises whole rows of whole blocks before cutting, so the values do not depend on the layout."""
+    stored, encoding, device = catalog.stored.get(part.name), catalog.encodings[part.name], matrix.data.device
+    step, end = piece_rows(part.width), min(part.rows.stop, part.shape[0])
+    for piece in range(part.rows.start // step * step, end if end > part.rows.start else 0, step):
+        start, stop = max(piece, part.rows.start), min(piece + step, end)
+        blocks = Cut(start // BLOCK * BLOCK, min(-(-stop // BLOCK) * BLOCK, part.shape[0]))
+        band = read_band(stored, blocks, device) if stored else random_band(part, role, blocks, device)
+        if band.encoding != encoding:
+            band = quantize_band(band.data, encoding)
+        band = band.take(slice(start - blocks.start, stop - blocks.start))
+        band.copy_into(matrix, row + start - part.rows.start, part.columns)

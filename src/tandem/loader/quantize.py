@@ -1,0 +1,120 @@
+"""Round-to-nearest quantisation, and the empty matrices that loading fills."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.quant_format import BLOCK, Encoding, Quantization, quantized_encoding
+from tandem.contracts.shard import Cut
+from tandem.kernels.matrix import FP8_MAX, Matrix
+
+PIECE_ELEMENTS = 2**25
+"""128 MiB in float32."""
+
+
+@dataclass(frozen=True)
+class Band:
+    """Some whole rows of a matrix, in the one form that every file format is read into."""
+
+    encoding: Encoding
+    data: Tensor
+    """Dense: floats [rows, K]. Otherwise uint8: [rows, K], or [rows, K/2] for int4, low nibble first."""
+    scales: Tensor | None = None
+    """[rows, groups]; an FP8 block's scale is repeated for each of its rows."""
+    zeros: Tensor | None = None
+
+    def take(self, rows: slice) -> "Band":
+        scales, zeros = (None if tensor is None else tensor[rows] for tensor in (self.scales, self.zeros))
+        return Band(self.encoding, self.data[rows], scales, zeros)
+
+    def values(self, columns: Cut) -> Tensor:
+        """The real numbers in `columns`."""
+        if self.scales is None:
+            return self.data[:, slice(*columns)]
+        stored = self.data
+        if self.encoding.format == "int4":
+            stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
+        elif self.encoding.format != "int8":
+            stored = stored.view(torch.float8_e4m3fn)
+        groups = torch.arange(*columns, device=stored.device) // self.encoding.group
+        values = stored[:, slice(*columns)].float()
+        if self.zeros is not None:
+            values -= self.zeros[:, groups]
+        return values.mul_(self.scales[:, groups])
+
+    def copy_into(self, target: Matrix, row: int, columns: Cut) -> None:
+        """Writes `columns` to the rows of `target` from `row` on. Its encoding is this one's, cut."""
+        rows = slice(row, row + len(self.data))
+        if target.scales is None or self.scales is None:
+            target.data[rows] = self.values(columns)
+            return
+        per_byte = 2 if target.format == "int4" else 1
+        target.data.view(torch.uint8)[rows] = self.data[:, columns.start // per_byte : columns.stop // per_byte]
+        groups = torch.arange(*columns, target.group, device=self.data.device) // self.encoding.group
+        if target.format == "fp8_block":
+            target.scales[rows.start // BLOCK : rows.stop // BLOCK] = self.scales[::BLOCK, groups]
+        else:
+            target.scales[:, rows] = self.scales[:, groups].T
+        if target.zeros is not None and self.zeros is not None:
+            target.zeros[:, rows] = self.zeros[:, groups].T
+
+
+def piece_rows(inputs: int) -> int:
+    """How many rows to handle at a time."""
+    return max(PIECE_ELEMENTS // inputs // BLOCK, 1) * BLOCK
+
+
+def zero_matrix(encoding: Encoding, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
+    """`dtype` is that of a dense one."""
+
+    def zeros(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(rows, columns, dtype=dtype, device=device)
+
+    if encoding.format == "dense":
+        return Matrix("dense", zeros(outputs, inputs, dtype))
+    data = zeros(outputs, inputs // 2 if encoding.format == "int4" else inputs, torch.uint8)
+    groups = inputs // encoding.group
+    if encoding.quantization == "fp8":
+        shape = (outputs // BLOCK, groups) if encoding.format == "fp8_block" else (1, outputs)
+        return Matrix(encoding.format, data.view(torch.float8_e4m3fn), zeros(*shape, torch.float32))
+    scales = zeros(groups, outputs, getattr(torch, encoding.scale_type))
+    return Matrix(encoding.format, data, scales, zeros(groups, outputs, torch.uint8))
+
+
+def quantize(weight: Tensor, format: Quantization) -> Matrix:
+    """`weight` [N, K], on its own device.
+
+    fp8 has a scale for each 128 x 128 block, or for each row if blocks do not tile it. int8 has one for each row, and
+    int4 for each 128 inputs (fewer if K demands it); both are asymmetric, and treat every row on its own.
+    """
+    outputs, inputs = weight.shape
+    encoding = quantized_encoding(format, outputs, inputs)
+    matrix = zero_matrix(encoding, outputs, inputs, weight.dtype, weight.device)
+    step = piece_rows(inputs)
+    for start in range(0, outputs, step):
+        quantize_band(weight[start : start + step], encoding).copy_into(matrix, start, Cut(0, inputs))
+    return matrix
+
+
+def quantize_band(weight: Tensor, encoding: Encoding) -> Band:
+    """For FP8 blocks, `weight` holds whole blocks."""
+    if encoding.format == "dense":
+        return Band(encoding, weight)
+    values = weight.to(torch.float32, copy=True).unflatten(1, (-1, encoding.group))
+    low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
+    if encoding.quantization == "fp8":
+        peak = torch.maximum(high, -low)
+        if encoding.format == "fp8_block":
+            peak = peak.unflatten(0, (-1, BLOCK)).amax(1).repeat_interleave(BLOCK, 0)
+        scales = (peak / FP8_MAX).clamp_(min=1e-30)
+        stored = values.div_(scales[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+        return Band(encoding, stored.view(torch.uint8).flatten(1), scales)
+    levels = 15 if encoding.format == "int4" else 255
+    # Rounded before use, so that codes are nearest under the scale that is kept. 2^-24 is float16's least.
+    scales = ((high - low) / levels).clamp_(min=2**-24).to(getattr(torch, encoding.scale_type))
+    zeros = (-low / scales).round_().clamp_(0, levels)
+    codes = values.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, levels).to(torch.uint8).flatten(1)
+    if encoding.format == "int4":
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return Band(encoding, codes, scales, zeros.to(torch.uint8))

@@ -1,0 +1,99 @@
+"""Rows of a parameter, read from its file or made up at random, and brought to the device."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.files import ELEMENT_BYTES, StoredTensor
+from tandem.checkpoint.packing import StoredWeight
+from tandem.checkpoint.params import Part, Role
+from tandem.checkpoint.quant_format import BLOCK, DENSE
+from tandem.contracts.shard import Cut
+from tandem.loader.quantize import Band, piece_rows
+
+_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
+"""The one-byte types are read as uint8."""
+
+
+def read_band(weight: StoredWeight, rows: Cut, device: torch.device) -> Band:
+    """`rows` starts at a multiple of 128."""
+    encoding = weight.encoding
+    if weight.scales is None:
+        return Band(encoding, _read(weight.data, rows).to(device))
+    bits = 4 if encoding.format == "int4" else 8
+    words = Cut(rows.start * bits // 32, -(-rows.stop * bits // 32))
+    zeros = None
+    if weight.packing == "gptq":
+        assert weight.zeros is not None
+        data = _as_bytes(_read(weight.data, columns=rows).to(device).T)
+        scales = _read(weight.scales, columns=rows).T
+        # Quantisers subtract the offset from whole words, so a zero of 0 borrows from its neighbour.
+        offset = weight.zero_offset * (0x11111111 if bits == 4 else 0x01010101)
+        zeros = _unpack(_read(weight.zeros, columns=words).long() + offset, bits)[:, : rows.size].T
+    else:
+        data = _as_bytes(_read(weight.data, rows).to(device))
+        if encoding.format == "fp8_block":
+            blocks = _read(weight.scales, Cut(rows.start // BLOCK, -(-rows.stop // BLOCK)))
+            scales = blocks.repeat_interleave(BLOCK, 0)[: rows.size]
+        else:
+            scales = _read_by_row(weight.scales, rows)
+        if weight.zeros and weight.packing == "words":
+            zeros = _unpack(_read(weight.zeros, words).long().T, bits)[:, : rows.size].T
+        elif weight.zeros:
+            zeros = _read_by_row(weight.zeros, rows)
+    if weight.data.dtype == "I8":  # Flipping the top bit adds 128.
+        data, zeros = data ^ 128, None if zeros is None else zeros ^ 128
+    if zeros is None and encoding.quantization != "fp8":
+        zeros = torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
+    return Band(encoding, data, scales.to(device), None if zeros is None else zeros.to(device))
+
+
+def random_band(part: Part, role: Role, rows: Cut, device: torch.device) -> Band:
+    """Values that depend on the parameter's name and their place alone, so every layout gets the same model.
+
+    `rows` lies within one piece. Products keep the variance of their inputs, which keeps float16 far from its limit.
+    """
+    step = piece_rows(part.width)
+    first = rows.start // step * step
+    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{part.name}:{first}".encode()))
+    values = torch.randn(min(step, part.shape[0] - first), part.width, generator=generator, device=device)
+    values = values[rows.start - first : rows.stop - first].mul_(part.width**-0.5 if len(part.shape) > 1 else 0.1)
+    if role == "norm":
+        values += 1
+    elif role == "log_rate":
+        values -= 2
+    return Band(DENSE, values)
+
+
+def _read(tensor: StoredTensor, rows: Cut | None = None, columns: Cut | None = None) -> Tensor:
+    """A rectangle of the tensor, seen as its first dimension by the rest. Plain reads leave no file mapped."""
+    element = ELEMENT_BYTES[tensor.dtype]
+    width = math.prod(tensor.shape[1:])
+    rows, columns = rows or Cut(0, math.prod(tensor.shape[:1])), columns or Cut(0, width)
+    result = torch.empty(rows.size, columns.size * element, dtype=torch.uint8)
+    runs = result.numpy().reshape(1, -1) if columns.size == width else result.numpy()
+    try:
+        with tensor.path.open("rb") as file:
+            for row, run in enumerate(runs, rows.start):
+                file.seek(tensor.offset + (row * width + columns.start) * element)
+                if file.readinto(run.data) != len(run):
+                    raise tensor.error("is cut off. Download the file again.")
+    except OSError as error:
+        raise tensor.error(f"cannot be read: {error.strerror}.") from error
+    return result.view(_TYPES.get(tensor.dtype, torch.uint8))
+
+
+def _read_by_row(tensor: StoredTensor, rows: Cut) -> Tensor:
+    """[rows, groups], also where one number serves the whole matrix."""
+    return _read(tensor).repeat(rows.size, 1) if math.prod(tensor.shape) == 1 else _read(tensor, rows)
+
+
+def _as_bytes(matrix: Tensor) -> Tensor:
+    return matrix.flatten().view(torch.uint8).view(len(matrix), -1)
+
+
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """[rows, words] to uint8 [rows, values]."""
+    return (words[..., None] >> torch.arange(0, 32, bits) & (1 << bits) - 1).flatten(1).to(torch.uint8)

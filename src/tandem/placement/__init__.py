@@ -1,0 +1,1 @@
+"""Which devices, which split, which link, and how much memory."""

@@ -1,0 +1,208 @@
+"""Sizes the pools: what the user fixed, and defaults from the memory that the weights leave."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.step import PAGE_TOKENS, Capacity
+from tandem.errors import TandemError
+from tandem.placement.footprint import GIB, SHORTLIST_ROWS, Footprint, pages_for
+from tandem.settings import EngineSettings
+
+MAX_DRAFTS = 15
+SHORTEST_CONTEXT = 1024
+"""A default context shorter than this counts as not fitting."""
+_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
+_CPU_POOL_BYTES = 4 * GIB
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+# Shares of the memory that is left once the weights are loaded.
+_SLOT_SHARE, _CHUNK_SHARE, _SNAPSHOT_SHARE, _CHEAP_SNAPSHOT_SHARE = 0.15, 0.10, 0.10, 0.02
+_HOST_SNAPSHOT_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One card, or one machine's RAM, and the ranks that share it."""
+
+    device: str
+    nbytes: int
+    ranks: tuple[Footprint, ...]
+    idle_bytes: int | None = None
+    """For RAM, how much is unused now. Defaults stay well inside that."""
+
+    @property
+    def after_weights(self) -> int:
+        return self.nbytes - sum(rank.weights + rank.draft_head + rank.reserve for rank in self.ranks)
+
+    def needed(self, capacity: Capacity) -> int:
+        return sum(rank.total(capacity) for rank in self.ranks)
+
+
+def choose_capacity(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
+    """The result may not fit (see `fits`); it is then the least that the settings allow."""
+    capacity = _without_pages(config, settings, budgets)
+    fixed_pages = _fixed_pages(settings, budgets)
+
+    def for_context(length: int) -> Capacity:
+        return replace(capacity, max_model_len=length, pages=(fixed_pages or pages_for(length)) + 1)
+
+    length = settings.max_model_len
+    if length is None:
+        longest = min(
+            config.max_positions, fixed_pages * PAGE_TOKENS if fixed_pages else _cpu_tokens(budgets, capacity)
+        )
+        fitting = _largest(pages_for(longest), lambda n: fits(for_context(min(n * PAGE_TOKENS, longest)), budgets))
+        length = min(max(fitting * PAGE_TOKENS, SHORTEST_CONTEXT), longest)
+    elif fixed_pages and fixed_pages < pages_for(length):
+        raise TandemError(
+            f"A KV cache of {fixed_pages * PAGE_TOKENS:,} tokens cannot hold one sequence of {length:,}. "
+            "Enlarge the cache, or lower --max-model-len."
+        )
+    capacity = for_context(length)
+    if not fixed_pages and fits(capacity, budgets):
+        capacity = replace(capacity, pages=capacity.pages + _spare_pages(capacity, budgets))
+    return _with_host_pools(capacity, settings, budgets)
+
+
+def fits(capacity: Capacity, budgets: Sequence[Budget]) -> bool:
+    return all(budget.needed(capacity) <= budget.nbytes for budget in budgets)
+
+
+def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[tuple[int, int], ...]:
+    steps = (*_BUCKETS, *range(_BUCKETS[-1] + 64, max_num_seqs, 64))
+    buckets = [*(size for size in steps if size < max_num_seqs), max_num_seqs]
+    shapes = {(size, depths[0] + 1) for size in buckets}
+    for width in (depth + 1 for depth in depths[1:]):
+        shapes |= {(size, width) for size in buckets if size * width <= (128 if width == 2 else 64)}
+    shapes |= {(size, max(8, max_copy_tokens + 1)) for size in buckets if size <= 4}
+    return tuple(sorted(shapes))
+
+
+def check_settings(config: ModelConfig, settings: EngineSettings) -> None:
+    ranges = {
+        "num_speculative_tokens": (0, MAX_DRAFTS),
+        "max_copy_tokens": (0, MAX_DRAFTS),
+        "max_model_len": (2, 2**30),
+        "max_num_seqs": (1, 4096),
+        "max_num_batched_tokens": (1, 2**30),
+        "kv_cache_tokens": (1, 2**36),
+        "prefix_snapshots": (0, 2**20),
+        "gpu_memory_utilization": (0.001, 1),
+        "kv_cache_gb": (1e-9, 2**20),
+        "host_cache_gb": (0, 2**20),
+    }
+    for name, (least, most) in ranges.items():
+        value = getattr(settings, name)
+        if value is not None and not least <= value <= most:
+            raise TandemError(f"--{name.replace('_', '-')} is {value}; it must be from {least:,} to {most:,}.")
+    if (settings.max_model_len or 0) > config.max_positions and not settings.allow_long_max_model_len:
+        raise TandemError(
+            f"--max-model-len {settings.max_model_len:,} is more than the {config.max_positions:,} positions that the "
+            "model is made for. Lower it, or extend the model with YaRN through --hf-overrides (see docs/models.md)."
+        )
+
+
+def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
+    def affordable(share: float, size: Callable[[Footprint], int]) -> int:
+        """How many things of `size` fit in `share` of the free memory on every card."""
+        costs = [(budget.after_weights, sum(map(size, budget.ranks))) for budget in budgets]
+        return min((max(int(share * free / cost), 0) for free, cost in costs if cost), default=2**30)
+
+    kind = budgets[0].device.partition(":")[0]
+    fixed_depth = settings.num_speculative_tokens
+    depths = (0,) if not config.has_mtp else (0, 1, 3) if fixed_depth is None else (fixed_depth,)
+    max_copy_tokens = settings.max_copy_tokens
+    if max_copy_tokens is None:
+        max_copy_tokens = 7 if config.has_mtp and fixed_depth is None else 0
+    length = settings.max_model_len or config.max_positions
+
+    sequences = settings.max_num_seqs
+    if sequences is None:
+        width = max(width for _, width in decode_shapes(1, depths, max_copy_tokens))
+        sequences = affordable(_SLOT_SHARE, lambda rank: rank.slot(width, length))
+        sequences = min(max(sequences, 4), 16 if kind == "cpu" else 64)
+
+    chunk = settings.max_num_batched_tokens
+    if chunk is None:
+        chunk = _CHUNK_TOKENS.get(kind, 2048)
+        while chunk > max(512, affordable(_CHUNK_SHARE, lambda rank: rank.chunk_activations(1))):
+            chunk //= 2
+
+    needs_snapshots = config.deltanet is not None or config.has_mtp
+    snapshots = settings.prefix_snapshots
+    if not needs_snapshots or not settings.enable_prefix_caching:
+        snapshots = 0
+    elif snapshots is None:
+        cheap = min(affordable(_CHEAP_SNAPSHOT_SHARE, lambda rank: rank.snapshot), 64 if kind == "cpu" else 256)
+        snapshots = min(max(8, 2 * sequences, cheap), max(2, affordable(_SNAPSHOT_SHARE, lambda rank: rank.snapshot)))
+
+    return Capacity(
+        max_model_len=length,
+        max_num_seqs=sequences,
+        max_chunk_tokens=min(chunk, sequences * length),
+        slots=sequences + 1,
+        pages=0,
+        snapshots=snapshots,
+        host_pages=0,
+        host_snapshots=0,
+        needs_snapshots=needs_snapshots,
+        depths=depths,
+        max_copy_tokens=max_copy_tokens,
+        decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
+        shortlist_rows=min(config.vocab_size, SHORTLIST_ROWS) if config.has_mtp else 0,
+    )
+
+
+def _fixed_pages(settings: EngineSettings, budgets: Sequence[Budget]) -> int | None:
+    """Without the canary's."""
+    if settings.kv_cache_tokens is not None:
+        return pages_for(settings.kv_cache_tokens)
+    page = max(rank.page for budget in budgets for rank in budget.ranks)
+    if settings.kv_cache_gb is None or not page:
+        return None
+    if settings.kv_cache_gb * GIB < page:
+        raise TandemError(
+            f"A KV cache of {settings.kv_cache_gb} GiB is less than one page, {page:,} bytes. Enlarge it."
+        )
+    return int(settings.kv_cache_gb * GIB // page)
+
+
+def _cpu_tokens(budgets: Sequence[Budget], capacity: Capacity) -> int:
+    """The default pool where ranks share RAM with everything else; no bound on cards."""
+    tokens = 2**40
+    for budget in budgets:
+        if budget.idle_bytes is not None and (page := sum(rank.page for rank in budget.ranks)):
+            taken = sum(rank.weights + rank.draft_head + rank.state(capacity) for rank in budget.ranks)
+            pool = min(_CPU_POOL_BYTES, (budget.idle_bytes - taken) // 2)
+            tokens = min(tokens, max(pool // page * PAGE_TOKENS, 8 * SHORTEST_CONTEXT))
+    return tokens
+
+
+def _spare_pages(capacity: Capacity, budgets: Sequence[Budget]) -> int:
+    """How many pages to add to a pool that holds one sequence."""
+    pages = [(budget, sum(rank.page for rank in budget.ranks)) for budget in budgets]
+    limits = [(budget.nbytes - budget.needed(capacity)) // page for budget, page in pages if page]
+    if not limits or any(budget.idle_bytes is not None for budget in budgets):
+        useful = 2 * capacity.max_num_seqs * pages_for(capacity.max_model_len)
+        limits.append(min(max(useful, 1024), pages_for(_cpu_tokens(budgets, capacity))) + 1 - capacity.pages)
+    return max(min(limits), 0)
+
+
+def _with_host_pools(capacity: Capacity, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
+    room = int(settings.host_cache_gb * GIB) if settings.enable_prefix_caching else 0
+    ranks = [rank for budget in budgets for rank in budget.ranks]
+    page, snapshot = sum(rank.page for rank in ranks), sum(rank.snapshot for rank in ranks)
+    snapshots = 0
+    if capacity.snapshots and snapshot:
+        snapshots = max(int(room * _HOST_SNAPSHOT_SHARE) // snapshot, int(room >= snapshot + page))
+        snapshots = min(snapshots, max(room // max(page, 1), 1))  # Tiny snapshots need not outnumber the pages.
+    pages = (room - snapshots * snapshot) // page if page else capacity.pages * bool(room)
+    return replace(capacity, host_pages=pages, host_snapshots=snapshots)
+
+
+def _largest(most: int, holds: Callable[[int], bool]) -> int:
+    """The largest of 1..most for which `holds`, or 0. It must hold for everything below that too."""
+    return bisect_left(range(1, most + 1), True, key=lambda n: not holds(n))

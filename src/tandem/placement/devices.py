@@ -1,0 +1,180 @@
+"""Finds the cards without touching one: the drivers are asked in disposable processes."""
+
+import importlib.util
+import logging
+import os
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from msgspec import Struct, convert
+
+from tandem.contracts.deployment import Card
+from tandem.errors import TandemError
+from tandem.host.env import masked
+from tandem.host.isolated import Ending, Job, run_jobs
+from tandem.settings import EngineSettings
+
+_MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
+_MOST_INTEL_DEVICES = 16
+
+log = logging.getLogger(__name__)
+
+
+class Sighting(Struct):
+    """A card as `card_scan` reports it."""
+
+    name: str
+    memory_bytes: int
+    driver: str
+    uuid: str = ""
+    integrated: bool = False
+    free_bytes: int | None = None
+
+
+def local_cards(settings: EngineSettings) -> list[Card]:
+    """This machine's cards: those of --devices, else all that it has, else its CPU."""
+    return named_cards(settings.devices) if settings.devices else find_cards() or [cpu_card()]
+
+
+def find_cards() -> list[Card]:
+    """The cards to use when the user names none. An integrated GPU counts only if a mask of theirs picks it."""
+    kind = accelerator_kind()
+    if kind is None:
+        return []
+    seen = _scan(kind)
+    picked = any(re.search(r"\d", os.environ.get(name, "")) for name in _MASKS[kind])
+    indices = [index for index, card in enumerate(seen) if not card.integrated]
+    if seen and not indices:
+        if picked:
+            indices = list(range(len(seen)))
+        else:
+            log.warning("Leaving out the integrated %s. To use it, pass --devices %s:0.", seen[0].name, kind)
+    if not seen:
+        log.warning("PyTorch is built for %s but sees no card%s. %s", kind, _mask_note(kind), _DRIVER_ADVICE[kind])
+    return list(_cards(kind, seen, indices).values())
+
+
+def named_cards(devices: Sequence[str]) -> list[Card]:
+    """One Card for each of `cpu`, `xpu:N` or `cuda:N`. N counts among the cards that the user's masks leave."""
+    parsed = [_parse(device) for device in devices]
+    kinds = sorted({kind for kind, _ in parsed})
+    if len(kinds) != 1:
+        raise TandemError(f"--devices must name devices of one kind, not {' and '.join(kinds) or 'none'}.")
+    kind = kinds[0]
+    if kind == "cpu":
+        return [cpu_card()] * len(devices)
+    if accelerator_kind() != kind:
+        build = "https://download.pytorch.org/whl/xpu" if kind == "xpu" else "PyPI or download.pytorch.org"
+        raise TandemError(
+            f"--devices names {kind}, but the installed PyTorch is not built for it. Install its {kind} build "
+            f"from {build}, or leave out --devices."
+        )
+    seen = _scan(kind)
+    for _, index in parsed:
+        if index >= len(seen):
+            there = ", ".join(f"{kind}:{number} ({card.name})" for number, card in enumerate(seen))
+            found = f"The cards are {there}." if seen else f"No card was found. {_DRIVER_ADVICE[kind]}"
+            raise TandemError(f"There is no {kind}:{index}{_mask_note(kind)}. {found}")
+    cards = _cards(kind, seen, sorted({index for _, index in parsed}))
+    return [cards[index] for _, index in parsed]
+
+
+def cpu_card() -> Card:
+    memory = psutil.virtual_memory()
+    name = f"CPU ({platform.machine()})"
+    return Card("cpu", name, memory.total, mask={"CUDA_VISIBLE_DEVICES": ""}, free_bytes=memory.available)
+
+
+def accelerator_kind() -> str | None:
+    """What the installed PyTorch is built for, read from its files: importing it takes seconds."""
+    package = importlib.util.find_spec("torch")
+    if package is None or package.origin is None:
+        raise TandemError("PyTorch is not installed. The README's first command installs the build for this machine.")
+    text = Path(package.origin).with_name("version.py").read_text(encoding="utf-8")
+    for field, kind in (("xpu", "xpu"), ("cuda", "cuda"), ("hip", "cuda")):
+        if re.search(rf"^{field}\b[^=\n]*= *['\"][^'\"]", text, re.MULTILINE):
+            return kind
+    return None
+
+
+_DRIVER_ADVICE = {
+    "xpu": "Check that Intel's Level Zero driver is installed and that this user is in the render group.",
+    "cuda": "Check that nvidia-smi lists the card, and that the driver is new enough for this PyTorch.",
+}
+
+
+def _parse(device: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(cpu|xpu|cuda)(?::([0-9]{1,3}))?", device.strip().lower())
+    if not match:
+        raise TandemError(f"{device!r} is not a device. Write cpu, xpu:N or cuda:N, as in --devices xpu:0,xpu:1.")
+    return match[1], int(match[2] or 0)
+
+
+def _mask_note(kind: str) -> str:
+    masks = [f"{name}={os.environ[name]}" for name in _MASKS[kind] if name in os.environ]
+    return f" under {' and '.join(masks)}" if masks else ""
+
+
+def _scan(kind: str) -> list[Sighting]:
+    """What a process sees under the user's own masks."""
+    (ending,) = _scan_under(kind, [{}])
+    if not ending.reports:
+        raise TandemError(
+            f"Asking the {kind} driver for its cards {ending.trouble or 'gave no answer'}. "
+            f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
+        )
+    return convert(ending.reports[0], list[Sighting])
+
+
+def _scan_under(kind: str, masks: Sequence[dict[str, str]]) -> list[Ending]:
+    return run_jobs([Job("tandem.probes.list_devices", kind, masked(mask, os.environ)) for mask in masks], patience=10)
+
+
+def _cards(kind: str, seen: list[Sighting], indices: list[int]) -> dict[int, Card]:
+    variable = _MASKS[kind][0]
+    entries = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
+    if kind == "cuda":
+        masks = {index: entries[index] if entries else str(index) for index in indices}
+    else:
+        masks = _intel_masks(seen, indices, entries or [str(number) for number in range(_MOST_INTEL_DEVICES)])
+    return {
+        index: Card(
+            device=f"{kind}:{index}",
+            name=seen[index].name,
+            memory_bytes=seen[index].memory_bytes,
+            driver=seen[index].driver,
+            mask={variable: mask},
+            free_bytes=seen[index].free_bytes,
+        )
+        for index, mask in masks.items()
+    }
+
+
+def _intel_masks(seen: list[Sighting], indices: list[int], candidates: list[str]) -> dict[int, str]:
+    """The ZE_AFFINITY_MASK that shows each card alone, found by trying masks and comparing UUIDs.
+
+    Level Zero's numbers are not PyTorch's: PyTorch skips an integrated GPU when there is a discrete one, and counts
+    only what ONEAPI_DEVICE_SELECTOR leaves.
+    """
+    masks: dict[int, str] = {}
+    while candidates and not masks.keys() >= set(indices):
+        batch, candidates = candidates[: len(seen)], candidates[len(seen) :]
+        endings = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
+        for mask, ending in zip(batch, endings, strict=True):
+            view = convert(ending.reports[0], list[Sighting]) if ending.reports else []
+            # Cards that report the same UUID are paired with their masks in order.
+            matches = [index for index, card in enumerate(seen) if view and card.uuid == view[0].uuid]
+            if unmasked := [index for index in matches if index not in masks]:
+                masks[unmasked[0]] = mask
+        # A crash is no reason to stop: the mask may have shown an integrated GPU that PyTorch cannot open.
+        if all(ending.reports == [[]] for ending in endings):
+            break
+    if lost := [index for index in indices if index not in masks]:
+        raise TandemError(
+            f"No value of ZE_AFFINITY_MASK shows xpu:{lost[0]} ({seen[lost[0]].name}) alone{_mask_note('xpu')}. "
+            "Set ZE_AFFINITY_MASK to the cards' Level Zero numbers, such as 0,1, and unset ONEAPI_DEVICE_SELECTOR."
+        )
+    return {index: masks[index] for index in indices}

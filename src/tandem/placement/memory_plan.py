@@ -1,0 +1,303 @@
+"""The memory plan: shards, pools and the bytes on each card, decided before any weight is read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from tandem.checkpoint.open import Checkpoint, read_folder
+from tandem.checkpoint.params import layer_stacks, outer_stacks
+from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
+from tandem.contracts.shard import Shard
+from tandem.contracts.step import PAGE_TOKENS, Capacity
+from tandem.errors import TandemError
+from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_settings, choose_capacity, fits
+from tandem.placement.footprint import GIB, Footprint
+from tandem.settings import EngineSettings, FloatName
+
+_FRONT_END_HOST_BYTES = GIB // 2
+_RANK_HOST_BYTES = 2 * GIB
+"""An allowance for a process that holds torch, a driver and the loader's pieces."""
+
+
+class Device(Protocol):
+    """`runtime.deployment.Card` is one."""
+
+    @property
+    def device(self) -> str:
+        """`xpu:1`, `cuda:0` or `cpu`. Ranks of one node that name the same device share its memory."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """All of it. For the CPU, 0 stands for this machine's RAM."""
+
+
+@dataclass(frozen=True)
+class PlannedCard:
+    """A card that need not be here."""
+
+    device: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    shard: Shard
+    device: str
+    budget_bytes: int
+    """Of the whole card, which other ranks may share."""
+    weight_bytes: int
+    """With the draft head."""
+    state_bytes: int
+    """Slots and snapshots."""
+    kv_bytes: int
+    working_bytes: int
+    reserve_bytes: int
+    step_bytes: int
+    """Weights read by one decode step, without drafts."""
+    draft_bytes: int
+    """Weights read for each draft."""
+    kv_token_bytes: int
+
+    @property
+    def planned_bytes(self) -> int:
+        """What stays allocated: weights and pools."""
+        return self.weight_bytes + self.state_bytes + self.kv_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.planned_bytes + self.working_bytes + self.reserve_bytes
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    dtype: FloatName
+    capacity: Capacity
+    ranks: tuple[RankMemory, ...]
+    host_bytes: int
+    """An estimate of the RAM that all processes take together."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the log, where the plan gives less than the user may expect."""
+
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        return tuple(rank.shard for rank in self.ranks)
+
+    @property
+    def kv_tokens(self) -> int:
+        return (self.capacity.pages - 1) * PAGE_TOKENS
+
+    @property
+    def step_bytes(self) -> int:
+        """Bytes read one after another for a token of one stream: bandwidth over this is the speed limit."""
+        stages = {rank.shard.stage for rank in self.ranks}
+        return sum(max(rank.step_bytes for rank in self.ranks if rank.shard.stage == stage) for stage in stages)
+
+
+class DoesNotFit(TandemError):
+    """The message gives the numbers, and what would fit."""
+
+
+def default_dtype(checkpoint: Checkpoint, kind: str) -> FloatName:
+    if kind == "cpu":
+        return "float32"
+    return "float16" if checkpoint.catalog.quantizations else checkpoint.half_type
+
+
+def plan_memory(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    cards: Sequence[Device],
+    tp: int,
+    pp: int,
+    nodes: Sequence[int] | None = None,
+) -> MemoryPlan:
+    """`cards` and `nodes` are by rank. Raises DoesNotFit, or TandemError for a layout or setting that cannot be."""
+    check_layout(checkpoint.config, tp, pp)
+    check_settings(checkpoint.config, settings)
+    if len(cards) != tp * pp:
+        raise TandemError(f"{tp} tensor-parallel ranks in {pp} stages need {tp * pp} devices, not {len(cards)}.")
+    places = list(zip(nodes or [0] * len(cards), cards, strict=True))
+    budgets = _budgets(checkpoint, settings, places, tp)
+    capacity = choose_capacity(checkpoint.config, settings, budgets)
+    if not fits(capacity, budgets):
+        raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, capacity, budgets))
+    ranks = sorted(
+        (_rank_memory(rank, budget, capacity) for budget in budgets for rank in budget.ranks),
+        key=lambda rank: rank.shard.rank,
+    )
+    footprints = [rank for budget in budgets for rank in budget.ranks]
+    host = _FRONT_END_HOST_BYTES + sum(
+        (rank.total(capacity) if rank.on_cpu else _RANK_HOST_BYTES)
+        + capacity.host_pages * rank.page
+        + capacity.host_snapshots * rank.snapshot
+        for rank in footprints
+    )
+    return MemoryPlan(footprints[0].dtype, capacity, tuple(ranks), host, tuple(_notes(footprints, capacity)))
+
+
+_Places = Sequence[tuple[int, Device]]
+
+
+def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, tp: int) -> list[Budget]:
+    config, pp = checkpoint.config, len(places) // tp
+    kind = places[0][1].device.partition(":")[0]
+    dtype = settings.dtype or default_dtype(checkpoint, kind)
+    keys = [(node, card.device) for node, card in places]
+
+    def footprints(layer_counts: Sequence[int]) -> list[Footprint]:
+        shards = make_shards(config, tp, layer_counts)
+        return [
+            Footprint(checkpoint, settings, shard, dtype, device == "cpu")
+            for shard, (_, device) in zip(shards, keys, strict=True)
+        ]
+
+    def budget(card: Device) -> int:
+        if card.device == "cpu":
+            return card.memory_bytes or psutil.virtual_memory().total
+        return int(card.memory_bytes * settings.gpu_memory_utilization)
+
+    counts = settings.layer_partition
+    if counts is None:
+        leaders = footprints([len(config.layers) - pp + 1] + [1] * (pp - 1))[::tp]
+        first = leaders[0]
+        layer_bytes = [
+            first.stack_bytes(layer_stacks(config, first.shard, f"layers.{index}", layer))
+            for index, layer in enumerate(config.layers)
+        ]
+        others = [rank.stack_bytes(outer_stacks(config, rank.shard)) + rank.draft_head for rank in leaders]
+        room = [max(budget(card), 1) / keys.count(key) for key, (_, card) in zip(keys, places, strict=True)]
+        counts = balance_stages(layer_bytes, others, [min(room[stage * tp :][:tp]) for stage in range(pp)])
+    elif len(counts) != pp:
+        raise TandemError(f"The layer partition has {len(counts)} entries, but there are {pp} pipeline stages.")
+    ranks = footprints(counts)
+    return [
+        Budget(
+            card.device,
+            budget(card),
+            tuple(rank for rank, own in zip(ranks, keys, strict=True) if own == key),
+            psutil.virtual_memory().available if card.device == "cpu" else None,
+        )
+        for key, (_, card) in dict(zip(keys, places, strict=True)).items()
+    ]
+
+
+def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMemory:
+    return RankMemory(
+        shard=rank.shard,
+        device=budget.device,
+        budget_bytes=budget.nbytes,
+        weight_bytes=rank.weights + rank.draft_head,
+        state_bytes=rank.state(capacity),
+        kv_bytes=rank.kv(capacity),
+        working_bytes=rank.working(capacity),
+        reserve_bytes=rank.reserve,
+        step_bytes=rank.step_bytes,
+        draft_bytes=rank.draft_bytes,
+        kv_token_bytes=rank.page // PAGE_TOKENS,
+    )
+
+
+def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
+    checkpoint, settings = ranks[0].checkpoint, ranks[0].settings
+    config, catalog = checkpoint.config, checkpoint.catalog
+    if settings.num_speculative_tokens and not config.has_mtp:
+        yield "This checkpoint has no MTP head, so --num-speculative-tokens has no effect."
+    if settings.max_model_len is None and capacity.max_model_len < config.max_positions:
+        yield f"The KV cache limits the context to {capacity.max_model_len:,} of {config.max_positions:,} tokens."
+    widened = {
+        part.name
+        for rank in ranks
+        for stack in rank.stacks.values()
+        if stack.role in ("projection", "table")
+        for encoding, parts in catalog.runs(stack)
+        for part in parts
+        if catalog.encodings[part.name].quantization and not encoding.quantization
+    }
+    if widened:
+        yield f"{len(widened)} matrices are held unpacked, since their edges fall inside a quantisation block."
+
+
+def _shortfall(budgets: Sequence[Budget], capacity: Capacity) -> str:
+    budget = max(budgets, key=lambda budget: budget.needed(capacity) - budget.nbytes)
+    ranks = [_rank_memory(rank, budget, capacity) for rank in budget.ranks]
+    items = {
+        "weights": sum(rank.weight_bytes for rank in ranks),
+        f"state for {capacity.max_num_seqs} sequences": sum(rank.state_bytes for rank in ranks),
+        f"KV cache for {(capacity.pages - 1) * PAGE_TOKENS:,} tokens": sum(rank.kv_bytes for rank in ranks),
+        "working memory": sum(rank.working_bytes + rank.reserve_bytes for rank in ranks),
+    }
+    listing = ", ".join(f"{what} {size / GIB:.2f}" for what, size in items.items())
+    return (
+        f"The model does not fit: {budget.device} needs {budget.needed(capacity) / GIB:.2f} GiB ({listing}) "
+        f"and may use {budget.nbytes / GIB:.2f} GiB."
+    )
+
+
+def _advice(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    places: _Places,
+    tp: int,
+    capacity: Capacity,
+    budgets: Sequence[Budget],
+) -> str:
+    """Plans again with one thing changed at a time, and names the changes that work."""
+    on_cpu = budgets[0].device == "cpu"
+
+    def attempt(changed: EngineSettings, places: _Places = places, tp: int = tp) -> Capacity | None:
+        try:
+            opened = checkpoint
+            if (changed.quantization, changed.language_model_only) != (
+                settings.quantization,
+                settings.language_model_only,
+            ):
+                opened = read_folder(Path(checkpoint.folder), changed, with_tensors=False)
+            budgets = _budgets(opened, changed, places, tp)
+            capacity = choose_capacity(opened.config, changed, budgets)
+        except TandemError:
+            return None
+        return capacity if fits(capacity, budgets) else None
+
+    options = []
+    if (settings.kv_cache_tokens or settings.kv_cache_gb) and (
+        found := attempt(replace(settings, kv_cache_tokens=None, kv_cache_gb=None))
+    ):
+        options.append(f"--kv-cache-tokens {(found.pages - 1) * PAGE_TOKENS}")
+    if settings.max_model_len and (found := attempt(replace(settings, max_model_len=None))):
+        options.append(f"--max-model-len {found.max_model_len}")
+    for sequences in (128, 64, 32, 16, 8, 4, 1):
+        if sequences < capacity.max_num_seqs and attempt(replace(settings, max_num_seqs=sequences)):
+            options.append(f"--max-num-seqs {sequences}")
+            break
+    changes = {
+        "--kv-cache-dtype fp8": replace(settings, kv_cache_dtype="fp8"),
+        "--max-num-batched-tokens 1024": replace(settings, max_num_batched_tokens=1024),
+        "--language-model-only": replace(settings, language_model_only=True),
+        "--gpu-memory-utilization 0.95": replace(settings, gpu_memory_utilization=0.95),
+    }
+    if on_cpu:
+        changes["--dtype bfloat16"] = replace(settings, dtype="bfloat16")
+    packed = any(weight.encoding.quantization for weight in checkpoint.catalog.stored.values())
+    if not packed and (settings.quantization or not checkpoint.catalog.quantizations):
+        changes["--quantization fp8"] = replace(settings, quantization="fp8")
+        changes["--quantization int4"] = replace(settings, quantization="int4")
+    else:
+        changes["an INT4 checkpoint"] = replace(settings, quantization="int4")
+    options += [change for change, changed in changes.items() if attempt(changed)]
+    if not options and settings.max_model_len:
+        shorter = replace(settings, max_model_len=None, max_num_seqs=None, kv_cache_tokens=None, kv_cache_gb=None)
+        if found := attempt(shorter):
+            options.append(f"--max-model-len {found.max_model_len} with --max-num-seqs {found.max_num_seqs}")
+    if not on_cpu:
+        kind, size = budgets[0].device.partition(":")[0], min(card.memory_bytes for _, card in places)
+        for count in range(len(budgets) + 1, 9):
+            more = [(0, PlannedCard(f"{kind}:{index}", size)) for index in range(count)]
+            if attempt(replace(settings, layer_partition=None), more, 1):
+                options.append(f"{count} cards of {size / GIB:.0f} GiB")
+                break
+    if not options:
+        return f" Even {SHORTEST_CONTEXT:,} tokens of context would need more memory, or a smaller model."
+    return f" It would fit with any one of: {'; '.join(options)}."

@@ -1,0 +1,69 @@
+"""Reconciles --devices, -tp and -pp with the cards that there are."""
+
+from dataclasses import dataclass
+
+from tandem.contracts.deployment import Card
+from tandem.errors import TandemError
+from tandem.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    cards: tuple[Card, ...]
+    """By rank."""
+    nodes: tuple[int, ...]
+    layout: tuple[int, int] | None
+    """(tensor-parallel size, pipeline stages), or None when the choice is Tandem's."""
+
+
+def arrange(settings: EngineSettings, offers: list[list[Card]]) -> Arrangement:
+    """`offers` holds each machine's cards: those that it names in --devices, else all that it found."""
+    tp, pp = _asked_sizes(settings)
+    if tp is None and pp is None:
+        count = sum(map(len, offers))
+        return _by_rank(offers, (1, 1) if count == 1 else None)
+    ranks = (tp or 1) * (pp or 1)
+    asked = " and ".join(f"{flag} {size}" for flag, size in (("-tp", tp), ("-pp", pp)) if size)
+    # One CPU stands for as many ranks as are asked for.
+    elastic = [len(cards) == 1 and cards[0].kind == "cpu" for cards in offers]
+    if settings.devices and not elastic[0]:
+        count = sum(map(len, offers))
+        if count % ranks or (tp and pp and count != ranks):
+            raise TandemError(
+                f"{asked} {'needs' if tp and pp else 'needs a multiple of'} {ranks} devices, but --devices names "
+                f"{count}. Name one for each rank; a card may be named twice."
+            )
+        return _by_rank(offers, (tp or count // ranks, pp or count // ranks))
+
+    share, left_over = divmod(ranks, len(offers))
+    if left_over:
+        raise TandemError(f"{asked} makes {ranks} ranks, which {len(offers)} machines cannot share evenly.")
+    offers = [cards * share if stretch else cards[:share] for cards, stretch in zip(offers, elastic, strict=True)]
+    for node, cards in enumerate(offers):
+        if len(cards) < share:
+            where = f" on node {node}" if len(offers) > 1 else ""
+            shared = ",".join(cards[rank % len(cards)].device for rank in range(share))
+            raise TandemError(
+                f"{asked} needs {share} cards{where}, but there {'is' if len(cards) == 1 else 'are'} only "
+                f"{len(cards)}. Ask for fewer ranks, or let ranks share a card with --devices {shared}."
+            )
+    return _by_rank(offers, (tp or 1, pp or 1))
+
+
+def _asked_sizes(settings: EngineSettings) -> tuple[int | None, int | None]:
+    tp, pp = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    for flag, size in (("--tensor-parallel-size", tp), ("--pipeline-parallel-size", pp)):
+        if size is not None and not 1 <= size <= 1024:
+            raise TandemError(f"{flag} is {size}; it must be from 1 to 1024.")
+    if partition := settings.layer_partition:
+        if pp not in (None, len(partition)):
+            raise TandemError(f"The layer partition has {len(partition)} entries, but -pp is {pp}. Make them agree.")
+        pp = len(partition)
+    return tp, pp
+
+
+def _by_rank(offers: list[list[Card]], layout: tuple[int, int] | None) -> Arrangement:
+    cards = tuple(card for offer in offers for card in offer)
+    if len(kinds := sorted({card.kind for card in cards})) > 1:
+        raise TandemError(f"The machines offer {' and '.join(kinds)}. Give each --devices of the same kind.")
+    return Arrangement(cards, tuple(node for node, offer in enumerate(offers) for _ in offer), layout)

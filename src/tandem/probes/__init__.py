@@ -1,0 +1,1 @@
+"""Entry points of the isolated processes that touch a GPU."""

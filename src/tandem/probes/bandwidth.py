@@ -1,0 +1,34 @@
+"""The disposable process that measures how fast a card reads its memory, and how fast the host reaches it."""
+
+import torch
+
+from tandem.device.accelerator import Accelerator
+from tandem.host.isolated import Report, carry_out
+
+_ROW = 8192
+_PIECE_BYTES = 128 << 20
+
+
+def measure(kind: str, report: Report) -> None:
+    """Reports GB/s. A matrix-vector product reads memory the way a decode step does."""
+    accelerator = Accelerator(kind)
+    dtype, size = (torch.float16, 8 * _PIECE_BYTES) if accelerator.is_card else (torch.float32, 2 * _PIECE_BYTES)
+    # Random values, since a card may compress memory that holds a pattern.
+    weights = torch.rand((size // dtype.itemsize // _ROW, _ROW), dtype=dtype, device=accelerator.device)
+    vector = weights[:1] / _ROW
+
+    def read() -> None:
+        for _ in range(4):
+            torch.nn.functional.linear(vector, weights)
+
+    figures = {"memory": 4 * size / accelerator.seconds(read)}
+    if accelerator.is_card:
+        piece = weights.view(torch.uint8).flatten()[:_PIECE_BYTES]
+        host = accelerator.staging(piece.shape, piece.dtype)
+        figures["to_host"] = _PIECE_BYTES / accelerator.seconds(lambda: host.copy_(piece, non_blocking=True))
+        figures["from_host"] = _PIECE_BYTES / accelerator.seconds(lambda: piece.copy_(host, non_blocking=True))
+    report({name: round(rate / 1e9, 1) for name, rate in figures.items()})
+
+
+if __name__ == "__main__":
+    carry_out(measure)

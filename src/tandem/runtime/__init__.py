@@ -1,1 +1,0 @@
-"""The engine in the front end, and the worker process of each rank."""

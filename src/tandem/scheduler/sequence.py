@@ -1,0 +1,122 @@
+"""A request's life in the scheduler. A Sequence outlives preemptions and restarts; a Seat is one stay in a slot."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from tandem.contracts.request import Logprobs, Request
+from tandem.contracts.step import PAGE_TOKENS
+from tandem.scheduler.cache.snapshot_pool import Worth
+from tandem.scheduler.grammar import Guide
+from tandem.scheduler.spec.ngram import Copier
+
+MAX_TAIL_TOKENS = 8
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_TOKENS)
+
+
+class Sequence:
+    def __init__(self, request: Request, reader: Any = None) -> None:
+        self.request = request
+        self.reader = reader
+        """Whoever gets the updates. The scheduler never looks inside."""
+        self.tokens = list(request.prompt)
+        self.keys = _cache_keys(request)
+        self.prompt_length = len(self.tokens)
+        self.limit = self.prompt_length + request.max_tokens
+        self.stop_tokens = frozenset(request.sampling.stop_token_ids)
+        self.guide = Guide(request.constraint, self.prompt_length) if request.constraint else None
+        self.copier = Copier(self.limit)
+        self.order = (request.priority, 0)
+        self.seat: Seat | None = None
+        self.finished = False
+
+        self.scheduled_at = 0.0
+        self.cached_tokens = 0
+        self.awaited: tuple[Seat, int] | None = None
+        """Another request that is computing this one's prefix, and that prefix's length."""
+        self.corrupted = False
+        """It has met a non-finite step, so it keeps away from the cache and gets no third try."""
+        self.suspicion = 0
+        self.cleared_at = 0
+        """Suspicion of killing workers lapses on reaching this position."""
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs is not None and not self.has_output
+
+    def extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.keys.extend(tokens)
+
+    def tail_start(self, max_width: int) -> int:
+        """Where chunks end and the first decode starts.
+
+        The two use different kernels, so this depends on the request alone, never on the cache or on company.
+        """
+        last = len(self.tokens) - 1
+        if self.has_output or self.scores_prompt or not self.request.boundaries:
+            return last
+        boundary = self.request.boundaries[-1]
+        short = 0 <= last - boundary < min(MAX_TAIL_TOKENS, max_width)
+        return boundary if short and all(image.stop <= boundary for image in self.request.images) else last
+
+
+@dataclass(eq=False)
+class Seat:
+    sequence: Sequence
+    slot: int
+    pages: list[int]
+    start: int
+    """How many tokens came from the cache."""
+    tail_start: int
+    stops: dict[int, Worth]
+    """Positions ahead where a chunk must end, so that the state there can be cached."""
+    promised: set[int] = field(init=False)
+    """Stops that have not reached the cache yet."""
+    planned: int = field(init=False)
+    """Where the last planned chunk ends."""
+    confirmed: int = field(init=False)
+    """The position, as far as results have come back."""
+    spoilt: bool = False
+    last_step: int = -1
+    images_sent: int = 0
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    decoding: bool = False
+    decodes_in_flight: int = 0
+    tokens_in_flight: int = 0
+    """The most tokens that the decodes in flight can produce."""
+    depth: int = 0
+    """How many drafts the last planned decode makes."""
+    drafts: list[int] = field(default_factory=list)
+    """Of the last decode that came back."""
+
+    def __post_init__(self) -> None:
+        self.planned = self.confirmed = self.start
+        self.promised = set(self.stops)
+
+    @property
+    def prefilling(self) -> bool:
+        return self.planned < self.tail_start
+
+    @property
+    def vacated(self) -> bool:
+        return self.sequence.seat is not self
+
+
+def _cache_keys(request: Request) -> "array[int]":
+    """The tokens, with each image's placeholders replaced by a negative number that stands for its pixels."""
+    keys = array("q", request.prompt)
+    for image in request.images:
+        digest = hashlib.blake2b(b"%d %d " % (image.rows, image.columns) + image.digest, digest_size=8).digest()
+        key = -1 - (int.from_bytes(digest, "little") >> 1)
+        keys[image.start : image.stop] = array("q", [key]) * (image.stop - image.start)
+    return keys

@@ -1,0 +1,1 @@
+"""Speculative decoding in the scheduler: draft depth, n-gram drafts and the draft vocabulary."""

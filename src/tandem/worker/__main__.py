@@ -1,0 +1,77 @@
+"""The process of one rank: `python -m tandem.worker HOST PORT RANK`.
+
+Three threads. One listens, so that the process ends with its connection whatever the others are stuck in. The main
+one queues each plan's work on the card. The third waits for that work and passes the result on.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, ToWorker
+from tandem.errors import TandemError
+from tandem.host.wire import Wire
+
+
+def main(host: str, port: str, index: str) -> None:
+    wire = Wire(socket.create_connection((host, int(port))), ToWorker)
+    wire.send(Hello(int(index), os.environ.pop(SECRET_VARIABLE, "")))
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(wire, inbox), daemon=True).start()
+    _or_die(wire, lambda: _serve(wire, inbox, int(index)))
+
+
+def _listen(wire: Wire, inbox: queue.SimpleQueue) -> NoReturn:
+    with contextlib.suppress(OSError):
+        while True:
+            inbox.put(wire.receive())
+    os._exit(0)
+
+
+def _serve(wire: Wire, inbox: queue.SimpleQueue, index: int) -> None:
+    import torch  # only now, so that Hello does not wait for it
+
+    from tandem.worker.startup import joining, start_rank
+
+    assignment = inbox.get()
+    rank, ready = start_rank(assignment, index, joining(assignment, index, wire.connection), wire.send)
+    deliveries: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+
+    def deliver() -> None:
+        while True:
+            if result := deliveries.get()():
+                wire.send(result)
+
+    threading.Thread(target=_or_die, args=(wire, deliver), daemon=True).start()
+    sys.setswitchinterval(0.0005)  # a result must not wait for the main thread to finish launching a prefill
+    wire.send(ready)
+    with torch.inference_mode():
+        while True:
+            deliveries.put(rank.step(inbox.get()))
+
+
+def _or_die(wire: Wire, work: Callable[[], None]) -> NoReturn:
+    """Exits without clean-up, which could hang on a failed card or link."""
+    try:
+        work()
+    except BaseException as error:
+        if isinstance(error, TandemError):
+            failure = Failure(str(error), permanent=True)
+        else:
+            traceback.print_exc()
+            cure = " Lower --gpu-memory-utilization or --max-num-batched-tokens." * ("OutOfMemory" in repr(type(error)))
+            failure = Failure(f"{type(error).__name__}: {error}{cure}")
+        with contextlib.suppress(OSError):
+            wire.send(failure)
+    sys.stderr.flush()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

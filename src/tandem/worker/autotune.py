@@ -1,0 +1,112 @@
+"""Choosing among candidate kernels: each is proved on this card, and the fastest of the right ones serves."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tandem.contracts.deployment import Proof
+from tandem.contracts.messages import Progress
+from tandem.device.accelerator import Accelerator
+from tandem.device.parallel import Mesh
+from tandem.host.probe_cache import Records
+
+_REFERENCE_HANDICAP = 1.5
+"""Our kernels give a row the same result in any batch, and the library's do not: it must win clearly."""
+_REFERENCE_MARGIN_SECONDS = 1e-5
+
+
+class WrongResultError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    check: Callable[[], str]
+    """Raises if the result is wrong; otherwise says how close it was."""
+    seconds: Callable[[], float]
+
+
+class Contest:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        mesh: Mesh,
+        records: Records,
+        banned: dict[str, str],
+        report: Callable[[Progress], None],
+    ) -> None:
+        self._accelerator = accelerator
+        self._mesh = mesh
+        self._records = records
+        self._banned = banned
+        self._report = report
+        self.proofs: list[Proof] = []
+
+    def winner(self, subject: str, context: str, entrants: list[Entrant], together: bool) -> int:
+        """The last entrant is the reference, which needs no proof. `context` is whatever else decides the result.
+
+        `together` makes the stage's ranks choose alike. Work that they all repeat must agree to the last bit.
+        """
+        if len(entrants) == 1:
+            return 0
+        agree = self._mesh.worst if together else list
+        names = [entrant.name for entrant in entrants]
+        key = f"kernel {subject} {context} {names}"
+        earlier = self._records.get(key)
+        recalled = names.index(earlier) if earlier in names else -1
+        highest, lowest = agree([recalled, -recalled])
+        # Only the race is skipped: the winner is proved again at every start.
+        if highest == -lowest >= 0:
+            right = recalled == len(entrants) - 1 or self._prove(subject, entrants[recalled], remembered=True)
+            if not agree([not right])[0]:
+                self._recall_failures(key)
+                return recalled
+
+        known = len(self.proofs)
+        times = [self._time(subject, e) if self._prove(subject, e) else math.inf for e in entrants[:-1]]
+        rivals = not all(map(math.isinf, times))
+        times = agree([*times, self._handicapped(entrants[-1]) if rivals else 0.0])
+        best = times.index(min(times))
+        self._records.put(key, names[best])
+        self._records.put(f"{key} failures", [[p.subject, p.detail] for p in self.proofs[known:] if not p.passed])
+        return best
+
+    def _handicapped(self, reference: Entrant) -> float:
+        return reference.seconds() * _REFERENCE_HANDICAP + _REFERENCE_MARGIN_SECONDS
+
+    def _prove(self, subject: str, entrant: Entrant, remembered: bool = False) -> bool:
+        title, trial = f"{subject}: {entrant.name}", _trial(subject, entrant)
+        if trial in self._banned:
+            self.proofs.append(Proof(title, False, self._banned[trial], remembered=True))
+            return False
+        self._report(Progress(f"proving {subject}", trial=trial))
+        try:
+            self.proofs.append(Proof(title, True, entrant.check(), remembered))
+        except Exception as error:
+            self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is banned
+            self.proofs.append(Proof(title, False, describe(error)))
+        self._report(Progress(f"proving {subject}"))
+        return self.proofs[-1].passed
+
+    def _time(self, subject: str, entrant: Entrant) -> float:
+        self._report(Progress(f"timing {subject}", trial=_trial(subject, entrant)))
+        seconds = entrant.seconds()
+        self._report(Progress(f"timing {subject}"))
+        return seconds
+
+    def _recall_failures(self, key: str) -> None:
+        for subject, detail in self._records.get(f"{key} failures") or []:
+            self.proofs.append(Proof(subject, False, detail, remembered=True))
+
+
+def describe(error: Exception) -> str:
+    """One line. A compiler's message ends with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    cause = lines[-1][:300] if lines else ""
+    return cause if isinstance(error, WrongResultError) else f"{type(error).__name__}: {cause}"
+
+
+def _trial(subject: str, entrant: Entrant) -> str:
+    """Without the shape: a kernel that crashed a card at one shape is not tried at the next."""
+    return f"kernel {subject.partition(' [')[0]}: {entrant.name}"

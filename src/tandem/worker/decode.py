@@ -1,0 +1,77 @@
+"""Running a plan's decodes, eagerly or by replaying graphs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tandem.contracts.step import Capacity, Decode, Outcome
+from tandem.device.accelerator import Accelerator
+from tandem.device.graphs import Graph, Recorder
+from tandem.model.transformer import Network
+from tandem.worker.decode_batch import DecodeBatch
+from tandem.worker.logprobs import score_tokens
+from tandem.worker.spec.mtp import DraftHead, draft
+from tandem.worker.state import State
+from tandem.worker.verification import verify
+
+
+class Decoder:
+    def __init__(self, network: Network, state: State, capacity: Capacity, accelerator: Accelerator) -> None:
+        parts = network.parts
+        self._network = network
+        self._state = state
+        self._accelerator = accelerator
+        self.draft_head = DraftHead(network, capacity.shortlist_rows, accelerator) if network.mtp else None
+        self.depths = capacity.depths if network.mtp else ()
+        outgoing = parts.dtype if parts.shard.is_last else torch.float32
+        self.batches = [
+            DecodeBatch(sequences, width, capacity.depths[-1], parts.config, outgoing, accelerator)
+            for sequences, width in sorted(set(capacity.decode_shapes), key=lambda shape: (shape[0] * shape[1], shape))
+        ]
+        self.graphs: dict[tuple[DecodeBatch, int | None], Graph] = {}
+        """Verification under the depth None, and drafting under each depth."""
+
+    def load(self, decodes: list[Decode], batch: DecodeBatch | None = None) -> DecodeBatch:
+        """Write the orders into the smallest shape that holds them."""
+        width = max(decode.width for decode in decodes)
+        batch = batch or next(b for b in self.batches if b.sequences >= len(decodes) and b.width >= width)
+        batch.load(decodes, self._state.scratch_slot)
+        return batch
+
+    def run(self, batch: DecodeBatch, depth: int) -> None:
+        for part in (None, depth) if self.draft_head else (None,):
+            graph = self.graphs.get((batch, part))
+            if graph:
+                graph.replay()
+            else:
+                self._compute(batch, part)
+
+    def record(self, recorder: Recorder, batch: DecodeBatch) -> None:
+        for part in (None, *self.depths):
+            self.graphs[batch, part] = recorder.record(partial(self._compute, batch, part))
+
+    def outcomes(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[Outcome]]:
+        """Call the result once the device has caught up."""
+        report = self._accelerator.download(batch.report)
+        wanted = [self._state.owners[decode.slot].sampling.logprobs for decode in decodes]
+        scores: Callable[[], list] = list
+        if counts := [count for count in wanted if count is not None]:
+            tokens = batch.sequence[:, 1:].flatten()
+            scores = score_tokens(self._network, self._accelerator, batch.outgoing, tokens, max(counts))
+
+        def read() -> list[Outcome]:
+            scored, outcomes = scores(), []
+            for index, (decode, row, count) in enumerate(zip(decodes, report.tolist(), wanted, strict=False)):
+                own = [] if count is None else scored[index * batch.width : (index + 1) * batch.width]
+                outcomes.append(batch.outcome(decode, row, depth, [replace(e, top=e.top[:count]) for e in own]))
+            return outcomes
+
+        return read
+
+    def _compute(self, batch: DecodeBatch, depth: int | None) -> None:
+        if depth is None:
+            verify(self._network, self._state, batch)
+        elif self.draft_head:
+            draft(self._network, self.draft_head, self._state, batch, depth)

@@ -1,0 +1,79 @@
+"""The tensors of one decode shape. They never move, so a graph can be replayed over new contents."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.request import Logprobs
+from tandem.contracts.step import Decode, Outcome
+from tandem.device.accelerator import Accelerator
+from tandem.kernels.metadata import CHAINED, Orders, Step
+
+
+class DecodeBatch:
+    """`sequences` spans, `width` rows apart. The host writes the orders in one copy and reads the report in one."""
+
+    def __init__(
+        self, sequences: int, width: int, depth: int, config: ModelConfig, dtype: torch.dtype, accelerator: Accelerator
+    ) -> None:
+        self.sequences, self.width = sequences, width
+        self._accelerator = accelerator
+        device, rows = accelerator.device, sequences * width
+        self._pitch = sequences + sequences % 2  # keeps every field aligned to 16 bytes
+        self._orders = torch.zeros(self._pitch * (4 + 2 * width), dtype=torch.int64, device=device)
+        fields, tokens, self.masked = self._split(self._orders)
+        self.orders = Orders._make((*fields, tokens))
+        self.masks = torch.zeros((rows, -(-config.vocab_size // 32)), dtype=torch.int32, device=device)
+        self.steps = torch.arange(width + 1, device=device)
+        self.index = torch.arange(sequences, device=device)
+        self.offset, self.mtp_offset = self.index * width, self.index * (width + 1)
+
+        self.incoming = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
+        self.outgoing = torch.zeros_like(self.incoming, dtype=dtype)
+        """The final hidden states on the last stage; before it, the residual stream."""
+        scratch = torch.zeros((4 + 2 * depth, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
+        self.step = Step._make((*scratch[:4], torch.zeros_like(tokens), torch.zeros_like(tokens)))
+        self.draft_starts, self.draft_alive = scratch[4 : 4 + depth], scratch[4 + depth :]
+        self.draft_steps = torch.arange(depth, device=device)[:, None]
+        self.report = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
+        self.taken = self.report[:, 0]
+        self.sequence = self.report[:, 2 : 3 + width]
+        """The tokens at positions start, start + 1, ...; the first `taken + 1` are final."""
+        self.drafts = self.report[:, 3 + width :]
+
+    def load(self, decodes: list[Decode], scratch_slot: int) -> None:
+        staged = self._accelerator.staging(self._orders.shape, torch.int64)
+        orders = staged.numpy()
+        orders.fill(0)
+        fields, tokens, masked = self._split(orders)
+        fields[0] = scratch_slot
+        fields[:, : len(decodes)] = np.transpose(
+            [(d.slot, d.start if d.tokens else CHAINED, d.width, d.width - d.drafts) for d in decodes]
+        )
+        masks: dict[int, bytes] = {}
+        for index, decode in enumerate(decodes):
+            if decode.tokens:
+                tokens[index, : decode.width] = decode.tokens
+                first_sampled = index * self.width + decode.width - decode.drafts - 1
+                masks |= {row: mask for row, mask in enumerate(decode.masks, first_sampled) if mask is not None}
+        if masks:
+            masked[list(masks)] = 1
+            words = np.stack([np.frombuffer(mask, "<i4") for mask in masks.values()])
+            self.masks.index_copy_(
+                0, self._accelerator.upload(list(masks)), self._accelerator.upload(words, torch.int32)
+            )
+        self._orders.copy_(staged, non_blocking=True)
+
+    def outcome(self, decode: Decode, report: list[int], depth: int, logprobs: list[Logprobs]) -> Outcome:
+        """From one row of a host copy of `report`, and the scores of all the span's rows if they were asked for."""
+        taken, spoilt, *rest = report
+        if spoilt:
+            return Outcome(False)
+        known = decode.width - decode.drafts
+        return Outcome(True, rest[known : taken + 1], rest[self.width + 1 :][:depth], logprobs[known - 1 : taken])
+
+    def _split(self, orders: "Tensor | np.ndarray") -> tuple:
+        pitch, rows = self._pitch, self.sequences * self.width
+        tokens, masked = orders[4 * pitch :].reshape(2, -1)[:, :rows]
+        return orders[: 4 * pitch].reshape(4, pitch)[:, : self.sequences], tokens.reshape(-1, self.width), masked

@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from tandem.contracts.deployment import Card
+from tandem.host import probe_cache
+from tandem.host.probe_cache import Records, forget_records
+
+ARC = Card("xpu:0", "Arc Pro B70", 32 * 2**30, "1.14.37020")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_later_start_reads_what_an_earlier_one_stored(cache):
+    Records([ARC]).put("products/int4: 5120×5120", {"choice": "onednn", "times": [1.5, 2]})
+    Records([ARC]).ban("graphs", "hung")
+    later = Records([replace(ARC, free_bytes=123)])
+    assert later.get("products/int4: 5120×5120") == {"choice": "onednn", "times": [1.5, 2]}
+    assert later.get("graphs") is None
+    assert later.banned() == {"graphs": "hung"}
+    assert later.path.is_relative_to(cache)
+
+
+@pytest.mark.parametrize("change", [{"name": "Arc B580"}, {"driver": "1.15"}, {"device": "xpu:1"}])
+def test_another_card_or_driver_starts_afresh(change):
+    Records([ARC]).ban("graphs", "hung")
+    assert Records([replace(ARC, **change)]).banned() == {}
+
+
+def test_another_version_of_tandem_starts_afresh(monkeypatch):
+    Records([ARC]).put("link", "wedged")
+    monkeypatch.setattr(probe_cache, "__version__", "99.0")
+    assert Records([ARC]).get("link") is None
+
+
+def test_forgetting_removes_records_and_bans():
+    Records([ARC]).put("link", "wedged")
+    Records([ARC]).ban("graphs", "hung")
+    forget_records()
+    assert (Records([ARC]).get("link"), Records([ARC]).banned()) == (None, {})
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"7", b"\xff\xfe", b'{"version": 1}'])
+def test_a_corrupt_record_counts_as_missing_and_is_replaced(content):
+    store = Records([ARC])
+    store.put("link", 1)
+    store.ban("graphs", "hung")
+    for file in store.path.iterdir():
+        file.write_bytes(content)
+    assert (store.get("link"), store.banned()) == (None, {})
+    store.put("link", 2)
+    assert Records([ARC]).get("link") == 2
+
+
+def test_a_newer_format_is_refused_by_name(caplog):
+    store = Records([ARC])
+    store.put("link", 1)
+    (file,) = store.path.iterdir()
+    file.write_text(json.dumps({"version": 2, "name": "link", "value": 1}))
+    assert store.get("link") is None
+    assert "version 2" in caplog.text
+
+
+def test_an_unwritable_folder_keeps_records_for_this_run(cache, caplog):
+    cache.write_text("a file where the folder should be")
+    store = Records([ARC])
+    store.put("link", [1])
+    store.ban("graphs", "hung")
+    assert (store.get("link"), store.banned()) == ([1], {"graphs": "hung"})
+    assert caplog.text.count("TANDEM_CACHE_DIR") == 1
+
+
+def test_processes_writing_at_once_lose_nothing_and_never_show_half_a_record():
+    program = """
+import sys
+from tandem.host.probe_cache import Records
+store = Records([])
+for turn in range(20):
+    store.ban(f"{sys.argv[1]}{turn}", "crashed")
+    store.put("shared", [sys.argv[1]] * 5000)
+    assert len(store.get("shared")) == 5000
+assert "torch" not in sys.modules
+"""
+    writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len(Records([]).banned()) == 60

@@ -1,0 +1,282 @@
+"""One rank in this process, driven by hand-made plans and held to transformers in float32."""
+
+import gc
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.lone_rank import lone_rank
+from tandem.contracts.request import Sampling
+from tandem.contracts.step import PAGE_TOKENS, Admission, Chunk, Decode, Move, PageRun, Plan, Transfer
+from tandem.kernels.gemm import FUSED_HEAD
+from tandem.model.linear import Linear
+from tandem.placement.prepare import prepare
+from tandem.settings import EngineSettings
+from tandem.worker.kernel_selection import KernelChoice
+from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle, oracle_logits, write_checkpoint
+from tests.support.gemms import FUSED_FORMS, fused_product
+from tests.support.served import ids
+
+VOCAB, DEPTH, SLOTS, PAGES = 384, 3, 2, 8
+EXACT = {"atol": 2e-4, "rtol": 0}
+GREEDY = Sampling(logprobs=VOCAB)
+SAMPLED = Sampling(seed=-7, temperature=0.9, top_k=50, top_p=0.95, logprobs=VOCAB)
+PATTERNS = list(itertools.product((True, False), repeat=DEPTH))
+"""Which of a step's drafts are right."""
+
+
+class Rig:
+    def __init__(self, folder):
+        length = PAGES * PAGE_TOKENS
+        settings = EngineSettings(str(folder), devices=("cpu",), dtype="float32", num_speculative_tokens=DEPTH)
+        settings = replace(settings, max_model_len=length, max_num_seqs=SLOTS, kv_cache_tokens=SLOTS * length)
+        self.folder, self.model, self.rank = folder, oracle(folder), lone_rank(prepare(settings))
+        self.depth = DEPTH if self.rank.network.mtp else 0
+        gc.unfreeze()
+
+    @torch.inference_mode()
+    def step(self, **orders):
+        outcomes = self.rank.step(Plan(0, depth=self.depth, **orders))().outcomes
+        assert all(outcome.finite for outcome in outcomes)
+        return outcomes
+
+    @torch.inference_mode()
+    def fill_pools_with_nan(self):
+        state = self.rank.state
+        recurrent = [pool for rule in state.rules for pool in (rule.state, rule.recent, rule.recent_gates)]
+        for pool in [state.last_hidden, *recurrent, *(cache.pages for cache in state.caches)]:
+            pool.fill_(torch.nan)
+
+
+class Run:
+    """One sequence. Row i of `logprobs` is the distribution of `tokens[i + 1]`."""
+
+    def __init__(self, rig, prompt, sampling=GREEDY, slot=0, images=()):
+        self.rig, self.slot, self.tokens, self.prompt_length = rig, slot, list(prompt), len(prompt)
+        self.position, self.rows, self.drafts = 0, [], []
+        self.pages = list(range(slot, SLOTS * PAGES, SLOTS))[::-1]
+        admission = Admission(slot, sampling, len(prompt), PAGES * PAGE_TOKENS, list(prompt), list(images))
+        rig.step(admissions=[admission], page_runs=[PageRun(slot, 0, self.pages)])
+
+    @property
+    def output(self):
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def logprobs(self):
+        return torch.tensor([[value for _, value in sorted(row.top)] for row in self.rows])
+
+    def next_chunk(self, length, pixels=None):
+        start, self.position = self.position, self.position + length
+        return Chunk(
+            self.slot, start, self.tokens[start : self.position], pixels or {}, VOCAB, self.tokens[self.position]
+        )
+
+    def prefill(self, length=None, pixels=None):
+        [outcome] = self.rig.step(chunks=[self.next_chunk(length or self.prompt_length - 1, pixels)])
+        self.rows += outcome.logprobs
+        return self
+
+    def verify(self, drafts=()):
+        return self._decode(Decode(self.slot, len(drafts), self.position, [*self.tokens[self.position :], *drafts]))
+
+    def generate(self, count):
+        """Chained decodes, which verify the MTP head's own drafts."""
+        self.verify()
+        while len(self.output) < count:
+            self._decode(Decode(self.slot, self.rig.depth))
+        return self
+
+    def generate_without_drafts(self, count):
+        for _ in range(count):
+            self.verify()
+        return self
+
+    def force(self, pattern, answer):
+        """Verifies drafts that agree with `answer` just where the pattern says."""
+        coming = answer[len(self.output) :]
+        drafts = [token if right else (token + 1) % VOCAB for token, right in zip(coming, pattern, strict=False)]
+        assert self.verify(drafts) == coming[: [*pattern, False].index(False) + 1]
+
+    def assert_matches_transformers(self, images=()):
+        expected = oracle_logits(self.rig.model, self.tokens[:-1], images).log_softmax(-1)
+        torch.testing.assert_close(self.logprobs, expected, **EXACT)
+
+    def _decode(self, decode):
+        [outcome] = self.rig.step(decodes=[decode])
+        self.tokens += outcome.tokens
+        self.rows += outcome.logprobs
+        self.position, self.drafts = len(self.tokens) - 1, outcome.drafts
+        return outcome.tokens
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return Rig(write_checkpoint(tmp_path_factory.mktemp("model"), vision=True))
+
+
+@pytest.fixture
+def rig(built):
+    built.fill_pools_with_nan()
+    return built
+
+
+def expected_drafts(rig, tokens, shortlist=range(VOCAB)):
+    text, mtp, shortlist = rig.model.model.language_model, mtp_oracle(rig.folder), list(shortlist)
+    hidden, known = text(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state[0], list(tokens)
+    for _ in range(DEPTH):
+        hidden = torch.cat((hidden, mtp(text.embed_tokens(torch.tensor(known[1:])), hidden)[-1:]))
+        known.append(shortlist[rig.model.lm_head(hidden[-1])[shortlist].argmax()])
+    return known[-DEPTH:]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"tied": True}, {"kv_heads": 1}, {"mtp": False}, {"family": "qwen3"}, {"family": "llama"}],
+    ids=["untied", "tied", "one KV head", "no MTP head", "Qwen3", "Llama"],
+)
+def test_logits_match_transformers_over_awkward_chunks_and_pools_full_of_nan(tmp_path, shape):
+    rig, lengths = Rig(write_checkpoint(tmp_path, **shape)), (1, 2, 63, 64, 65, 69)
+    rig.fill_pools_with_nan()
+    runs = [Run(rig, ids(sum(lengths) + 1, seed=slot), slot=slot) for slot in range(SLOTS)]
+    for pair in zip(lengths, reversed(lengths), strict=True):
+        outcomes = rig.step(chunks=[run.next_chunk(length) for run, length in zip(runs, pair, strict=True)])
+        for run, outcome in zip(runs, outcomes, strict=True):
+            run.rows += outcome.logprobs
+    for run in runs:
+        run.generate(6).assert_matches_transformers()
+    rig.fill_pools_with_nan()
+    Run(rig, ids(1)).generate(6).assert_matches_transformers()
+
+
+@pytest.mark.parametrize("layers", [3, 4], ids=["DeltaNet last", "attention last"])
+def test_a_prompt_whose_hidden_states_are_not_read_is_remembered_whole_and_checked(tmp_path, layers):
+    rig = Rig(write_checkpoint(tmp_path, layers=layers, mtp=False))
+    rig.fill_pools_with_nan()
+    run = Run(rig, ids(71))
+    rig.step(chunks=[Chunk(0, 0, run.tokens[:30])])
+    rig.step(chunks=[Chunk(0, 30, run.tokens[30:70])])
+    run.position = 70
+    found = run.generate(4).logprobs
+    torch.testing.assert_close(found, oracle_logits(rig.model, run.tokens[:-1]).log_softmax(-1)[70:], **EXACT)
+
+    rig.fill_pools_with_nan()
+    with torch.inference_mode():
+        result = rig.rank.step(Plan(0, chunks=[Chunk(0, 30, run.tokens[30:70])]))()
+    assert not result.outcomes[0].finite
+
+
+@pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"from_gated_norm"})])
+def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
+    used = set()
+
+    def bind(self, matrix, replicated=False, decode_only=False):
+        product = fused_product(matrix, torch.float32, used)
+        return Linear(product, product)
+
+    monkeypatch.setattr(KernelChoice, "bind", bind)
+    rig = Rig(write_checkpoint(tmp_path, linear_value_head_dim=head))
+    Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
+    assert used == FUSED_FORMS - unused
+
+
+def test_two_images_cut_by_chunks_match_transformers_and_so_does_the_text_after_them(rig):
+    config, generator = rig.model.config, torch.Generator().manual_seed(0)
+    prompt, places, images = ids(5), [], []
+    for rows, columns in [(3, 5), (4, 2)]:
+        places.append((len(prompt) + 1, rows, columns))
+        prompt += [config.vision_start_token_id, *[config.image_token_id] * (rows * columns)]
+        prompt += [config.vision_end_token_id, *ids(4, seed=rows)]
+        size = (rows * TOKEN_SIDE, columns * TOKEN_SIDE, 3)
+        images.append(torch.randint(256, size, dtype=torch.uint8, generator=generator))
+    first, second = (image.numpy().tobytes() for image in images)
+
+    run = Run(rig, prompt, images=places)
+    run.prefill(9, {0: first}).prefill(4).prefill(17, {1: second})  # The third ends one image and starts the other.
+    run.prefill(len(prompt) - 1 - run.position).generate(8).assert_matches_transformers(images)
+
+
+def test_the_mtp_head_drafts_as_transformers_modules_do_after_any_number_of_accepted_drafts(rig):
+    answer = Run(rig, ids(60), slot=1).prefill().generate_without_drafts(24).output
+    run = Run(rig, ids(60)).prefill(1).prefill(37).prefill(21)
+    for pattern in [(), *PATTERNS]:
+        run.force(pattern, answer)
+        assert run.drafts == expected_drafts(rig, run.tokens)
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_every_pattern_of_right_and_wrong_drafts_after_every_other_changes_nothing(rig, sampling):
+    plain = Run(rig, ids(20), sampling, slot=1).prefill().generate_without_drafts(245)
+    run = Run(rig, ids(20), sampling).prefill()
+    for pattern in itertools.chain.from_iterable(itertools.product(PATTERNS, repeat=2)):
+        run.force(pattern, plain.output)
+    torch.testing.assert_close(run.logprobs, plain.logprobs[: len(run.rows)], **EXACT)
+    run.assert_matches_transformers()
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"presence_penalty": 2.0}, {"frequency_penalty": 1.5}, {"repetition_penalty": 1.6}], ids=str
+)
+def test_penalties_and_bias_count_accepted_drafts_and_forget_rejected_ones(rig, penalty):
+    # Neighbours are favoured, so that a wrong draft is a token that is soon wanted.
+    sampling = Sampling(logit_bias=tuple((token, 6.0) for token in range(100, 112)), **penalty)
+    prompt = [*ids(10), 101, 105]
+    answer = []
+    for _ in range(36):
+        scores, uses = oracle_logits(rig.model, prompt + answer)[-1], Counter(answer)
+        scores[100:112] += 6.0
+        for token in {*prompt, *answer}:
+            scores[token] *= sampling.repetition_penalty ** (-1 if scores[token] > 0 else 1)
+            scores[token] -= sampling.frequency_penalty * uses[token] + sampling.presence_penalty * (token in uses)
+        answer.append(int(scores.argmax()))
+    assert Run(rig, prompt, Sampling(logit_bias=sampling.logit_bias)).prefill().generate(32).output[:32] != answer[:32]
+
+    for patterns in (PATTERNS * 2, PATTERNS[:1] * 8):
+        run = Run(rig, prompt, sampling).prefill()
+        for pattern in patterns:
+            run.force(pattern, answer)
+
+
+@pytest.mark.parametrize("min_tokens", range(DEPTH + 3))
+def test_a_stop_token_comes_as_soon_as_min_tokens_allows_at_any_draft_position(rig, min_tokens):
+    stop, filler = 7, 8
+    sampling = Sampling(logit_bias=((stop, 100.0), (filler, 50.0)), stop_token_ids=(stop,), min_tokens=min_tokens)
+    for guess in (filler, stop):
+        run = Run(rig, ids(9), sampling).prefill()
+        while stop not in run.output and len(run.output) <= min_tokens:
+            run.verify([guess] * DEPTH)
+        assert run.output == [filler] * min_tokens + [stop]
+        assert rig.step(decodes=[Decode(run.slot, DEPTH)])[0].tokens == []
+
+
+@pytest.mark.parametrize("accepted", range(DEPTH + 1))
+def test_a_snapshot_saved_after_drafts_holds_just_the_accepted_ones(rig, accepted):
+    answer = Run(rig, ids(58), slot=1).prefill().generate_without_drafts(12).output
+    rig.fill_pools_with_nan()
+    saved = Run(rig, ids(58)).prefill()
+    saved.force(PATTERNS[0], answer)
+    saved.force([index < accepted for index in range(DEPTH)], answer)
+    rig.step(transfers=[Transfer(Move.SAVE, saved.slot, 0, saved.position)])
+
+    restored = Run(rig, saved.tokens, slot=1)
+    copies = [Transfer(Move.COPY_PAGE, *pair) for pair in zip(saved.pages, restored.pages, strict=True)]
+    rig.step(transfers=[*copies, Transfer(Move.RESTORE, 0, restored.slot, saved.position)])
+    restored.position, restored.rows = saved.position, list(saved.rows)
+    for run in (saved, restored):
+        run.generate_without_drafts(5).assert_matches_transformers()
+    assert (restored.tokens, restored.drafts) == (saved.tokens, expected_drafts(rig, saved.tokens))
+    assert torch.equal(restored.logprobs, saved.logprobs)
+
+
+def test_replacing_shortlist_rows_changes_the_drafts_and_no_output(built):
+    rig = Rig(built.folder)
+    before = Run(rig, ids(30)).prefill().generate(12)
+    shortlist = sorted(set(before.output[:4]))
+    rig.step(shortlist=list(enumerate(itertools.islice(itertools.cycle(shortlist), VOCAB))))
+    after = Run(rig, ids(30)).prefill().generate(12)
+    assert after.output[:12] == before.output[:12]
+    after.assert_matches_transformers()
+    assert after.drafts == expected_drafts(rig, after.tokens, shortlist) != expected_drafts(rig, after.tokens)
