@@ -14,7 +14,7 @@ from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import Chunk, Decode, Plan
+from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.engine import canary
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
@@ -41,13 +41,13 @@ def by_kernel(rank: Rank, work: Callable[[], object]) -> list[tuple[str, int, fl
     return sorted(rows, key=lambda row: -row[2])
 
 
-def step_milliseconds(rank: Rank, plan: Plan, steps: int = 60) -> float:
+def step_milliseconds(rank: Rank, plan: StepPlan, steps: int = 60) -> float:
     rank.step(plan)()
     began = time.perf_counter()
     deliveries = [rank.step(plan) for _ in range(steps)]
     result = deliveries[-1]()
     elapsed = time.perf_counter() - began
-    if not (result and all(outcome.tokens for outcome in result.outcomes)):
+    if not (result and all(outcome.tokens for outcome in result.outputs)):
         raise RuntimeError("the timed steps produced no tokens")
     return elapsed / steps * 1000
 
@@ -57,10 +57,10 @@ def run_canary(rank: Rank, deployment: Deployment) -> None:
     with contextlib.suppress(StopIteration):
         plan = next(probe)
         while True:
-            plan = probe.send(rank.step(plan)().outcomes)
+            plan = probe.send(rank.step(plan)().outputs)
 
 
-def waits_for_device(rank: Rank, plan: Plan) -> bool | None:
+def waits_for_device(rank: Rank, plan: StepPlan) -> bool | None:
     """Whether an eager step makes the host wait. None where PyTorch cannot tell."""
     if not hasattr(rank.accelerator.module, "set_sync_debug_mode"):
         return None
@@ -88,11 +88,13 @@ def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, con
     for slot in range(streams):
         prompt = random_prompt(context)
         admit(rank, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
-        chunk = Plan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
+        chunk = StepPlan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
         rank.step(chunk)()
     prefill = by_kernel(rank, lambda: rank.step(chunk)) if tp == 1 else []
-    rank.step(Plan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts))()
-    step = Plan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
+    rank.step(
+        StepPlan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts)
+    )()
+    step = StepPlan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
     return {
         "step_ms": step_milliseconds(rank, step),
         "decode": by_kernel(rank, lambda: rank.step(step)),

@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks.client import random_prompt
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import Chunk, Decode, Plan
+from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.kernels.reference.elementwise import total
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
@@ -25,7 +25,7 @@ def logits_in(rank: Rank, batch: DecodeBatch, tokens: list[int]) -> Tensor:
     own = batch.sequences - 1
     for slot in range(batch.sequences):
         admit(rank, slot, PROMPT, LIMIT, Sampling(seed=slot))
-    rank.step(Plan(0, chunks=[Chunk(own, 0, tokens[:PROMPT])]))()
+    rank.step(StepPlan(0, chunks=[Chunk(own, 0, tokens[:PROMPT])]))()
     found = []
     for done in range(0, DECODED, batch.width):
         others = [Decode(slot, 0, done, random_prompt(batch.width, 1000)) for slot in range(own)]

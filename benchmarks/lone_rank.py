@@ -5,7 +5,7 @@ import torch
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import Assignment, Rendezvous
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import PAGE_TOKENS, Admission, PageRun, Plan
+from tandem.contracts.step import PAGE_TOKENS, Admission, PageTableUpdate, StepPlan
 from tandem.device.parallel import Mesh
 from tandem.worker.model_runner import Rank
 from tandem.worker.startup import start_rank
@@ -31,5 +31,5 @@ def lone_rank(deployment: Deployment) -> Rank:
 
 def admit(rank: Rank, slot: int, prompt_length: int, limit: int, sampling: Sampling) -> None:
     pages = -(-limit // PAGE_TOKENS)
-    run = PageRun(slot, 0, list(range(slot * pages, (slot + 1) * pages)))
-    rank.step(Plan(0, admissions=[Admission(slot, sampling, prompt_length, limit)], page_runs=[run]))()
+    run = PageTableUpdate(slot, 0, list(range(slot * pages, (slot + 1) * pages)))
+    rank.step(StepPlan(0, admissions=[Admission(slot, sampling, prompt_length, limit)], page_table_updates=[run]))()

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.contracts.request import Logprobs, Sampling
-from tandem.contracts.step import Chunk, Plan
+from tandem.contracts.step import Chunk, StepPlan
 from tandem.kernels.gemm import Product
 from tandem.kernels.matrix import FP8_BLOCK, Matrix
 from tandem.kernels.triton import backend
@@ -62,7 +62,7 @@ def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
         for start in range(0, len(tokens) - 1, CHUNK):
             *piece, following = tokens[start : start + CHUNK + 1]
             chunk = Chunk(0, start, piece, logprobs=20, next_token=following)
-            found += rank.step(Plan(0, chunks=[chunk]))().outcomes[0].logprobs
+            found += rank.step(StepPlan(0, chunks=[chunk]))().outputs[0].logprobs
     return found
 
 

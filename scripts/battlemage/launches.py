@@ -13,7 +13,7 @@ from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import FP8_BLOCK, Format, Matrix
 from tandem.kernels.triton import backend, gemm, tuning
-from tandem.placement.footprint import SHORTLIST_ROWS
+from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
 HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
@@ -133,7 +133,7 @@ class Rank:
         tables = metadata.SamplingTables(shaped(*settings), whole(*settings), marks, shaped(8, VOCAB))
         kinds = {
             "": (VOCAB, metadata.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
-            "draft": (SHORTLIST_ROWS, metadata.SamplingRows(spans, columns=whole(SHORTLIST_ROWS))),
+            "draft": (DRAFT_VOCAB_SIZE, metadata.SamplingRows(spans, columns=whole(DRAFT_VOCAB_SIZE))),
         }
         for variant, (width, chosen) in kinds.items():
             logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)

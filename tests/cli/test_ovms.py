@@ -160,11 +160,11 @@ def test_models_from_a_config_or_a_repository(folder):
 
 
 def test_pull_keeps_a_download_apart_until_it_is_whole(tmp_path, monkeypatch):
-    outcomes = [None, OSError("connection lost")]
+    outputs = [None, OSError("connection lost")]
 
     def download(name, local_dir):
         local_dir.mkdir(parents=True, exist_ok=True)
-        if error := outcomes.pop():
+        if error := outputs.pop():
             raise error
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)

@@ -70,9 +70,9 @@ def test_a_nan_in_a_live_slot_is_recomputed_unseen_and_never_cached(client, sabo
 
 def test_a_request_that_meets_nan_twice_fails_alone(client, saboteur):
     saboteur.order(0, "nan", "decode", seed=13, always=True)
-    spoilt, _ = together(partial(client.stream, fresh(40), 12, seed=13), partial(client.ask, fresh(20), 16))
+    non_finite, _ = together(partial(client.stream, fresh(40), 12, seed=13), partial(client.ask, fresh(20), 16))
     saboteur.cancel()
-    assert spoilt.tokens == [] and "non-finite" in spoilt.error
+    assert non_finite.tokens == [] and "non-finite" in non_finite.error
 
 
 def test_silently_changed_weights_are_caught_by_the_next_canary(client, saboteur):

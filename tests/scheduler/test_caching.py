@@ -1,6 +1,6 @@
 import pytest
 
-from tandem.contracts.step import Move
+from tandem.contracts.step import CopyKind
 from tests.support.simulated_rank import IMAGE_TOKEN
 from tests.support.simulation import Simulation, image, request, text
 
@@ -83,9 +83,9 @@ def test_choices_of_one_prompt_compute_it_once(stages):
 
 def test_followers_carry_on_when_their_leader_is_aborted():
     simulation = Simulation()
-    leader, *followers = [simulation.submit(request(text(3000), seed=seed)) for seed in range(3)]
+    producer, *followers = [simulation.submit(request(text(3000), seed=seed)) for seed in range(3)]
     simulation.step()
-    simulation.scheduler.end(leader, "abort")
+    simulation.scheduler.end(producer, "abort")
     simulation.finish(*followers)
     assert simulation.rank.chunk_tokens == 2999
 
@@ -122,7 +122,7 @@ def test_scoring_a_prompt_bypasses_the_cache():
 def test_turning_the_cache_off_saves_nothing():
     simulation = Simulation(caching=False)
     assert [simulation.ask(request(text(300))).cached_tokens for _ in range(2)] == [0, 0]
-    assert not any(plan.transfers for plan in simulation.plans)
+    assert not any(plan.cache_copies for plan in simulation.plans)
 
 
 def test_a_full_cache_yields_to_a_prompt_that_needs_the_whole_pool():
@@ -131,7 +131,7 @@ def test_a_full_cache_yields_to_a_prompt_that_needs_the_whole_pool():
         simulation.ask(request(text(200, seed)))
     for _ in range(2):
         simulation.ask(request(text(1020, 99), 4))
-    assert simulation.scheduler.roster.preemptions == 0
+    assert simulation.scheduler.queue.preemptions == 0
 
 
 @pytest.mark.parametrize("host", [True, False])
@@ -140,8 +140,8 @@ def test_the_host_tier_brings_back_an_evicted_conversation(host):
     for seed in range(4):
         simulation.ask(request(text(500, seed)))
     assert simulation.ask(request(text(500, 0))).cached_tokens == (499 if host else 0)
-    moves = {transfer.move for plan in simulation.plans for transfer in plan.transfers}
-    assert ({Move.PAGE_FROM_HOST, Move.SNAPSHOT_FROM_HOST} <= moves) == host
+    moves = {copy.kind for plan in simulation.plans for copy in plan.cache_copies}
+    assert ({CopyKind.PAGE_FROM_HOST, CopyKind.SNAPSHOT_FROM_HOST} <= moves) == host
 
 
 @pytest.mark.parametrize("position", [100, 299, 305])

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tandem.contracts.step import Move
+from tandem.contracts.step import CopyKind
 from tandem.errors import RequestError
 from tandem.scheduler import grammar
 from tests.support.simulation import EvenAfter, Simulation, produced, request, text
@@ -22,8 +22,8 @@ def test_a_chat_prompt_is_one_chunk_then_a_save_and_one_decode():
     simulation.ask(request(text(105), 1, boundaries=(100,)))
     first, second = simulation.plans[:2]
     assert [len(chunk.tokens) for chunk in first.chunks] == [100]
-    assert (second.transfers[0].move, second.transfers[0].position) == (Move.SAVE, 100)
-    assert [(decode.start, decode.width, decode.drafts) for decode in second.decodes] == [(100, 5, 0)]
+    assert (second.cache_copies[0].kind, second.cache_copies[0].position) == (CopyKind.SAVE, 100)
+    assert [(decode.start, decode.query_len, decode.drafts) for decode in second.decodes] == [(100, 5, 0)]
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -93,14 +93,14 @@ def test_a_long_prefill_takes_turns_with_decoding_in_small_chunks():
 def test_preempted_requests_resume_without_repeating_a_token(stages):
     simulation = Simulation(stages, pages=21)
     simulation.finish(*[simulation.submit(request(text(250, seed), 350)) for seed in range(4)])
-    assert simulation.scheduler.roster.preemptions > 0
+    assert simulation.scheduler.queue.preemptions > 0
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_last_request_waits_for_a_page_instead_of_recomputing_itself(stages):
     simulation = Simulation(stages, pages=3)
     simulation.finish(simulation.submit(request(text(5), 55)), simulation.submit(request(text(60, 1), 20)))
-    assert (simulation.scheduler.roster.preemptions, simulation.rank.chunk_tokens) == (0, 4 + 59)
+    assert (simulation.scheduler.queue.preemptions, simulation.rank.chunk_tokens) == (0, 4 + 59)
 
 
 def test_lower_priority_values_go_first():
@@ -187,11 +187,11 @@ def test_accepted_drafts_are_counted_up_to_the_end_token():
 
 def test_the_shortlist_learns_tokens_and_replaces_the_oldest():
     simulation = Simulation()
-    initial = set(simulation.rank.shortlist.values())
+    initial = set(simulation.rank.draft_vocab.values())
     for prompt in (range(100, 120), range(200, 220), range(300, 312)):
         simulation.ask(request(list(prompt), 1))
-    added = set(simulation.rank.shortlist.values()) - initial
-    assert added == {*range(200, 220), *range(300, 312)} and len(simulation.rank.shortlist) == 128
+    added = set(simulation.rank.draft_vocab.values()) - initial
+    assert added == {*range(200, 220), *range(300, 312)} and len(simulation.rank.draft_vocab) == 128
     simulation.restart()
     simulation.ask(request([200], 1))
-    assert set(simulation.rank.shortlist.values()) - initial == {200}
+    assert set(simulation.rank.draft_vocab.values()) - initial == {200}

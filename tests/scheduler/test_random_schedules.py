@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tandem.contracts.step import Move
-from tandem.scheduler.cache.snapshot_pool import Worth
+from tandem.contracts.step import CopyKind
+from tandem.scheduler.cache.snapshot_pool import Retention
 from tests.support.simulated_rank import IMAGE_TOKEN
 from tests.support.simulation import EvenAfter, Simulation, expected, image, produced, request, text
 
@@ -92,10 +92,10 @@ def play(seed):
 
 
 def assert_pools_are_whole(simulation):
-    cache, capacity = simulation.scheduler.roster.cache, simulation.capacity
+    cache, capacity = simulation.scheduler.queue.cache, simulation.capacity
     pages = [cache.take() for _ in range(cache.total)]
     assert sorted(pages) == list(range(capacity.pages - 1))
-    snapshots = [cache.snapshots.reserve(Worth.LATEST).index for _ in range(capacity.snapshots)]
+    snapshots = [cache.snapshots.reserve(Retention.LATEST).index for _ in range(capacity.snapshots)]
     assert sorted(snapshots) == list(range(capacity.snapshots))
     assert len(cache._free_on_host) + len(cache._on_host) == capacity.host_pages
     assert len(cache.snapshots._free_on_host) + len(cache.snapshots.kept) == capacity.host_snapshots
@@ -107,9 +107,9 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(first_seed):
     for seed in range(first_seed, first_seed + 30):
         print("seed", seed)
         simulation, sequences = play(seed)
-        seen.update(transfer.move for plan in simulation.plans for transfer in plan.transfers)
+        seen.update(copy.kind for plan in simulation.plans for copy in plan.cache_copies)
         seen.update(sequence.reader[-1].finish_reason for sequence in sequences)
-        seen["preemption"] += simulation.scheduler.roster.preemptions
+        seen["preemption"] += simulation.scheduler.queue.preemptions
         seen["copy"] += sum(decode.drafts > 5 for plan in simulation.plans for decode in plan.decodes)
         assert_pools_are_whole(simulation)
-    assert all(seen[event] for event in [*Move, "stop", "length", "abort", "error", "preemption", "copy"]), seen
+    assert all(seen[event] for event in [*CopyKind, "stop", "length", "abort", "error", "preemption", "copy"]), seen

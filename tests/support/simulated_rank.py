@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass, field
 
 from tandem.contracts.request import Logprobs
-from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, Move, Outcome, StepResult, initial_shortlist
+from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, CopyKind, SeqOutput, StepOutput, initial_draft_vocab
 
 VOCAB = 512
 IMAGE_TOKEN = 511
@@ -75,7 +75,7 @@ class Slot:
     sampled: int | None = None
     drafts: list = field(default_factory=list)
     ended: bool = False
-    spoilt: bool = False
+    non_finite: bool = False
 
 
 class SimulatedRank:
@@ -85,7 +85,7 @@ class SimulatedRank:
         self.acceptance = 0.8
         self.spoils = lambda admission, position: False
         self.chunk_tokens = 0
-        self.shortlist = dict(enumerate(initial_shortlist(VOCAB, capacity.shortlist_rows)))
+        self.draft_vocab = dict(enumerate(initial_draft_vocab(VOCAB, capacity.draft_vocab_size)))
         self._random = random.Random(0)
         self._slots = {}
         self._pages = [[None] * PAGE_TOKENS for _ in range(capacity.pages)]
@@ -101,43 +101,43 @@ class SimulatedRank:
         assert len(set(slots)) == len(slots)
         if plan.decodes:
             assert plan.depth in capacity.depths
-            width = max(decode.width for decode in plan.decodes)
-            assert any(len(slots) <= rows and width <= most for rows, most in capacity.decode_shapes)
+            query_len = max(decode.query_len for decode in plan.decodes)
+            assert any(len(slots) <= rows and query_len <= most for rows, most in capacity.decode_shapes)
         restored = {}
-        for transfer in plan.transfers:
-            self._transfer(transfer, restored)
+        for copy in plan.cache_copies:
+            self._transfer(copy, restored)
         for admission in plan.admissions:
-            assert 0 <= admission.slot < capacity.slots and admission.limit <= capacity.max_model_len
+            assert 0 <= admission.slot < capacity.slots and admission.max_len <= capacity.max_model_len
             self._slots[admission.slot] = Slot(admission, *restored.pop(admission.slot, (None, None)))
         assert not restored
-        for run in plan.page_runs:
+        for run in plan.page_table_updates:
             table = self._slots[run.slot].table
             assert run.first == len(table)
             table += run.pages
-        for row, token in plan.shortlist:
-            assert 0 <= row < capacity.shortlist_rows and 0 <= token < VOCAB
-            self.shortlist[row] = token
-        outcomes = [self._chunk(chunk) for chunk in plan.chunks]
-        return StepResult(plan.step, outcomes + [self._decode(decode, plan.depth) for decode in plan.decodes])
+        for row, token in plan.draft_vocab:
+            assert 0 <= row < capacity.draft_vocab_size and 0 <= token < VOCAB
+            self.draft_vocab[row] = token
+        outputs = [self._chunk(chunk) for chunk in plan.chunks]
+        return StepOutput(plan.step, outputs + [self._decode(decode, plan.depth) for decode in plan.decodes])
 
-    def _transfer(self, transfer, restored):
-        assert transfer.source >= 0 and transfer.target >= 0
-        if transfer.move == Move.SAVE:
-            slot = self._slots[transfer.source]
-            assert slot.spoilt or slot.position == transfer.position
-            self._snapshots[transfer.target] = (slot.position, slot.state)
-        elif transfer.move == Move.RESTORE:
-            restored[transfer.target] = self._snapshots[transfer.source]
-            assert restored[transfer.target][0] == transfer.position
+    def _transfer(self, copy, restored):
+        assert copy.source >= 0 and copy.target >= 0
+        if copy.kind == CopyKind.SAVE:
+            slot = self._slots[copy.source]
+            assert slot.non_finite or slot.position == copy.position
+            self._snapshots[copy.target] = (slot.position, slot.state)
+        elif copy.kind == CopyKind.RESTORE:
+            restored[copy.target] = self._snapshots[copy.source]
+            assert restored[copy.target][0] == copy.position
         else:
             source, target = {
-                Move.COPY_PAGE: (self._pages, self._pages),
-                Move.PAGE_TO_HOST: (self._pages, self._host_pages),
-                Move.PAGE_FROM_HOST: (self._host_pages, self._pages),
-                Move.SNAPSHOT_TO_HOST: (self._snapshots, self._host_snapshots),
-                Move.SNAPSHOT_FROM_HOST: (self._host_snapshots, self._snapshots),
-            }[transfer.move]
-            target[transfer.target] = list(source[transfer.source])
+                CopyKind.COPY_PAGE: (self._pages, self._pages),
+                CopyKind.PAGE_TO_HOST: (self._pages, self._host_pages),
+                CopyKind.PAGE_FROM_HOST: (self._host_pages, self._pages),
+                CopyKind.SNAPSHOT_TO_HOST: (self._snapshots, self._host_snapshots),
+                CopyKind.SNAPSHOT_FROM_HOST: (self._host_snapshots, self._snapshots),
+            }[copy.kind]
+            target[copy.target] = list(source[copy.source])
 
     def _stand_at(self, slot, start):
         written = [entry for page in slot.table for entry in self._pages[page]][:start]
@@ -151,7 +151,7 @@ class SimulatedRank:
         assert (slot.position, slot.state) == (start, state)
 
     def _write(self, slot, position, entry):
-        if position < slot.admission.limit - 1:
+        if position < slot.admission.max_len - 1:
             self._pages[slot.table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = entry
 
     def _advance(self, slot, key):
@@ -159,13 +159,13 @@ class SimulatedRank:
         self._write(slot, slot.position, (key, slot.state))
         slot.position += 1
 
-    def _spoil(self, slot, start, count):
-        slot.spoilt = slot.spoilt or any(self.spoils(slot.admission, at) for at in range(start, start + count))
-        if slot.spoilt:
+    def _recompute_non_finite(self, slot, start, count):
+        slot.non_finite = slot.non_finite or any(self.spoils(slot.admission, at) for at in range(start, start + count))
+        if slot.non_finite:
             slot.state, slot.ended = None, True
             for position in range(start, start + count):
                 self._write(slot, position, None)
-        return slot.spoilt
+        return slot.non_finite
 
     def _chunk(self, chunk):
         slot = self._slots[chunk.slot]
@@ -173,8 +173,8 @@ class SimulatedRank:
         assert not slot.images.keys() & chunk.pixels.keys()
         slot.images |= chunk.pixels
         self.chunk_tokens += len(chunk.tokens)
-        if self._spoil(slot, chunk.start, len(chunk.tokens)):
-            return Outcome(False)
+        if self._recompute_non_finite(slot, chunk.start, len(chunk.tokens)):
+            return SeqOutput(False)
         self._stand_at(slot, chunk.start)
         scores = []
         for key, following in zip(chunk.tokens, [*chunk.tokens[1:], chunk.next_token], strict=True):
@@ -184,23 +184,23 @@ class SimulatedRank:
                     key = sum(slot.images[index]) + VOCAB
             self._advance(slot, key)
             scores.append(Logprobs(float(following), ()))
-        return Outcome(True, logprobs=scores if chunk.logprobs is not None else [])
+        return SeqOutput(True, logprobs=scores if chunk.logprobs is not None else [])
 
     def _decode(self, decode, depth):
         slot = self._slots[decode.slot]
         if decode.tokens:
-            assert slot.spoilt or not slot.ended
+            assert slot.non_finite or not slot.ended
             start, tokens = decode.start, decode.tokens
             assert IMAGE_TOKEN not in tokens and decode.drafts < len(tokens)
             assert len(decode.masks) in (0, decode.drafts + 1)
         else:
             assert self.stages == 1 and not decode.masks
             if slot.ended:
-                return Outcome(True)
+                return SeqOutput(True)
             assert slot.sampled is not None and decode.drafts <= len(slot.drafts)
             start, tokens = slot.position, [slot.sampled, *slot.drafts[: decode.drafts]]
-        if self._spoil(slot, start, len(tokens)):
-            return Outcome(False)
+        if self._recompute_non_finite(slot, start, len(tokens)):
+            return SeqOutput(False)
         self._stand_at(slot, start)
         for position in range(start, start + len(tokens) + depth + 1):  # Rejected drafts and new ones leave litter.
             self._write(slot, position, None)
@@ -212,7 +212,7 @@ class SimulatedRank:
             token = sample(slot.state, token, sampling, decode.masks[index] if decode.masks else None)
             sampled.append(token)
             scores.append(Logprobs(float(slot.state), ()))
-            slot.ended = token in sampling.stop_token_ids or slot.position + 1 >= slot.admission.limit
+            slot.ended = token in sampling.stop_token_ids or slot.position + 1 >= slot.admission.max_len
             if slot.ended or token != draft:
                 break
             self._advance(slot, token)
@@ -221,4 +221,4 @@ class SimulatedRank:
             state = mix(state, token)
             token = sample(state, token, sampling) if self._random.random() < self.acceptance else 499
             slot.drafts.append(token)
-        return Outcome(True, sampled, slot.drafts, scores if sampling.logprobs is not None else [])
+        return SeqOutput(True, sampled, slot.drafts, scores if sampling.logprobs is not None else [])

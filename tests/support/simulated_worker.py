@@ -52,8 +52,8 @@ def main(switches):
             die("device-side assert")
         result = simulated.run(plan)
         if switch(f"drift-{os.getpid()}"):
-            drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outcomes]
-            result = replace(result, outcomes=drifted)
+            drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outputs]
+            result = replace(result, outputs=drifted)
         time.sleep(0.002)
         if int(rank) == len(placements) - 1:
             wire.send(result)

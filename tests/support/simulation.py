@@ -101,20 +101,20 @@ class Simulation:
         except Exception as error:
             future.set_exception(error)
 
-    def restart(self, suspicion=0):
+    def restart(self, crash_score=0):
         spoils, self.rank = self.rank.spoils, SimulatedRank(self.capacity, self.rank.stages)
         self.rank.spoils = spoils
         self.in_flight.clear()
-        return self.scheduler.restart(suspicion)
+        return self.scheduler.restart(crash_score)
 
     def finish(self, *sequences):
         """Run until idle. Nothing may then be held, and `sequences` must have their right answers."""
         while self.step() or self.jobs:
             while self.jobs:
                 self.finish_job()
-        roster = self.scheduler.roster
-        assert (roster.running, roster.waiting, roster.slots_used) == ([], [], 0)
-        assert roster.cache.available == roster.cache.total
+        queue = self.scheduler.queue
+        assert (queue.running, queue.waiting, queue.slots_used) == ([], [], 0)
+        assert queue.cache.available == queue.cache.total
         for sequence in sequences:
             assert produced(sequence.reader) == expected(sequence.request)
             assert sequence.reader[-1].finish_reason in ("stop", "length")

@@ -26,7 +26,7 @@ def install(link=None, graphs=None, kernels=False):
 
         link_probe.device_link_obstacle = lambda cards: None
         if link == "hangs":
-            link_probe.PATIENCE_SECONDS = 2
+            link_probe.TIMEOUT_SECONDS = 2
     if link and (is_worker or is_trial):
         _plant_link(link)
     if is_trial:

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.lone_rank import lone_rank
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import PAGE_TOKENS, Admission, Chunk, Decode, Move, PageRun, Plan, Transfer
+from tandem.contracts.step import PAGE_TOKENS, Admission, CacheCopy, Chunk, CopyKind, Decode, PageTableUpdate, StepPlan
 from tandem.kernels.gemm import FUSED_HEAD
 from tandem.model.linear import Linear
 from tandem.placement.prepare import prepare
@@ -39,9 +39,9 @@ class Rig:
 
     @torch.inference_mode()
     def step(self, **orders):
-        outcomes = self.rank.step(Plan(0, depth=self.depth, **orders))().outcomes
-        assert all(outcome.finite for outcome in outcomes)
-        return outcomes
+        outputs = self.rank.step(StepPlan(0, depth=self.depth, **orders))().outputs
+        assert all(output.finite for output in outputs)
+        return outputs
 
     @torch.inference_mode()
     def fill_pools_with_nan(self):
@@ -59,7 +59,7 @@ class Run:
         self.position, self.rows, self.drafts = 0, [], []
         self.pages = list(range(slot, SLOTS * PAGES, SLOTS))[::-1]
         admission = Admission(slot, sampling, len(prompt), PAGES * PAGE_TOKENS, list(prompt), list(images))
-        rig.step(admissions=[admission], page_runs=[PageRun(slot, 0, self.pages)])
+        rig.step(admissions=[admission], page_table_updates=[PageTableUpdate(slot, 0, self.pages)])
 
     @property
     def output(self):
@@ -76,8 +76,8 @@ class Run:
         )
 
     def prefill(self, length=None, pixels=None):
-        [outcome] = self.rig.step(chunks=[self.next_chunk(length or self.prompt_length - 1, pixels)])
-        self.rows += outcome.logprobs
+        [output] = self.rig.step(chunks=[self.next_chunk(length or self.prompt_length - 1, pixels)])
+        self.rows += output.logprobs
         return self
 
     def verify(self, drafts=()):
@@ -106,11 +106,11 @@ class Run:
         torch.testing.assert_close(self.logprobs, expected, **EXACT)
 
     def _decode(self, decode):
-        [outcome] = self.rig.step(decodes=[decode])
-        self.tokens += outcome.tokens
-        self.rows += outcome.logprobs
-        self.position, self.drafts = len(self.tokens) - 1, outcome.drafts
-        return outcome.tokens
+        [output] = self.rig.step(decodes=[decode])
+        self.tokens += output.tokens
+        self.rows += output.logprobs
+        self.position, self.drafts = len(self.tokens) - 1, output.drafts
+        return output.tokens
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +124,12 @@ def rig(built):
     return built
 
 
-def expected_drafts(rig, tokens, shortlist=range(VOCAB)):
-    text, mtp, shortlist = rig.model.model.language_model, mtp_oracle(rig.folder), list(shortlist)
+def expected_drafts(rig, tokens, draft_vocab=range(VOCAB)):
+    text, mtp, draft_vocab = rig.model.model.language_model, mtp_oracle(rig.folder), list(draft_vocab)
     hidden, known = text(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state[0], list(tokens)
     for _ in range(DEPTH):
         hidden = torch.cat((hidden, mtp(text.embed_tokens(torch.tensor(known[1:])), hidden)[-1:]))
-        known.append(shortlist[rig.model.lm_head(hidden[-1])[shortlist].argmax()])
+        known.append(draft_vocab[rig.model.lm_head(hidden[-1])[draft_vocab].argmax()])
     return known[-DEPTH:]
 
 
@@ -143,9 +143,9 @@ def test_logits_match_transformers_over_awkward_chunks_and_pools_full_of_nan(tmp
     rig.fill_pools_with_nan()
     runs = [Run(rig, ids(sum(lengths) + 1, seed=slot), slot=slot) for slot in range(SLOTS)]
     for pair in zip(lengths, reversed(lengths), strict=True):
-        outcomes = rig.step(chunks=[run.next_chunk(length) for run, length in zip(runs, pair, strict=True)])
-        for run, outcome in zip(runs, outcomes, strict=True):
-            run.rows += outcome.logprobs
+        outputs = rig.step(chunks=[run.next_chunk(length) for run, length in zip(runs, pair, strict=True)])
+        for run, output in zip(runs, outputs, strict=True):
+            run.rows += output.logprobs
     for run in runs:
         run.generate(6).assert_matches_transformers()
     rig.fill_pools_with_nan()
@@ -165,8 +165,8 @@ def test_a_prompt_whose_hidden_states_are_not_read_is_remembered_whole_and_check
 
     rig.fill_pools_with_nan()
     with torch.inference_mode():
-        result = rig.rank.step(Plan(0, chunks=[Chunk(0, 30, run.tokens[30:70])]))()
-    assert not result.outcomes[0].finite
+        result = rig.rank.step(StepPlan(0, chunks=[Chunk(0, 30, run.tokens[30:70])]))()
+    assert not result.outputs[0].finite
 
 
 @pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"from_gated_norm"})])
@@ -259,11 +259,11 @@ def test_a_snapshot_saved_after_drafts_holds_just_the_accepted_ones(rig, accepte
     saved = Run(rig, ids(58)).prefill()
     saved.force(PATTERNS[0], answer)
     saved.force([index < accepted for index in range(DEPTH)], answer)
-    rig.step(transfers=[Transfer(Move.SAVE, saved.slot, 0, saved.position)])
+    rig.step(cache_copies=[CacheCopy(CopyKind.SAVE, saved.slot, 0, saved.position)])
 
     restored = Run(rig, saved.tokens, slot=1)
-    copies = [Transfer(Move.COPY_PAGE, *pair) for pair in zip(saved.pages, restored.pages, strict=True)]
-    rig.step(transfers=[*copies, Transfer(Move.RESTORE, 0, restored.slot, saved.position)])
+    copies = [CacheCopy(CopyKind.COPY_PAGE, *pair) for pair in zip(saved.pages, restored.pages, strict=True)]
+    rig.step(cache_copies=[*copies, CacheCopy(CopyKind.RESTORE, 0, restored.slot, saved.position)])
     restored.position, restored.rows = saved.position, list(saved.rows)
     for run in (saved, restored):
         run.generate_without_drafts(5).assert_matches_transformers()
@@ -274,9 +274,9 @@ def test_a_snapshot_saved_after_drafts_holds_just_the_accepted_ones(rig, accepte
 def test_replacing_shortlist_rows_changes_the_drafts_and_no_output(built):
     rig = Rig(built.folder)
     before = Run(rig, ids(30)).prefill().generate(12)
-    shortlist = sorted(set(before.output[:4]))
-    rig.step(shortlist=list(enumerate(itertools.islice(itertools.cycle(shortlist), VOCAB))))
+    draft_vocab = sorted(set(before.output[:4]))
+    rig.step(draft_vocab=list(enumerate(itertools.islice(itertools.cycle(draft_vocab), VOCAB))))
     after = Run(rig, ids(30)).prefill().generate(12)
     assert after.output[:12] == before.output[:12]
     after.assert_matches_transformers()
-    assert after.drafts == expected_drafts(rig, after.tokens, shortlist) != expected_drafts(rig, after.tokens)
+    assert after.drafts == expected_drafts(rig, after.tokens, draft_vocab) != expected_drafts(rig, after.tokens)

@@ -122,7 +122,7 @@ def _link_settings(cards: list[Card]) -> dict[str, str]:
 def _measure_card(card: Card) -> dict[str, Any]:
     log.info("Measuring %s", card.device)
     job = Job("tandem.probes.bandwidth", card.kind, rank_environment(card, 0, 1))
-    (ending,) = run_jobs([job], link_probe.PATIENCE_SECONDS)
+    (ending,) = run_jobs([job], link_probe.TIMEOUT_SECONDS)
     return msgspec.to_builtins(card) | {
         "gigabytes_per_second": next(iter(ending.reports), {}),
         "trouble": ending.trouble,

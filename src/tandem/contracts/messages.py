@@ -8,7 +8,7 @@ It exits as soon as the connection closes.
 from msgspec import Struct
 
 from tandem.contracts.deployment import Deployment, Proof
-from tandem.contracts.step import Plan, StepResult
+from tandem.contracts.step import StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
 GRAPHS = "graphs"
@@ -66,5 +66,5 @@ class Failure(Struct, frozen=True, tag=True):
     """Starting again cannot help: a bad checkpoint, too little memory."""
 
 
-ToWorker = Assignment | Plan
-FromWorker = Hello | Progress | Ready | StepResult | Failure
+ToWorker = Assignment | StepPlan
+FromWorker = Hello | Progress | Ready | StepOutput | Failure

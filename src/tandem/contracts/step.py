@@ -9,7 +9,7 @@ both: decode rows then always meet the same kernels, and their results do not de
 
 from enum import IntEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tandem.contracts.request import Logprobs, Sampling
 
@@ -33,20 +33,20 @@ class Capacity(Struct, frozen=True):
     needs_snapshots: bool
     """False when KV pages are all the state there is (no DeltaNet layer, no MTP head): any prefix is then a hit."""
     depths: tuple[int, ...]
-    """The values that `Plan.depth` may take, ascending: (0,) without MTP, (K,) when the user fixed it."""
+    """The values that `StepPlan.depth` may take, ascending: (0,) without MTP, (K,) when the user fixed it."""
     max_copy_tokens: int
     decode_shapes: tuple[tuple[int, int], ...]
     """The (sequences, width) of every decode step that is prepared. A plan's decodes must fit inside one of them.
     There is always one with `max_num_seqs` sequences and width `depths[0] + 1`."""
-    shortlist_rows: int
+    draft_vocab_size: int = field(name="shortlist_rows")
     """Rows of the draft head; 0 without MTP."""
 
     @property
-    def max_width(self) -> int:
-        return max(width for _, width in self.decode_shapes)
+    def max_query_len(self) -> int:
+        return max(query_len for _, query_len in self.decode_shapes)
 
 
-class Move(IntEnum):
+class CopyKind(IntEnum):
     COPY_PAGE = 0
     SAVE = 1
     """Slot to snapshot."""
@@ -58,8 +58,8 @@ class Move(IntEnum):
     SNAPSHOT_FROM_HOST = 6
 
 
-class Transfer(Struct, frozen=True, array_like=True):
-    move: Move
+class CacheCopy(Struct, frozen=True, array_like=True):
+    kind: CopyKind
     source: int
     target: int
     position: int = 0
@@ -73,15 +73,15 @@ class Admission(Struct, frozen=True):
     slot: int
     sampling: Sampling
     prompt_length: int
-    limit: int
-    """Prompt length plus `max_tokens`. No token is produced past it; positions from `limit - 1` on need no page."""
+    max_len: int
+    """Prompt length plus `max_tokens`. No token is produced past it; positions from `max_len - 1` on need no page."""
     history: list[int] = []
     """The prompt and the output so far. Only needed when `sampling.penalizes`."""
     images: list[tuple[int, int, int]] = []
     """(start, rows, columns) of every image in the prompt, cached or not."""
 
 
-class PageRun(Struct, frozen=True, array_like=True):
+class PageTableUpdate(Struct, frozen=True, array_like=True):
     """Entries `first`, `first + 1`, ... of a slot's page table."""
 
     slot: int
@@ -106,7 +106,7 @@ class Chunk(Struct, frozen=True):
 
 
 class Decode(Struct, frozen=True, array_like=True):
-    """A short span that ends in sampling. It needs pages for its own positions and `Plan.depth + 1` more.
+    """A short span that ends in sampling. It needs pages for its own positions and `StepPlan.depth + 1` more.
 
     *Given* (`tokens` not empty): the host knows the position. `tokens` are the sequence's remaining known tokens
     (at least one, no image placeholder), then `drafts` guesses from anywhere.
@@ -126,17 +126,17 @@ class Decode(Struct, frozen=True, array_like=True):
     """For a given decode: nothing, or `drafts + 1` masks as `Constraint.masks` makes them."""
 
     @property
-    def width(self) -> int:
+    def query_len(self) -> int:
         return len(self.tokens) or self.drafts + 1
 
 
-class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
+class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     step: int
-    transfers: list[Transfer] = []
+    cache_copies: list[CacheCopy] = []
     admissions: list[Admission] = []
-    page_runs: list[PageRun] = []
-    shortlist: list[tuple[int, int]] = []
-    """(row, token): rows of the draft head to replace. It starts as `initial_shortlist` says."""
+    page_table_updates: list[PageTableUpdate] = []
+    draft_vocab: list[tuple[int, int]] = []
+    """(row, token): rows of the draft head to replace. It starts as `initial_draft_vocab` says."""
     chunks: list[Chunk] = []
     decodes: list[Decode] = []
     depth: int = 0
@@ -145,7 +145,7 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     """Every rank checks its weights against the checksum taken at loading, and fails if they differ."""
 
 
-class Outcome(Struct, frozen=True, array_like=True):
+class SeqOutput(Struct, frozen=True, array_like=True):
     """Of one chunk or decode."""
 
     finite: bool
@@ -156,14 +156,14 @@ class Outcome(Struct, frozen=True, array_like=True):
     logprobs: list[Logprobs] = []
 
 
-class StepResult(Struct, frozen=True, tag=True):
+class StepOutput(Struct, frozen=True, tag=True):
     """One for every plan, in order, from the first rank of the last stage."""
 
     step: int
-    outcomes: list[Outcome]
+    outputs: list[SeqOutput]
 
 
-def initial_shortlist(vocab_size: int, rows: int) -> list[int]:
+def initial_draft_vocab(vocab_size: int, rows: int) -> list[int]:
     """The tokens of the draft head's first rows; a quarter of the rows stay free for tokens met while serving.
 
     Byte-pair vocabularies number tokens roughly by frequency, and keep their control tokens at the very end.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import Admission, Chunk, Decode, Outcome, PageRun, Plan
+from tandem.contracts.step import Admission, Chunk, Decode, PageTableUpdate, SeqOutput, StepPlan
 
 TOLERANCE = 1e-3
 _PROMPT_TOKENS = 24
 _MAX_POSITIONS = 48
 
-Probe = Generator[Plan, list[Outcome], "Reading | None"]
+Probe = Generator[StepPlan, list[SeqOutput], "Reading | None"]
 """Yields plans and is sent their outcomes. Returns None if one of them was not finite."""
 
 
@@ -33,34 +33,34 @@ def probe(deployment: Deployment) -> Probe:
     """The steps have the same shapes every time and no company, so rounding cannot differ between runs."""
     capacity, vocab_size = deployment.capacity, deployment.config.vocab_size
     slot, page = capacity.slots - 1, capacity.pages - 1
-    limit = min(_MAX_POSITIONS, capacity.max_model_len)
-    depth = max(depth for depth in capacity.depths if depth < capacity.max_width)
-    length = max(min(_PROMPT_TOKENS, capacity.max_chunk_tokens + 1, limit - 2), 1)
+    max_len = min(_MAX_POSITIONS, capacity.max_model_len)
+    depth = max(depth for depth in capacity.depths if depth < capacity.max_query_len)
+    length = max(min(_PROMPT_TOKENS, capacity.max_chunk_tokens + 1, max_len - 2), 1)
     # From the front of the vocabulary, which has no control tokens.
     prompt = [(37 + 101 * index) % min(vocab_size // 2, 20_000) for index in range(length)]
 
-    outcomes = yield Plan(
+    outputs = yield StepPlan(
         0,
-        admissions=[Admission(slot, Sampling(logprobs=min(5, vocab_size)), length, limit)],
-        page_runs=[PageRun(slot, 0, [page])],
+        admissions=[Admission(slot, Sampling(logprobs=min(5, vocab_size)), length, max_len)],
+        page_table_updates=[PageTableUpdate(slot, 0, [page])],
         chunks=[Chunk(slot, 0, prompt[:-1])] if length > 1 else [],
         audit=True,
     )
-    if not all(outcome.finite for outcome in outcomes):
+    if not all(output.finite for output in outputs):
         return None
-    (first,) = yield Plan(0, decodes=[Decode(slot, 0, length - 1, prompt[-1:])], depth=depth)
+    (first,) = yield StepPlan(0, decodes=[Decode(slot, 0, length - 1, prompt[-1:])], depth=depth)
     decoded = [first]
-    if first.finite and length + 1 < limit:
+    if first.finite and length + 1 < max_len:
         if deployment.placements[0].shard.stages == 1:
             decode = Decode(slot, depth)
         else:
             decode = Decode(slot, len(first.drafts), length, first.tokens + first.drafts)
-        decoded += yield Plan(0, decodes=[decode], depth=depth)
-    if not all(outcome.finite for outcome in decoded):
+        decoded += yield StepPlan(0, decodes=[decode], depth=depth)
+    if not all(output.finite for output in decoded):
         return None
 
     # Only a step's first row is free of its drafts, and those follow the shortlist, which follows the traffic.
-    rows = [outcome.logprobs[0] for outcome in decoded]
+    rows = [output.logprobs[0] for output in decoded]
     logprobs = tuple(value for row in rows for value in (row.chosen, *(value for _, value in row.top)))
-    fixed_drafts = tuple(first.drafts) if capacity.shortlist_rows >= vocab_size else ()
+    fixed_drafts = tuple(first.drafts) if capacity.draft_vocab_size >= vocab_size else ()
     return None if any(map(math.isnan, logprobs)) else Reading(logprobs, fixed_drafts)

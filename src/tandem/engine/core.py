@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import GRAPHS, Ready
-from tandem.contracts.step import Outcome, Plan, StepResult
+from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
 from tandem.engine import canary
 from tandem.engine.faults import Fault
 from tandem.engine.supervisor import Supervisor
 from tandem.engine.worker_group import Crew
 from tandem.errors import TandemError
-from tandem.scheduler.grammar import Ruling
+from tandem.scheduler.grammar import GrammarMasks
 from tandem.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tandem")
@@ -40,7 +40,9 @@ class Driver:
     def __init__(self, deployment: Deployment) -> None:
         stages = deployment.placements[0].shard.stages
         caching = deployment.settings.enable_prefix_caching
-        self.scheduler = Scheduler(deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_guide)
+        self.scheduler = Scheduler(
+            deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
+        )
         self.supervisor = Supervisor(deployment, lambda crew, result: self.post(partial(self._take, crew, result)))
         self.trouble: str | None = "The workers are starting."
         self.readies: list[Ready] = []
@@ -48,10 +50,10 @@ class Driver:
         self.restarts = self.canary_runs = self.canary_failures = 0
         self._deployment = deployment
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._guides = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
+        self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
         self._crew: Crew | None = None
         self._step = 0
-        self._flights: deque[Callable[[StepResult], None]] = deque()
+        self._in_flight: deque[Callable[[StepOutput], None]] = deque()
         self._step_deadline = math.inf
         self._faults_in_a_row = 0
         self._crews_since_canary_passed = 0
@@ -72,7 +74,7 @@ class Driver:
 
     def close(self, error: str = "") -> None:
         self.supervisor.close(error)
-        self._guides.shutdown(wait=False, cancel_futures=True)
+        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it. Raises TandemError to give up for good."""
@@ -96,36 +98,36 @@ class Driver:
         for _ in range(self._events.qsize()):
             self._events.get()()
 
-    def _run_guide(self, job: Callable[[], Ruling]) -> Future[Ruling]:
-        future = self._guides.submit(job)
+    def _run_grammar(self, job: Callable[[], GrammarMasks]) -> Future[GrammarMasks]:
+        future = self._grammar_threads.submit(job)
         future.add_done_callback(lambda _: self.post(lambda: None))
         return future
 
-    def _send(self, plan: Plan, on_result: Callable[[StepResult], None]) -> None:
+    def _send(self, plan: StepPlan, on_result: Callable[[StepOutput], None]) -> None:
         assert self._crew is not None
-        if not self._flights:
+        if not self._in_flight:
             self._step_deadline = time.monotonic() + self.supervisor.step_timeout
-        self._flights.append(on_result)
+        self._in_flight.append(on_result)
         self._step += 1
         self._crew.send(plan)
 
-    def _take(self, crew: Crew, result: StepResult) -> None:
+    def _take(self, crew: Crew, result: StepOutput) -> None:
         if crew is not self._crew:
             return
-        if result.step != self._step - len(self._flights):
-            self._recover(Fault(f"the workers answered step {result.step} out of turn", suspicion=0))
+        if result.step != self._step - len(self._in_flight):
+            self._recover(Fault(f"the workers answered step {result.step} out of turn", crash_score=0))
             return
-        on_result = self._flights.popleft()
-        self._step_deadline = time.monotonic() + self.supervisor.step_timeout if self._flights else math.inf
+        on_result = self._in_flight.popleft()
+        self._step_deadline = time.monotonic() + self.supervisor.step_timeout if self._in_flight else math.inf
         on_result(result)
 
-    def _complete(self, result: StepResult) -> None:
+    def _complete(self, result: StepOutput) -> None:
         before = self.scheduler.non_finite_spans
         self.scheduler.complete(result)
         if not (spans := self.scheduler.non_finite_spans - before):
             return
         if self._step_down(spans):
-            self._recover(Fault("non-finite values kept coming", suspicion=0))
+            self._recover(Fault("non-finite values kept coming", crash_score=0))
         elif self._deployment.settings.canary_interval:
             # If the workers are at fault, find out before the request spends its second try on them.
             self._vouched = False
@@ -149,13 +151,13 @@ class Driver:
             self._probe = canary.probe(self._deployment)
             self._send_probe(next(self._probe))
 
-    def _send_probe(self, plan: Plan) -> None:
-        self._send(replace(plan, step=self._step), lambda result: self._advance_probe(result.outcomes))
+    def _send_probe(self, plan: StepPlan) -> None:
+        self._send(replace(plan, step=self._step), lambda result: self._advance_probe(result.outputs))
 
-    def _advance_probe(self, outcomes: list[Outcome]) -> None:
+    def _advance_probe(self, outputs: list[SeqOutput]) -> None:
         assert self._probe is not None
         try:
-            self._send_probe(self._probe.send(outcomes))
+            self._send_probe(self._probe.send(outputs))
         except StopIteration as end:
             self._probe = None
             self._judge(end.value)
@@ -168,7 +170,7 @@ class Driver:
             self.canary_failures += 1
             if reading is None:
                 self._step_down(1)
-            self._recover(Fault(f"the canary failed: {problem}", suspicion=0))
+            self._recover(Fault(f"the canary failed: {problem}", crash_score=0))
             return
         if self.trouble and self.started:
             log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
@@ -183,17 +185,17 @@ class Driver:
             fault = crew.fault()
             if self._probe and any(record.failure for record in crew.ranks):  # The audit of the weights fails so.
                 self.canary_failures += 1
-                fault = dataclasses.replace(fault, suspicion=0)
+                fault = dataclasses.replace(fault, crash_score=0)
             self._recover(fault)
 
     def _recover(self, fault: Fault) -> None:
         self.trouble = f"Restarting the workers: {fault.reason}"
         log.error("Restarting the workers: %s", fault)
         self._crew, self._probe, self._vouched = None, None, False
-        self._flights.clear()
+        self._in_flight.clear()
         self._step_deadline = self._canary_due = math.inf
         produced = self.scheduler.tokens_produced > self._tokens_at_start
-        explained = self.scheduler.restart(fault.suspicion)
+        explained = self.scheduler.restart(fault.crash_score)
         stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
         self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
         if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW or self._crews_since_canary_passed >= _MAX_UNPROVED_CREWS:

@@ -112,7 +112,7 @@ class LiveEngine:
         """The HTTP layer refuses all this in its own words; here it guards the workers from any other caller."""
         request, capacity, vocab_size = sequence.request, self.deployment.capacity, self.deployment.config.vocab_size
         longest = min(capacity.max_model_len, (capacity.pages - 1) * PAGE_TOKENS + 1)
-        if not sequence.tokens or request.max_tokens < 1 or sequence.limit > longest:
+        if not sequence.tokens or request.max_tokens < 1 or sequence.max_len > longest:
             raise RequestError(
                 f"A request needs a prompt and max_tokens of at least 1, within {longest} tokens in all."
             )
@@ -161,17 +161,17 @@ class LiveEngine:
 
     def _publish(self) -> None:
         driver, scheduler = self._driver, self._driver.scheduler
-        roster, cache = scheduler.roster, scheduler.roster.cache
+        run_queue, cache = scheduler.queue, scheduler.queue.cache
         # Before the updates, so that a client who has seen its answer end also sees its pages freed.
         self._stats = EngineStats(
-            running=len(roster.running),
-            waiting=len(roster.waiting),
-            slots_used=roster.slots_used,
+            running=len(run_queue.running),
+            waiting=len(run_queue.waiting),
+            slots_used=run_queue.slots_used,
             pages_used=cache.total - cache.available,
             pages_cached=cache.cached,
             pages_total=cache.total,
             snapshots_cached=len(cache.snapshots.kept),
-            preemptions=roster.preemptions,
+            preemptions=run_queue.preemptions,
             corrupted_requests=scheduler.corrupted_requests,
             restarts=driver.restarts,
             canary_runs=driver.canary_runs,

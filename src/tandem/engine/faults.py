@@ -15,7 +15,7 @@ class Fault:
     last_words: str = ""
     permanent: bool = False
     trial: str | None = None
-    suspicion: int = 2
+    crash_score: int = 2
     """How strongly this points at the requests that were running."""
 
     def __str__(self) -> str:
@@ -50,8 +50,8 @@ def diagnose(troubled: list[RankRecord]) -> Fault:
         summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
         return Fault(f"rank {record.rank} failed: {summary}", last_words, trial=record.trial)
     # SIGKILL mostly comes from outside, so it says less about the requests.
-    suspicion = 1 if record.exit_code in (_KILLED, None) else 2
-    return Fault(f"rank {record.rank} {_ending(record.exit_code)}", record.output, False, record.trial, suspicion)
+    crash_score = 1 if record.exit_code in (_KILLED, None) else 2
+    return Fault(f"rank {record.rank} {_ending(record.exit_code)}", record.output, False, record.trial, crash_score)
 
 
 def _ending(code: int | None) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from tandem.contracts.deployment import Deployment
-from tandem.contracts.step import StepResult
+from tandem.contracts.step import StepOutput
 from tandem.engine.faults import Fault
 from tandem.engine.status import LoadDisplay
 from tandem.engine.worker_group import Crew
@@ -25,7 +25,7 @@ _MIN_REJOIN_SECONDS, _MAX_REJOIN_SECONDS = 15.0, 60.0
 
 
 class Supervisor:
-    def __init__(self, deployment: Deployment, on_result: Callable[[Crew, StepResult], None]) -> None:
+    def __init__(self, deployment: Deployment, on_result: Callable[[Crew, StepOutput], None]) -> None:
         on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
         self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
         self._deployment = deployment

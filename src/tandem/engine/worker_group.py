@@ -28,7 +28,7 @@ from tandem.contracts.messages import (
     Ready,
     Rendezvous,
 )
-from tandem.contracts.step import Plan, StepResult
+from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankRecord, diagnose
 from tandem.host import cluster
 from tandem.host.cluster import Dismiss, Exited, Join, Launch
@@ -44,7 +44,7 @@ _EXIT_SECONDS = 10.0
 
 class Crew:
     def __init__(
-        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[Crew, StepResult], None]"
+        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[Crew, StepOutput], None]"
     ) -> None:
         self.ranks = [RankRecord(rank) for rank in range(len(deployment.placements))]
         self.alarm: Future[None] = Future()
@@ -86,7 +86,7 @@ class Crew:
                     on_exit = functools.partial(self._exited, rank)
                     self._processes.append(WorkerProcess(host, port, rank, environment, on_exit))
 
-    def send(self, plan: Plan) -> None:
+    def send(self, plan: StepPlan) -> None:
         data = frame(plan)
         for outbox in self._outboxes:
             outbox.put(data)
@@ -157,7 +157,7 @@ class Crew:
             wire.send(Assignment(deployment, self._rendezvous, self._banned))
             _in_background(functools.partial(_pump, self._outboxes[record.rank], wire))
             while not isinstance(message := wire.receive(), Failure):
-                if isinstance(message, StepResult):
+                if isinstance(message, StepOutput):
                     self._on_result(self, message)
                     continue
                 if isinstance(message, Progress):

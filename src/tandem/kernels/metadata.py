@@ -138,7 +138,7 @@ class Ledger(NamedTuple):
     settled: Tensor
     """As in `DeltaRule`."""
     position: Tensor
-    limit: Tensor
+    max_len: Tensor
     """The most tokens that the sequence may reach. It drops to 0 at a stop token."""
     rope_shift: Tensor
     """What images have taken off the position of later text."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.errors import TandemError
-from tandem.placement.footprint import GIB, SHORTLIST_ROWS, Footprint, pages_for
+from tandem.placement.footprint import DRAFT_VOCAB_SIZE, GIB, Footprint, pages_for
 from tandem.settings import EngineSettings
 
 MAX_DRAFTS = 15
@@ -152,7 +152,7 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         depths=depths,
         max_copy_tokens=max_copy_tokens,
         decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
-        shortlist_rows=min(config.vocab_size, SHORTLIST_ROWS) if config.has_mtp else 0,
+        draft_vocab_size=min(config.vocab_size, DRAFT_VOCAB_SIZE) if config.has_mtp else 0,
     )
 
 

@@ -11,7 +11,7 @@ from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.settings import EngineSettings, FloatName
 
 GIB = 2**30
-SHORTLIST_ROWS = 49152
+DRAFT_VOCAB_SIZE = 49152
 RUNTIME_RESERVE = int(0.6 * GIB)
 """The driver's context, libraries' workspaces, compiled kernels, graphs and links."""
 _DEQUANTISED_PIECE = 256 * 2**20
@@ -49,7 +49,7 @@ class Footprint:
     @property
     def draft_head(self) -> int:
         config = self.checkpoint.config
-        rows = min(config.vocab_size, SHORTLIST_ROWS) if self.shard.mtp else 0
+        rows = min(config.vocab_size, DRAFT_VOCAB_SIZE) if self.shard.mtp else 0
         if self.on_cpu:
             return rows * config.hidden_size * self.element
         return quantized_encoding("int4", rows, config.hidden_size).nbytes(rows, config.hidden_size, self.element)
@@ -60,11 +60,11 @@ class Footprint:
         element = 1 if self.settings.kv_cache_dtype == "fp8" else self.element
         return layers * 2 * PAGE_TOKENS * self.shard.kv_heads.size * self.checkpoint.config.head_dim * element
 
-    def slot(self, max_width: int, max_model_len: int) -> int:
+    def slot(self, max_query_len: int, max_model_len: int) -> int:
         config = self.checkpoint.config
         size = 4 * pages_for(max_model_len)
         if config.deltanet:
-            rows = config.deltanet.conv_width - 1 + 2 * max_width
+            rows = config.deltanet.conv_width - 1 + 2 * max_query_len
             inputs = rows * (self._conv_channels * self.element + 2 * self.shard.value_heads.size * 4)
             size += self._layer_count("deltanet") * (self._recurrent_state + inputs)
         if self.shard.is_last:
@@ -82,7 +82,7 @@ class Footprint:
 
     def state(self, capacity: Capacity) -> int:
         """Slots, with the scratch one, and snapshots."""
-        slots = (capacity.slots + 1) * self.slot(capacity.max_width, capacity.max_model_len)
+        slots = (capacity.slots + 1) * self.slot(capacity.max_query_len, capacity.max_model_len)
         return slots + capacity.snapshots * self.snapshot
 
     def kv(self, capacity: Capacity) -> int:

@@ -22,7 +22,7 @@ from tandem.host.isolated import Job, run_jobs
 from tandem.host.probe_cache import HOW_TO_FORGET, Records
 from tandem.settings import FloatName
 
-PATIENCE_SECONDS = 90.0
+TIMEOUT_SECONDS = 90.0
 """For each part of a trial; the first exchange includes building the link's kernels."""
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def run_trial(cards: Sequence[Card], trial: Trial) -> Finding:
             )
             for rank, card in enumerate(cards)
         ]
-        endings = run_jobs(jobs, PATIENCE_SECONDS, together=True)
+        endings = run_jobs(jobs, TIMEOUT_SECONDS, together=True)
     # A rank reports the name of each part as it begins, and a Finding at the end.
     findings = [msgspec.convert(end.reports[-1], Finding) for end in endings if _has_finding(end.reports)]
     if wrong := [finding for finding in findings if finding.trouble]:

@@ -3,161 +3,165 @@
 import bisect
 import time
 
-from tandem.contracts.step import Admission, Capacity, PageRun
-from tandem.scheduler.cache.prefix_cache import MISS, Entry, Hit, PrefixCache
-from tandem.scheduler.cache.snapshot_points import choose_stops, find_leader
-from tandem.scheduler.cache.snapshot_pool import Worth
-from tandem.scheduler.sequence import Seat, Sequence, pages_for
+from tandem.contracts.step import Admission, Capacity, PageTableUpdate
+from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
+from tandem.scheduler.cache.snapshot_points import choose_snapshot_points, find_prefix_producer
+from tandem.scheduler.cache.snapshot_pool import Retention
+from tandem.scheduler.sequence import RunningSeq, Sequence, pages_for
 
-SUSPECT = 4
+ISOLATE_AT = 4
 """Requests under this much suspicion of killing workers run one at a time, so that the next death names one."""
-_UNFINISHED_WORK = 256
+_MIN_UNFINISHED_TOKENS = 256
 """The fewest tokens worth a snapshot when a request leaves early."""
 
 
-class Roster:
+class RunQueue:
     def __init__(self, capacity: Capacity, caching: bool) -> None:
         self.cache = PrefixCache(capacity)
         self.waiting: list[Sequence] = []
-        self.running: list[Seat] = []
+        self.running: list[RunningSeq] = []
         """Like `waiting`, by priority and then arrival."""
         self.admissions: list[Admission] = []
-        self.page_runs: list[PageRun] = []
+        self.page_table_updates: list[PageTableUpdate] = []
         self.preemptions = 0
         self.changed = False
         """Something has happened that may let a waiting request in."""
         self._capacity = capacity
         self._caching = caching and (capacity.snapshots > 0 or not capacity.needs_snapshots)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
-        self._entries: list[Entry] = []
+        self._pending_inserts: list[PendingInsert] = []
 
     @property
     def slots_used(self) -> int:
         return self._capacity.max_num_seqs - len(self._free_slots)
 
     def enqueue(self, sequence: Sequence) -> None:
-        sequence.seat = sequence.awaited = None
+        sequence.seq = sequence.waits_for_prefix = None
         bisect.insort(self.waiting, sequence, key=lambda other: other.order)
         self.changed = True
 
     def withdraw(self, sequence: Sequence) -> None:
-        if sequence.seat:
-            self.vacate(sequence.seat)
+        if sequence.seq:
+            self.release(sequence.seq)
         else:
             self.waiting.remove(sequence)
             self.changed = True
 
-    def admit(self) -> list[Seat]:
+    def admit(self) -> list[RunningSeq]:
         """Seat waiting requests in order, until one does not fit."""
         if not self.changed:
             return []
         self.changed = False
-        seats = []
+        seqs = []
         for sequence in list(self.waiting) if self._free_slots else ():
-            if self._stands_aside(sequence):
+            if self._must_wait(sequence):
                 continue
-            tail_start = sequence.tail_start(self._capacity.max_width)
+            tail_start = sequence.tail_start(self._capacity.max_query_len)
             hit, seen = MISS, 0
             if self._uses_cache(sequence) and not sequence.scores_prompt:
                 hit = self.cache.find(sequence, tail_start)
-                sequence.awaited, seen = find_leader(sequence, hit, tail_start, self.running)
-                if sequence.awaited:
+                sequence.waits_for_prefix, seen = find_prefix_producer(sequence, hit, tail_start, self.running)
+                if sequence.waits_for_prefix:
                     continue
-            pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.limit - 1))
+            pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
             # A few spare pages for the others to grow into keep the newcomer from being preempted at once.
             if self.cache.cost(hit, pages) + len(self.running) // 8 > self.cache.available:
-                if self.running or self._entries:
+                if self.running or self._pending_inserts:
                     break
                 hit = MISS  # The request needs the whole pool, with no page over to copy from.
-            seats.append(self._seat(sequence, hit, seen, tail_start, pages))
+            seqs.append(self._start(sequence, hit, seen, tail_start, pages))
             if not self._free_slots:
                 break
-        return seats
+        return seqs
 
-    def grow(self, seat: Seat, positions: int) -> bool:
+    def grow(self, seq: RunningSeq, positions: int) -> bool:
         """Give a seat pages for that many positions, preempting from the back. False: it cannot run this step."""
-        missing = pages_for(min(positions, seat.sequence.limit - 1)) - len(seat.pages)
+        missing = pages_for(min(positions, seq.sequence.max_len - 1)) - len(seq.pages)
         if missing <= 0:
             return True
         while self.cache.available < missing:
             victim = self.running[-1]
             # Entries let go of their pages within a step or two. The last seat loses nothing by waiting where it is.
-            if self._entries or victim is seat:
+            if self._pending_inserts or victim is seq:
                 return False
             self.preemptions += 1
-            self.vacate(victim)
+            self.release(victim)
             self.enqueue(victim.sequence)
         pages = [self.cache.take() for _ in range(missing)]
-        self.page_runs.append(PageRun(seat.slot, len(seat.pages), pages))
-        seat.pages += pages
+        self.page_table_updates.append(PageTableUpdate(seq.slot, len(seq.pages), pages))
+        seq.pages += pages
         return True
 
-    def vacate(self, seat: Seat, answered: bool = False) -> None:
+    def release(self, seq: RunningSeq, answered: bool = False) -> None:
         """Free a slot and its pages, leaving in the cache what may be of use."""
-        seat.sequence.seat = None
-        self.running.remove(seat)
-        seat.promised -= seat.stops.keys()
-        if self._uses_cache(seat.sequence) and not seat.spoilt:
-            position = seat.confirmed if seat.decoding else seat.planned
-            exact = answered or not seat.decodes_in_flight
+        seq.sequence.seq = None
+        self.running.remove(seq)
+        seq.pending_snapshots -= seq.snapshot_points.keys()
+        if self._uses_cache(seq.sequence) and not seq.non_finite:
+            position = seq.num_computed if seq.decoding else seq.num_scheduled
+            exact = answered or not seq.decodes_in_flight
             if not self._capacity.needs_snapshots:
-                self._save(seat, seat.confirmed, Worth.ANSWER)
-            elif answered or (exact and position - seat.start >= _UNFINISHED_WORK):
-                self._save(seat, position, Worth.ANSWER)
-        self.cache.release(seat.pages)
-        self._free_slots.append(seat.slot)
+                self._save(seq, seq.num_computed, Retention.ANSWER)
+            elif answered or (exact and position - seq.start >= _MIN_UNFINISHED_TOKENS):
+                self._save(seq, position, Retention.ANSWER)
+        self.cache.release(seq.pages)
+        self._free_slots.append(seq.slot)
         self.changed = True
 
-    def reach_stop(self, seat: Seat) -> None:
+    def save_at_point(self, seq: RunningSeq) -> None:
         """Call once the plan with a seat's chunk is made: the save belongs in the plan after it."""
-        if seat.planned in seat.stops and not self._save(seat, seat.planned, seat.stops.pop(seat.planned)):
-            seat.promised.discard(seat.planned)
+        if seq.num_scheduled in seq.snapshot_points and not self._save(
+            seq, seq.num_scheduled, seq.snapshot_points.pop(seq.num_scheduled)
+        ):
+            seq.pending_snapshots.discard(seq.num_scheduled)
             self.changed = True
 
-    def settle(self) -> None:
+    def commit_inserts(self) -> None:
         """Publish the entries whose steps have come back finite, and drop those of spoilt seats."""
-        unsettled = []
-        for entry in self._entries:
-            if entry.seat.spoilt:
-                self.cache.abandon(entry)
-            elif entry.length <= entry.seat.confirmed:
-                self.cache.publish(entry)
+        still_pending = []
+        for insert in self._pending_inserts:
+            if insert.seq.non_finite:
+                self.cache.abandon(insert)
+            elif insert.length <= insert.seq.num_computed:
+                self.cache.publish(insert)
             else:
-                unsettled.append(entry)
+                still_pending.append(insert)
                 continue
-            entry.seat.promised.discard(entry.length)
+            insert.seq.pending_snapshots.discard(insert.length)
             self.changed = True
-        self._entries = unsettled
+        self._pending_inserts = still_pending
 
-    def _save(self, seat: Seat, length: int, worth: Worth) -> bool:
-        entry = self.cache.save(seat, length, worth) if length > seat.start else None
-        if entry:
-            self._entries.append(entry)
-            self.settle()
-        return entry is not None
+    def _save(self, seq: RunningSeq, length: int, retention: Retention) -> bool:
+        insert = self.cache.save(seq, length, retention) if length > seq.start else None
+        if insert:
+            self._pending_inserts.append(insert)
+            self.commit_inserts()
+        return insert is not None
 
     def _uses_cache(self, sequence: Sequence) -> bool:
         return self._caching and not sequence.corrupted
 
-    def _stands_aside(self, sequence: Sequence) -> bool:
-        if sequence.awaited:
-            leader, length = sequence.awaited
-            still_saving = leader.vacated and any(entry.seat is leader for entry in self._entries)
-            if length in leader.promised or still_saving:
+    def _must_wait(self, sequence: Sequence) -> bool:
+        if sequence.waits_for_prefix:
+            producer, length = sequence.waits_for_prefix
+            still_saving = producer.released and any(insert.seq is producer for insert in self._pending_inserts)
+            if length in producer.pending_snapshots or still_saving:
                 return True
-        return sequence.suspicion >= SUSPECT and any(seat.sequence.suspicion >= SUSPECT for seat in self.running)
+        return sequence.crash_score >= ISOLATE_AT and any(
+            seq.sequence.crash_score >= ISOLATE_AT for seq in self.running
+        )
 
-    def _seat(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> Seat:
+    def _start(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> RunningSeq:
         request, slot = sequence.request, self._free_slots.pop()
         self.cache.snapshots.review(hit.passed, request.boundaries, tail_start)
         pages = self.cache.claim(hit, slot)
         pages += [self.cache.take() for _ in range(page_count - len(pages))]
-        stops = {}
+        snapshot_points = {}
         if self._uses_cache(sequence):
-            stops = choose_stops(sequence, hit, seen, tail_start, self._capacity.needs_snapshots)
-        seat = sequence.seat = Seat(sequence, slot, pages, hit.length, tail_start, stops)
+            snapshot_points = choose_snapshot_points(sequence, hit, seen, tail_start, self._capacity.needs_snapshots)
+        seq = sequence.seq = RunningSeq(sequence, slot, pages, hit.length, tail_start, snapshot_points)
         self.waiting.remove(sequence)
-        bisect.insort(self.running, seat, key=lambda other: other.sequence.order)
+        bisect.insort(self.running, seq, key=lambda other: other.sequence.order)
 
         if not sequence.scheduled_at:
             sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), hit.length
@@ -166,7 +170,7 @@ class Roster:
         history = list(sequence.tokens) if request.sampling.penalizes else []
         images = [(image.start, image.rows, image.columns) for image in request.images]
         self.admissions.append(
-            Admission(slot, request.sampling, sequence.prompt_length, sequence.limit, history, images)
+            Admission(slot, request.sampling, sequence.prompt_length, sequence.max_len, history, images)
         )
-        self.page_runs.append(PageRun(slot, 0, list(pages)))
-        return seat
+        self.page_table_updates.append(PageTableUpdate(slot, 0, list(pages)))
+        return seq

@@ -7,38 +7,38 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tandem.contracts.request import FinishReason, Update
-from tandem.contracts.step import Capacity, Chunk, Outcome, Plan, StepResult
+from tandem.contracts.step import Capacity, Chunk, SeqOutput, StepOutput, StepPlan
 from tandem.errors import RequestError
-from tandem.scheduler.admission import SUSPECT, Roster
-from tandem.scheduler.decode import DecodePlanner, Row
-from tandem.scheduler.grammar import Runner
+from tandem.scheduler.admission import ISOLATE_AT, RunQueue
+from tandem.scheduler.decode import DecodePlanner, ScheduledDecode
+from tandem.scheduler.grammar import Executor
 from tandem.scheduler.prefill import ChunkPlanner
-from tandem.scheduler.sequence import Seat, Sequence
-from tandem.scheduler.spec.draft_vocab import Shortlist
+from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.spec.draft_vocab import DraftVocab
 
 log = logging.getLogger("tandem")
 T = TypeVar("T")
 
-_GUILTY = SUSPECT + 2
-_PROOF_OF_INNOCENCE = 4
+_FAIL_AT = ISOLATE_AT + 2
+_CLEAR_AFTER_TOKENS = 4
 """Tokens past the point where the workers died."""
 
 
 @dataclass
-class _Flight:
-    chunks: list[tuple[Seat, Chunk]] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+class InFlightStep:
+    chunks: list[tuple[RunningSeq, Chunk]] = field(default_factory=list)
+    rows: list[ScheduledDecode] = field(default_factory=list)
     depth: int = 0
 
     @property
-    def seats(self) -> list[Seat]:
-        return [seat for seat, _ in self.chunks] + [row.seat for row in self.rows]
+    def seqs(self) -> list[RunningSeq]:
+        return [seq for seq, _ in self.chunks] + [row.seq for row in self.rows]
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, vocab_size: int, stages: int, caching: bool, run: Runner) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int, stages: int, caching: bool, run: Executor) -> None:
         """`run` starts a constraint's work on another thread."""
-        self.roster = Roster(capacity, caching)
+        self.queue = RunQueue(capacity, caching)
         self.decodes = DecodePlanner(capacity, stages, run, self._refuse)
         self.tokens_produced = 0
         self.non_finite_spans = 0
@@ -49,25 +49,25 @@ class Scheduler:
         self._stages = stages
         self._caching = caching
         self._chunks = ChunkPlanner(capacity, stages)
-        self._shortlist = Shortlist(vocab_size, capacity.shortlist_rows)
-        self._flights: deque[_Flight] = deque()
+        self._draft_vocab = DraftVocab(vocab_size, capacity.draft_vocab_size)
+        self._in_flight: deque[InFlightStep] = deque()
         self._updates: list[tuple[Sequence, Update]] = []
         self._arrivals = itertools.count()
         self._decodes_turn = True
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [seat.sequence for seat in self.roster.running] + self.roster.waiting
+        return [seq.sequence for seq in self.queue.running] + self.queue.waiting
 
     def add(self, sequence: Sequence) -> None:
         sequence.order = (sequence.request.priority, next(self._arrivals))
-        self.roster.enqueue(sequence)
+        self.queue.enqueue(sequence)
 
     def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         """Finish a request early. Harmless if it has finished."""
         if not sequence.finished:
             sequence.finished = True
-            self.roster.withdraw(sequence)
+            self.queue.withdraw(sequence)
             update = Update(
                 cached_tokens=sequence.cached_tokens,
                 scheduled_at=sequence.scheduled_at,
@@ -78,133 +78,133 @@ class Scheduler:
 
     def abandon(self, error: str) -> None:
         """Fail every request. Does not lean on the pools, which may be what went wrong."""
-        sequences, self.roster = self.sequences, Roster(self._capacity, self._caching)
+        sequences, self.queue = self.sequences, RunQueue(self._capacity, self._caching)
         for sequence in sequences:
             if not sequence.finished:
-                self.roster.enqueue(sequence)
+                self.queue.enqueue(sequence)
                 self.end(sequence, "error", error)
 
     def take_updates(self) -> list[tuple[Sequence, Update]]:
         return _drain(self._updates)
 
-    def next_plan(self, step: int) -> Plan | None:
+    def next_plan(self, step: int) -> StepPlan | None:
         """None: nothing can start before a result, a request or a mask arrives, or `decodes.wait_until` passes."""
         self.decodes.wait_until = None
-        if len(self._flights) > self._stages:
+        if len(self._in_flight) > self._stages:
             return None
-        roster = self.roster
-        for seat in roster.admit():
-            self._shortlist.add_prompt(seat.sequence.keys)
-        flight = self._choose_work()
-        seats = flight.seats
-        if not (seats or roster.admissions or (roster.cache.transfers and not self._flights)):
+        queue = self.queue
+        for seq in queue.admit():
+            self._draft_vocab.add_prompt(seq.sequence.keys)
+        in_flight = self._choose_work()
+        seqs = in_flight.seqs
+        if not (seqs or queue.admissions or (queue.cache.cache_copies and not self._in_flight)):
             # A preemption or a refusal just now may have made room, and no result may be coming to try again on.
-            return self.next_plan(step) if roster.changed else None
-        plan = Plan(
+            return self.next_plan(step) if queue.changed else None
+        plan = StepPlan(
             step,
-            transfers=_drain(roster.cache.transfers),
-            admissions=_drain(roster.admissions),
-            page_runs=_drain(roster.page_runs),
-            shortlist=self._shortlist.take_changes(),
-            chunks=[chunk for _, chunk in flight.chunks],
-            decodes=[row.decode for row in flight.rows],
-            depth=flight.depth,
+            cache_copies=_drain(queue.cache.cache_copies),
+            admissions=_drain(queue.admissions),
+            page_table_updates=_drain(queue.page_table_updates),
+            draft_vocab=self._draft_vocab.take_changes(),
+            chunks=[chunk for _, chunk in in_flight.chunks],
+            decodes=[row.decode for row in in_flight.rows],
+            depth=in_flight.depth,
         )
-        self._flights.append(flight)
-        for seat in seats:
-            seat.last_step = step
-        for seat, _ in flight.chunks:
-            roster.reach_stop(seat)
-        if tokens := sum(len(chunk.tokens) for chunk in plan.chunks) + sum(decode.width for decode in plan.decodes):
+        self._in_flight.append(in_flight)
+        for seq in seqs:
+            seq.last_step = step
+        for seq, _ in in_flight.chunks:
+            queue.save_at_point(seq)
+        if tokens := sum(len(chunk.tokens) for chunk in plan.chunks) + sum(decode.query_len for decode in plan.decodes):
             self.step_tokens[1 << (tokens - 1).bit_length()] += 1
         return plan
 
-    def complete(self, result: StepResult) -> None:
+    def complete(self, result: StepOutput) -> None:
         """Take the result of the oldest plan in flight."""
-        flight = self._flights.popleft()
-        for index, (seat, outcome) in enumerate(zip(flight.seats, result.outcomes, strict=True)):
-            if seat.spoilt:
+        in_flight = self._in_flight.popleft()
+        for index, (seq, output) in enumerate(zip(in_flight.seqs, result.outputs, strict=True)):
+            if seq.non_finite:
                 continue
-            if not outcome.finite:
-                self._spoil(seat)
-            elif flight.chunks:
-                seat.confirmed += len(flight.chunks[index][1].tokens)
-                seat.prompt_logprobs += outcome.logprobs
-            elif not seat.vacated:
-                self._take_tokens(flight.rows[index], outcome)
-            if seat.sequence.suspicion and seat.confirmed >= seat.sequence.cleared_at:
-                seat.sequence.suspicion = 0
-                self.roster.changed = True
-        self.roster.settle()
+            if not output.finite:
+                self._recompute_non_finite(seq)
+            elif in_flight.chunks:
+                seq.num_computed += len(in_flight.chunks[index][1].tokens)
+                seq.prompt_logprobs += output.logprobs
+            elif not seq.released:
+                self._take_tokens(in_flight.rows[index], output)
+            if seq.sequence.crash_score and seq.num_computed >= seq.sequence.cleared_at:
+                seq.sequence.crash_score = 0
+                self.queue.changed = True
+        self.queue.commit_inserts()
 
-    def restart(self, suspicion: int) -> bool:
+    def restart(self, crash_score: int) -> bool:
         """The ranks have lost their state: queue everything again, to resume from its tokens.
 
-        Requests that were in a step gain `suspicion`. Returns whether one is now failed as the cause.
+        Requests that were in a step gain `crash_score`. Returns whether one is now failed as the cause.
         """
-        seats = {seat for flight in self._flights for seat in flight.seats if not seat.vacated}
-        guilty = []
-        for seat in seats if suspicion else ():
-            sequence = seat.sequence
-            reach = len(sequence.tokens) if seat.decoding else seat.planned
-            sequence.cleared_at = max(sequence.cleared_at, reach + seat.tokens_in_flight + _PROOF_OF_INNOCENCE)
-            sequence.suspicion += suspicion
-            if sequence.suspicion >= _GUILTY:
-                guilty.append(sequence)
-        sequences, preemptions = self.sequences, self.roster.preemptions
-        self.roster = Roster(self._capacity, self._caching)
-        self.roster.preemptions = preemptions
-        self._shortlist = Shortlist(self._vocab_size, self._capacity.shortlist_rows)
-        self._flights.clear()
+        seqs = {seq for in_flight in self._in_flight for seq in in_flight.seqs if not seq.released}
+        culprits = []
+        for seq in seqs if crash_score else ():
+            sequence = seq.sequence
+            reach = len(sequence.tokens) if seq.decoding else seq.num_scheduled
+            sequence.cleared_at = max(sequence.cleared_at, reach + seq.tokens_in_flight + _CLEAR_AFTER_TOKENS)
+            sequence.crash_score += crash_score
+            if sequence.crash_score >= _FAIL_AT:
+                culprits.append(sequence)
+        sequences, preemptions = self.sequences, self.queue.preemptions
+        self.queue = RunQueue(self._capacity, self._caching)
+        self.queue.preemptions = preemptions
+        self._draft_vocab = DraftVocab(self._vocab_size, self._capacity.draft_vocab_size)
+        self._in_flight.clear()
         for sequence in sequences:
-            self.roster.enqueue(sequence)
-        for sequence in guilty:
+            self.queue.enqueue(sequence)
+        for sequence in culprits:
             self.end(sequence, "error", "The workers failed each time they ran this request, so it was given up.")
-        return bool(guilty)
+        return bool(culprits)
 
-    def _choose_work(self) -> _Flight:
+    def _choose_work(self) -> InFlightStep:
         """Chunks and decodes take turns."""
-        if not self._decodes_turn and (chunks := self._chunks.plan(self.roster.running)):
+        if not self._decodes_turn and (chunks := self._chunks.plan(self.queue.running)):
             self._decodes_turn = True
-            return _Flight(chunks)
+            return InFlightStep(chunks)
         # More groups than stages would only add passes over the weights.
-        if self._stages == 1 or sum(bool(flight.rows) for flight in self._flights) < self._stages:
-            rows, depth = self.decodes.plan(self.roster)
+        if self._stages == 1 or sum(bool(in_flight.rows) for in_flight in self._in_flight) < self._stages:
+            rows, depth = self.decodes.plan(self.queue)
             if rows:
                 self._decodes_turn = False
-                return _Flight(rows=rows, depth=depth)
-        return _Flight([] if self.decodes.wait_until else self._chunks.plan(self.roster.running))
+                return InFlightStep(rows=rows, depth=depth)
+        return InFlightStep([] if self.decodes.wait_until else self._chunks.plan(self.queue.running))
 
-    def _take_tokens(self, row: Row, outcome: Outcome) -> None:
-        seat, decode, tokens = row.seat, row.decode, outcome.tokens
-        sequence = seat.sequence
-        seat.decodes_in_flight -= 1
-        seat.tokens_in_flight -= decode.drafts + 1
-        drafts = decode.tokens[len(decode.tokens) - decode.drafts :] if decode.tokens else seat.drafts[: decode.drafts]
-        drafted = min(decode.drafts, sequence.limit - len(sequence.tokens) - 1)
+    def _take_tokens(self, row: ScheduledDecode, output: SeqOutput) -> None:
+        seq, decode, tokens = row.seq, row.decode, output.tokens
+        sequence = seq.sequence
+        seq.decodes_in_flight -= 1
+        seq.tokens_in_flight -= decode.drafts + 1
+        drafts = decode.tokens[len(decode.tokens) - decode.drafts :] if decode.tokens else seq.drafts[: decode.drafts]
+        drafted = min(decode.drafts, sequence.max_len - len(sequence.tokens) - 1)
         accepted = len(tokens) - 1
         stopped = tokens[-1] in sequence.stop_tokens
         if stopped:  # Drafts past the end token say nothing about acceptance.
             accepted += accepted < drafted and drafts[accepted : accepted + 1] == tokens[-1:]
-        elif row.copied:
-            sequence.copier.learn(paid=accepted == drafted or accepted > seat.depth)
+        elif row.from_ngram:
+            sequence.ngram.learn(paid=accepted == drafted or accepted > seq.depth)
         elif drafted:
             self.decodes.depths.observe(drafted, accepted)
 
-        prompt_logprobs = tuple(_drain(seat.prompt_logprobs))
+        prompt_logprobs = tuple(_drain(seq.prompt_logprobs))
         sequence.extend(tokens)
-        seat.confirmed, seat.drafts = len(sequence.tokens) - 1, outcome.drafts
-        self._shortlist.add(tokens)
+        seq.num_computed, seq.drafts = len(sequence.tokens) - 1, output.drafts
+        self._draft_vocab.add(tokens)
         self.tokens_produced += len(tokens)
         reason: FinishReason | None = (
-            "stop" if stopped else "length" if len(sequence.tokens) >= sequence.limit else None
+            "stop" if stopped else "length" if len(sequence.tokens) >= sequence.max_len else None
         )
         if reason:
             sequence.finished = True
-            self.roster.vacate(seat, answered=True)
+            self.queue.release(seq, answered=True)
         update = Update(
             tokens=tuple(tokens),
-            logprobs=tuple(outcome.logprobs),
+            logprobs=tuple(output.logprobs),
             prompt_logprobs=prompt_logprobs,
             drafted=drafted,
             accepted=accepted,
@@ -214,12 +214,12 @@ class Scheduler:
         )
         self._updates.append((sequence, update))
 
-    def _spoil(self, seat: Seat) -> None:
-        sequence = seat.sequence
-        seat.spoilt = True
+    def _recompute_non_finite(self, seq: RunningSeq) -> None:
+        sequence = seq.sequence
+        seq.non_finite = True
         self.non_finite_spans += 1
-        self.roster.cache.forget(sequence)
-        if seat.vacated:
+        self.queue.cache.forget(sequence)
+        if seq.released:
             return
         if sequence.corrupted:
             log.error("A request met non-finite values again after being recomputed, and has failed.")
@@ -230,8 +230,8 @@ class Scheduler:
         log.warning("A request met non-finite values; recomputing it from clean state.")
         sequence.corrupted = True
         self.corrupted_requests += 1
-        self.roster.vacate(seat)
-        self.roster.enqueue(sequence)
+        self.queue.release(seq)
+        self.queue.enqueue(sequence)
 
     def _refuse(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):

@@ -7,9 +7,9 @@ from typing import Any
 
 from tandem.contracts.request import Logprobs, Request
 from tandem.contracts.step import PAGE_TOKENS
-from tandem.scheduler.cache.snapshot_pool import Worth
-from tandem.scheduler.grammar import Guide
-from tandem.scheduler.spec.ngram import Copier
+from tandem.scheduler.cache.snapshot_pool import Retention
+from tandem.scheduler.grammar import GrammarRunner
+from tandem.scheduler.spec.ngram import NgramProposer
 
 MAX_TAIL_TOKENS = 8
 
@@ -26,21 +26,21 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.keys = _cache_keys(request)
         self.prompt_length = len(self.tokens)
-        self.limit = self.prompt_length + request.max_tokens
+        self.max_len = self.prompt_length + request.max_tokens
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
-        self.guide = Guide(request.constraint, self.prompt_length) if request.constraint else None
-        self.copier = Copier(self.limit)
+        self.grammar = GrammarRunner(request.constraint, self.prompt_length) if request.constraint else None
+        self.ngram = NgramProposer(self.max_len)
         self.order = (request.priority, 0)
-        self.seat: Seat | None = None
+        self.seq: RunningSeq | None = None
         self.finished = False
 
         self.scheduled_at = 0.0
         self.cached_tokens = 0
-        self.awaited: tuple[Seat, int] | None = None
+        self.waits_for_prefix: tuple[RunningSeq, int] | None = None
         """Another request that is computing this one's prefix, and that prefix's length."""
         self.corrupted = False
         """It has met a non-finite step, so it keeps away from the cache and gets no third try."""
-        self.suspicion = 0
+        self.crash_score = 0
         self.cleared_at = 0
         """Suspicion of killing workers lapses on reaching this position."""
 
@@ -56,7 +56,7 @@ class Sequence:
         self.tokens += tokens
         self.keys.extend(tokens)
 
-    def tail_start(self, max_width: int) -> int:
+    def tail_start(self, max_query_len: int) -> int:
         """Where chunks end and the first decode starts.
 
         The two use different kernels, so this depends on the request alone, never on the cache or on company.
@@ -65,27 +65,27 @@ class Sequence:
         if self.has_output or self.scores_prompt or not self.request.boundaries:
             return last
         boundary = self.request.boundaries[-1]
-        short = 0 <= last - boundary < min(MAX_TAIL_TOKENS, max_width)
+        short = 0 <= last - boundary < min(MAX_TAIL_TOKENS, max_query_len)
         return boundary if short and all(image.stop <= boundary for image in self.request.images) else last
 
 
 @dataclass(eq=False)
-class Seat:
+class RunningSeq:
     sequence: Sequence
     slot: int
     pages: list[int]
     start: int
     """How many tokens came from the cache."""
     tail_start: int
-    stops: dict[int, Worth]
+    snapshot_points: dict[int, Retention]
     """Positions ahead where a chunk must end, so that the state there can be cached."""
-    promised: set[int] = field(init=False)
+    pending_snapshots: set[int] = field(init=False)
     """Stops that have not reached the cache yet."""
-    planned: int = field(init=False)
+    num_scheduled: int = field(init=False)
     """Where the last planned chunk ends."""
-    confirmed: int = field(init=False)
+    num_computed: int = field(init=False)
     """The position, as far as results have come back."""
-    spoilt: bool = False
+    non_finite: bool = False
     last_step: int = -1
     images_sent: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -100,16 +100,16 @@ class Seat:
     """Of the last decode that came back."""
 
     def __post_init__(self) -> None:
-        self.planned = self.confirmed = self.start
-        self.promised = set(self.stops)
+        self.num_scheduled = self.num_computed = self.start
+        self.pending_snapshots = set(self.snapshot_points)
 
     @property
     def prefilling(self) -> bool:
-        return self.planned < self.tail_start
+        return self.num_scheduled < self.tail_start
 
     @property
-    def vacated(self) -> bool:
-        return self.sequence.seat is not self
+    def released(self) -> bool:
+        return self.sequence.seq is not self
 
 
 def _cache_keys(request: Request) -> "array[int]":

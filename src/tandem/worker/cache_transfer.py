@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tandem.contracts.step import Capacity, Move, Transfer
+from tandem.contracts.step import CacheCopy, Capacity, CopyKind
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
 from tandem.kernels.ops import Operations
@@ -26,20 +26,20 @@ class Snapshots:
         self._host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
         self.allocated_bytes = sum(pool.nbytes for pool in self._saved)
 
-    def carry_out(self, transfer: Transfer) -> None:
-        if transfer.move == Move.SAVE:
-            self._save(transfer.source, transfer.target, transfer.position)
-        elif transfer.move == Move.RESTORE:
-            self._restore(transfer.source, transfer.target, transfer.position)
+    def carry_out(self, copy: CacheCopy) -> None:
+        if copy.kind == CopyKind.SAVE:
+            self._save(copy.source, copy.target, copy.position)
+        elif copy.kind == CopyKind.RESTORE:
+            self._restore(copy.source, copy.target, copy.position)
         else:
             sources, targets = {
-                Move.COPY_PAGE: (self._pages, self._pages),
-                Move.PAGE_TO_HOST: (self._pages, self._host_pages),
-                Move.PAGE_FROM_HOST: (self._host_pages, self._pages),
-                Move.SNAPSHOT_TO_HOST: (self._saved, self._host_saved),
-                Move.SNAPSHOT_FROM_HOST: (self._host_saved, self._saved),
-            }[transfer.move]
-            _copy(sources, transfer.source, targets, transfer.target)
+                CopyKind.COPY_PAGE: (self._pages, self._pages),
+                CopyKind.PAGE_TO_HOST: (self._pages, self._host_pages),
+                CopyKind.PAGE_FROM_HOST: (self._host_pages, self._pages),
+                CopyKind.SNAPSHOT_TO_HOST: (self._saved, self._host_saved),
+                CopyKind.SNAPSHOT_FROM_HOST: (self._host_saved, self._saved),
+            }[copy.kind]
+            _copy(sources, copy.source, targets, copy.target)
 
     def _save(self, slot: int, snapshot: int, position: int) -> None:
         self._settle(slot, position)

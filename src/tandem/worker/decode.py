@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tandem.contracts.step import Capacity, Decode, Outcome
+from tandem.contracts.step import Capacity, Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import Graph, Recorder
 from tandem.model.transformer import Network
@@ -23,7 +23,7 @@ class Decoder:
         self._network = network
         self._state = state
         self._accelerator = accelerator
-        self.draft_head = DraftHead(network, capacity.shortlist_rows, accelerator) if network.mtp else None
+        self.draft_head = DraftHead(network, capacity.draft_vocab_size, accelerator) if network.mtp else None
         self.depths = capacity.depths if network.mtp else ()
         outgoing = parts.dtype if parts.shard.is_last else torch.float32
         self.batches = [
@@ -35,7 +35,7 @@ class Decoder:
 
     def load(self, decodes: list[Decode], batch: DecodeBatch | None = None) -> DecodeBatch:
         """Write the orders into the smallest shape that holds them."""
-        width = max(decode.width for decode in decodes)
+        width = max(decode.query_len for decode in decodes)
         batch = batch or next(b for b in self.batches if b.sequences >= len(decodes) and b.width >= width)
         batch.load(decodes, self._state.scratch_slot)
         return batch
@@ -52,7 +52,7 @@ class Decoder:
         for part in (None, *self.depths):
             self.graphs[batch, part] = recorder.record(partial(self._compute, batch, part))
 
-    def outcomes(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[Outcome]]:
+    def outputs(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[SeqOutput]]:
         """Call the result once the device has caught up."""
         report = self._accelerator.download(batch.report)
         wanted = [self._state.owners[decode.slot].sampling.logprobs for decode in decodes]
@@ -61,12 +61,12 @@ class Decoder:
             tokens = batch.sequence[:, 1:].flatten()
             scores = score_tokens(self._network, self._accelerator, batch.outgoing, tokens, max(counts))
 
-        def read() -> list[Outcome]:
-            scored, outcomes = scores(), []
+        def read() -> list[SeqOutput]:
+            scored, outputs = scores(), []
             for index, (decode, row, count) in enumerate(zip(decodes, report.tolist(), wanted, strict=False)):
                 own = [] if count is None else scored[index * batch.width : (index + 1) * batch.width]
-                outcomes.append(batch.outcome(decode, row, depth, [replace(e, top=e.top[:count]) for e in own]))
-            return outcomes
+                outputs.append(batch.output(decode, row, depth, [replace(e, top=e.top[:count]) for e in own]))
+            return outputs
 
         return read
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.request import Logprobs
-from tandem.contracts.step import Decode, Outcome
+from tandem.contracts.step import Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import CHAINED, Orders, Step
 
@@ -49,13 +49,13 @@ class DecodeBatch:
         fields, tokens, masked = self._split(orders)
         fields[0] = scratch_slot
         fields[:, : len(decodes)] = np.transpose(
-            [(d.slot, d.start if d.tokens else CHAINED, d.width, d.width - d.drafts) for d in decodes]
+            [(d.slot, d.start if d.tokens else CHAINED, d.query_len, d.query_len - d.drafts) for d in decodes]
         )
         masks: dict[int, bytes] = {}
         for index, decode in enumerate(decodes):
             if decode.tokens:
-                tokens[index, : decode.width] = decode.tokens
-                first_sampled = index * self.width + decode.width - decode.drafts - 1
+                tokens[index, : decode.query_len] = decode.tokens
+                first_sampled = index * self.width + decode.query_len - decode.drafts - 1
                 masks |= {row: mask for row, mask in enumerate(decode.masks, first_sampled) if mask is not None}
         if masks:
             masked[list(masks)] = 1
@@ -65,13 +65,13 @@ class DecodeBatch:
             )
         self._orders.copy_(staged, non_blocking=True)
 
-    def outcome(self, decode: Decode, report: list[int], depth: int, logprobs: list[Logprobs]) -> Outcome:
+    def output(self, decode: Decode, report: list[int], depth: int, logprobs: list[Logprobs]) -> SeqOutput:
         """From one row of a host copy of `report`, and the scores of all the span's rows if they were asked for."""
-        taken, spoilt, *rest = report
-        if spoilt:
-            return Outcome(False)
-        known = decode.width - decode.drafts
-        return Outcome(True, rest[known : taken + 1], rest[self.width + 1 :][:depth], logprobs[known - 1 : taken])
+        taken, non_finite, *rest = report
+        if non_finite:
+            return SeqOutput(False)
+        known = decode.query_len - decode.drafts
+        return SeqOutput(True, rest[known : taken + 1], rest[self.width + 1 :][:depth], logprobs[known - 1 : taken])
 
     def _split(self, orders: "Tensor | np.ndarray") -> tuple:
         pitch, rows = self._pitch, self.sequences * self.width

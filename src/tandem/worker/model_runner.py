@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.contracts.deployment import Deployment
-from tandem.contracts.step import Outcome, Plan, StepResult
+from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import Mesh
 from tandem.kernels.gemm import REFERENCE_PRODUCT
@@ -22,7 +22,7 @@ from tandem.worker.decode import Decoder
 from tandem.worker.prefill import Prefill
 from tandem.worker.state import State
 
-Delivery = Callable[[], StepResult | None]
+Delivery = Callable[[], StepOutput | None]
 
 
 class Rank:
@@ -46,22 +46,22 @@ class Rank:
         draft_bytes = sum(tensor.nbytes for tensor in tensors_in(head.matrix)) if head else 0
         return self.audit.weight_bytes + draft_bytes + self.state.allocated_bytes + self.snapshots.allocated_bytes
 
-    def step(self, plan: Plan) -> Delivery:
+    def step(self, plan: StepPlan) -> Delivery:
         """Queue the plan's work without waiting for the device.
 
         The result waits for it, then sends to the next stage or gives the step's result. Calling those in order on
         another thread lets the next plan start meanwhile.
         """
-        for transfer in plan.transfers:
-            self.snapshots.carry_out(transfer)
+        for copy in plan.cache_copies:
+            self.snapshots.carry_out(copy)
         for admission in plan.admissions:
             self.state.admit(admission)
             self.prefill.forget(admission.slot)
-        self.state.map_pages(plan.page_runs)
-        if plan.shortlist and self.decoder.draft_head:
-            self.decoder.draft_head.replace(plan.shortlist)
+        self.state.map_pages(plan.page_table_updates)
+        if plan.draft_vocab and self.decoder.draft_head:
+            self.decoder.draft_head.replace(plan.draft_vocab)
 
-        out: Tensor | Callable[[], list[Outcome]] = list
+        out: Tensor | Callable[[], list[SeqOutput]] = list
         if plan.chunks:
             out = self.prefill.run(plan.chunks, self._receive(self.prefill.message_shape(plan.chunks)))
         elif plan.decodes:
@@ -71,12 +71,12 @@ class Rank:
         check = self.audit.begin() if plan.audit else None
         return partial(self._deliver, plan.step, self.accelerator.mark(), check, out)
 
-    def _decode(self, plan: Plan) -> Tensor | Callable[[], list[Outcome]]:
+    def _decode(self, plan: StepPlan) -> Tensor | Callable[[], list[SeqOutput]]:
         batch = self.decoder.load(plan.decodes)
         if not self.shard.is_first:
             self._mesh.receive(batch.incoming)
         self.decoder.run(batch, plan.depth)
-        return self.decoder.outcomes(batch, plan.decodes, plan.depth) if self.shard.is_last else batch.outgoing
+        return self.decoder.outputs(batch, plan.decodes, plan.depth) if self.shard.is_last else batch.outgoing
 
     def _receive(self, shape: tuple[int, ...]) -> Tensor | None:
         if self.shard.is_first:
@@ -90,15 +90,15 @@ class Rank:
         step: int,
         wait: Callable[[], None],
         check: Callable[[], None] | None,
-        out: Tensor | Callable[[], list[Outcome]],
-    ) -> StepResult | None:
+        out: Tensor | Callable[[], list[SeqOutput]],
+    ) -> StepOutput | None:
         wait()
         if check:
             check()
         if isinstance(out, Tensor):
             self._mesh.send(out)
         elif self.shard.is_last and self.shard.tp_rank == 0:
-            return StepResult(step, out())
+            return StepOutput(step, out())
         return None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandem.contracts.step import Chunk, Outcome
+from tandem.contracts.step import Chunk, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
 from tandem.model.context import Batch
@@ -36,7 +36,7 @@ class Prefill:
         with_embeddings = config.has_mtp and any(self._images(chunk) for chunk in chunks)
         return 1 + with_embeddings, sum(len(chunk.tokens) for chunk in chunks), config.hidden_size
 
-    def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor | Callable[[], list[Outcome]]:
+    def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor | Callable[[], list[SeqOutput]]:
         """From the previous stage's message: this stage's, or on the last one a function that reads the outcomes."""
         network, upload = self._network, self._accelerator.upload
         lengths = [len(chunk.tokens) for chunk in chunks]
@@ -57,7 +57,7 @@ class Prefill:
         batch = Batch(spans, self._turns(chunks, with_images=True))
         self._state.ledger.settled.index_copy_(0, slot, start + length)
         if network.parts.shard.is_last and not network.mtp and all(chunk.logprobs is None for chunk in chunks):
-            return self._outcomes(chunks, offsets, network.remember(residual, batch).transpose(0, 1).flatten(1))
+            return self._outputs(chunks, offsets, network.remember(residual, batch).transpose(0, 1).flatten(1))
         out = network(residual, batch)
         if not network.parts.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
@@ -69,9 +69,9 @@ class Prefill:
             self._state.last_hidden.index_copy_(0, slot, out[offset + length - 1])
             embeddings = network.embed(tokens) if embeddings is None else embeddings
             network.mtp.remember(embeddings, earlier, Batch(spans, self._turns(chunks, with_images=False)))
-        return self._outcomes(chunks, offsets, out)
+        return self._outputs(chunks, offsets, out)
 
-    def _outcomes(self, chunks: list[Chunk], offsets: list[int], hidden: Tensor) -> Callable[[], list[Outcome]]:
+    def _outputs(self, chunks: list[Chunk], offsets: list[int], hidden: Tensor) -> Callable[[], list[SeqOutput]]:
         """Where no log-probabilities are wanted, `hidden` may be any rows that a fault would have reached."""
         finite = self._accelerator.download(hidden.sum(1, dtype=torch.float32).isfinite())
         readers = []
@@ -81,7 +81,9 @@ class Prefill:
                 following = self._accelerator.upload([*chunk.tokens[1:], chunk.next_token])
                 scores = score_tokens(self._network, self._accelerator, hidden[first:stop], following, chunk.logprobs)
             readers.append((finite[first:stop], scores))
-        return lambda: [Outcome(True, logprobs=scores()) if rows.all() else Outcome(False) for rows, scores in readers]
+        return lambda: [
+            SeqOutput(True, logprobs=scores()) if rows.all() else SeqOutput(False) for rows, scores in readers
+        ]
 
     def _embed(self, tokens: Tensor, chunks: list[Chunk], offsets: list[int]) -> Tensor:
         embeddings = self._network.embed(tokens)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.shard import Shard
-from tandem.contracts.step import PAGE_TOKENS, Admission, PageRun
+from tandem.contracts.step import PAGE_TOKENS, Admission, PageTableUpdate
 from tandem.device.accelerator import Accelerator
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import IN_PROMPT, SETTING_COLUMNS, STOPS, DeltaRule, Ledger, PagedKV, SamplingTables
@@ -34,7 +34,7 @@ class State:
 
         self.table = self._new(torch.int32, slots, -(-capacity.max_model_len // PAGE_TOKENS)).zero_()
         self._counters = self._new(torch.int64, 4, slots + slots % 2).zero_()
-        next_tokens = self._new(torch.int64, slots, max(capacity.max_width, capacity.depths[-1] + 1)).zero_()
+        next_tokens = self._new(torch.int64, slots, max(capacity.max_query_len, capacity.depths[-1] + 1)).zero_()
         self.ledger = Ledger._make((*self._counters, next_tokens))
         self.last_hidden = self._new(dtype, slots, config.hidden_size if shard.mtp else 0).zero_()
         self.sampling = None
@@ -53,7 +53,7 @@ class State:
             if isinstance(mixer := layer.mixer, DeltaNetWeights):
                 assert config.deltanet is not None
                 heads, (taps, channels) = shard.value_heads.size, mixer.conv.shape
-                ring = taps - 1 + 2 * capacity.max_width  # history, the last step's drafts, and this step's rows
+                ring = taps - 1 + 2 * capacity.max_query_len  # history, the last step's drafts, and this step's rows
                 shape = (slots, heads, config.deltanet.value_dim, config.deltanet.key_dim)
                 state = self._new(getattr(torch, settings.state_dtype), *shape)
                 recent, gates = (
@@ -72,11 +72,11 @@ class State:
     def admit(self, admission: Admission) -> None:
         """Leaves the recurrent state alone, since a snapshot may have been restored into the slot just before."""
         self.owners[admission.slot] = admission
-        self._put(self._counters[2:, admission.slot], [admission.limit, text_shift(admission.images)])
+        self._put(self._counters[2:, admission.slot], [admission.max_len, text_shift(admission.images)])
         if self.sampling is not None:
             self._set_sampling(self.sampling, admission)
 
-    def map_pages(self, runs: list[PageRun]) -> None:
+    def map_pages(self, runs: list[PageTableUpdate]) -> None:
         width = self.table.shape[1]
         entries = {run.slot * width + run.first + index: page for run in runs for index, page in enumerate(run.pages)}
         if entries:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tandem.contracts.deployment import Proof
 from tandem.contracts.messages import GRAPHS, Progress
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, Chunk, Decode, Move, PageRun, Transfer
+from tandem.contracts.step import PAGE_TOKENS, Admission, CacheCopy, Capacity, Chunk, CopyKind, Decode, PageTableUpdate
 from tandem.device.graphs import Recorder
 from tandem.device.parallel import Mesh
 from tandem.kernels.selftest.ops import relative_error, tolerance
@@ -33,15 +33,15 @@ class Rehearsal:
         """The largest chunk too, so that a lack of memory shows now."""
         rank, largest = self._rank, min(self._capacity.max_chunk_tokens, self._capacity.max_model_len - 1)
         self._admit(1)
-        rank.state.map_pages([PageRun(0, 0, [0] * -(-largest // PAGE_TOKENS))])
+        rank.state.map_pages([PageTableUpdate(0, 0, [0] * -(-largest // PAGE_TOKENS))])
         for length in sorted({min(length, largest) for length in (16, SHORT_ROWS + 1, largest)}):
             self._report(Progress("rehearsing prefill"))
             chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= SHORT_ROWS + 1 else None)]
             rank.prefill.run(chunks, None if rank.shard.is_first else self._noise(rank.prefill.message_shape(chunks)))
             rank.accelerator.synchronize()
         if self._capacity.snapshots:
-            for move in (Move.SAVE, Move.RESTORE):
-                rank.snapshots.carry_out(Transfer(move, 0, 0, largest))
+            for kind in (CopyKind.SAVE, CopyKind.RESTORE):
+                rank.snapshots.carry_out(CacheCopy(kind, 0, 0, largest))
 
     def decode(self, recorder: Recorder | None) -> Proof | None:
         """With a recorder, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
@@ -109,7 +109,7 @@ class Rehearsal:
     def _admit(self, count: int) -> None:
         for slot in range(count):
             self._rank.state.admit(Admission(slot, Sampling(seed=slot, temperature=1.0, top_k=20), 1, self._limit))
-        self._rank.state.map_pages([PageRun(slot, 0, [slot]) for slot in range(count)])
+        self._rank.state.map_pages([PageTableUpdate(slot, 0, [slot]) for slot in range(count)])
 
     def _noise(self, shape: tuple[int, ...], seed: int = 0) -> Tensor:
         generator = torch.Generator(self._rank.accelerator.device).manual_seed(seed)

@@ -11,7 +11,7 @@ def open_step(ledger: Ledger, orders: Orders, step: Step) -> None:
     slot, chained, width = orders.slot, orders.start == CHAINED, orders.tokens.shape[1]
     torch.where(chained, ledger.position[slot], orders.start, out=step.start)
     torch.where(chained[:, None], ledger.next_tokens[slot, :width], orders.tokens, out=step.tokens)
-    torch.clamp(ledger.limit[slot] - 1 - step.start, min=0, out=step.room)
+    torch.clamp(ledger.max_len[slot] - 1 - step.start, min=0, out=step.room)
     torch.minimum(orders.length, step.room, out=step.length)
     torch.minimum(orders.known, step.length, out=step.known)
     first = step.start + ledger.rope_shift[slot]
@@ -27,7 +27,7 @@ def close_step(ledger: Ledger, slot: Tensor, step: Step, sampled: Tensor, marks:
     finite, and the tokens from the span's start on.
     """
     tokens, width = step.tokens, step.tokens.shape[1]
-    after, spoilt = torch.arange(1, width + 1, device=slot.device), (sampled < 0).any(1)
+    after, non_finite = torch.arange(1, width + 1, device=slot.device), (sampled < 0).any(1)
     following, open_ended = tokens.roll(-1, 1), after >= step.known[:, None]
     produced = torch.where(open_ended, sampled.clamp(min=0), following)
     places = produced.add(slot[:, None], alpha=marks.shape[1])
@@ -37,7 +37,7 @@ def close_step(ledger: Ledger, slot: Tensor, step: Step, sampled: Tensor, marks:
     emitted = open_ended & (after <= taken[:, None])
     marks.view(-1).index_add_(0, places.flatten(), emitted.flatten().int())
 
-    report[:, : 3 + width] = torch.cat((taken[:, None], spoilt[:, None], tokens[:, :1], produced), dim=1)
+    report[:, : 3 + width] = torch.cat((taken[:, None], non_finite[:, None], tokens[:, :1], produced), dim=1)
     ledger.position.index_copy_(0, slot, step.start + taken)
     ledger.next_tokens[:, :1].index_copy_(0, slot, report[:, 2:].gather(1, taken[:, None]))
-    ledger.limit.index_copy_(0, slot, ledger.limit[slot].masked_fill_(spoilt | (stops & emitted).any(1), 0))
+    ledger.max_len.index_copy_(0, slot, ledger.max_len[slot].masked_fill_(non_finite | (stops & emitted).any(1), 0))

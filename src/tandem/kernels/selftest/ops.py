@@ -169,7 +169,7 @@ class Trials:
         # Few tokens, so that drafts are often right, tokens repeat within a span, and some of them stop it.
         sampled = torch.where(self._below(5, *step.tokens.shape) > 0, step.tokens.roll(-1, 1), step.tokens)
         sampled[::11, 1] = -1
-        marks = self._below(3, len(ledger.limit), self._shapes.vocab).int()
+        marks = self._below(3, len(ledger.max_len), self._shapes.vocab).int()
         marks[::2, 0] |= column.STOPS
         report = self._below(9, len(sampled), 12)
         return Trial(

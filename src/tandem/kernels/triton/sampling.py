@@ -34,11 +34,11 @@ _IN_PROMPT, _STOPS = tl.constexpr(metadata.IN_PROMPT), tl.constexpr(metadata.STO
 @triton.jit(do_not_specialize=["width"])
 def score_kernel(
     logits: Pointer, floats: Pointer, integers: Pointer, marks: Pointer, bias: Pointer,
-    inputs: Pointer, masks: Pointer, masked_rows: Pointer, shortlist: Pointer,
+    inputs: Pointer, masks: Pointer, masked_rows: Pointer, draft_vocab: Pointer,
     scores: Pointer, peaks: Pointer, masses: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, knowns: Pointer, split_stride: Value, width: Value,
     LOGITS: tl.constexpr, COUNT: tl.constexpr, VOCAB: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-    SHORTLIST: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    DRAFT_VOCAB: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(OVERLAP)
     row = tl.program_id(1).to(tl.int64)
@@ -52,8 +52,8 @@ def score_kernel(
     allowed = columns < COUNT
     score = load_total(logits + row * LOGITS + columns, allowed, split_stride, SPLITS)
     finite = tl.abs(score) < _INFINITY
-    if SHORTLIST:
-        tokens, masked = tl.load(shortlist + columns, mask=allowed, other=-1).to(tl.int32), 0
+    if DRAFT_VOCAB:
+        tokens, masked = tl.load(draft_vocab + columns, mask=allowed, other=-1).to(tl.int32), 0
         allowed = tokens >= 0
     else:
         tokens, masked = columns, tl.load(masked_rows + row)
@@ -65,7 +65,7 @@ def score_kernel(
         mark = tl.load(marks + slot * VOCAB + tokens, mask=allowed, other=0)
         score += tl.load(bias + slot * VOCAB + tokens, mask=allowed, other=0.0)
         uses = mark & (_STOPS - 1)
-        if not SHORTLIST:
+        if not DRAFT_VOCAB:
             for draft in range(tl.load(knowns + span), step + 1):
                 uses += (tokens == tl.load(inputs + span * width + draft)).to(tl.int32)
         repetition = tl.load(floats + _REPETITION)
@@ -94,11 +94,11 @@ def _mix(word: Value) -> Value:
 
 @triton.jit
 def _best(
-    score: Value, kept: Value, columns: Value, shortlist: Pointer, first: Value, second: Value, noisy: Value,
-    SHORTLIST: tl.constexpr,
+    score: Value, kept: Value, columns: Value, draft_vocab: Pointer, first: Value, second: Value, noisy: Value,
+    DRAFT_VOCAB: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The largest score plus noise among those kept, and its token."""
-    tokens = tl.load(shortlist + columns, mask=kept, other=0).to(tl.int32) if SHORTLIST else columns
+    tokens = tl.load(draft_vocab + columns, mask=kept, other=0).to(tl.int32) if DRAFT_VOCAB else columns
     bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
     noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
     score = tl.where(kept, score + tl.where(noisy, noise, 0.0), -_INFINITY)
@@ -139,9 +139,9 @@ def _highest_level(
 
 @triton.jit(do_not_specialize=["width"])
 def pick_kernel(
-    scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, shortlist: Pointer,
+    scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, draft_vocab: Pointer,
     lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, width: Value,
-    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, SHORTLIST: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, DRAFT_VOCAB: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(OVERLAP)
@@ -202,7 +202,7 @@ def pick_kernel(
                 if kept_mass >= needed:
                     above = tl.sum(tl.where(beaten, share[None, :], 0.0), 1)
                     kept &= ((above < tl.where(top_p < 1, needed, _INFINITY)) | (score == top)) & (score >= floor)
-                    token = _best(score, kept, final, shortlist, first, second, noisy, SHORTLIST)[1]
+                    token = _best(score, kept, final, draft_vocab, first, second, noisy, DRAFT_VOCAB)[1]
     if token < 0:
         cut = tl.zeros((), tl.uint32)
         if top_k > 0:
@@ -216,7 +216,7 @@ def pick_kernel(
             block = corner + tl.arange(0, BLOCK)
             values = tl.load(scores + block, mask=block < GROUPS * _GROUP, other=-_INFINITY)
             alive = (_rank_bits(values) >= cut) & (values >= floor) & (values > -_INFINITY)
-            best, holder = _best(values, alive, block, shortlist, first, second, noisy, SHORTLIST)
+            best, holder = _best(values, alive, block, draft_vocab, first, second, noisy, DRAFT_VOCAB)
             token, record = tl.where(best > record, holder, token), tl.maximum(best, record)
     tl.store(out + row, token)
 

@@ -14,7 +14,7 @@ _CHAINED, _STOPS = tl.constexpr(metadata.CHAINED), tl.constexpr(metadata.STOPS)
 
 @triton.jit(do_not_specialize=["width", "next_pitch"])
 def open_step_kernel(
-    settled: Pointer, position: Pointer, limit: Pointer, rope_shift: Pointer, next_tokens: Pointer,
+    settled: Pointer, position: Pointer, max_len: Pointer, rope_shift: Pointer, next_tokens: Pointer,
     slots: Pointer, given_starts: Pointer, given_lengths: Pointer, given_knowns: Pointer, given_tokens: Pointer,
     starts: Pointer, rooms: Pointer, lengths: Pointer, knowns: Pointer, tokens: Pointer, positions: Pointer,
     width: Value, next_pitch: Value, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
@@ -26,7 +26,7 @@ def open_step_kernel(
     given = tl.load(given_tokens + span * width + rows, mask=inside)
     tl.store(tokens + span * width + rows, tl.where(start == _CHAINED, chained, given), mask=inside)
     start = tl.where(start == _CHAINED, tl.load(position + slot), start)
-    room = tl.maximum(tl.load(limit + slot) - 1 - start, 0)
+    room = tl.maximum(tl.load(max_len + slot) - 1 - start, 0)
     length = tl.minimum(tl.load(given_lengths + span), room)
     tl.store(starts + span, start)
     tl.store(rooms + span, room)
@@ -45,7 +45,7 @@ def open_step(tuning: Tuning, ledger: Ledger, orders: Orders, step: Step) -> Non
 
 @triton.jit(do_not_specialize=["width", "next_pitch", "report_pitch"])
 def close_step_kernel(
-    position: Pointer, limit: Pointer, next_tokens: Pointer, slots: Pointer,
+    position: Pointer, max_len: Pointer, next_tokens: Pointer, slots: Pointer,
     starts: Pointer, lengths: Pointer, knowns: Pointer, tokens: Pointer, sampled: Pointer,
     marks: Pointer, report: Pointer, width: Value, next_pitch: Value, report_pitch: Value,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
@@ -63,15 +63,15 @@ def close_step_kernel(
     emitted = open_ended & (after <= taken)
     tl.atomic_add(places, 1, mask=emitted, sem="relaxed")
 
-    spoilt, stopped = tl.min(picked) < 0, tl.max((stops & emitted).to(tl.int32)) > 0
+    non_finite, stopped = tl.min(picked) < 0, tl.max((stops & emitted).to(tl.int32)) > 0
     report += span * report_pitch
     tl.store(report, taken)
-    tl.store(report + 1, spoilt.to(tl.int64))
+    tl.store(report + 1, non_finite.to(tl.int64))
     tl.store(report + 2, first)
     tl.store(report + 3 + rows, produced, mask=inside)
     tl.store(position + slot, tl.load(starts + span) + taken)
     tl.store(next_tokens + slot * next_pitch, tl.where(taken > 0, tl.sum(tl.where(after == taken, produced, 0)), first))
-    tl.store(limit + slot, 0, mask=spoilt | stopped)
+    tl.store(max_len + slot, 0, mask=non_finite | stopped)
 
 
 def close_step(
@@ -79,7 +79,7 @@ def close_step(
 ) -> None:
     sequences, width = step.tokens.shape
     close_step_kernel[(sequences,)](
-        ledger.position, ledger.limit, ledger.next_tokens, slot, step.start, step.length, step.known, step.tokens,
+        ledger.position, ledger.max_len, ledger.next_tokens, slot, step.start, step.length, step.known, step.tokens,
         sampled, marks, report, width, ledger.next_tokens.stride(0), report.stride(0),
         marks.shape[1], _block(width), **tuning.launch(1),
     )  # fmt: skip

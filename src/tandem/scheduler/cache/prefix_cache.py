@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from tandem.contracts.step import PAGE_TOKENS, Capacity, Move, Transfer
+from tandem.contracts.step import PAGE_TOKENS, CacheCopy, Capacity, CopyKind
 from tandem.scheduler.cache.radix_tree import Node, PrefixTree
-from tandem.scheduler.cache.snapshot_pool import Snapshot, SnapshotPool, Worth
-from tandem.scheduler.sequence import Seat, Sequence, pages_for
+from tandem.scheduler.cache.snapshot_pool import Retention, Snapshot, SnapshotPool
+from tandem.scheduler.sequence import RunningSeq, Sequence, pages_for
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ MISS = Hit(0, [], [], 0)
 
 
 @dataclass(frozen=True)
-class Entry:
+class PendingInsert:
     """State that is saved, and held back from the cache until the step that made it is known to be finite."""
 
-    seat: Seat
+    seq: RunningSeq
     length: int
     pages: list[int]
     snapshot: Snapshot | None
@@ -36,9 +36,9 @@ class Entry:
 class PrefixCache:
     def __init__(self, capacity: Capacity) -> None:
         self.total = capacity.pages - 1  # The last is the canary's.
-        self.transfers: list[Transfer] = []
+        self.cache_copies: list[CacheCopy] = []
         """For the next plan."""
-        self.snapshots = SnapshotPool(capacity, self.transfers, self._snapshot_lost)
+        self.snapshots = SnapshotPool(capacity, self.cache_copies, self._snapshot_lost)
         self._needs_snapshots = capacity.needs_snapshots
         self._tree = PrefixTree()
         self._holders = [0] * self.total
@@ -100,7 +100,7 @@ class PrefixCache:
         for node in hit.nodes:
             if node.on_host:
                 page = self.take()
-                self.transfers.append(Transfer(Move.PAGE_FROM_HOST, node.page, page))
+                self.cache_copies.append(CacheCopy(CopyKind.PAGE_FROM_HOST, node.page, page))
                 self._free_on_host.append(node.page)
                 self._place(node, page)
         pages = [node.page for node in hit.nodes]
@@ -110,43 +110,43 @@ class PrefixCache:
             self.snapshots.restore(hit.passed[-1], slot)
         return pages
 
-    def save(self, seat: Seat, length: int, worth: Worth) -> Entry | None:
+    def save(self, seq: RunningSeq, length: int, retention: Retention) -> PendingInsert | None:
         """Save a seat that stands at `length`, if there is room."""
-        needs_copy = length % PAGE_TOKENS != 0 and not seat.vacated
+        needs_copy = length % PAGE_TOKENS != 0 and not seq.released
         if needs_copy and not self.available:
             return None
         snapshot = None
         if self._needs_snapshots:
-            if (snapshot := self.snapshots.reserve(worth)) is None:
+            if (snapshot := self.snapshots.reserve(retention)) is None:
                 return None
-            self.transfers.append(Transfer(Move.SAVE, seat.slot, snapshot.index, length))
-        pages = seat.pages[: pages_for(length)]
+            self.cache_copies.append(CacheCopy(CopyKind.SAVE, seq.slot, snapshot.index, length))
+        pages = seq.pages[: pages_for(length)]
         for page in pages:
             self._hold(page)
         if needs_copy:
             self._unshare_last(pages)
-        return Entry(seat, length, pages, snapshot)
+        return PendingInsert(seq, length, pages, snapshot)
 
-    def publish(self, entry: Entry) -> None:
-        sequence = entry.seat.sequence
-        nodes = self._tree.extend(sequence.request.cache_salt, sequence.keys, entry.length)
-        for node, page in zip(nodes, entry.pages, strict=True):
+    def publish(self, insert: PendingInsert) -> None:
+        sequence = insert.seq.sequence
+        nodes = self._tree.extend(sequence.request.cache_salt, sequence.keys, insert.length)
+        for node, page in zip(nodes, insert.pages, strict=True):
             if node.on_host:
                 del self._on_host[node]
                 self._free_on_host.append(node.page)
             if node.on_host or node.page < 0:
                 self._place(node, page)
-        if entry.snapshot:
-            self.snapshots.keep(nodes[-1], entry.snapshot)
-        self.release(entry.pages)
+        if insert.snapshot:
+            self.snapshots.keep(nodes[-1], insert.snapshot)
+        self.release(insert.pages)
         for node in reversed(nodes):
             if node.page in self._idle:
                 self._idle.move_to_end(node.page)
 
-    def abandon(self, entry: Entry) -> None:
-        self.release(entry.pages)
-        if entry.snapshot:
-            self.snapshots.free(entry.snapshot)
+    def abandon(self, insert: PendingInsert) -> None:
+        self.release(insert.pages)
+        if insert.snapshot:
+            self.snapshots.free(insert.snapshot)
 
     def forget(self, sequence: Sequence) -> None:
         """Drop everything that the sequence may have read or written, and all that builds on it."""
@@ -166,7 +166,7 @@ class PrefixCache:
 
     def _unshare_last(self, pages: list[int]) -> None:
         copy = self.take()
-        self.transfers.append(Transfer(Move.COPY_PAGE, pages[-1], copy))
+        self.cache_copies.append(CacheCopy(CopyKind.COPY_PAGE, pages[-1], copy))
         self.release(pages[-1:])
         pages[-1] = copy
 
@@ -180,7 +180,7 @@ class PrefixCache:
             self._drop(node)
             return
         host_page = self._free_on_host.pop()
-        self.transfers.append(Transfer(Move.PAGE_TO_HOST, node.page, host_page))
+        self.cache_copies.append(CacheCopy(CopyKind.PAGE_TO_HOST, node.page, host_page))
         self._unplace(node)
         node.page, node.on_host = host_page, True
         self._on_host[node] = None

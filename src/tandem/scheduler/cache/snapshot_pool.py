@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tandem.contracts.step import Capacity, Move, Transfer
+from tandem.contracts.step import CacheCopy, Capacity, CopyKind
 from tandem.scheduler.cache.radix_tree import Node
 
 
-class Worth(IntEnum):
+class Retention(IntEnum):
     """How long a snapshot outlasts others that were used at the same time."""
 
     SPARE = 0
@@ -31,11 +31,11 @@ class Snapshot:
 
 
 class SnapshotPool:
-    def __init__(self, capacity: Capacity, transfers: list[Transfer], on_lost: Callable[[Node], None]) -> None:
+    def __init__(self, capacity: Capacity, cache_copies: list[CacheCopy], on_lost: Callable[[Node], None]) -> None:
         self.kept: dict[Node, Snapshot] = {}
         self._free = list(range(capacity.snapshots))
         self._free_on_host = list(range(capacity.host_snapshots))
-        self._transfers = transfers
+        self._cache_copies = cache_copies
         self._on_lost = on_lost
         self._admissions = 0
         self._lifetime = max(capacity.snapshots, 8) / 2
@@ -45,17 +45,17 @@ class SnapshotPool:
         """False while every snapshot on the card is reserved for a step in flight."""
         return bool(self._free) or any(not snapshot.on_host for snapshot in self.kept.values())
 
-    def reserve(self, worth: Worth) -> Snapshot | None:
+    def reserve(self, retention: Retention) -> Snapshot | None:
         """A place on the card, unless that would cost something more useful."""
-        expiry = self._expiry(worth)
+        expiry = self._expiry(retention)
         if not self._free:
             victim = self._least_useful(on_host=False)
             if victim is None or (
-                worth < Worth.LATEST and not self._free_on_host and self.kept[victim].expiry > expiry
+                retention < Retention.LATEST and not self._free_on_host and self.kept[victim].expiry > expiry
             ):
                 return None
             self._evict(victim)
-        return Snapshot(self._free.pop(), expiry, shared=worth is Worth.SHARED)
+        return Snapshot(self._free.pop(), expiry, shared=retention is Retention.SHARED)
 
     def keep(self, node: Node, snapshot: Snapshot) -> None:
         if node in self.kept:
@@ -74,13 +74,13 @@ class SnapshotPool:
     def restore(self, node: Node, slot: int) -> None:
         snapshot = self.kept.pop(node)  # Out of eviction's reach meanwhile.
         if snapshot.on_host:
-            place = self.reserve(Worth.LATEST)
+            place = self.reserve(Retention.LATEST)
             assert place is not None
-            self._transfers.append(Transfer(Move.SNAPSHOT_FROM_HOST, snapshot.index, place.index))
+            self._cache_copies.append(CacheCopy(CopyKind.SNAPSHOT_FROM_HOST, snapshot.index, place.index))
             self.free(snapshot)
             snapshot.index, snapshot.on_host = place.index, False
         self.kept[node] = snapshot
-        self._transfers.append(Transfer(Move.RESTORE, snapshot.index, slot, node.end))
+        self._cache_copies.append(CacheCopy(CopyKind.RESTORE, snapshot.index, slot, node.end))
 
     def review(self, passed: list[Node], boundaries: tuple[int, ...], tail_start: int) -> None:
         """Value anew the snapshots that an admitted prompt passes through. The last of them is its hit."""
@@ -90,14 +90,14 @@ class SnapshotPool:
             snapshot.hits += is_hit
             popular = snapshot.shared or snapshot.hits > 1
             if node.end == tail_start or node.end in boundaries[-1:]:
-                snapshot.expiry = max(snapshot.expiry, self._expiry(Worth.LATEST))
+                snapshot.expiry = max(snapshot.expiry, self._expiry(Retention.LATEST))
             elif node.end in boundaries[:1] or (popular and is_hit):
-                snapshot.expiry = self._expiry(Worth.SHARED)
+                snapshot.expiry = self._expiry(Retention.SHARED)
             elif not popular:
-                snapshot.expiry = self._expiry(Worth.SPARE)
+                snapshot.expiry = self._expiry(Retention.SPARE)
 
-    def _expiry(self, worth: Worth) -> float:
-        return self._admissions + worth * self._lifetime
+    def _expiry(self, retention: Retention) -> float:
+        return self._admissions + retention * self._lifetime
 
     def _least_useful(self, on_host: bool) -> Node | None:
         nodes = (node for node, snapshot in self.kept.items() if snapshot.on_host == on_host)
@@ -113,6 +113,6 @@ class SnapshotPool:
             if loser is node:
                 return
         index = self._free_on_host.pop()
-        self._transfers.append(Transfer(Move.SNAPSHOT_TO_HOST, snapshot.index, index))
+        self._cache_copies.append(CacheCopy(CopyKind.SNAPSHOT_TO_HOST, snapshot.index, index))
         self.free(snapshot)
         snapshot.index, snapshot.on_host = index, True

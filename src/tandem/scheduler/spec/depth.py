@@ -26,8 +26,8 @@ class DepthPolicy:
         self._usual = 0.0
         self._collapsed = False
 
-    def choose(self, sequences: int, width: int) -> int:
-        allowed = [depth for depth in self._depths if depth < width] or [self._depths[0]]
+    def choose(self, sequences: int, query_len: int) -> int:
+        allowed = [depth for depth in self._depths if depth < query_len] or [self._depths[0]]
         best = max(allowed, key=lambda depth: self._speed(sequences, depth))
         if best == 0 and len(allowed) > 1 and self._steps % _PROBE_EVERY < _PROBE_STEPS:
             return allowed[1]  # Without drafts nothing would show that they pay again.

@@ -4,12 +4,12 @@ from array import array
 
 import numpy as np
 
-from tandem.contracts.step import initial_shortlist
+from tandem.contracts.step import initial_draft_vocab
 
 
-class Shortlist:
+class DraftVocab:
     def __init__(self, vocab_size: int, rows: int) -> None:
-        initial = initial_shortlist(vocab_size, rows) if rows else []
+        initial = initial_draft_vocab(vocab_size, rows) if rows else []
         self._first_spare = len(initial)
         self._added = [-1] * (rows - len(initial) if vocab_size > rows else 0)
         self._next = 0

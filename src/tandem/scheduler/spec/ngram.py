@@ -12,11 +12,11 @@ _MIN_MATCH = 8
 _MAX_MATCH = 128
 
 
-class Copier:
+class NgramProposer:
     """Indexes each run of six tokens once, so a look-up costs the same at any context length."""
 
-    def __init__(self, limit: int) -> None:
-        self._size = 2 * limit + 1
+    def __init__(self, max_len: int) -> None:
+        self._size = 2 * max_len + 1
         self._ends: np.ndarray | None = None
         """By hash: where the latest such run ends."""
         self._indexed = _GRAM

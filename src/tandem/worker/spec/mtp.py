@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tandem.contracts.step import initial_shortlist
+from tandem.contracts.step import initial_draft_vocab
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import SamplingRows, Spans
@@ -31,7 +31,7 @@ class DraftHead:
         self._accelerator = accelerator
         # The CPU has no fast packed product.
         self._packs = accelerator.is_card and config.hidden_size % 128 == 0
-        tokens = initial_shortlist(config.vocab_size, rows)
+        tokens = initial_draft_vocab(config.vocab_size, rows)
         self.tokens = accelerator.upload(tokens + [-1] * (rows - len(tokens)))
         pieces = [self._rows_of(piece.clamp(min=0)) for piece in self.tokens.split(_ROWS_AT_ONCE)]
         self.matrix = Matrix(
