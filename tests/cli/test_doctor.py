@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tandem.cli.doctor_text import as_text
-from tandem.host.probe_cache import Records
+from tandem.host.probe_cache import ProbeCache
 from tests.support.checkpoints import write_checkpoint
 from tests.support.planting import plant
 from tests.support.server import TANDEM
@@ -47,12 +47,12 @@ def test_the_report_holds_no_secret_address_or_home_path(examined, home):
 
 
 def test_a_model_that_cannot_be_served_still_gets_a_report_and_forget_clears_records(tmp_path):
-    Records([]).put("link", "wedged")
+    ProbeCache([]).put("link", "wedged")
     result = doctor(tmp_path, "--devices", "cpu", "--forget")
     assert result.returncode == 1
     assert "reads its memory at" in result.stdout
     assert "cannot be served" in result.stdout and "has no config.json" in result.stdout
-    assert Records([]).get("link") is None
+    assert ProbeCache([]).get("link") is None
 
 
 def test_a_worker_that_cannot_start_is_reported_with_its_last_words(examined, home, tmp_path):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tandem.placement.devices import cpu_card
-from tandem.placement.link_probe import Trial, run_trial
+from tandem.placement.link_probe import LinkTest, run_link_test
 from tests.support import stand_in_card
 from tests.support.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
@@ -59,8 +59,8 @@ def test_a_bad_link_is_given_up_for_the_host_link(started, fault, flags, layout,
 def test_a_link_that_a_replay_spoils_fails_the_trial_in_graphs(tmp_path, monkeypatch):
     for name, value in stand_in_card.environment(tmp_path, link="spoilt by replay").items():
         monkeypatch.setenv(name, value)
-    finding = run_trial([cpu_card()] * 2, Trial("device", 2, 64, "bfloat16", graphs=True))
-    assert finding.trouble == "an eager all-reduce of 1 rows gave 32 wrong values"
+    link_result = run_link_test([cpu_card()] * 2, LinkTest("device", 2, 64, "bfloat16", graphs=True))
+    assert link_result.error == "an eager all-reduce of 1 rows gave 32 wrong values"
 
 
 def test_bad_kernels_and_a_stale_graph_are_left_out_and_a_crash_is_not_repeated(started):

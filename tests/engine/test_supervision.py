@@ -8,13 +8,13 @@ import threading
 import psutil
 import pytest
 
-from tandem.contracts.deployment import Card, Deployment, Placement
+from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
 from tandem.contracts.messages import Hello
 from tandem.contracts.model_config import ModelConfig, RopeConfig
 from tandem.contracts.request import Image
-from tandem.contracts.shard import Cut, Shard
+from tandem.contracts.shard import Range, Shard
 from tandem.engine import supervisor
-from tandem.engine.engine import LiveEngine
+from tandem.engine.engine import AsyncEngine
 from tandem.errors import RequestError, TandemError
 from tandem.host.wire import frame
 from tandem.settings import EngineSettings
@@ -30,7 +30,8 @@ def deployment(stages=2, **settings):
     config = ModelConfig("qwen3_5", ("attention",) * stages, VOCAB, 8, 8, 1, 1, 8, True, 0, rope, 999, False, True, ())
     placements = tuple(
         Placement(
-            Shard(stage, stages, 0, 1, Cut(stage, stage + 1), *[Cut(0, 1)] * 6, True, False), Card("cpu", "CPU", 1)
+            Shard(stage, stages, 0, 1, Range(stage, stage + 1), *[Range(0, 1)] * 6, True, False),
+            DeviceInfo("cpu", "CPU", 1),
         )
         for stage in range(stages)
     )
@@ -52,7 +53,7 @@ def start(switches):
     with contextlib.ExitStack() as engines:
 
         def start(**settings):
-            engine = engines.enter_context(contextlib.closing(LiveEngine(deployment(**settings))))
+            engine = engines.enter_context(contextlib.closing(AsyncEngine(deployment(**settings))))
             engine.start()
             return engine
 
@@ -91,7 +92,7 @@ def test_requests_are_answered_and_the_status_describes_the_ranks(start, stages,
     status = engine.status()
     assert [rank["layers"] for rank in status["ranks"]] == [[stage] for stage in range(stages)]
     assert status["canary"]["runs"] > 1 and status["restarts"] == 0
-    assert (status["pools"]["slots_used"], status["pools"]["pages_used"], engine.trouble()) == (0, 0, None)
+    assert (status["pools"]["slots_used"], status["pools"]["pages_used"], engine.unhealthy_reason()) == (0, 0, None)
     assert "GPU KV cache size: 32,768 tokens" in caplog.text
     assert "Maximum concurrency for 16,384 tokens per request: 2.00x" in caplog.text
 
@@ -113,11 +114,13 @@ def test_a_frozen_worker_with_a_full_socket_is_replaced_by_the_deadline(start):
     frozen.suspend()
     huge = Image(1, 1, 1, b"digest", bytes(20_000_000))
     troubles = set()
-    watcher = threading.Thread(target=until, args=[lambda: troubles.add(engine.trouble()) or len(troubles) > 1])
+    watcher = threading.Thread(
+        target=until, args=[lambda: troubles.add(engine.unhealthy_reason()) or len(troubles) > 1]
+    )
     watcher.start()
     assert_right(engine, request([5, IMAGE_TOKEN, 6], images=(huge,)))
     watcher.join()
-    assert any("--step-timeout (2 s)" in trouble for trouble in troubles if trouble)
+    assert any("--step-timeout (2 s)" in unhealthy_reason for unhealthy_reason in troubles if unhealthy_reason)
     assert not frozen.is_running()
 
 
@@ -162,7 +165,7 @@ def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, sw
 def test_the_canary_catches_drift_on_an_idle_server(start, switches):
     engine = start(stages=1, canary_interval=0.1)
     (switches / f"drift-{workers(engine)[0].pid}").touch()
-    until(lambda: engine.stats().restarts == 1 and not engine.trouble())
+    until(lambda: engine.stats().restarts == 1 and not engine.unhealthy_reason())
     assert engine.stats().canary_failures == 1
     assert_right(engine, request(text(20)))
 
@@ -215,7 +218,7 @@ def test_a_full_queue_is_refused_and_cancelling_makes_room(start):
 @pytest.mark.parametrize("bad", [request([]), request([VOCAB]), request([-1]), request([1], 16384), request([1], 0)])
 def test_requests_that_would_harm_a_worker_are_refused(switches, bad):
     with pytest.raises(RequestError) as refusal:
-        ask(LiveEngine(deployment()), bad)
+        ask(AsyncEngine(deployment()), bad)
     assert refusal.value.status == 400
 
 
@@ -224,7 +227,7 @@ def test_draining_lets_open_requests_finish_and_closing_ends_them(start):
     drain = threading.Thread(target=engine.drain, args=[300])
     assert_right(engine, request(text(9), 200), on_update=lambda so_far: len(so_far) == 1 and drain.start())
     drain.join()
-    assert "shutting down" in engine.trouble()
+    assert "shutting down" in engine.unhealthy_reason()
 
     engine = start(stages=1)
     (updates,) = ask(engine, request(text(9), 9000), on_update=lambda _: engine.close())

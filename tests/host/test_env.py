@@ -2,12 +2,12 @@ import sys
 
 import pytest
 
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.host import env
 from tandem.host.env import rank_environment
 from tandem.placement.devices import cpu_card
 
-ARC = Card("xpu:1", "Arc Pro B70", 2**35, mask={"ZE_AFFINITY_MASK": "1"})
+ARC = DeviceInfo("xpu:1", "Arc Pro B70", 2**35, mask={"ZE_AFFINITY_MASK": "1"})
 
 
 def test_oneccl_settings_are_made_unless_the_user_made_them(monkeypatch):

@@ -5,11 +5,11 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.host import probe_cache
-from tandem.host.probe_cache import Records, forget_records
+from tandem.host.probe_cache import ProbeCache, clear_probe_cache
 
-ARC = Card("xpu:0", "Arc Pro B70", 32 * 2**30, "1.14.37020")
+ARC = DeviceInfo("xpu:0", "Arc Pro B70", 32 * 2**30, "1.14.37020")
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +19,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_later_start_reads_what_an_earlier_one_stored(cache):
-    Records([ARC]).put("products/int4: 5120×5120", {"choice": "onednn", "times": [1.5, 2]})
-    Records([ARC]).ban("graphs", "hung")
-    later = Records([replace(ARC, free_bytes=123)])
+    ProbeCache([ARC]).put("products/int4: 5120×5120", {"choice": "onednn", "times": [1.5, 2]})
+    ProbeCache([ARC]).ban("graphs", "hung")
+    later = ProbeCache([replace(ARC, free_bytes=123)])
     assert later.get("products/int4: 5120×5120") == {"choice": "onednn", "times": [1.5, 2]}
     assert later.get("graphs") is None
     assert later.banned() == {"graphs": "hung"}
@@ -30,37 +30,37 @@ def test_a_later_start_reads_what_an_earlier_one_stored(cache):
 
 @pytest.mark.parametrize("change", [{"name": "Arc B580"}, {"driver": "1.15"}, {"device": "xpu:1"}])
 def test_another_card_or_driver_starts_afresh(change):
-    Records([ARC]).ban("graphs", "hung")
-    assert Records([replace(ARC, **change)]).banned() == {}
+    ProbeCache([ARC]).ban("graphs", "hung")
+    assert ProbeCache([replace(ARC, **change)]).banned() == {}
 
 
 def test_another_version_of_tandem_starts_afresh(monkeypatch):
-    Records([ARC]).put("link", "wedged")
+    ProbeCache([ARC]).put("link", "wedged")
     monkeypatch.setattr(probe_cache, "__version__", "99.0")
-    assert Records([ARC]).get("link") is None
+    assert ProbeCache([ARC]).get("link") is None
 
 
 def test_forgetting_removes_records_and_bans():
-    Records([ARC]).put("link", "wedged")
-    Records([ARC]).ban("graphs", "hung")
-    forget_records()
-    assert (Records([ARC]).get("link"), Records([ARC]).banned()) == (None, {})
+    ProbeCache([ARC]).put("link", "wedged")
+    ProbeCache([ARC]).ban("graphs", "hung")
+    clear_probe_cache()
+    assert (ProbeCache([ARC]).get("link"), ProbeCache([ARC]).banned()) == (None, {})
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b"7", b"\xff\xfe", b'{"version": 1}'])
 def test_a_corrupt_record_counts_as_missing_and_is_replaced(content):
-    store = Records([ARC])
+    store = ProbeCache([ARC])
     store.put("link", 1)
     store.ban("graphs", "hung")
     for file in store.path.iterdir():
         file.write_bytes(content)
     assert (store.get("link"), store.banned()) == (None, {})
     store.put("link", 2)
-    assert Records([ARC]).get("link") == 2
+    assert ProbeCache([ARC]).get("link") == 2
 
 
 def test_a_newer_format_is_refused_by_name(caplog):
-    store = Records([ARC])
+    store = ProbeCache([ARC])
     store.put("link", 1)
     (file,) = store.path.iterdir()
     file.write_text(json.dumps({"version": 2, "name": "link", "value": 1}))
@@ -70,7 +70,7 @@ def test_a_newer_format_is_refused_by_name(caplog):
 
 def test_an_unwritable_folder_keeps_records_for_this_run(cache, caplog):
     cache.write_text("a file where the folder should be")
-    store = Records([ARC])
+    store = ProbeCache([ARC])
     store.put("link", [1])
     store.ban("graphs", "hung")
     assert (store.get("link"), store.banned()) == ([1], {"graphs": "hung"})
@@ -90,4 +90,4 @@ assert "torch" not in sys.modules
 """
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
-    assert len(Records([]).banned()) == 60
+    assert len(ProbeCache([]).banned()) == 60

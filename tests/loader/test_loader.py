@@ -88,7 +88,7 @@ def test_each_format_loads_exactly_and_stays_packed(converted, format, tp, pp):
 def test_reading_in_small_pieces_changes_nothing(converted, format, monkeypatch):
     folder, _ = converted(format)
     whole = load_all(folder, 2)[2]
-    original, heights = read.read_band, []
+    original, heights = read.read_rows, []
     monkeypatch.setattr(quantize, "PIECE_ELEMENTS", 1)
     monkeypatch.setattr("tandem.loader.load.read_band", lambda *args: heights.append(args[1].size) or original(*args))
     assert_same_values(load_all(folder, 2)[2], whole)

@@ -6,18 +6,20 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.host import cluster
-from tandem.host.probe_cache import forget_records
+from tandem.host.probe_cache import clear_probe_cache
 from tandem.placement import devices, link_probe, prepare
-from tandem.placement.link_probe import Finding
+from tandem.placement.link_probe import LinkResult
 from tandem.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 
 GIB = 2**30
-ARCS = [Card(f"xpu:{index}", "Arc Pro B70", 32 * GIB, mask={"ZE_AFFINITY_MASK": str(index)}) for index in range(4)]
-GOOD, BAD = Finding(latency_us=40, gigabytes_per_second=9), Finding("an eager all-reduce gave 3 wrong values")
+ARCS = [
+    DeviceInfo(f"xpu:{index}", "Arc Pro B70", 32 * GIB, mask={"ZE_AFFINITY_MASK": str(index)}) for index in range(4)
+]
+GOOD, BAD = LinkResult(latency_us=40, gigabytes_per_second=9), LinkResult("an eager all-reduce gave 3 wrong values")
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +32,10 @@ class Machine:
         self.folder, self.cards, self.trials = folder, ARCS[:2], []
         self.eager = self.graphs = GOOD
 
-    def run_trial(self, cards, trial):
-        self.trials.append(trial)
-        finding = self.graphs if trial.graphs else self.eager
-        return finding() if callable(finding) else finding
+    def run_link_test(self, cards, test):
+        self.trials.append(test)
+        link_result = self.graphs if test.graphs else self.eager
+        return link_result() if callable(link_result) else link_result
 
     def named(self, devices):
         return [devices.cpu_card() if name == "cpu" else self.cards[int(name[-1])] for name in devices]
@@ -50,7 +52,7 @@ def machine(folder, monkeypatch, tmp_path):
     monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(devices, "find_cards", lambda: machine.cards)
     monkeypatch.setattr(devices, "named_cards", machine.named)
-    monkeypatch.setattr(link_probe, "run_trial", machine.run_trial)
+    monkeypatch.setattr(link_probe, "run_trial", machine.run_link_test)
     monkeypatch.setattr(link_probe, "sys", type("Linux", (), {"platform": "linux"}))
     return machine
 
@@ -64,7 +66,7 @@ def test_two_cards_with_a_proved_link_get_tensor_parallel(machine):
     deployment = machine.prepare()
     assert outline(deployment) == (2, 1, "device", True)
     assert [placement.card for placement in deployment.placements] == ARCS[:2]
-    assert [proof.passed for proof in deployment.proofs] == [True, True]
+    assert [check.passed for check in deployment.checks] == [True, True]
     assert "proved" in deployment.reason
 
 
@@ -75,14 +77,14 @@ def test_a_link_that_fails_only_in_graphs_is_used_outside_them(machine):
 
 def test_eager_serving_does_not_risk_the_graph_trial(machine):
     assert outline(machine.prepare(enforce_eager=True)) == (2, 1, "device", False)
-    assert [trial.graphs for trial in machine.trials] == [False]
+    assert [test.graphs for test in machine.trials] == [False]
 
 
 def test_a_failed_link_steps_down_as_far_as_the_flags_allow(machine):
     machine.eager = BAD
     chosen = machine.prepare()
     assert outline(chosen) == (1, 2, "host", False)
-    assert BAD.trouble in chosen.reason and not chosen.proofs[0].passed
+    assert BAD.error in chosen.reason and not chosen.checks[0].passed
     assert outline(machine.prepare(tp=2)) == (2, 1, "host", False)
     for tp in (None, 2):
         with pytest.raises(TandemError, match=r"--link device cannot be honoured.*wrong values.*--forget"):
@@ -92,11 +94,11 @@ def test_a_failed_link_steps_down_as_far_as_the_flags_allow(machine):
 
 def test_a_result_holds_until_it_is_forgotten_or_a_link_setting_changes(machine, monkeypatch):
     machine.prepare()
-    assert all(proof.remembered for proof in machine.prepare().proofs)
+    assert all(check.remembered for check in machine.prepare().checks)
     assert len(machine.trials) == 2
     monkeypatch.setenv("CCL_TOPO_P2P_ACCESS", "0")
     machine.prepare()
-    forget_records()
+    clear_probe_cache()
     machine.prepare()
     assert len(machine.trials) == 6
 
@@ -117,7 +119,7 @@ def test_an_interrupt_or_a_full_card_is_not_held_against_the_link(machine):
     machine.eager = interrupt
     with pytest.raises(KeyboardInterrupt):
         machine.prepare()
-    machine.eager = Finding("rank 0 crashed with exit code 1 (OutOfMemoryError: XPU out of memory)")
+    machine.eager = LinkResult("rank 0 crashed with exit code 1 (OutOfMemoryError: XPU out of memory)")
     assert machine.prepare().link == "host"
     machine.eager = GOOD
     assert machine.prepare().link == "device"
@@ -188,7 +190,7 @@ def test_a_layout_that_cannot_be_is_refused_with_the_numbers(machine, flags, mes
 
 
 def test_memory_that_other_programs_hold_is_left_to_them(machine):
-    machine.cards = [Card("cuda:0", "H100", 80 * GIB, free_bytes=79 * GIB)]
+    machine.cards = [DeviceInfo("cuda:0", "H100", 80 * GIB, free_bytes=79 * GIB)]
     assert 60 * GIB < machine.prepare().placements[0].planned_bytes < 72 * GIB
     machine.cards = [replace(machine.cards[0], free_bytes=20 * GIB)]
     assert 10 * GIB < machine.prepare().placements[0].planned_bytes < 20 * GIB

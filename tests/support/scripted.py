@@ -171,7 +171,7 @@ class ScriptedEngine:
         self.generations.append(ScriptedGeneration(self, request, script))
         return self.generations[-1]
 
-    def trouble(self):
+    def unhealthy_reason(self):
         return self.problem
 
     def stats(self):

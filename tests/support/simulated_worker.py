@@ -59,6 +59,6 @@ def main(switches):
             wire.send(result)
 
 
-def die(last_words):
-    print(last_words, file=sys.stderr, flush=True)
+def die(error_output):
+    print(error_output, file=sys.stderr, flush=True)
     os._exit(3)

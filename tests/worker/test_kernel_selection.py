@@ -6,7 +6,7 @@ import torch
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import Recorder
 from tandem.device.parallel import Mesh
-from tandem.host.probe_cache import Records
+from tandem.host.probe_cache import ProbeCache
 from tandem.kernels.gemm import Product, ProductCandidate
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import Operations
@@ -57,7 +57,7 @@ def choose(deployment, tmp_path_factory, monkeypatch):
     def choice(card, graphs):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
-        contest = Contest(card, Mesh(placement.shard, Recorder(card)), Records([placement.card]), {}, lambda _: None)
+        contest = Contest(card, Mesh(placement.shard, Recorder(card)), ProbeCache([placement.card]), {}, lambda _: None)
         return KernelChoice(deployment, placement.shard, card, contest, graphs)
 
     return choice

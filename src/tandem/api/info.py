@@ -40,8 +40,8 @@ async def page() -> Response:
 @router.get("/health")
 @router.get("/v2/health/ready")
 async def health(service: Served) -> Response:
-    if trouble := service.engine.trouble():
-        raise RequestError(trouble, status=503)
+    if unhealthy_reason := service.engine.unhealthy_reason():
+        raise RequestError(unhealthy_reason, status=503)
     return json_response({"status": "ok"})
 
 
@@ -97,7 +97,7 @@ async def status(service: Served) -> Response:
         "served_model_names": service.names,
         "max_model_len": service.engine.max_model_len,
         "vision": service.config.vision is not None,
-        "trouble": service.engine.trouble(),
+        "trouble": service.engine.unhealthy_reason(),
         "uptime_seconds": round(time.time() - service.started, 3),
         "launch_arguments": service.settings.launch_arguments,
         "environment": environment,
@@ -109,11 +109,11 @@ async def status(service: Served) -> Response:
 
 @router.get("/v1/config")
 async def ovms_config(service: Served) -> Response:
-    trouble = service.engine.trouble()
+    unhealthy_reason = service.engine.unhealthy_reason()
     state = {
         "version": "1",
-        "state": "LOADING" if trouble else "AVAILABLE",
-        "status": {"error_code": "UNKNOWN" if trouble else "OK", "error_message": trouble or "OK"},
+        "state": "LOADING" if unhealthy_reason else "AVAILABLE",
+        "status": {"error_code": "UNKNOWN" if unhealthy_reason else "OK", "error_message": unhealthy_reason or "OK"},
     }
     return json_response({name: {"model_version_status": [state]} for name in service.names})
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from tandem.checkpoint import openvino
 from tandem.checkpoint.files import StoredTensor
 from tandem.checkpoint.packing import StoredWeight, Tensors, take_weight
-from tandem.checkpoint.params import EMBEDDING, FLOAT32_ROLES, HEAD, Part, Role, Stack, rank_stacks
-from tandem.checkpoint.quant_config import SUPPORTED, Scheme
-from tandem.checkpoint.quant_format import DENSE, Encoding, Quantization, quantized_encoding
+from tandem.checkpoint.params import EMBEDDING, FLOAT32_ROLES, HEAD, FusedParam, ParamSlice, Role, rank_params
+from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
+from tandem.checkpoint.quant_format import DENSE, QuantFormat, Quantization, quantized_format
 from tandem.checkpoint.safetensors_index import read_index, read_safetensors, shard_paths, short_name
 from tandem.checkpoint.sharding import whole_model
 from tandem.contracts.model_config import ModelConfig
-from tandem.contracts.shard import Cut
+from tandem.contracts.shard import Range
 from tandem.errors import TandemError
 
 _SKIPPED = {
@@ -29,7 +29,7 @@ _SKIPPED = {
 
 @dataclass(frozen=True)
 class Catalog:
-    encodings: dict[str, Encoding]
+    formats: dict[str, QuantFormat]
     """Of each whole parameter. Where this differs from the stored encoding, the loader quantises."""
     stored: dict[str, StoredWeight] = field(default_factory=dict)
     """Empty when the catalog was made from a config alone."""
@@ -40,25 +40,25 @@ class Catalog:
 
     @property
     def quantizations(self) -> set[str]:
-        return {encoding.quantization for encoding in self.encodings.values() if encoding.quantization}
+        return {quant.quantization for quant in self.formats.values() if quant.quantization}
 
-    def runs(self, stack: Stack) -> list[tuple[Encoding, list[Part]]]:
+    def runs(self, param: FusedParam) -> list[tuple[QuantFormat, list[ParamSlice]]]:
         """A stack's device tensors: neighbouring parts are joined where they have the same encoding."""
 
-        def encoding(part: Part) -> Encoding:
-            if stack.role not in ("projection", "table"):
+        def quant(part: ParamSlice) -> QuantFormat:
+            if param.role not in ("projection", "table"):
                 return DENSE
-            whole = self.encodings[part.name]
-            present = Cut(part.rows.start, min(part.rows.stop, part.shape[0]))
+            whole = self.formats[part.name]
+            present = Range(part.rows.start, min(part.rows.stop, part.shape[0]))
             return DENSE if whole.cut(present, part.columns) == DENSE else whole.cut(part.rows, part.columns)
 
-        return [(key, list(parts)) for key, parts in groupby(stack.parts, encoding)]
+        return [(key, list(parts)) for key, parts in groupby(param.parts, quant)]
 
-    def nbytes(self, stack: Stack, activation_bytes: int) -> int:
-        dense_bytes = 4 if stack.role in FLOAT32_ROLES else activation_bytes
+    def nbytes(self, param: FusedParam, activation_bytes: int) -> int:
+        dense_bytes = 4 if param.role in FLOAT32_ROLES else activation_bytes
         return sum(
-            encoding.nbytes(sum(part.rows.size for part in parts), parts[0].columns.size, dense_bytes)
-            for encoding, parts in self.runs(stack)
+            quant.nbytes(sum(part.rows.size for part in parts), parts[0].columns.size, dense_bytes)
+            for quant, parts in self.runs(param)
         )
 
 
@@ -66,21 +66,21 @@ def has_weights(folder: Path) -> bool:
     return any(folder.glob("*.safetensors")) or (folder / openvino.LANGUAGE_MODEL).exists()
 
 
-def assume_catalog(config: ModelConfig, scheme: Scheme, quantization: Quantization | None) -> Catalog:
+def assume_catalog(config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None) -> Catalog:
     """What a checkpoint with this config is expected to hold. `quantization` overrules the scheme."""
-    encodings = {}
+    formats = {}
     for role, part in _parameters(config):
         outputs, inputs = part.shape[0], part.width
-        encodings[part.name] = DENSE
+        formats[part.name] = DENSE
         if role == "projection" and quantization:
-            encodings[part.name] = quantized_encoding(quantization, outputs, inputs)
-        elif role == "projection" or (role == "table" and scheme.method == "openvino"):
-            encodings[part.name] = scheme.likely_encoding(part.name.removesuffix(".weight"), outputs, inputs)
-    return Catalog(encodings)
+            formats[part.name] = quantized_format(quantization, outputs, inputs)
+        elif role == "projection" or (role == "table" and quant_config.method == "openvino"):
+            formats[part.name] = quant_config.likely_format(part.name.removesuffix(".weight"), outputs, inputs)
+    return Catalog(formats)
 
 
 def read_catalog(
-    folder: Path, config: ModelConfig, scheme: Scheme, quantization: Quantization | None
+    folder: Path, config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None
 ) -> tuple[ModelConfig, Catalog]:
     """Checks every tensor against `config`, which comes back without the MTP head or tower if they are absent."""
     unwanted = {"mtp.": "drafts are off"} if not config.has_mtp else {}
@@ -100,28 +100,28 @@ def read_catalog(
         unwanted["lm_head."] = "the head is tied to the embedding"
     stored, projections = {}, []
     for role, part in _parameters(config):
-        weight = take_weight(tensors, part.name, part.shape, scheme)
+        weight = take_weight(tensors, part.name, part.shape, quant_config)
         if weight is None:
             raise _missing(folder, part.name, is_openvino)
         stored[part.name] = weight
         projections += [part] if role == "projection" else []
     skipped = {name: _reason_to_skip(name, tensor, unwanted) for name, tensor in tensors.items()}
-    encodings = {name: weight.encoding for name, weight in stored.items()}
-    present = {kind for part in projections if (kind := encodings[part.name].quantization)}
+    formats = {name: weight.quant for name, weight in stored.items()}
+    present = {kind for part in projections if (kind := formats[part.name].quantization)}
     if quantization and not present:
-        encodings |= {part.name: quantized_encoding(quantization, part.shape[0], part.width) for part in projections}
+        formats |= {part.name: quantized_format(quantization, part.shape[0], part.width) for part in projections}
     elif quantization and quantization not in present:
         raise TandemError(
             f"{folder} is already quantised to {min(present)}, and --quantization {quantization} needs 16-bit weights. "
             "Drop the flag, or serve the unquantised checkpoint."
         )
-    return config, Catalog(encodings, stored, skipped, folded=is_openvino)
+    return config, Catalog(formats, stored, skipped, folded=is_openvino)
 
 
-def _parameters(config: ModelConfig) -> Iterator[tuple[Role, Part]]:
-    for stack in rank_stacks(config, whole_model(config)).values():
-        for part in {part.name: part for part in stack.parts}.values():
-            yield stack.role, part
+def _parameters(config: ModelConfig) -> Iterator[tuple[Role, ParamSlice]]:
+    for param in rank_params(config, whole_model(config)).values():
+        for part in {part.name: part for part in param.parts}.values():
+            yield param.role, part
 
 
 def _has_own_head(tensors: Tensors) -> bool:

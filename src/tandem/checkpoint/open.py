@@ -8,7 +8,7 @@ from tandem.checkpoint import hub
 from tandem.checkpoint.catalog import Catalog, assume_catalog, has_weights, read_catalog, refuse_foreign_files
 from tandem.checkpoint.hf_config import parse_config, read_config_document
 from tandem.checkpoint.params import EMBEDDING
-from tandem.checkpoint.quant_config import SUPPORTED, read_scheme
+from tandem.checkpoint.quant_config import SUPPORTED, read_quant_config
 from tandem.contracts.model_config import ModelConfig
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings, FloatName
@@ -56,16 +56,16 @@ def open_config(settings: EngineSettings) -> Checkpoint:
 def read_folder(folder: Path, settings: EngineSettings, with_tensors: bool) -> Checkpoint:
     document = read_config_document(folder, settings.hf_overrides)
     config = parse_config(document, folder, with_vision=not settings.language_model_only)
-    scheme = read_scheme(document, folder)
+    quant_config = read_quant_config(document, folder)
     drafts = settings.num_speculative_tokens != 0
     if with_tensors:
         # Some tools drop the config's mention of the MTP head and keep its tensors.
         config = replace(config, has_mtp=drafts and config.family == "qwen3_5")
-        config, catalog = read_catalog(folder, config, scheme, settings.quantization)
+        config, catalog = read_catalog(folder, config, quant_config, settings.quantization)
         is_float16 = catalog.stored[EMBEDDING].data.dtype == "F16"
     else:
         config = replace(config, has_mtp=drafts and config.has_mtp)
-        catalog = assume_catalog(config, scheme, settings.quantization)
+        catalog = assume_catalog(config, quant_config, settings.quantization)
         places = (document, document["text_config"])
         is_float16 = any(place.get(key) == "float16" for place in places for key in ("dtype", "torch_dtype"))
     return Checkpoint(str(folder), config, catalog, "float16" if is_float16 else "bfloat16")

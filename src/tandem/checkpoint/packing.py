@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from tandem.checkpoint.files import FLOAT_TYPES, StoredTensor
-from tandem.checkpoint.quant_config import SUPPORTED, Scheme
-from tandem.checkpoint.quant_format import BLOCK, DENSE, Encoding
+from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
+from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat
 
 Tensors = dict[str, StoredTensor]
 _ACT_ORDER = "act-order (desc_act) checkpoints are not supported. Use one quantised without it."
@@ -27,20 +27,20 @@ class StoredWeight:
     """
 
     packing: Literal["plain", "words", "gptq"]
-    encoding: Encoding
+    quant: QuantFormat
     data: StoredTensor
     scales: StoredTensor | None = None
     zeros: StoredTensor | None = None
     zero_offset: int = 0
 
 
-def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], scheme: Scheme) -> StoredWeight | None:
+def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], quant_config: QuantConfig) -> StoredWeight | None:
     """Removes from `tensors` those that make up the parameter `name`. None if it is not there."""
     module = name.removesuffix(".weight")
     if len(shape) == 2 and f"{module}.qweight" in tensors:
-        return _take_gptq(tensors, module, shape[0], shape[1], scheme)
+        return _take_gptq(tensors, module, shape[0], shape[1], quant_config)
     if len(shape) == 2 and f"{module}.weight_packed" in tensors:
-        return _take_words(tensors, module, shape[0], shape[1], scheme)
+        return _take_words(tensors, module, shape[0], shape[1], quant_config)
     if name not in tensors:
         return None
     data = tensors.pop(name)
@@ -51,30 +51,30 @@ def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], scheme: Sch
     scale_name = f"{module}.weight_scale_inv"
     scales = _companion(tensors, scale_name if scale_name in tensors else f"{module}.weight_scale", data)
     if data.dtype == "F8_E4M3":
-        return StoredWeight("plain", _fp8_encoding(scales, outputs, inputs), data, scales)
-    group = _row_group(scales, outputs, inputs, scheme)
-    zeros = _zeros(tensors, module, data, scheme)
+        return StoredWeight("plain", _fp8_format(scales, outputs, inputs), data, scales)
+    group = _row_group(scales, outputs, inputs, quant_config)
+    zeros = _zeros(tensors, module, data, quant_config)
     if zeros:
         _expect(zeros, (data.dtype,), scales.shape)
-    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, scheme)
-    return StoredWeight("plain", Encoding("int8", group), data, scales, zeros)
+    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, quant_config)
+    return StoredWeight("plain", QuantFormat("int8", group), data, scales, zeros)
 
 
-def _take_gptq(tensors: Tensors, module: str, outputs: int, inputs: int, scheme: Scheme) -> StoredWeight:
+def _take_gptq(tensors: Tensors, module: str, outputs: int, inputs: int, quant_config: QuantConfig) -> StoredWeight:
     data = tensors.pop(f"{module}.qweight")
-    if scheme.method != "gptq":
+    if quant_config.method != "gptq":
         raise data.error(f"is packed, but config.json has no GPTQ or AutoRound quantization_config. {SUPPORTED}")
     per_word = 4 if data.shape == (-(-inputs // 4), outputs) else 8
     _expect(data, ("I32",), (-(-inputs // per_word), outputs))
     scales, zeros = (_companion(tensors, f"{module}.{name}", data) for name in ("scales", "qzeros"))
-    group = _group(scales, scales.shape[0] if scales.shape else 0, inputs, scheme)
+    group = _group(scales, scales.shape[0] if scales.shape else 0, inputs, quant_config)
     _expect(scales, FLOAT_TYPES, (-(-inputs // group), outputs))
     _expect(zeros, ("I32",), (scales.shape[0], -(-outputs // per_word)))
-    _check_order(tensors.pop(f"{module}.g_idx", None), data, inputs, group, scheme)
-    return StoredWeight("gptq", _integer_encoding(per_word, group, scales), data, scales, zeros, scheme.zero_offset)
+    _check_order(tensors.pop(f"{module}.g_idx", None), data, inputs, group, quant_config)
+    return StoredWeight("gptq", _integer_format(per_word, group, scales), data, scales, zeros, quant_config.zero_offset)
 
 
-def _take_words(tensors: Tensors, module: str, outputs: int, inputs: int, scheme: Scheme) -> StoredWeight:
+def _take_words(tensors: Tensors, module: str, outputs: int, inputs: int, quant_config: QuantConfig) -> StoredWeight:
     data = tensors.pop(f"{module}.weight_packed")
     per_word = 4 if data.shape == (outputs, -(-inputs // 4)) else 8
     _expect(data, ("I32",), (outputs, -(-inputs // per_word)))
@@ -83,12 +83,12 @@ def _take_words(tensors: Tensors, module: str, outputs: int, inputs: int, scheme
         if (found := _integers(declared).tolist()) != [outputs, inputs]:
             raise declared.error(f"says {found}, but config.json implies {[outputs, inputs]}.")
     scales = _companion(tensors, f"{module}.weight_scale", data)
-    group = _row_group(scales, outputs, inputs, scheme)
-    zeros = _zeros(tensors, module, data, scheme)
+    group = _row_group(scales, outputs, inputs, quant_config)
+    zeros = _zeros(tensors, module, data, quant_config)
     if zeros:
         _expect(zeros, ("I32",), (-(-outputs // per_word), -(-inputs // group)))
-    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, scheme)
-    return StoredWeight("words", _integer_encoding(per_word, group, scales), data, scales, zeros)
+    _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, quant_config)
+    return StoredWeight("words", _integer_format(per_word, group, scales), data, scales, zeros)
 
 
 def _expect(tensor: StoredTensor, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
@@ -109,45 +109,49 @@ def _companion(tensors: Tensors, name: str, data: StoredTensor) -> StoredTensor:
     return tensors.pop(name)
 
 
-def _zeros(tensors: Tensors, module: str, data: StoredTensor, scheme: Scheme) -> StoredTensor | None:
+def _zeros(tensors: Tensors, module: str, data: StoredTensor, quant_config: QuantConfig) -> StoredTensor | None:
     name = f"{module}.weight_zero_point"
-    return _companion(tensors, name, data) if name in tensors or data.dtype == "U8" or not scheme.symmetric else None
+    return (
+        _companion(tensors, name, data) if name in tensors or data.dtype == "U8" or not quant_config.symmetric else None
+    )
 
 
-def _fp8_encoding(scales: StoredTensor, outputs: int, inputs: int) -> Encoding:
+def _fp8_format(scales: StoredTensor, outputs: int, inputs: int) -> QuantFormat:
     blocks = (-(-outputs // BLOCK), -(-inputs // BLOCK))
     by_row = scales.shape in ((), (1,), (1, 1), (outputs,), (outputs, 1)) and scales.shape != blocks
     _expect(scales, FLOAT_TYPES, scales.shape if by_row else blocks)
-    return Encoding("fp8_row", inputs) if by_row else Encoding("fp8_block", BLOCK)
+    return QuantFormat("fp8_row", inputs) if by_row else QuantFormat("fp8_block", BLOCK)
 
 
-def _integer_encoding(per_word: int, group: int, scales: StoredTensor) -> Encoding:
+def _integer_format(per_word: int, group: int, scales: StoredTensor) -> QuantFormat:
     if per_word == 4:
-        return Encoding("int8", group)
-    return Encoding("int4", group, "bfloat16" if scales.dtype == "BF16" else "float16")
+        return QuantFormat("int8", group)
+    return QuantFormat("int4", group, "bfloat16" if scales.dtype == "BF16" else "float16")
 
 
-def _row_group(scales: StoredTensor, outputs: int, inputs: int, scheme: Scheme) -> int:
+def _row_group(scales: StoredTensor, outputs: int, inputs: int, quant_config: QuantConfig) -> int:
     if scales.shape in ((), (1,), (1, 1), (outputs,)):
         _expect(scales, FLOAT_TYPES, scales.shape)
         return inputs
-    group = _group(scales, scales.shape[-1], inputs, scheme)
+    group = _group(scales, scales.shape[-1], inputs, quant_config)
     _expect(scales, FLOAT_TYPES, (outputs, -(-inputs // group)))
     return group
 
 
-def _group(scales: StoredTensor, count: int, inputs: int, scheme: Scheme) -> int:
+def _group(scales: StoredTensor, count: int, inputs: int, quant_config: QuantConfig) -> int:
     """The group size, from how many groups a row has."""
-    if scheme.group and -(-inputs // scheme.group) == count:
-        return min(scheme.group, inputs)
+    if quant_config.group and -(-inputs // quant_config.group) == count:
+        return min(quant_config.group, inputs)
     if count == 0 or inputs % count:
         raise scales.error(f"has the shape {list(scales.shape)}, which does not divide {inputs} inputs into groups.")
     return inputs // count
 
 
-def _check_order(order: StoredTensor | None, data: StoredTensor, inputs: int, group: int, scheme: Scheme) -> None:
+def _check_order(
+    order: StoredTensor | None, data: StoredTensor, inputs: int, group: int, quant_config: QuantConfig
+) -> None:
     if order is None:
-        if scheme.act_order and group < inputs:
+        if quant_config.act_order and group < inputs:
             raise data.error(f"has no g_idx, though config.json says that its inputs are reordered: {_ACT_ORDER}")
         return
     _expect(order, ("I32", "I64"), (inputs,))

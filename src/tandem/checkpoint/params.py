@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tandem.contracts.model_config import LayerKind, ModelConfig, VisionConfig
-from tandem.contracts.shard import Cut, Shard
+from tandem.contracts.shard import Range, Shard
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -21,13 +21,13 @@ FLOAT32_ROLES = ("centred_norm", "norm", "log_rate", "float")
 
 
 @dataclass(frozen=True)
-class Part:
+class ParamSlice:
     name: str
     shape: tuple[int, ...]
     """Of the whole parameter."""
-    rows: Cut
+    rows: Range
     """May pass the parameter's last row; the excess is zero."""
-    columns: Cut
+    columns: Range
 
     @property
     def width(self) -> int:
@@ -35,72 +35,72 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Stack:
+class FusedParam:
     """Parts that lie one below another in one tensor on the device."""
 
     role: Role
-    parts: tuple[Part, ...]
+    parts: tuple[ParamSlice, ...]
 
 
-Stacks = dict[str, Stack]
+FusedParams = dict[str, FusedParam]
 
 
-def even_cut(count: int, index: int, pieces: int) -> Cut:
+def even_range(count: int, index: int, pieces: int) -> Range:
     """Piece `index` of `count` things; the first pieces are one longer where it does not divide."""
     size, extra = divmod(count, pieces)
-    return Cut(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
+    return Range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
 
-def aligned_cut(width: int, index: int, pieces: int) -> Cut:
-    """Like `even_cut`, at the coarsest boundary that leaves every piece something, so that groups stay whole."""
+def aligned_range(width: int, index: int, pieces: int) -> Range:
+    """Like `even_range`, at the coarsest boundary that leaves every piece something, so that groups stay whole."""
     unit = next(unit for unit in (128, 32, 8, 1) if width // unit >= pieces or unit == 1)
-    start, stop = even_cut(width // unit, index, pieces)
-    return Cut(start * unit, width if index == pieces - 1 else stop * unit)
+    start, stop = even_range(width // unit, index, pieces)
+    return Range(start * unit, width if index == pieces - 1 else stop * unit)
 
 
-def rank_stacks(config: ModelConfig, shard: Shard) -> Stacks:
-    stacks: Stacks = {}
+def rank_params(config: ModelConfig, shard: Shard) -> FusedParams:
+    params: FusedParams = {}
     for index in range(*shard.layers):
-        stacks |= layer_stacks(config, shard, f"layers.{index}", config.layers[index])
-    return stacks | outer_stacks(config, shard)
+        params |= layer_params(config, shard, f"layers.{index}", config.layers[index])
+    return params | outer_params(config, shard)
 
 
-def outer_stacks(config: ModelConfig, shard: Shard) -> Stacks:
+def outer_params(config: ModelConfig, shard: Shard) -> FusedParams:
     """All but the model's own layers."""
     hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
-    stacks: Stacks = {}
+    params: FusedParams = {}
     if shard.is_first or shard.mtp or (shard.is_last and config.tied_head):
-        stacks["embedding"] = _stack("table", _part(EMBEDDING, table, shard.vocab))
+        params["embedding"] = _fused("table", _part(EMBEDDING, table, shard.vocab))
     if shard.is_last:
-        stacks["final_norm"] = _norm(config, "norm", hidden)
+        params["final_norm"] = _norm(config, "norm", hidden)
         if not config.tied_head:
-            stacks["head"] = _stack("table", _part(HEAD, table, shard.vocab))
+            params["head"] = _fused("table", _part(HEAD, table, shard.vocab))
     if shard.mtp:
-        stacks["mtp.embedding_norm"] = _norm(config, "mtp.pre_fc_norm_embedding", hidden)
-        stacks["mtp.hidden_norm"] = _norm(config, "mtp.pre_fc_norm_hidden", hidden)
-        stacks["mtp.norm"] = _norm(config, "mtp.norm", hidden)
-        stacks["mtp.fc"] = _stack("table", _part("mtp.fc.weight", (hidden, 2 * hidden)))
-        stacks |= layer_stacks(config, shard, "mtp.layers.0", "attention")
+        params["mtp.embedding_norm"] = _norm(config, "mtp.pre_fc_norm_embedding", hidden)
+        params["mtp.hidden_norm"] = _norm(config, "mtp.pre_fc_norm_hidden", hidden)
+        params["mtp.norm"] = _norm(config, "mtp.norm", hidden)
+        params["mtp.fc"] = _fused("table", _part("mtp.fc.weight", (hidden, 2 * hidden)))
+        params |= layer_params(config, shard, "mtp.layers.0", "attention")
     if shard.vision and config.vision:
-        stacks |= _vision_stacks(config.vision, hidden, shard)
-    return stacks
+        params |= _vision_params(config.vision, hidden, shard)
+    return params
 
 
-def layer_stacks(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind) -> Stacks:
+def layer_params(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind) -> FusedParams:
     hidden, width = config.hidden_size, config.intermediate_size
-    mixer = _attention_stacks if kind == "attention" else _deltanet_stacks
+    mixer = _attention_params if kind == "attention" else _deltanet_params
     gate, up = (_part(f"{layer}.mlp.{name}_proj.weight", (width, hidden), shard.mlp) for name in ("gate", "up"))
-    stacks = {
+    params = {
         "mixer_norm": _norm(config, f"{layer}.input_layernorm", hidden),
         **mixer(config, shard, layer),
         "mlp_norm": _norm(config, f"{layer}.post_attention_layernorm", hidden),
-        "gate_up": _stack("projection", gate, up),
-        "down": _stack("projection", _part(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
+        "gate_up": _fused("projection", gate, up),
+        "down": _fused("projection", _part(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
     }
-    return {f"{layer}.{key}": stack for key, stack in stacks.items()}
+    return {f"{layer}.{key}": param for key, param in params.items()}
 
 
-def _attention_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
+def _attention_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     module, hidden, dim = f"{layer}.self_attn", config.hidden_size, config.head_dim
     query_rows = dim * (2 if config.attention_gate else 1)
     query = _part(f"{module}.q_proj.weight", (config.heads * query_rows, hidden), _spread(shard.heads, query_rows))
@@ -109,13 +109,13 @@ def _attention_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
         for name in "kv"
     )
     out = _part(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=_spread(shard.heads, dim))
-    stacks = {"qkv": _stack("projection", query, key, value), "out": _stack("projection", out)}
+    params = {"qkv": _fused("projection", query, key, value), "out": _fused("projection", out)}
     if config.family != "llama":
-        stacks |= {name: _norm(config, f"{module}.{name}", dim) for name in ("q_norm", "k_norm")}
-    return stacks
+        params |= {name: _norm(config, f"{module}.{name}", dim) for name in ("q_norm", "k_norm")}
+    return params
 
 
-def _deltanet_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
+def _deltanet_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     assert config.deltanet is not None
     module, hidden, net = f"{layer}.linear_attn", config.hidden_size, config.deltanet
     keys, values = net.key_heads * net.key_dim, net.value_heads * net.value_dim
@@ -130,33 +130,33 @@ def _deltanet_stacks(config: ModelConfig, shard: Shard, layer: str) -> Stacks:
     conv = [_part(f"{module}.conv1d.weight", (channels, 1, net.conv_width), rows) for rows in qkv_rows]
     ba = [_part(f"{module}.in_proj_{name}.weight", (net.value_heads, hidden), heads) for name in "ba"]
     return {
-        "qkvz": _stack("projection", *qkv, _part(f"{module}.in_proj_z.weight", (values, hidden), own_values)),
-        "ba": _stack("dense", *ba),
-        "conv": _stack("float", *conv),
-        "decay_rate": _stack("log_rate", _part(f"{module}.A_log", (net.value_heads,), heads)),
-        "dt_bias": _stack("float", _part(f"{module}.dt_bias", (net.value_heads,), heads)),
-        "norm": _stack("norm", _part(f"{module}.norm.weight", (net.value_dim,))),
-        "out": _stack("projection", _part(f"{module}.out_proj.weight", (hidden, values), columns=own_values)),
+        "qkvz": _fused("projection", *qkv, _part(f"{module}.in_proj_z.weight", (values, hidden), own_values)),
+        "ba": _fused("dense", *ba),
+        "conv": _fused("float", *conv),
+        "decay_rate": _fused("log_rate", _part(f"{module}.A_log", (net.value_heads,), heads)),
+        "dt_bias": _fused("float", _part(f"{module}.dt_bias", (net.value_heads,), heads)),
+        "norm": _fused("norm", _part(f"{module}.norm.weight", (net.value_dim,))),
+        "out": _fused("projection", _part(f"{module}.out_proj.weight", (hidden, values), columns=own_values)),
     }
 
 
-def vision_heads(vision: VisionConfig, shard: Shard) -> Cut:
+def vision_heads(vision: VisionConfig, shard: Shard) -> Range:
     """With fewer heads than ranks, every rank computes all of them."""
     if vision.heads < shard.tp_size:
-        return Cut(0, vision.heads)
-    return even_cut(vision.heads, shard.tp_rank, shard.tp_size)
+        return Range(0, vision.heads)
+    return even_range(vision.heads, shard.tp_rank, shard.tp_size)
 
 
-def _vision_stacks(vision: VisionConfig, model_width: int, shard: Shard) -> Stacks:
+def _vision_params(vision: VisionConfig, model_width: int, shard: Shard) -> FusedParams:
     """Keyed by the parameters' own names."""
     hidden, joined = vision.hidden_size, vision.hidden_size * vision.merge_size**2
-    stacks: Stacks = {}
+    params: FusedParams = {}
 
-    def add(role: Role, name: str, shape: tuple[int, ...], *rows: Cut, columns: Cut | None = None) -> None:
+    def add(role: Role, name: str, shape: tuple[int, ...], *rows: Range, columns: Range | None = None) -> None:
         parts = [_part(f"visual.{name}", shape, cut, columns) for cut in rows or (None,)]
-        stacks[f"visual.{name}"] = _stack(role, *parts)
+        params[f"visual.{name}"] = _fused(role, *parts)
 
-    def linear(name: str, shape: tuple[int, ...], *rows: Cut, columns: Cut | None = None) -> None:
+    def linear(name: str, shape: tuple[int, ...], *rows: Range, columns: Range | None = None) -> None:
         add("table", f"{name}.weight", shape, *rows, columns=columns)
         add("dense", f"{name}.bias", shape[:1], *rows)
 
@@ -165,7 +165,7 @@ def _vision_stacks(vision: VisionConfig, model_width: int, shard: Shard) -> Stac
         add("float", f"{name}.bias", (hidden,))
 
     def mlp(name: str, inputs: int, width: int, outputs: int) -> None:
-        own = aligned_cut(width, shard.tp_rank, shard.tp_size)
+        own = aligned_range(width, shard.tp_rank, shard.tp_size)
         linear(f"{name}.linear_fc1", (width, inputs), own)
         linear(f"{name}.linear_fc2", (outputs, width), columns=own)
 
@@ -180,21 +180,21 @@ def _vision_stacks(vision: VisionConfig, model_width: int, shard: Shard) -> Stac
         mlp(f"blocks.{index}.mlp", hidden, vision.intermediate_size, hidden)
     layer_norm("merger.norm")
     mlp("merger", joined, joined, model_width)
-    return stacks
+    return params
 
 
-def _part(name: str, shape: tuple[int, ...], rows: Cut | None = None, columns: Cut | None = None) -> Part:
-    return Part(name, shape, rows or Cut(0, shape[0]), columns or Cut(0, math.prod(shape[1:])))
+def _part(name: str, shape: tuple[int, ...], rows: Range | None = None, columns: Range | None = None) -> ParamSlice:
+    return ParamSlice(name, shape, rows or Range(0, shape[0]), columns or Range(0, math.prod(shape[1:])))
 
 
-def _stack(role: Role, *parts: Part) -> Stack:
-    return Stack(role, parts)
+def _fused(role: Role, *parts: ParamSlice) -> FusedParam:
+    return FusedParam(role, parts)
 
 
-def _norm(config: ModelConfig, module: str, width: int) -> Stack:
-    return _stack("centred_norm" if config.family == "qwen3_5" else "norm", _part(f"{module}.weight", (width,)))
+def _norm(config: ModelConfig, module: str, width: int) -> FusedParam:
+    return _fused("centred_norm" if config.family == "qwen3_5" else "norm", _part(f"{module}.weight", (width,)))
 
 
-def _spread(heads: Cut, size: int, offset: int = 0) -> Cut:
+def _spread(heads: Range, size: int, offset: int = 0) -> Range:
     """The rows of `heads`, which have `size` each and start at `offset`."""
-    return Cut(offset + heads.start * size, offset + heads.stop * size)
+    return Range(offset + heads.start * size, offset + heads.stop * size)

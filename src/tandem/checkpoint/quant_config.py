@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from tandem.checkpoint.files import read_optional_json, validated
-from tandem.checkpoint.quant_format import BLOCK, DENSE, Encoding, Quantization, quantized_encoding
+from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat, Quantization, quantized_format
 from tandem.checkpoint.safetensors_index import short_name
 from tandem.errors import TandemError
 
@@ -20,7 +20,7 @@ SUPPORTED = "Use 16-bit weights, FP8, GPTQ, AutoRound, compressed-tensors or Ope
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantConfig:
     method: str = ""
     """fp8, gptq, compressed-tensors, openvino, or empty for 16-bit weights."""
     quantization: Quantization | None = None
@@ -30,19 +30,19 @@ class Scheme:
     """What a GPTQ file's stored zeros lack."""
     act_order: bool = False
     symmetric: bool = True
-    spared_names: frozenset[str] = frozenset()
-    spared_patterns: tuple[re.Pattern[str], ...] = ()
+    ignored_names: frozenset[str] = frozenset()
+    ignored_patterns: tuple[re.Pattern[str], ...] = ()
 
-    def likely_encoding(self, module: str, outputs: int, inputs: int) -> Encoding:
+    def likely_format(self, module: str, outputs: int, inputs: int) -> QuantFormat:
         """How a layer's projection is expected to be stored."""
         spellings = (module, f"model.{module}", f"model.language_model.{module}")
-        spared = any(pattern.match(name) for pattern in self.spared_patterns for name in spellings)
-        if self.quantization is None or spared or module in self.spared_names:
+        ignored = any(pattern.match(name) for pattern in self.ignored_patterns for name in spellings)
+        if self.quantization is None or ignored or module in self.ignored_names:
             return DENSE
         if self.quantization == "fp8":
-            return quantized_encoding("fp8", outputs, inputs) if self.group else Encoding("fp8_row", inputs)
+            return quantized_format("fp8", outputs, inputs) if self.group else QuantFormat("fp8_row", inputs)
         group = self.group if self.group and inputs % self.group == 0 else inputs
-        return replace(quantized_encoding(self.quantization, outputs, inputs), group=group)
+        return replace(quantized_format(self.quantization, outputs, inputs), group=group)
 
 
 class _Weights(Struct):
@@ -80,28 +80,28 @@ class _Fields(Struct):
     modules_to_not_convert: list[str] = []
 
 
-def read_scheme(document: dict[str, Any], folder: Path) -> Scheme:
+def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
     origin = folder / "config.json"
     given = document.get("quantization_config") or document["text_config"].get("quantization_config")
     given = given or document.get("compression_config")
     if (folder / "openvino_config.json").exists() and not any(folder.glob("*.safetensors")):
-        return Scheme("openvino", "int8")
+        return QuantConfig("openvino", "int8")
     for name in ("quantization_config.json", "quantize_config.json"):
         if not given and (folder / name).exists():
             origin = folder / name
             given = {"quant_method": "gptq"} | read_optional_json(origin)
     if not given:
-        return Scheme()
+        return QuantConfig()
     fields = validated(given, _Fields, f"{origin}, quantization_config")
     method = fields.quant_method.lower().replace("_", "-").removeprefix("intel/")
     readers = {"fp8": _fp8, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}
     try:
         if method not in readers:
             raise _Unsupported(f"the quantisation method {fields.quant_method or '(unnamed)'}")
-        scheme = readers[method](fields)
+        quant_config = readers[method](fields)
     except _Unsupported as error:
         raise TandemError(f"{origin}: {error} is not supported. {SUPPORTED}") from error
-    return _with_spared_modules(scheme, fields)
+    return _with_ignored_modules(quant_config, fields)
 
 
 class _Unsupported(Exception):
@@ -120,30 +120,32 @@ def _block_group(block: list[int] | None) -> int:
     return BLOCK if block else 0
 
 
-def _fp8(fields: _Fields) -> Scheme:
+def _fp8(fields: _Fields) -> QuantConfig:
     if not fields.fmt.startswith("e4m3"):
         raise _Unsupported(f"the FP8 format {fields.fmt}")
-    return Scheme("fp8", "fp8", _block_group(fields.weight_block_size))
+    return QuantConfig("fp8", "fp8", _block_group(fields.weight_block_size))
 
 
-def _gptq(fields: _Fields) -> Scheme:
+def _gptq(fields: _Fields) -> QuantConfig:
     layout = (fields.checkpoint_format or fields.format or "gptq").lower()
     if layout not in ("gptq", "gptq_v2"):
         raise _Unsupported(f"the GPTQ checkpoint format {layout}")
-    return Scheme("gptq", _integer_type(fields.bits), max(fields.group_size, 0), int(layout == "gptq"), fields.desc_act)
+    return QuantConfig(
+        "gptq", _integer_type(fields.bits), max(fields.group_size, 0), int(layout == "gptq"), fields.desc_act
+    )
 
 
-def _auto_round(fields: _Fields) -> Scheme:
+def _auto_round(fields: _Fields) -> QuantConfig:
     packing = fields.packing_format or fields.backend or "auto_round:auto_gptq"
     if fields.data_type not in ("int", "int_sym", "int_asym"):
         raise _Unsupported(f"AutoRound's data type {fields.data_type}")
     if "awq" in packing or not ("gptq" in packing or packing == "auto_round"):
         raise _Unsupported(f"AutoRound's packing {packing}")
     offset = int("gptq" in packing and "gptqmodel" not in packing)
-    return Scheme("gptq", _integer_type(fields.bits), max(fields.group_size, 0), offset)
+    return QuantConfig("gptq", _integer_type(fields.bits), max(fields.group_size, 0), offset)
 
 
-def _compressed_tensors(fields: _Fields) -> Scheme:
+def _compressed_tensors(fields: _Fields) -> QuantConfig:
     if fields.transform_config:
         raise _Unsupported("a checkpoint with rotated weights (transform_config)")
     if fields.sparsity_config.get("format", "dense") != "dense":
@@ -153,18 +155,22 @@ def _compressed_tensors(fields: _Fields) -> Scheme:
         if weights.type == "float" and weights.num_bits != 8:
             raise _Unsupported(f"{weights.num_bits}-bit floating point (NVFP4, MXFP4)")
         if weights.type == "float":
-            schemes.append(Scheme("compressed-tensors", "fp8", _block_group(weights.block_structure)))
+            schemes.append(QuantConfig("compressed-tensors", "fp8", _block_group(weights.block_structure)))
         elif weights.block_structure:
             raise _Unsupported("integer quantisation in blocks")
         else:
-            scheme = Scheme("compressed-tensors", _integer_type(weights.num_bits), max(weights.group_size or 0, 0))
-            schemes.append(replace(scheme, act_order=weights.actorder in ("group", True), symmetric=weights.symmetric))
+            quant_config = QuantConfig(
+                "compressed-tensors", _integer_type(weights.num_bits), max(weights.group_size or 0, 0)
+            )
+            schemes.append(
+                replace(quant_config, act_order=weights.actorder in ("group", True), symmetric=weights.symmetric)
+            )
     if not schemes:
-        return Scheme("compressed-tensors")
-    return replace(schemes[0], symmetric=any(scheme.symmetric for scheme in schemes))
+        return QuantConfig("compressed-tensors")
+    return replace(schemes[0], symmetric=any(quant_config.symmetric for quant_config in schemes))
 
 
-def _with_spared_modules(scheme: Scheme, fields: _Fields) -> Scheme:
+def _with_ignored_modules(quant_config: QuantConfig, fields: _Fields) -> QuantConfig:
     listed = fields.ignore + fields.modules_to_not_convert
     listed += [name for name, own in fields.extra_config.items() if own.get("bits") in (16, 32)]
     expressions = [name.removeprefix("re:") for name in listed if name.startswith("re:") or "*" in name]
@@ -176,4 +182,4 @@ def _with_spared_modules(scheme: Scheme, fields: _Fields) -> Scheme:
         except re.error:
             continue  # Only an estimate depends on these.
     names = frozenset(short_name(name).removesuffix(".weight") for name in listed)
-    return replace(scheme, spared_names=names, spared_patterns=tuple(patterns))
+    return replace(quant_config, ignored_names=names, ignored_patterns=tuple(patterns))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from tandem.contracts.shard import Cut
+from tandem.contracts.shard import Range
 
 BLOCK = 128
 SMALLEST_GROUP = 32
@@ -14,7 +14,7 @@ Quantization = Literal["fp8", "int8", "int4"]
 
 
 @dataclass(frozen=True)
-class Encoding:
+class QuantFormat:
     """The formats are those of `kernels.matrix.Matrix`."""
 
     format: Literal["dense", "fp8_block", "fp8_row", "int8", "int4"] = "dense"
@@ -41,7 +41,7 @@ class Encoding:
             case "int4":
                 return elements // 2 + 3 * elements // self.group
 
-    def cut(self, rows: Cut, columns: Cut) -> "Encoding":
+    def cut(self, rows: Range, columns: Range) -> "QuantFormat":
         """The encoding that holds this rectangle's values exactly.
 
         A broken group becomes smaller groups with repeated scales. Where no packed layout can express the cut
@@ -54,21 +54,21 @@ class Encoding:
         if self.format == "int4" and (columns.start % 2 or columns.stop % 2):
             return DENSE
         if columns.start // self.group == (columns.stop - 1) // self.group:
-            return Encoding(self.format, columns.size, self.scale_type)
+            return QuantFormat(self.format, columns.size, self.scale_type)
         group = math.gcd(self.group, *columns)
-        return DENSE if group % SMALLEST_GROUP else Encoding(self.format, group, self.scale_type)
+        return DENSE if group % SMALLEST_GROUP else QuantFormat(self.format, group, self.scale_type)
 
 
-DENSE = Encoding()
+DENSE = QuantFormat()
 
 
-def quantized_encoding(quantization: Quantization, outputs: int, inputs: int) -> Encoding:
+def quantized_format(quantization: Quantization, outputs: int, inputs: int) -> QuantFormat:
     """What `--quantization` makes of a whole matrix."""
     if quantization == "int8":
-        return Encoding("int8", inputs)
+        return QuantFormat("int8", inputs)
     if quantization == "fp8":
-        return Encoding("fp8_row", inputs) if outputs % BLOCK or inputs % BLOCK else Encoding("fp8_block", BLOCK)
+        return QuantFormat("fp8_row", inputs) if outputs % BLOCK or inputs % BLOCK else QuantFormat("fp8_block", BLOCK)
     if inputs % 2:
         return DENSE
     group = math.gcd(inputs, BLOCK)
-    return Encoding("int4", group if group >= SMALLEST_GROUP else inputs, "float16")
+    return QuantFormat("int4", group if group >= SMALLEST_GROUP else inputs, "float16")

@@ -68,8 +68,8 @@ def build_rope(fields: RopeFields, head_dim: int, max_positions: int, hybrid: bo
         max_positions = max(max_positions, int(original * factor))
     elif fields.rope_type == "llama3" and factor:
         turns = original * frequencies / (2 * math.pi)
-        band = max(fields.high_freq_factor - fields.low_freq_factor, 1e-9)
-        kept = np.clip((turns - fields.low_freq_factor) / band, 0, 1)
+        block = max(fields.high_freq_factor - fields.low_freq_factor, 1e-9)
+        kept = np.clip((turns - fields.low_freq_factor) / block, 0, 1)
         frequencies = frequencies / factor * (1 - kept) + frequencies * kept
     elif fields.rope_type not in ("default", "mrope"):
         raise TandemError(f"Rope type {fields.rope_type!r} is not supported. Use default, yarn, llama3 or linear.")

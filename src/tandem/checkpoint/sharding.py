@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from tandem.checkpoint.params import aligned_cut, even_cut
+from tandem.checkpoint.params import aligned_range, even_range
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.model_config import ModelConfig
-from tandem.contracts.shard import Cut, Shard
+from tandem.contracts.shard import Range, Shard
 from tandem.errors import TandemError
 
 
@@ -46,7 +46,7 @@ def make_shards(config: ModelConfig, tp: int, layer_counts: Sequence[int]) -> tu
             shard,
             stage=stage,
             stages=pp,
-            layers=Cut(*layers),
+            layers=Range(*layers),
             mtp=config.has_mtp and stage == pp - 1,
             vision=config.vision is not None and stage == 0,
         )
@@ -91,42 +91,42 @@ def _split_problem(config: ModelConfig, tp: int) -> str | None:
     return None
 
 
-def _head_cuts(shared: int, followers: int, tp_rank: int, tp: int) -> tuple[Cut, Cut]:
+def _head_ranges(shared: int, followers: int, tp_rank: int, tp: int) -> tuple[Range, Range]:
     """Cuts of the shared heads (KV, or DeltaNet keys) and of the heads that read them."""
     group = followers // shared
     if shared >= tp:
-        own = even_cut(shared, tp_rank, tp)
-        return own, Cut(own.start * group, own.stop * group)
+        own = even_range(shared, tp_rank, tp)
+        return own, Range(own.start * group, own.stop * group)
     head, replica = divmod(tp_rank, tp // shared)
-    start, stop = even_cut(group, replica, tp // shared)
-    return Cut(head, head + 1), Cut(head * group + start, head * group + stop)
+    start, stop = even_range(group, replica, tp // shared)
+    return Range(head, head + 1), Range(head * group + start, head * group + stop)
 
 
-def _vocab_cut(vocab_size: int, tp_rank: int, tp: int) -> Cut:
+def _vocab_range(vocab_size: int, tp_rank: int, tp: int) -> Range:
     rows = -(-vocab_size // tp)
     aligned = -(-rows // BLOCK) * BLOCK
     if tp > 1 and aligned * (tp - 1) < vocab_size:
         rows = aligned
-    return Cut(tp_rank * rows, (tp_rank + 1) * rows)
+    return Range(tp_rank * rows, (tp_rank + 1) * rows)
 
 
 def _tensor_shard(config: ModelConfig, tp_rank: int, tp: int) -> Shard:
-    kv_heads, heads = _head_cuts(config.kv_heads, config.heads, tp_rank, tp)
-    key_heads = value_heads = Cut(0, 0)
+    kv_heads, heads = _head_ranges(config.kv_heads, config.heads, tp_rank, tp)
+    key_heads = value_heads = Range(0, 0)
     if net := config.deltanet:
-        key_heads, value_heads = _head_cuts(net.key_heads, net.value_heads, tp_rank, tp)
+        key_heads, value_heads = _head_ranges(net.key_heads, net.value_heads, tp_rank, tp)
     return Shard(
         stage=0,
         stages=1,
         tp_rank=tp_rank,
         tp_size=tp,
-        layers=Cut(0, len(config.layers)),
+        layers=Range(0, len(config.layers)),
         heads=heads,
         kv_heads=kv_heads,
         key_heads=key_heads,
         value_heads=value_heads,
-        mlp=aligned_cut(config.intermediate_size, tp_rank, tp),
-        vocab=_vocab_cut(config.vocab_size, tp_rank, tp),
+        mlp=aligned_range(config.intermediate_size, tp_rank, tp),
+        vocab=_vocab_range(config.vocab_size, tp_rank, tp),
         mtp=False,
         vision=False,
     )

@@ -16,13 +16,13 @@ import psutil
 
 from tandem.cli.doctor_text import as_text
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
-from tandem.contracts.deployment import Card, Deployment
+from tandem.contracts.deployment import Deployment, DeviceInfo
 from tandem.contracts.request import Request
 from tandem.engine.interface import Engine
 from tandem.errors import TandemError
 from tandem.host.env import link_variables, rank_environment
-from tandem.host.isolated import Job, run_jobs
-from tandem.host.probe_cache import forget_records, software_versions
+from tandem.host.isolated import IsolatedJob, run_jobs
+from tandem.host.probe_cache import clear_probe_cache, software_versions
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
 from tandem.qualify.redact import ADDRESS, redact
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     apply_launch(launch)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if launch.options.forget:
-        forget_records()
+        clear_probe_cache()
     if launch.engine.node_rank > 0:
         from tandem.engine.remote_node import run_node
 
@@ -90,9 +90,9 @@ def _examine(launch: Launch) -> dict[str, Any]:
 
 
 def _serve_once(deployment: Deployment, report: dict[str, Any]) -> None:
-    from tandem.engine.engine import LiveEngine
+    from tandem.engine.engine import AsyncEngine
 
-    with contextlib.closing(LiveEngine(deployment)) as engine:
+    with contextlib.closing(AsyncEngine(deployment)) as engine:
         try:
             engine.start()
             report["answer"] = asyncio.run(_ask(engine, deployment.config.vocab_size))
@@ -112,31 +112,31 @@ async def _ask(engine: Engine, vocab_size: int) -> dict[str, Any]:
     return {"prompt_tokens": len(prompt), "output_tokens": tokens, "seconds": round(time.perf_counter() - began, 3)}
 
 
-def _link_settings(cards: list[Card]) -> dict[str, str]:
+def _link_settings(cards: list[DeviceInfo]) -> dict[str, str]:
     """The user's own, and those made for them. Libraries spell addresses in ways that `redact` does not know."""
     made = rank_environment(cards[0], 0, len(cards)) if cards else {}
     variables = link_variables(made) | link_variables(os.environ)
     return {name: ADDRESS if _ADDRESS_VARIABLE.search(name) else value for name, value in variables.items()}
 
 
-def _measure_card(card: Card) -> dict[str, Any]:
+def _measure_card(card: DeviceInfo) -> dict[str, Any]:
     log.info("Measuring %s", card.device)
-    job = Job("tandem.probes.bandwidth", card.kind, rank_environment(card, 0, 1))
-    (ending,) = run_jobs([job], link_probe.TIMEOUT_SECONDS)
+    job = IsolatedJob("tandem.probes.bandwidth", card.kind, rank_environment(card, 0, 1))
+    (result,) = run_jobs([job], link_probe.TIMEOUT_SECONDS)
     return msgspec.to_builtins(card) | {
-        "gigabytes_per_second": next(iter(ending.reports), {}),
-        "trouble": ending.trouble,
+        "gigabytes_per_second": next(iter(result.reports), {}),
+        "trouble": result.error,
     }
 
 
-def _measure_links(deployment: Deployment, cards: list[Card]) -> list[dict[str, Any]]:
+def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> list[dict[str, Any]]:
     """Both links, whichever is in use, since the choice between layouts turns on them."""
     tp = deployment.placements[0].shard.tp_size
     if tp == 1 or len(cards) % tp:
         cards, tp = cards[:2], 2
-    trial = link_probe.Trial("host", tp, deployment.config.hidden_size, deployment.dtype)
+    test = link_probe.LinkTest("host", tp, deployment.config.hidden_size, deployment.dtype)
     log.info("Measuring the host link")
-    findings = {"host": link_probe.run_trial(cards, trial)}
+    link_results = {"host": link_probe.run_link_test(cards, test)}
     if deployment.settings.link != "host" and not link_probe.device_link_obstacle(cards):
-        findings["device"] = link_probe.probe_link(cards, msgspec.structs.replace(trial, link="device"))
-    return [{"link": name, **msgspec.to_builtins(finding)} for name, finding in findings.items()]
+        link_results["device"] = link_probe.probe_link(cards, msgspec.structs.replace(test, link="device"))
+    return [{"link": name, **msgspec.to_builtins(link_result)} for name, link_result in link_results.items()]

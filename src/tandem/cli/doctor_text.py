@@ -4,7 +4,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from tandem.placement.link_probe import Finding
+import msgspec
+
+from tandem.placement.link_probe import LinkResult
 
 _GIB = 2**30
 _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host": "to the host"}
@@ -24,7 +26,7 @@ def as_text(report: dict[str, Any]) -> str:
         "Layout": list(_layout(engine)) if engine else [],
         "Kernels": [f"{operation}: {choice}" for operation, choice in engine.get("kernels", {}).items()],
         "Proofs": [_proof(**proof) for proof in engine.get("proofs", [])],
-        "Left out after a crash or a hang": [f"{trial}: {why}" for trial, why in engine.get("banned", {}).items()],
+        "Left out after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("banned", {}).items()],
     }
     blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
     if answer := report["answer"]:
@@ -45,8 +47,8 @@ def _card(card: dict[str, Any]) -> Iterator[str]:
     yield f"  {rates or 'the measurement ' + str(card['trouble'])}"
 
 
-def _link(link: str, **finding: Any) -> str:
-    proof = Finding(**finding).proof(f"{link} link")
+def _link(link: str, **link_result: Any) -> str:
+    proof = msgspec.convert(link_result, LinkResult).check_result(f"{link} link")
     return _proof(proof.subject, proof.passed, proof.detail, proof.remembered)
 
 

@@ -18,7 +18,7 @@ from tandem.cli.listener import open_to_clients
 from tandem.errors import TandemError
 
 if TYPE_CHECKING:
-    from tandem.engine.engine import LiveEngine
+    pass
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _FLUSH_SECONDS = 5
 
 
 def answer_until_stopped(
-    app: Any, engine: "LiveEngine", listener: socket.socket, launch: Launch, signals: list[int]
+    app: Any, engine: "AsyncEngine", listener: socket.socket, launch: Launch, signals: list[int]
 ) -> int:
     library_log = logging.getLogger("uvicorn")
     library_log.handlers = logging.getLogger("tandem").handlers
@@ -54,7 +54,7 @@ def answer_until_stopped(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: "LiveEngine", launch: Launch) -> None:
+    def __init__(self, config: uvicorn.Config, engine: "AsyncEngine", launch: Launch) -> None:
         super().__init__(config)
         self._engine = engine
         self._launch = launch

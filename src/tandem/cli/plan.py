@@ -7,12 +7,12 @@ from tandem.checkpoint.open import open_config
 from tandem.cli.flags import plan as plan_flags
 from tandem.cli.launch import apply_launch, launch_parser, parse_launch
 from tandem.cli.main import UsageError
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.placement.devices import accelerator_kind, local_cards
 from tandem.placement.footprint import GIB
 from tandem.placement.memory_plan import MemoryPlan, RankMemory, plan_memory
-from tandem.placement.rank_assignment import arrange
+from tandem.placement.rank_assignment import assign_ranks
 from tandem.settings import EngineSettings
 
 REPORT_VERSION = 1
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     options, settings = launch.other, launch.engine
     cards = _imagined_cards(settings, options) if "card_memory" in options else local_cards(settings)
     bandwidth = options.get("bandwidth", None if cards[0].kind == "cpu" else plan_flags.B70_BANDWIDTH)
-    ranks = arrange(settings, [cards] * settings.nnodes)
+    ranks = assign_ranks(settings, [cards] * settings.nnodes)
     checkpoint = open_config(settings)
 
     count = len(ranks.cards)
@@ -57,14 +57,14 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _imagined_cards(settings: EngineSettings, options: dict[str, Any]) -> list[Card]:
+def _imagined_cards(settings: EngineSettings, options: dict[str, Any]) -> list[DeviceInfo]:
     sizes = options["card_memory"]
     kind = options.get("card_kind") or ("xpu" if settings.devices else accelerator_kind()) or "xpu"
     devices = settings.devices or [f"{kind}:{index}" for index in range(len(sizes))]
     distinct = list(dict.fromkeys(devices))
     if len(sizes) not in (1, len(distinct)):
         raise UsageError(f"--card-memory gives {len(sizes)} sizes, but --devices names {len(distinct)} cards.")
-    return [Card(device, "", sizes[distinct.index(device) % len(sizes)]) for device in devices]
+    return [DeviceInfo(device, "", sizes[distinct.index(device) % len(sizes)]) for device in devices]
 
 
 def _describe(plan: MemoryPlan, bandwidth: float | None) -> dict[str, Any]:

@@ -46,12 +46,12 @@ def _serve_on(listener: socket.socket, launch: Launch) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
     from tandem.api.app import create_app
     from tandem.cli.http_server import answer_until_stopped
-    from tandem.engine.engine import LiveEngine
+    from tandem.engine.engine import AsyncEngine
     from tandem.placement.prepare import prepare
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
     deployment = prepare(launch.engine)
-    engine = LiveEngine(deployment)
+    engine = AsyncEngine(deployment)
     try:
         app = create_app(engine, deployment.config, deployment.folder, launch.engine, settings)
         engine.start()

@@ -8,7 +8,7 @@ from tandem.contracts.step import Capacity
 from tandem.settings import EngineSettings, FloatName
 
 
-class Card(Struct, frozen=True):
+class DeviceInfo(Struct, frozen=True):
     device: str
     """As the user names it: `xpu:1`, `cuda:0` or `cpu`."""
     name: str
@@ -24,7 +24,7 @@ class Card(Struct, frozen=True):
         return self.device.partition(":")[0]
 
 
-class Proof(Struct, frozen=True):
+class CheckResult(Struct, frozen=True):
     """One start-up check, as `/status` and `tandem doctor` show it."""
 
     subject: str
@@ -35,7 +35,7 @@ class Proof(Struct, frozen=True):
 
 class Placement(Struct, frozen=True):
     shard: Shard
-    card: Card
+    card: DeviceInfo
     node: int = 0
     threads: int = 1
     planned_bytes: int = 0
@@ -57,4 +57,4 @@ class Deployment(Struct, frozen=True):
     """The device link may be captured inside graphs; otherwise graphs pause around each exchange."""
     reason: str
     """Why this layout and link, in a sentence."""
-    proofs: tuple[Proof, ...] = ()
+    checks: tuple[CheckResult, ...] = ()

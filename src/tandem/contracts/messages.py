@@ -7,7 +7,7 @@ It exits as soon as the connection closes.
 
 from msgspec import Struct
 
-from tandem.contracts.deployment import Deployment, Proof
+from tandem.contracts.deployment import CheckResult, Deployment
 from tandem.contracts.step import StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
@@ -53,7 +53,7 @@ class Ready(Struct, frozen=True, tag=True):
     reserved_bytes: int
     kernels: dict[str, str]
     graphs: int
-    proofs: list[Proof]
+    checks: list[CheckResult]
     arithmetic: str = ""
     """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
 

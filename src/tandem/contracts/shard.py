@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Cut(NamedTuple):
+class Range(NamedTuple):
     """The half-open range [start, stop)."""
 
     start: int
@@ -23,14 +23,14 @@ class Shard:
     stages: int
     tp_rank: int
     tp_size: int
-    layers: Cut
-    heads: Cut
-    kv_heads: Cut
+    layers: Range
+    heads: Range
+    kv_heads: Range
     """Several ranks hold the same head when there are fewer than ranks. `heads.size` is a multiple of its size."""
-    key_heads: Cut
-    value_heads: Cut
-    mlp: Cut
-    vocab: Cut
+    key_heads: Range
+    value_heads: Range
+    mlp: Range
+    vocab: Range
     """Rows of the embedding and the head. The last rank's cut may pass the vocabulary; those rows are zero."""
     mtp: bool
     """This rank runs the MTP head (last stage, drafts on)."""

@@ -11,17 +11,17 @@ from torch import Tensor
 from tandem.contracts.messages import Rendezvous
 from tandem.device.accelerator import Accelerator
 
-_PATIENCE = datetime.timedelta(hours=24)
+_TIMEOUT = datetime.timedelta(hours=24)
 """Deadlines are the supervisor's: one rank may rightly wait long while another loads or compiles."""
 
 
 def open_store(rendezvous: Rendezvous, rank: int, ranks: int) -> dist.Store:
     if not rendezvous.file:
         return dist.TCPStore(
-            rendezvous.host, rendezvous.port, ranks, rank == 0, _PATIENCE, use_libuv=sys.platform != "win32"
+            rendezvous.host, rendezvous.port, ranks, rank == 0, _TIMEOUT, use_libuv=sys.platform != "win32"
         )
     store = dist.FileStore(rendezvous.file, ranks)
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_TIMEOUT)
     return store
 
 
@@ -38,7 +38,7 @@ class DeviceLink:
 
     def __init__(self, accelerator: Accelerator, store: dist.Store, rank: int, ranks: int) -> None:
         dist.init_process_group(
-            accelerator.collective_backend, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE
+            accelerator.collective_backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT
         )
 
     def reduce(self, tensor: Tensor) -> None:
@@ -55,7 +55,7 @@ class HostLink:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=address)]
-        options._timeout = _PATIENCE
+        options._timeout = _TIMEOUT
         self._group = gloo(store, rank, ranks, options)
         self._accelerator = accelerator
         self._rank = rank

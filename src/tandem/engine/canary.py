@@ -12,21 +12,21 @@ TOLERANCE = 1e-3
 _PROMPT_TOKENS = 24
 _MAX_POSITIONS = 48
 
-Probe = Generator[StepPlan, list[SeqOutput], "Reading | None"]
+Probe = Generator[StepPlan, list[SeqOutput], "CanaryResult | None"]
 """Yields plans and is sent their outcomes. Returns None if one of them was not finite."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class CanaryResult:
     logprobs: tuple[float, ...]
     drafts: tuple[int, ...]
 
-    def difference(self, record: "Reading") -> str | None:
-        pairs = zip(self.logprobs, record.logprobs, strict=True)
+    def difference(self, baseline: "CanaryResult") -> str | None:
+        pairs = zip(self.logprobs, baseline.logprobs, strict=True)
         drift = max(0.0 if now == then else abs(now - then) for now, then in pairs)
         if drift > TOLERANCE:
             return f"its log-probabilities moved by {drift:.3g}"
-        return "its drafts changed" if self.drafts != record.drafts else None
+        return "its drafts changed" if self.drafts != baseline.drafts else None
 
 
 def probe(deployment: Deployment) -> Probe:
@@ -63,4 +63,4 @@ def probe(deployment: Deployment) -> Probe:
     rows = [output.logprobs[0] for output in decoded]
     logprobs = tuple(value for row in rows for value in (row.chosen, *(value for _, value in row.top)))
     fixed_drafts = tuple(first.drafts) if capacity.draft_vocab_size >= vocab_size else ()
-    return None if any(map(math.isnan, logprobs)) else Reading(logprobs, fixed_drafts)
+    return None if any(map(math.isnan, logprobs)) else CanaryResult(logprobs, fixed_drafts)

@@ -22,7 +22,7 @@ from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
 from tandem.engine import canary
 from tandem.engine.faults import Fault
 from tandem.engine.supervisor import Supervisor
-from tandem.engine.worker_group import Crew
+from tandem.engine.worker_group import WorkerGroup
 from tandem.errors import TandemError
 from tandem.scheduler.grammar import GrammarMasks
 from tandem.scheduler.scheduler import Scheduler
@@ -30,47 +30,47 @@ from tandem.scheduler.scheduler import Scheduler
 log = logging.getLogger("tandem")
 
 _MAX_FAULTS_IN_A_ROW = 8
-_MAX_UNPROVED_CREWS = 3
+_MAX_STARTS_WITHOUT_CANARY = 3
 _STABLE_SECONDS = 120.0
 """Workers that lasted this long, or produced a token, did not fail "in a row"."""
 _NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
 
 
-class Driver:
+class EngineCore:
     def __init__(self, deployment: Deployment) -> None:
         stages = deployment.placements[0].shard.stages
         caching = deployment.settings.enable_prefix_caching
         self.scheduler = Scheduler(
             deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
         )
-        self.supervisor = Supervisor(deployment, lambda crew, result: self.post(partial(self._take, crew, result)))
-        self.trouble: str | None = "The workers are starting."
+        self.supervisor = Supervisor(deployment, lambda group, result: self.post(partial(self._take, group, result)))
+        self.unhealthy_reason: str | None = "The workers are starting."
         self.readies: list[Ready] = []
         self.started = False
         self.restarts = self.canary_runs = self.canary_failures = 0
         self._deployment = deployment
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._step = 0
         self._in_flight: deque[Callable[[StepOutput], None]] = deque()
         self._step_deadline = math.inf
         self._faults_in_a_row = 0
-        self._crews_since_canary_passed = 0
+        self._starts_since_canary_passed = 0
         self._tokens_at_start, self._ready_at = 0, 0.0
         self._non_finite: deque[float] = deque(maxlen=_NON_FINITE_LIMIT)
 
-        self._record: canary.Reading | None = None
+        self._canary_baseline: canary.CanaryResult | None = None
         self._probe: canary.Probe | None = None
         self._canary_due = math.inf
-        self._vouched = False
+        self._canary_passed = False
         """No plan starts while this is false: the canary must pass first."""
 
     def post(self, event: Callable[[], None]) -> None:
         self._events.put(event)
 
     def begin(self) -> None:
-        self._replace_crew(0.0)
+        self._replace_workers(0.0)
 
     def close(self, error: str = "") -> None:
         self.supervisor.close(error)
@@ -89,9 +89,9 @@ class Driver:
         self.scheduler.decodes.wait_until = None
         if time.monotonic() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
-        if self._crew and time.monotonic() >= self._canary_due:
+        if self._group and time.monotonic() >= self._canary_due:
             self._start_canary()
-        while self._vouched and (plan := self.scheduler.next_plan(self._step)):
+        while self._canary_passed and (plan := self.scheduler.next_plan(self._step)):
             self._send(plan, self._complete)
 
     def run_posted(self) -> None:
@@ -104,15 +104,15 @@ class Driver:
         return future
 
     def _send(self, plan: StepPlan, on_result: Callable[[StepOutput], None]) -> None:
-        assert self._crew is not None
+        assert self._group is not None
         if not self._in_flight:
             self._step_deadline = time.monotonic() + self.supervisor.step_timeout
         self._in_flight.append(on_result)
         self._step += 1
-        self._crew.send(plan)
+        self._group.send(plan)
 
-    def _take(self, crew: Crew, result: StepOutput) -> None:
-        if crew is not self._crew:
+    def _take(self, group: WorkerGroup, result: StepOutput) -> None:
+        if group is not self._group:
             return
         if result.step != self._step - len(self._in_flight):
             self._recover(Fault(f"the workers answered step {result.step} out of turn", crash_score=0))
@@ -130,7 +130,7 @@ class Driver:
             self._recover(Fault("non-finite values kept coming", crash_score=0))
         elif self._deployment.settings.canary_interval:
             # If the workers are at fault, find out before the request spends its second try on them.
-            self._vouched = False
+            self._canary_passed = False
             self._start_canary()
 
     def _step_down(self, spans: int) -> bool:
@@ -142,7 +142,7 @@ class Driver:
             return False
         log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
         self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
-        self._crews_since_canary_passed = 0
+        self._starts_since_canary_passed = 0
         return True
 
     def _start_canary(self) -> None:
@@ -162,67 +162,70 @@ class Driver:
             self._probe = None
             self._judge(end.value)
 
-    def _judge(self, reading: canary.Reading | None) -> None:
+    def _judge(self, result: canary.CanaryResult | None) -> None:
         self.canary_runs += 1
-        record = self._record = self._record or reading
-        problem = reading.difference(record) if reading and record else "it met non-finite values"
+        record = self._canary_baseline = self._canary_baseline or result
+        problem = result.difference(record) if result and record else "it met non-finite values"
         if problem:
             self.canary_failures += 1
-            if reading is None:
+            if result is None:
                 self._step_down(1)
             self._recover(Fault(f"the canary failed: {problem}", crash_score=0))
             return
-        if self.trouble and self.started:
+        if self.unhealthy_reason and self.started:
             log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
-        self._crews_since_canary_passed = 0
+        self._starts_since_canary_passed = 0
         self._canary_due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
-        self._vouched = self.started = True
-        self.trouble = None
+        self._canary_passed = self.started = True
+        self.unhealthy_reason = None
 
-    def _alarmed(self, crew: Crew) -> None:
-        if crew is self._crew:
-            self.trouble = "A worker has failed; restarting."
-            fault = crew.fault()
-            if self._probe and any(record.failure for record in crew.ranks):  # The audit of the weights fails so.
+    def _alarmed(self, group: WorkerGroup) -> None:
+        if group is self._group:
+            self.unhealthy_reason = "A worker has failed; restarting."
+            fault = group.fault()
+            if self._probe and any(record.failure for record in group.ranks):  # The audit of the weights fails so.
                 self.canary_failures += 1
                 fault = dataclasses.replace(fault, crash_score=0)
             self._recover(fault)
 
     def _recover(self, fault: Fault) -> None:
-        self.trouble = f"Restarting the workers: {fault.reason}"
+        self.unhealthy_reason = f"Restarting the workers: {fault.reason}"
         log.error("Restarting the workers: %s", fault)
-        self._crew, self._probe, self._vouched = None, None, False
+        self._group, self._probe, self._canary_passed = None, None, False
         self._in_flight.clear()
         self._step_deadline = self._canary_due = math.inf
         produced = self.scheduler.tokens_produced > self._tokens_at_start
         explained = self.scheduler.restart(fault.crash_score)
         stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
         self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
-        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW or self._crews_since_canary_passed >= _MAX_UNPROVED_CREWS:
+        if (
+            self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW
+            or self._starts_since_canary_passed >= _MAX_STARTS_WITHOUT_CANARY
+        ):
             raise TandemError(f"The workers keep failing: {fault}")
         self.restarts += 1
-        self._replace_crew(min(0.25 * (2 ** (self._faults_in_a_row - 1) - 1), 30.0))
+        self._replace_workers(min(0.25 * (2 ** (self._faults_in_a_row - 1) - 1), 30.0))
 
-    def _replace_crew(self, delay: float) -> None:
-        mustered: Future[Crew] = Future()
+    def _replace_workers(self, delay: float) -> None:
+        started: Future[WorkerGroup] = Future()
 
-        def muster() -> None:
+        def start_workers() -> None:
             try:
-                mustered.set_result(self.supervisor.muster(delay))
+                started.set_result(self.supervisor.start_workers(delay))
             except Exception as error:
-                mustered.set_exception(error)
-            self.post(lambda: self._take_crew(mustered.result()))
+                started.set_exception(error)
+            self.post(lambda: self._take_workers(started.result()))
 
-        threading.Thread(target=muster, name="tandem-supervisor", daemon=True).start()
+        threading.Thread(target=start_workers, name="tandem-supervisor", daemon=True).start()
 
-    def _take_crew(self, crew: Crew) -> None:
-        readies = [record.ready for record in crew.ranks if record.ready]
+    def _take_workers(self, group: WorkerGroup) -> None:
+        readies = [record.ready for record in group.ranks if record.ready]
         if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
-            self._record = None  # Other kernels round differently.
-        self._crew, self.readies, self._step = crew, readies, 0
-        self._crews_since_canary_passed += 1
+            self._canary_baseline = None  # Other kernels round differently.
+        self._group, self.readies, self._step = group, readies, 0
+        self._starts_since_canary_passed += 1
         self._tokens_at_start, self._ready_at = self.scheduler.tokens_produced, time.monotonic()
-        crew.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, crew)))
+        group.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, group)))
         self._start_canary()
 
 

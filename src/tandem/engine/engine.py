@@ -11,8 +11,8 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import Ready
 from tandem.contracts.request import Request
 from tandem.contracts.step import PAGE_TOKENS
-from tandem.engine.core import Driver
-from tandem.engine.generation import LiveGeneration, deliver
+from tandem.engine.core import EngineCore
+from tandem.engine.generation import AsyncGeneration, deliver
 from tandem.engine.interface import EngineStats, Generation
 from tandem.engine.status import fixed_status, log_summary
 from tandem.errors import RequestError, TandemError
@@ -23,12 +23,12 @@ log = logging.getLogger("tandem")
 _SHUTTING_DOWN = "The server is shutting down."
 
 
-class LiveEngine:
+class AsyncEngine:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
         self.failure: Future[str] = Future()
         """Set to the last words when the engine gives up for good."""
-        self._driver = Driver(deployment)
+        self._core = EngineCore(deployment)
         self._thread = threading.Thread(target=self._run, name="tandem-engine", daemon=True)
         self._arrivals: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
         self._changed = threading.Condition()
@@ -54,7 +54,7 @@ class LiveEngine:
         if self._closing:
             self.close()
             raise TandemError(self.failure.result() if self.failure.done() else _SHUTTING_DOWN)
-        log_summary(self.deployment, self._driver.readies)
+        log_summary(self.deployment, self._core.readies)
 
     def drain(self, timeout: float | None) -> None:
         """Refuse new requests, and block until the others have finished or the time is up."""
@@ -65,14 +65,14 @@ class LiveEngine:
     def close(self) -> None:
         """End the open requests with an error, and every worker. Harmless to repeat."""
         self._refuse_for_good(_SHUTTING_DOWN)
-        self._driver.post(lambda: None)
+        self._core.post(lambda: None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
     def submit(self, request: Request) -> Generation:
         sequence = Sequence(request)
         self._check(sequence)
-        generation = sequence.reader = LiveGeneration(lambda: self._driver.post(lambda: self._abort(sequence)))
+        generation = sequence.reader = AsyncGeneration(lambda: self._core.post(lambda: self._abort(sequence)))
         settings, capacity = self.deployment.settings, self.deployment.capacity
         with self._changed:
             if self._refusal:
@@ -85,26 +85,26 @@ class LiveEngine:
                 )
             self._open += 1
             self._arrivals.put(sequence)
-        self._driver.post(self._take_arrivals)
+        self._core.post(self._take_arrivals)
         return generation
 
-    def trouble(self) -> str | None:
-        return self._refusal or self._driver.trouble
+    def unhealthy_reason(self) -> str | None:
+        return self._refusal or self._core.unhealthy_reason
 
     def stats(self) -> EngineStats:
         return self._stats
 
     def status(self) -> dict[str, Any]:
-        driver, stats = self._driver, dataclasses.asdict(self._stats)
-        if self._described[0] is not (readies := driver.readies):
+        core, stats = self._core, dataclasses.asdict(self._stats)
+        if self._described[0] is not (readies := core.readies):
             self._described = (readies, fixed_status(self.deployment, readies))
         pools = ("running", "waiting", "slots_used", "pages_used", "pages_cached", "pages_total", "snapshots_cached")
         return self._described[1] | {
-            "trouble": self.trouble(),
-            "restarts": driver.restarts,
-            "banned": driver.supervisor.banned,
-            "step_timeout": driver.supervisor.step_timeout,
-            "canary": {"runs": driver.canary_runs, "failures": driver.canary_failures},
+            "trouble": self.unhealthy_reason(),
+            "restarts": core.restarts,
+            "banned": core.supervisor.banned,
+            "step_timeout": core.supervisor.step_timeout,
+            "canary": {"runs": core.canary_runs, "failures": core.canary_failures},
             "pools": {name: stats[name] for name in pools},
         }
 
@@ -123,10 +123,10 @@ class LiveEngine:
 
     def _take_arrivals(self) -> None:
         while not self._arrivals.empty():
-            self._driver.scheduler.add(self._arrivals.get())
+            self._core.scheduler.add(self._arrivals.get())
 
     def _abort(self, sequence: Sequence) -> None:
-        self._driver.scheduler.end(sequence, "abort")
+        self._core.scheduler.end(sequence, "abort")
 
     def _refuse_for_good(self, reason: str) -> None:
         with self._changed:
@@ -135,32 +135,32 @@ class LiveEngine:
             self._changed.notify_all()
 
     def _run(self) -> None:
-        last_words = ""
+        error_output = ""
         try:
-            self._driver.begin()
+            self._core.begin()
             while not self._closing:
-                self._driver.turn()
+                self._core.turn()
                 self._publish()
         except TandemError as error:
-            last_words = str(error)
+            error_output = str(error)
         except Exception as error:
             log.exception("The engine has met a bug")
-            last_words = f"The engine has met a bug: {error!r}"
-        farewell = last_words.partition("\n")[0] or _SHUTTING_DOWN
+            error_output = f"The engine has met a bug: {error!r}"
+        farewell = error_output.partition("\n")[0] or _SHUTTING_DOWN
         with self._changed:
             self._refusal = farewell
         try:
             self._take_arrivals()
-            self._driver.scheduler.abandon(farewell)
+            self._core.scheduler.abandon(farewell)
             self._publish()
         finally:
-            self._driver.close(last_words)
-            if last_words:
-                self.failure.set_result(last_words)
+            self._core.close(error_output)
+            if error_output:
+                self.failure.set_result(error_output)
             self._refuse_for_good(farewell)
 
     def _publish(self) -> None:
-        driver, scheduler = self._driver, self._driver.scheduler
+        core, scheduler = self._core, self._core.scheduler
         run_queue, cache = scheduler.queue, scheduler.queue.cache
         # Before the updates, so that a client who has seen its answer end also sees its pages freed.
         self._stats = EngineStats(
@@ -173,17 +173,17 @@ class LiveEngine:
             snapshots_cached=len(cache.snapshots.kept),
             preemptions=run_queue.preemptions,
             corrupted_requests=scheduler.corrupted_requests,
-            restarts=driver.restarts,
-            canary_runs=driver.canary_runs,
-            canary_failures=driver.canary_failures,
+            restarts=core.restarts,
+            canary_runs=core.canary_runs,
+            canary_failures=core.canary_failures,
             acceptance_collapses=scheduler.decodes.depths.collapses,
             step_tokens=tuple(sorted(scheduler.step_tokens.items())),
         )
         updates = scheduler.take_updates()
         finished = sum(update.finish_reason is not None for _, update in updates)
-        if finished or driver.started != self._announced:
+        if finished or core.started != self._announced:
             with self._changed:
                 self._open -= finished
-                self._announced = driver.started
+                self._announced = core.started
                 self._changed.notify_all()
         deliver(updates)

@@ -12,18 +12,18 @@ _KILLED = -9
 class Fault:
     reason: str
     """One line."""
-    last_words: str = ""
+    error_output: str = ""
     permanent: bool = False
     trial: str | None = None
     crash_score: int = 2
     """How strongly this points at the requests that were running."""
 
     def __str__(self) -> str:
-        return f"{self.reason}\n{self.last_words}".rstrip()
+        return f"{self.reason}\n{self.error_output}".rstrip()
 
 
 @dataclass
-class RankRecord:
+class RankStatus:
     rank: int
     progress: Progress | None = None
     ready: Ready | None = None
@@ -36,22 +36,22 @@ class RankRecord:
         return self.progress.trial if self.progress and not self.ready else None
 
 
-def diagnose(troubled: list[RankRecord]) -> Fault:
-    """`troubled` are in the order that their trouble was noticed.
+def diagnose(failed: list[RankStatus]) -> Fault:
+    """`failed` are in the order that their trouble was noticed.
 
     When one rank goes, the others fail on their links to it, and may be heard first. Those have time for last words.
     """
-    record = min(troubled, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
-    if failure := record.failure:
+    status = min(failed, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
+    if failure := status.failure:
         if failure.permanent:
             return Fault(failure.message, permanent=True)
         lines = failure.message.strip().splitlines() or [""]
-        last_words = failure.message if len(lines) > 1 else record.output
+        error_output = failure.message if len(lines) > 1 else status.output
         summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
-        return Fault(f"rank {record.rank} failed: {summary}", last_words, trial=record.trial)
+        return Fault(f"rank {status.rank} failed: {summary}", error_output, trial=status.trial)
     # SIGKILL mostly comes from outside, so it says less about the requests.
-    crash_score = 1 if record.exit_code in (_KILLED, None) else 2
-    return Fault(f"rank {record.rank} {_ending(record.exit_code)}", record.output, False, record.trial, crash_score)
+    crash_score = 1 if status.exit_code in (_KILLED, None) else 2
+    return Fault(f"rank {status.rank} {_ending(status.exit_code)}", status.output, False, status.trial, crash_score)
 
 
 def _ending(code: int | None) -> str:

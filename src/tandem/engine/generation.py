@@ -8,7 +8,7 @@ from tandem.contracts.request import Update
 from tandem.scheduler.sequence import Sequence
 
 
-class LiveGeneration:
+class AsyncGeneration:
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.loop = asyncio.get_running_loop()
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
@@ -28,7 +28,7 @@ class LiveGeneration:
 
 def deliver(updates: list[tuple[Sequence, Update]]) -> None:
     """Wakes each loop once, however many streams it has."""
-    batches: dict[asyncio.AbstractEventLoop, list[tuple[LiveGeneration, Update]]] = {}
+    batches: dict[asyncio.AbstractEventLoop, list[tuple[AsyncGeneration, Update]]] = {}
     for sequence, update in updates:
         batches.setdefault(sequence.reader.loop, []).append((sequence.reader, update))
         if update.finish_reason:
@@ -38,6 +38,6 @@ def deliver(updates: list[tuple[Sequence, Update]]) -> None:
             loop.call_soon_threadsafe(_hand_over, batch)
 
 
-def _hand_over(batch: list[tuple[LiveGeneration, Update]]) -> None:
+def _hand_over(batch: list[tuple[AsyncGeneration, Update]]) -> None:
     for generation, update in batch:
         generation.updates.put_nowait(update)

@@ -43,7 +43,7 @@ class Engine(Protocol):
     def submit(self, request: Request) -> Generation:
         """Call from the event loop that will read the updates. Raises RequestError: 429 when full, 503 when closing."""
 
-    def trouble(self) -> str | None:
+    def unhealthy_reason(self) -> str | None:
         """Why the engine cannot answer just now, or None when it is healthy."""
 
     def stats(self) -> EngineStats: ...

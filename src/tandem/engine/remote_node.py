@@ -11,7 +11,7 @@ from tandem.checkpoint.open import open_checkpoint
 from tandem.contracts.messages import SECRET_VARIABLE
 from tandem.errors import TandemError
 from tandem.host import cluster
-from tandem.host.cluster import Dismiss, Exited, Join, Launch
+from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
 from tandem.host.env import worker_environment
 from tandem.host.wire import Wire
 from tandem.host.worker_process import WorkerProcess
@@ -29,10 +29,10 @@ def run_node(settings: EngineSettings) -> int:
     log.info("Node %d is joining %s:%d", settings.node_rank, settings.master_addr, settings.master_port)
     while True:
         with contextlib.closing(_connect(settings)) as wire:
-            dismissal = _obey(wire, join, settings)
-        if dismissal and dismissal.error:
-            raise TandemError(dismissal.error)
-        if dismissal:
+            shutdown = _serve_master(wire, join, settings)
+        if shutdown and shutdown.error:
+            raise TandemError(shutdown.error)
+        if shutdown:
             log.info("The master has stopped")
             return 0
         time.sleep(_RETRY_SECONDS)
@@ -53,15 +53,15 @@ def _connect(settings: EngineSettings) -> Wire:
         else:
             connection.settimeout(None)
             cluster.keep_alive(connection)
-            return Wire(connection, Launch | Dismiss)
+            return Wire(connection, StartWorkers | Shutdown)
 
 
-def _obey(wire: Wire, join: Join, settings: EngineSettings) -> Dismiss | None:
+def _serve_master(wire: Wire, join: Join, settings: EngineSettings) -> Shutdown | None:
     """Serve one connection. None: it closed."""
     workers: list[WorkerProcess] = []
     try:
         wire.send(join)
-        while isinstance(order := wire.receive(), Launch):
+        while isinstance(order := wire.receive(), StartWorkers):
             interface = cluster.interface_variables(wire.connection.getsockname()[0])
             for placement in order.deployment.placements:
                 if placement.node == settings.node_rank:
@@ -71,7 +71,7 @@ def _obey(wire: Wire, join: Join, settings: EngineSettings) -> Dismiss | None:
                     environment[SECRET_VARIABLE] = order.secret
                     report = functools.partial(_report_exit, wire, rank)
                     workers.append(WorkerProcess(settings.master_addr, settings.master_port, rank, environment, report))
-        assert isinstance(order, Dismiss)
+        assert isinstance(order, Shutdown)
         return order
     except OSError as error:
         if workers:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from tandem.contracts.deployment import Deployment, Placement
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import PAGE_TOKENS
-from tandem.engine.faults import RankRecord
+from tandem.engine.faults import RankStatus
 from tandem.host.probe_cache import software_versions
 
 log = logging.getLogger("tandem")
@@ -37,12 +37,12 @@ class LoadDisplay:
         if self._on_terminal:
             self._bars.start()
 
-    def show(self, ranks: list[RankRecord]) -> None:
+    def show(self, ranks: list[RankStatus]) -> None:
         due = not self._on_terminal and time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS
-        for name, task, record in zip(self._names, self._tasks, ranks, strict=True):
-            if not (progress := record.progress):
+        for name, task, status in zip(self._names, self._tasks, ranks, strict=True):
+            if not (progress := status.progress):
                 continue
-            text = f"{name}: {'ready' if record.ready else progress.activity}"
+            text = f"{name}: {'ready' if status.ready else progress.activity}"
             self._bars.update(task, description=text, completed=progress.done, total=progress.total or 1)
             if due:
                 log.info("%s%s", text, f" ({progress.done / progress.total:.0%})" if progress.total else "")
@@ -67,8 +67,8 @@ def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
             ready.graphs,
         )
     log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
-    for proof in dict.fromkeys(proof for ready in readies for proof in ready.proofs if not proof.passed):
-        log.warning("Not using %s: %s", proof.subject, proof.detail)
+    for check in dict.fromkeys(check for ready in readies for check in ready.checks if not check.passed):
+        log.warning("Not using %s: %s", check.subject, check.detail)
     capacity = deployment.capacity
     tokens = (capacity.pages - 1) * PAGE_TOKENS
     log.info("GPU KV cache size: %s tokens", f"{tokens:,}")
@@ -79,7 +79,7 @@ def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
 def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]:
     """The part of the status that changes only with a restart."""
     shard = deployment.placements[0].shard
-    proofs = dict.fromkeys([*deployment.proofs, *(proof for ready in readies for proof in ready.proofs)])
+    checks = dict.fromkeys([*deployment.checks, *(check for ready in readies for check in ready.checks)])
     capacity = msgspec.to_builtins(deployment.capacity)
     return {
         "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, readies, strict=False)],
@@ -90,7 +90,7 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
         "reason": deployment.reason,
         "kernels": _kernels(readies),
         "graphs": min((ready.graphs for ready in readies), default=0),
-        "proofs": msgspec.to_builtins(list(proofs)),
+        "proofs": msgspec.to_builtins(list(checks)),
         "capacity": capacity | {"kv_cache_tokens": (deployment.capacity.pages - 1) * PAGE_TOKENS},
         "dtype": deployment.dtype,
         "kv_cache_dtype": deployment.settings.kv_cache_dtype,

@@ -10,11 +10,11 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.step import StepOutput
 from tandem.engine.faults import Fault
 from tandem.engine.status import LoadDisplay
-from tandem.engine.worker_group import Crew
+from tandem.engine.worker_group import WorkerGroup
 from tandem.errors import TandemError
 from tandem.host import cluster
-from tandem.host.cluster import Dismiss
-from tandem.host.probe_cache import HOW_TO_FORGET, Records
+from tandem.host.cluster import Shutdown
+from tandem.host.probe_cache import HOW_TO_FORGET, ProbeCache
 
 log = logging.getLogger("tandem")
 
@@ -25,35 +25,35 @@ _MIN_REJOIN_SECONDS, _MAX_REJOIN_SECONDS = 15.0, 60.0
 
 
 class Supervisor:
-    def __init__(self, deployment: Deployment, on_result: Callable[[Crew, StepOutput], None]) -> None:
+    def __init__(self, deployment: Deployment, on_result: Callable[[WorkerGroup, StepOutput], None]) -> None:
         on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
         self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
         self._deployment = deployment
         self._on_result = on_result
-        self._records = Records([placement.card for placement in deployment.placements])
-        self.banned = self._records.banned()
+        self._probe_cache = ProbeCache([placement.card for placement in deployment.placements])
+        self.banned = self._probe_cache.banned()
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._has_started = False
 
-    def muster(self, delay: float) -> Crew:
+    def start_workers(self, delay: float) -> WorkerGroup:
         """Replace the crew, and block until the new one is ready. Raises TandemError when that seems hopeless."""
         failures, last_trial = 0, None
-        for trial, reason in self.banned.items() if self._crew is None else ():
+        for trial, reason in self.banned.items() if self._group is None else ():
             log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)
         while True:
-            if self._crew:
-                self._crew.stop()
+            if self._group:
+                self._group.stop()
             self._closed.wait(delay)
             with self._lock:
                 if self._closed.is_set():
                     raise TandemError("The server was stopped.")
-                crew = self._crew = Crew(self._deployment, dict(self.banned), self._on_result)
-            crew.launch()
-            if (fault := self._await_ready(crew)) is None:
+                group = self._group = WorkerGroup(self._deployment, dict(self.banned), self._on_result)
+            group.launch()
+            if (fault := self._await_ready(group)) is None:
                 self._has_started = True
-                return crew
+                return group
             if self._closed.is_set():
                 continue
             # What has worked before gets a second chance: a card that the driver is resetting fails at anything.
@@ -71,35 +71,35 @@ class Supervisor:
     def close(self, error: str = "") -> None:
         with self._lock:
             self._closed.set()
-        if self._crew:
-            self._crew.stop(Dismiss(error))
+        if self._group:
+            self._group.stop(Shutdown(error))
 
     def _ban(self, trial: str, reason: str) -> None:
         log.warning("Starting again without %s, because %s while trying it (%s)", trial, reason, HOW_TO_FORGET)
         self.banned = self.banned | {trial: reason}
-        self._records.ban(trial, reason)
+        self._probe_cache.ban(trial, reason)
 
-    def _await_ready(self, crew: Crew) -> Fault | None:
+    def _await_ready(self, group: WorkerGroup) -> Fault | None:
         rejoining = min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
         meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
         meeting_ends = time.monotonic() + meeting
         with contextlib.closing(LoadDisplay(self._deployment)) as display:
-            while not all(record.ready for record in crew.ranks) or crew.alarm.done():
-                if crew.alarm.done():
-                    return crew.fault()
-                display.show(crew.ranks)
-                trying = next((record for record in crew.ranks if record.trial), None)
-                patience = _TRIAL_SECONDS if trying else max(_SILENCE_SECONDS, self.step_timeout)
-                if missing := crew.missing_nodes:
-                    patience = meeting_ends - time.monotonic()
-                if crew.news.wait(patience):
-                    crew.news.clear()
+            while not all(status.ready for status in group.ranks) or group.alarm.done():
+                if group.alarm.done():
+                    return group.fault()
+                display.show(group.ranks)
+                trying = next((status for status in group.ranks if status.trial), None)
+                timeout = _TRIAL_SECONDS if trying else max(_SILENCE_SECONDS, self.step_timeout)
+                if missing := group.missing_nodes:
+                    timeout = meeting_ends - time.monotonic()
+                if group.news.wait(timeout):
+                    group.news.clear()
                 elif missing:
                     raise TandemError(
                         f"Node {missing[0]} did not connect within {meeting:g} s. Check its log and link."
                     )
                 else:
-                    silent = trying or next(record for record in crew.ranks if not record.ready)
+                    silent = trying or next(status for status in group.ranks if not status.ready)
                     activity = silent.progress.activity if silent.progress else "starting"
-                    return Fault(f"rank {silent.rank} hung for {patience:g} s ({activity})", trial=silent.trial)
+                    return Fault(f"rank {silent.rank} hung for {timeout:g} s ({activity})", trial=silent.trial)
         return None

@@ -29,24 +29,24 @@ from tandem.contracts.messages import (
     Rendezvous,
 )
 from tandem.contracts.step import StepOutput, StepPlan
-from tandem.engine.faults import Fault, RankRecord, diagnose
+from tandem.engine.faults import Fault, RankStatus, diagnose
 from tandem.host import cluster
-from tandem.host.cluster import Dismiss, Exited, Join, Launch
+from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
 from tandem.host.env import worker_environment
 from tandem.host.wire import Wire, frame
 from tandem.host.worker_process import WorkerProcess
 
 log = logging.getLogger("tandem")
 
-_LAST_WORDS_SECONDS = 0.3
+_ERROR_OUTPUT_SECONDS = 0.3
 _EXIT_SECONDS = 10.0
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
-        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[Crew, StepOutput], None]"
+        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[WorkerGroup, StepOutput], None]"
     ) -> None:
-        self.ranks = [RankRecord(rank) for rank in range(len(deployment.placements))]
+        self.ranks = [RankStatus(rank) for rank in range(len(deployment.placements))]
         self.alarm: Future[None] = Future()
         """Set at the first sign of trouble, or when stopped."""
         self.news = threading.Event()
@@ -57,7 +57,7 @@ class Crew:
         self._secret = secrets.token_hex(16)
         self._lock = threading.RLock()
         self._stopped = False
-        self._troubled: list[RankRecord] = []
+        self._failed: list[RankStatus] = []
         self._processes: list[WorkerProcess] = []
         self._connections: list[socket.socket] = []
         self._nodes: dict[int, tuple[Wire, str]] = {}
@@ -93,11 +93,11 @@ class Crew:
 
     def fault(self) -> Fault:
         """What set off the alarm. Waits a moment for exit codes and last words."""
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_ERROR_OUTPUT_SECONDS)
         with self._lock:
-            return diagnose(self._troubled) if self._troubled else Fault("the workers were stopped")
+            return diagnose(self._failed) if self._failed else Fault("the workers were stopped")
 
-    def stop(self, dismissal: Dismiss | None = None) -> None:
+    def stop(self, shutdown: Shutdown | None = None) -> None:
         """Kill every rank, and wait until this machine's have let go of their cards."""
         with self._lock:
             self._stopped = True
@@ -108,8 +108,8 @@ class Crew:
                 outbox.put(None)
             for wire, _ in self._nodes.values():
                 with contextlib.suppress(OSError):
-                    if dismissal:
-                        wire.send(dismissal)
+                    if shutdown:
+                        wire.send(shutdown)
             for connection in [self._listener, *self._connections]:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
@@ -129,71 +129,71 @@ class Crew:
     def _accept(self) -> None:
         while not self._stopped:
             try:
-                _in_background(functools.partial(self._greet, self._listener.accept()[0]))
+                _in_background(functools.partial(self._handshake, self._listener.accept()[0]))
             except OSError:  # Stopped, or out of file handles for now.
                 time.sleep(0.1)
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _handshake(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:
             connection.settimeout(cluster.GREETING_SECONDS)
             greeting = wire.receive(cluster.GREETING_BYTES)
             connection.settimeout(None)
             if isinstance(greeting, Hello):
-                if hmac.compare_digest(greeting.secret.encode(), self._secret.encode()) and self._enrol(connection):
+                if hmac.compare_digest(greeting.secret.encode(), self._secret.encode()) and self._register(connection):
                     self._serve_rank(wire, self.ranks[greeting.rank])
             elif isinstance(greeting, Join) and cluster.welcome(wire, greeting, self._deployment.settings):
                 self._serve_node(wire, greeting)
 
-    def _enrol(self, connection: socket.socket) -> bool:
+    def _register(self, connection: socket.socket) -> bool:
         with self._lock:
             self._connections.append(connection)
             return not self._stopped
 
-    def _serve_rank(self, wire: Wire, record: RankRecord) -> None:
+    def _serve_rank(self, wire: Wire, status: RankStatus) -> None:
         deployment = self._deployment
-        if node := deployment.placements[record.rank].node:
+        if node := deployment.placements[status.rank].node:
             deployment = replace(deployment, folder=self._nodes[node][1])
         try:
             wire.send(Assignment(deployment, self._rendezvous, self._banned))
-            _in_background(functools.partial(_pump, self._outboxes[record.rank], wire))
+            _in_background(functools.partial(_pump, self._outboxes[status.rank], wire))
             while not isinstance(message := wire.receive(), Failure):
                 if isinstance(message, StepOutput):
                     self._on_result(self, message)
                     continue
                 if isinstance(message, Progress):
-                    record.progress = message
+                    status.progress = message
                 elif isinstance(message, Ready):
-                    record.ready = message
+                    status.ready = message
                 self.news.set()
-            record.failure = message
+            status.failure = message
         finally:
-            self._trouble(record)
+            self._mark_failed(status)
 
     def _serve_node(self, wire: Wire, join: Join) -> None:
         with self._lock:
-            if join.node in self._nodes or not self._enrol(wire.connection):
+            if join.node in self._nodes or not self._register(wire.connection):
                 return
             self._nodes[join.node] = (wire, join.folder)
         ranks = [placement.shard.rank for placement in self._deployment.placements if placement.node == join.node]
         try:
             cluster.keep_alive(wire.connection)
-            wire.send(Launch(self._deployment, self._secret))
+            wire.send(StartWorkers(self._deployment, self._secret))
             self.news.set()
             while isinstance(message := wire.receive(), Exited) and message.rank in ranks:
                 self._exited(message.rank, message.code, message.output)
         finally:
             for rank in ranks:
-                self._trouble(self.ranks[rank])
+                self._mark_failed(self.ranks[rank])
 
     def _exited(self, rank: int, code: int, output: str) -> None:
-        record = self.ranks[rank]
-        record.exit_code, record.output = code, output
-        self._trouble(record)
+        status = self.ranks[rank]
+        status.exit_code, status.output = code, output
+        self._mark_failed(status)
 
-    def _trouble(self, record: RankRecord) -> None:
+    def _mark_failed(self, status: RankStatus) -> None:
         with self._lock:
-            if not self._stopped and record not in self._troubled:
-                self._troubled.append(record)
+            if not self._stopped and status not in self._failed:
+                self._failed.append(status)
                 self._raise_alarm()
 
     def _raise_alarm(self) -> None:

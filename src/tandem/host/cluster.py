@@ -14,7 +14,7 @@ import psutil
 from msgspec import Struct
 
 from tandem import __version__
-from tandem.contracts.deployment import Card, Deployment
+from tandem.contracts.deployment import Deployment, DeviceInfo
 from tandem.errors import TandemError
 from tandem.host.wire import Wire
 from tandem.settings import EngineSettings
@@ -31,7 +31,7 @@ class Join(Struct, frozen=True, tag=True):
     node: int
     nodes: int
     version: str
-    cards: list[Card]
+    cards: list[DeviceInfo]
     folder: str
     """The node's own copy of the model."""
 
@@ -42,12 +42,12 @@ class Exited(Struct, frozen=True, tag=True):
     output: str
 
 
-class Launch(Struct, frozen=True, tag=True):
+class StartWorkers(Struct, frozen=True, tag=True):
     deployment: Deployment
     secret: str
 
 
-class Dismiss(Struct, frozen=True, tag=True):
+class Shutdown(Struct, frozen=True, tag=True):
     """The server has stopped, or will not have this node."""
 
     error: str = ""
@@ -65,9 +65,9 @@ def listen(settings: EngineSettings) -> socket.socket:
         ) from None
 
 
-def remote_cards(settings: EngineSettings) -> list[list[Card]]:
+def remote_cards(settings: EngineSettings) -> list[list[DeviceInfo]]:
     """Wait for nodes 1, 2, ... and return their cards."""
-    cards: dict[int, list[Card]] = {}
+    cards: dict[int, list[DeviceInfo]] = {}
     deadline = time.monotonic() + MEETING_SECONDS
     log.info("Waiting for %d more node(s) on %s:%d", settings.nnodes - 1, settings.master_addr, settings.master_port)
     with listen(settings) as listener:
@@ -92,7 +92,7 @@ def welcome(wire: Wire, join: Join, settings: EngineSettings) -> bool:
     else:
         return True
     log.warning("Refused node %d: %s", join.node, error)
-    wire.send(Dismiss(error))
+    wire.send(Shutdown(error))
     return False
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from tandem.contracts.deployment import Card, Deployment, Placement
+from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
 from tandem.host.probe_cache import cache_folder
 
 ONECCL_DEFAULTS = {
@@ -32,7 +32,9 @@ def worker_environment(deployment: Deployment, placement: Placement) -> dict[str
     return rank_environment(placement.card, local_rank, len(neighbours), one_machine=deployment.settings.nnodes == 1)
 
 
-def rank_environment(card: Card, local_rank: int, local_ranks: int, *, one_machine: bool = True) -> dict[str, str]:
+def rank_environment(
+    card: DeviceInfo, local_rank: int, local_ranks: int, *, one_machine: bool = True
+) -> dict[str, str]:
     defaults = {"PYTHONUTF8": "1", "PYTHONFAULTHANDLER": "1"}
     if _can_create(triton_cache := cache_folder() / "triton"):
         defaults["TRITON_CACHE_DIR"] = str(triton_cache)
@@ -60,7 +62,7 @@ def masked(mask: Mapping[str, str], environment: Mapping[str, str]) -> dict[str,
     return result
 
 
-def rank_threads(card: Card, local_ranks: int) -> int:
+def rank_threads(card: DeviceInfo, local_ranks: int) -> int:
     """OMP_NUM_THREADS if the user set it, else this rank's share of the cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:

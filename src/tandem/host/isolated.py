@@ -22,23 +22,23 @@ _GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Job:
+class IsolatedJob:
     module: str
-    """Run as `python -m`; it must call `carry_out`."""
-    order: Any
+    """Run as `python -m`; it must call `job_main`."""
+    arguments: Any
     environment: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     reports: list[Any]
     """Whatever the job had reported by the time it ended."""
-    trouble: str | None
+    error: str | None
     """Why it did not finish. None also for a job that was stopped because another one failed."""
 
 
-def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) -> list[Ending]:
-    """Run the jobs side by side, and kill them once none has reported anything for `patience` seconds.
+def run_jobs(jobs: Sequence[IsolatedJob], timeout: float, *, together: bool = False) -> list[JobResult]:
+    """Run the jobs side by side, and kill them once none has reported anything for `timeout` seconds.
 
     Until every job has made its first report, the wait is START_SECONDS instead.
 
@@ -50,29 +50,29 @@ def run_jobs(jobs: Sequence[Job], patience: float, *, together: bool = False) ->
         try:
             for job, folder in zip(jobs, folders, strict=True):
                 processes.append(_start(job, folder))
-            hung = _wait(processes, folders, patience, together)
+            hung = _wait(processes, folders, timeout, together)
             codes = [process.poll() for process in processes]
         finally:
             for process in processes:
                 _stop(process)
-        endings = []
+        results = []
         for code, folder in zip(codes, folders, strict=True):
             if code is None:
-                trouble = f"hung for {hung:g} s" if hung else None
+                error = f"hung for {hung:g} s" if hung else None
             else:
-                trouble = f"crashed with exit code {code}{_last_words(folder)}" if code else None
-            endings.append(Ending(_reports(folder), trouble))
-        return endings
+                error = f"crashed with exit code {code}{_error_output(folder)}" if code else None
+            results.append(JobResult(_reports(folder), error))
+        return results
 
 
-def carry_out(work: Callable[[Any, Report], None]) -> None:
-    """The job's side: call `work(order, report)` and exit."""
+def job_main(work: Callable[[Any, Report], None]) -> None:
+    """The job's side: call `work(arguments, report)` and exit."""
     folder = Path(sys.argv[1])
     threading.Thread(target=_exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
     with (folder / "reports").open("a", encoding="utf-8") as reports:
-        order = json.loads((folder / "order").read_text(encoding="utf-8"))
+        arguments = json.loads((folder / "order").read_text(encoding="utf-8"))
         try:
-            work(order, lambda value: print(json.dumps(value), file=reports, flush=True))
+            work(arguments, lambda value: print(json.dumps(value), file=reports, flush=True))
         except Exception as error:
             print(f"{type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr, flush=True)
             os._exit(1)
@@ -85,9 +85,9 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
+def _start(job: IsolatedJob, folder: Path) -> subprocess.Popen[bytes]:
     folder.mkdir()
-    (folder / "order").write_text(json.dumps(job.order), encoding="utf-8")
+    (folder / "order").write_text(json.dumps(job.arguments), encoding="utf-8")
     (folder / "reports").touch()
     with (folder / "output").open("wb") as output:
         # The job is told our id, since its own parent on Windows is the virtual environment's launcher.
@@ -95,7 +95,7 @@ def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=job.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], patience: float, together: bool) -> float:
+def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], timeout: float, together: bool) -> float:
     """Returns the seconds of silence after which it gave up, or 0."""
     written, heard_at = [0] * len(folders), time.monotonic()
     while True:
@@ -104,7 +104,7 @@ def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], patienc
             return 0
         if (sizes := [(folder / "reports").stat().st_size for folder in folders]) != written:
             written, heard_at = sizes, time.monotonic()
-        if time.monotonic() - heard_at > (allowed := patience if all(written) else START_SECONDS):
+        if time.monotonic() - heard_at > (allowed := timeout if all(written) else START_SECONDS):
             return allowed
         time.sleep(0.05)
 
@@ -120,7 +120,7 @@ def _reports(folder: Path) -> list[Any]:
     return [json.loads(line) for line in whole_lines]
 
 
-def _last_words(folder: Path) -> str:
+def _error_output(folder: Path) -> str:
     lines = (folder / "output").read_text(encoding="utf-8", errors="replace").strip().splitlines()
     fatal = [line for line in lines if line.startswith("Fatal Python error")]
     return f" ({(fatal or lines)[-1].strip()[:300]})" if lines else ""

@@ -21,7 +21,7 @@ from typing import Any
 import platformdirs
 
 from tandem import __version__
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 
 VERSION = 1
 CACHE_VARIABLE = "TANDEM_CACHE_DIR"
@@ -45,13 +45,13 @@ def software_versions() -> dict[str, str]:
     return versions
 
 
-def forget_records() -> None:
+def clear_probe_cache() -> None:
     """Delete every record, so that the next start proves everything again."""
     shutil.rmtree(cache_folder() / "records", ignore_errors=True)
 
 
-class Records:
-    def __init__(self, cards: Sequence[Card]) -> None:
+class ProbeCache:
+    def __init__(self, cards: Sequence[DeviceInfo]) -> None:
         # Two ranks on one card count as that card alone.
         identities = sorted({(card.name, card.driver, card.memory_bytes, card.device) for card in cards})
         self.path = cache_folder() / "records" / _digest([identities, software_versions()])

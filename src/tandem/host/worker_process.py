@@ -61,7 +61,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                **_apart_but_mortal(),
+                **_isolation_options(),
             )
         except OSError as error:
             started.set_exception(error)
@@ -85,7 +85,7 @@ class WorkerProcess:
                 log.debug("rank %d: %s", self._rank, self._tail[-1])
 
 
-def _apart_but_mortal() -> dict[str, Any]:
+def _isolation_options() -> dict[str, Any]:
     """Popen's arguments for a process that Ctrl-C does not reach, and that dies with us even when it is frozen."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}

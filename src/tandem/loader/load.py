@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tandem.checkpoint.catalog import Catalog
 from tandem.checkpoint.open import read_folder
-from tandem.checkpoint.params import FLOAT32_ROLES, Part, Role, Stack, rank_stacks
+from tandem.checkpoint.params import FLOAT32_ROLES, FusedParam, ParamSlice, Role, rank_params
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.model_config import LayerKind, ModelConfig
-from tandem.contracts.shard import Cut, Shard
+from tandem.contracts.shard import Range, Shard
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.loader.quantize import piece_rows, quantize_band, zero_matrix
-from tandem.loader.read import random_band, read_band
+from tandem.loader.quantize import piece_rows, quantize_rows, zero_matrix
+from tandem.loader.read import random_rows, read_rows
 from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights, MtpWeights, RankWeights
 from tandem.settings import EngineSettings
 
@@ -31,12 +31,12 @@ def load_rank(
 ) -> RankWeights:
     """`progress` is told the bytes on the device so far, and in all."""
     catalog = read_folder(Path(folder), settings, with_tensors=settings.load_format != "dummy").catalog
-    stacks = rank_stacks(config, shard)
-    sizes = {key: catalog.nbytes(stack, dtype.itemsize) for key, stack in stacks.items()}
+    params = rank_params(config, shard)
+    sizes = {key: catalog.nbytes(param, dtype.itemsize) for key, param in params.items()}
     done, total = 0, sum(sizes.values())
     loaded: dict[str, Any] = {}
-    for key, stack in stacks.items():
-        loaded[key] = _load_stack(catalog, stack, dtype, device)
+    for key, param in params.items():
+        loaded[key] = _load_param(catalog, param, dtype, device)
         done += sizes[key]
         progress(done, total)
 
@@ -68,38 +68,38 @@ def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
     return LayerWeights(mixer=mixer, **take("mixer_norm", "mlp_norm", "gate_up", "down"))
 
 
-def _load_stack(catalog: Catalog, stack: Stack, dtype: torch.dtype, device: torch.device) -> Weight | Tensor:
-    is_float32 = stack.role in FLOAT32_ROLES
+def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device: torch.device) -> Weight | Tensor:
+    is_float32 = param.role in FLOAT32_ROLES
     matrices = []
-    for encoding, parts in catalog.runs(stack):
+    for quant, parts in catalog.runs(param):
         outputs = sum(part.rows.size for part in parts)
-        matrix = zero_matrix(encoding, outputs, parts[0].columns.size, torch.float32 if is_float32 else dtype, device)
+        matrix = zero_matrix(quant, outputs, parts[0].columns.size, torch.float32 if is_float32 else dtype, device)
         row = 0
         for part in parts:
-            _fill(matrix, row, catalog, part, stack.role)
+            _fill(matrix, row, catalog, part, param.role)
             row += part.rows.size
         matrices.append(matrix)
     values = matrices[0].data
-    if stack.role == "centred_norm" and not catalog.folded:
+    if param.role == "centred_norm" and not catalog.folded:
         values += 1
-    elif stack.role == "log_rate" and not catalog.folded:
+    elif param.role == "log_rate" and not catalog.folded:
         values.exp_()
-    if len(stack.parts[0].shape) == 1:
+    if len(param.parts[0].shape) == 1:
         return values.flatten()
     if is_float32:
         return values
     return matrices[0] if len(matrices) == 1 else tuple(matrices)
 
 
-def _fill(matrix: Matrix, row: int, catalog: Catalog, part: Part, role: Role) -> None:
+def _fill(matrix: Matrix, row: int, catalog: Catalog, part: ParamSlice, role: Role) -> None:
     """Reads and quantises whole rows of whole blocks before cutting, so the values do not depend on the layout."""
-    stored, encoding, device = catalog.stored.get(part.name), catalog.encodings[part.name], matrix.data.device
+    stored, quant, device = catalog.stored.get(part.name), catalog.formats[part.name], matrix.data.device
     step, end = piece_rows(part.width), min(part.rows.stop, part.shape[0])
     for piece in range(part.rows.start // step * step, end if end > part.rows.start else 0, step):
         start, stop = max(piece, part.rows.start), min(piece + step, end)
-        blocks = Cut(start // BLOCK * BLOCK, min(-(-stop // BLOCK) * BLOCK, part.shape[0]))
-        band = read_band(stored, blocks, device) if stored else random_band(part, role, blocks, device)
-        if band.encoding != encoding:
-            band = quantize_band(band.data, encoding)
-        band = band.take(slice(start - blocks.start, stop - blocks.start))
-        band.copy_into(matrix, row + start - part.rows.start, part.columns)
+        blocks = Range(start // BLOCK * BLOCK, min(-(-stop // BLOCK) * BLOCK, part.shape[0]))
+        block = read_rows(stored, blocks, device) if stored else random_rows(part, role, blocks, device)
+        if block.quant != quant:
+            block = quantize_rows(block.data, quant)
+        block = block.take(slice(start - blocks.start, stop - blocks.start))
+        block.copy_into(matrix, row + start - part.rows.start, part.columns)

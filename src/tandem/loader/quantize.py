@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.quant_format import BLOCK, Encoding, Quantization, quantized_encoding
-from tandem.contracts.shard import Cut
+from tandem.checkpoint.quant_format import BLOCK, QuantFormat, Quantization, quantized_format
+from tandem.contracts.shard import Range
 from tandem.kernels.matrix import FP8_MAX, Matrix
 
 PIECE_ELEMENTS = 2**25
@@ -14,36 +14,36 @@ PIECE_ELEMENTS = 2**25
 
 
 @dataclass(frozen=True)
-class Band:
+class RowBlock:
     """Some whole rows of a matrix, in the one form that every file format is read into."""
 
-    encoding: Encoding
+    quant: QuantFormat
     data: Tensor
     """Dense: floats [rows, K]. Otherwise uint8: [rows, K], or [rows, K/2] for int4, low nibble first."""
     scales: Tensor | None = None
     """[rows, groups]; an FP8 block's scale is repeated for each of its rows."""
     zeros: Tensor | None = None
 
-    def take(self, rows: slice) -> "Band":
+    def take(self, rows: slice) -> "RowBlock":
         scales, zeros = (None if tensor is None else tensor[rows] for tensor in (self.scales, self.zeros))
-        return Band(self.encoding, self.data[rows], scales, zeros)
+        return RowBlock(self.quant, self.data[rows], scales, zeros)
 
-    def values(self, columns: Cut) -> Tensor:
+    def values(self, columns: Range) -> Tensor:
         """The real numbers in `columns`."""
         if self.scales is None:
             return self.data[:, slice(*columns)]
         stored = self.data
-        if self.encoding.format == "int4":
+        if self.quant.format == "int4":
             stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
-        elif self.encoding.format != "int8":
+        elif self.quant.format != "int8":
             stored = stored.view(torch.float8_e4m3fn)
-        groups = torch.arange(*columns, device=stored.device) // self.encoding.group
+        groups = torch.arange(*columns, device=stored.device) // self.quant.group
         values = stored[:, slice(*columns)].float()
         if self.zeros is not None:
             values -= self.zeros[:, groups]
         return values.mul_(self.scales[:, groups])
 
-    def copy_into(self, target: Matrix, row: int, columns: Cut) -> None:
+    def copy_into(self, target: Matrix, row: int, columns: Range) -> None:
         """Writes `columns` to the rows of `target` from `row` on. Its encoding is this one's, cut."""
         rows = slice(row, row + len(self.data))
         if target.scales is None or self.scales is None:
@@ -51,7 +51,7 @@ class Band:
             return
         per_byte = 2 if target.format == "int4" else 1
         target.data.view(torch.uint8)[rows] = self.data[:, columns.start // per_byte : columns.stop // per_byte]
-        groups = torch.arange(*columns, target.group, device=self.data.device) // self.encoding.group
+        groups = torch.arange(*columns, target.group, device=self.data.device) // self.quant.group
         if target.format == "fp8_block":
             target.scales[rows.start // BLOCK : rows.stop // BLOCK] = self.scales[::BLOCK, groups]
         else:
@@ -65,21 +65,21 @@ def piece_rows(inputs: int) -> int:
     return max(PIECE_ELEMENTS // inputs // BLOCK, 1) * BLOCK
 
 
-def zero_matrix(encoding: Encoding, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
+def zero_matrix(quant: QuantFormat, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
     """`dtype` is that of a dense one."""
 
     def zeros(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, columns, dtype=dtype, device=device)
 
-    if encoding.format == "dense":
+    if quant.format == "dense":
         return Matrix("dense", zeros(outputs, inputs, dtype))
-    data = zeros(outputs, inputs // 2 if encoding.format == "int4" else inputs, torch.uint8)
-    groups = inputs // encoding.group
-    if encoding.quantization == "fp8":
-        shape = (outputs // BLOCK, groups) if encoding.format == "fp8_block" else (1, outputs)
-        return Matrix(encoding.format, data.view(torch.float8_e4m3fn), zeros(*shape, torch.float32))
-    scales = zeros(groups, outputs, getattr(torch, encoding.scale_type))
-    return Matrix(encoding.format, data, scales, zeros(groups, outputs, torch.uint8))
+    data = zeros(outputs, inputs // 2 if quant.format == "int4" else inputs, torch.uint8)
+    groups = inputs // quant.group
+    if quant.quantization == "fp8":
+        shape = (outputs // BLOCK, groups) if quant.format == "fp8_block" else (1, outputs)
+        return Matrix(quant.format, data.view(torch.float8_e4m3fn), zeros(*shape, torch.float32))
+    scales = zeros(groups, outputs, getattr(torch, quant.scale_type))
+    return Matrix(quant.format, data, scales, zeros(groups, outputs, torch.uint8))
 
 
 def quantize(weight: Tensor, format: Quantization) -> Matrix:
@@ -89,32 +89,32 @@ def quantize(weight: Tensor, format: Quantization) -> Matrix:
     int4 for each 128 inputs (fewer if K demands it); both are asymmetric, and treat every row on its own.
     """
     outputs, inputs = weight.shape
-    encoding = quantized_encoding(format, outputs, inputs)
-    matrix = zero_matrix(encoding, outputs, inputs, weight.dtype, weight.device)
+    quant = quantized_format(format, outputs, inputs)
+    matrix = zero_matrix(quant, outputs, inputs, weight.dtype, weight.device)
     step = piece_rows(inputs)
     for start in range(0, outputs, step):
-        quantize_band(weight[start : start + step], encoding).copy_into(matrix, start, Cut(0, inputs))
+        quantize_rows(weight[start : start + step], quant).copy_into(matrix, start, Range(0, inputs))
     return matrix
 
 
-def quantize_band(weight: Tensor, encoding: Encoding) -> Band:
+def quantize_rows(weight: Tensor, quant: QuantFormat) -> RowBlock:
     """For FP8 blocks, `weight` holds whole blocks."""
-    if encoding.format == "dense":
-        return Band(encoding, weight)
-    values = weight.to(torch.float32, copy=True).unflatten(1, (-1, encoding.group))
+    if quant.format == "dense":
+        return RowBlock(quant, weight)
+    values = weight.to(torch.float32, copy=True).unflatten(1, (-1, quant.group))
     low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
-    if encoding.quantization == "fp8":
+    if quant.quantization == "fp8":
         peak = torch.maximum(high, -low)
-        if encoding.format == "fp8_block":
+        if quant.format == "fp8_block":
             peak = peak.unflatten(0, (-1, BLOCK)).amax(1).repeat_interleave(BLOCK, 0)
         scales = (peak / FP8_MAX).clamp_(min=1e-30)
         stored = values.div_(scales[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-        return Band(encoding, stored.view(torch.uint8).flatten(1), scales)
-    levels = 15 if encoding.format == "int4" else 255
+        return RowBlock(quant, stored.view(torch.uint8).flatten(1), scales)
+    levels = 15 if quant.format == "int4" else 255
     # Rounded before use, so that codes are nearest under the scale that is kept. 2^-24 is float16's least.
-    scales = ((high - low) / levels).clamp_(min=2**-24).to(getattr(torch, encoding.scale_type))
+    scales = ((high - low) / levels).clamp_(min=2**-24).to(getattr(torch, quant.scale_type))
     zeros = (-low / scales).round_().clamp_(0, levels)
     codes = values.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, levels).to(torch.uint8).flatten(1)
-    if encoding.format == "int4":
+    if quant.format == "int4":
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return Band(encoding, codes, scales, zeros.to(torch.uint8))
+    return RowBlock(quant, codes, scales, zeros.to(torch.uint8))

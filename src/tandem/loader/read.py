@@ -8,22 +8,22 @@ from torch import Tensor
 
 from tandem.checkpoint.files import ELEMENT_BYTES, StoredTensor
 from tandem.checkpoint.packing import StoredWeight
-from tandem.checkpoint.params import Part, Role
+from tandem.checkpoint.params import ParamSlice, Role
 from tandem.checkpoint.quant_format import BLOCK, DENSE
-from tandem.contracts.shard import Cut
-from tandem.loader.quantize import Band, piece_rows
+from tandem.contracts.shard import Range
+from tandem.loader.quantize import RowBlock, piece_rows
 
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 """The one-byte types are read as uint8."""
 
 
-def read_band(weight: StoredWeight, rows: Cut, device: torch.device) -> Band:
+def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlock:
     """`rows` starts at a multiple of 128."""
-    encoding = weight.encoding
+    quant = weight.quant
     if weight.scales is None:
-        return Band(encoding, _read(weight.data, rows).to(device))
-    bits = 4 if encoding.format == "int4" else 8
-    words = Cut(rows.start * bits // 32, -(-rows.stop * bits // 32))
+        return RowBlock(quant, _read(weight.data, rows).to(device))
+    bits = 4 if quant.format == "int4" else 8
+    words = Range(rows.start * bits // 32, -(-rows.stop * bits // 32))
     zeros = None
     if weight.packing == "gptq":
         assert weight.zeros is not None
@@ -34,8 +34,8 @@ def read_band(weight: StoredWeight, rows: Cut, device: torch.device) -> Band:
         zeros = _unpack(_read(weight.zeros, columns=words).long() + offset, bits)[:, : rows.size].T
     else:
         data = _as_bytes(_read(weight.data, rows).to(device))
-        if encoding.format == "fp8_block":
-            blocks = _read(weight.scales, Cut(rows.start // BLOCK, -(-rows.stop // BLOCK)))
+        if quant.format == "fp8_block":
+            blocks = _read(weight.scales, Range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
             scales = blocks.repeat_interleave(BLOCK, 0)[: rows.size]
         else:
             scales = _read_by_row(weight.scales, rows)
@@ -45,12 +45,12 @@ def read_band(weight: StoredWeight, rows: Cut, device: torch.device) -> Band:
             zeros = _read_by_row(weight.zeros, rows)
     if weight.data.dtype == "I8":  # Flipping the top bit adds 128.
         data, zeros = data ^ 128, None if zeros is None else zeros ^ 128
-    if zeros is None and encoding.quantization != "fp8":
+    if zeros is None and quant.quantization != "fp8":
         zeros = torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
-    return Band(encoding, data, scales.to(device), None if zeros is None else zeros.to(device))
+    return RowBlock(quant, data, scales.to(device), None if zeros is None else zeros.to(device))
 
 
-def random_band(part: Part, role: Role, rows: Cut, device: torch.device) -> Band:
+def random_rows(part: ParamSlice, role: Role, rows: Range, device: torch.device) -> RowBlock:
     """Values that depend on the parameter's name and their place alone, so every layout gets the same model.
 
     `rows` lies within one piece. Products keep the variance of their inputs, which keeps float16 far from its limit.
@@ -64,14 +64,14 @@ def random_band(part: Part, role: Role, rows: Cut, device: torch.device) -> Band
         values += 1
     elif role == "log_rate":
         values -= 2
-    return Band(DENSE, values)
+    return RowBlock(DENSE, values)
 
 
-def _read(tensor: StoredTensor, rows: Cut | None = None, columns: Cut | None = None) -> Tensor:
+def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None = None) -> Tensor:
     """A rectangle of the tensor, seen as its first dimension by the rest. Plain reads leave no file mapped."""
     element = ELEMENT_BYTES[tensor.dtype]
     width = math.prod(tensor.shape[1:])
-    rows, columns = rows or Cut(0, math.prod(tensor.shape[:1])), columns or Cut(0, width)
+    rows, columns = rows or Range(0, math.prod(tensor.shape[:1])), columns or Range(0, width)
     result = torch.empty(rows.size, columns.size * element, dtype=torch.uint8)
     runs = result.numpy().reshape(1, -1) if columns.size == width else result.numpy()
     try:
@@ -85,7 +85,7 @@ def _read(tensor: StoredTensor, rows: Cut | None = None, columns: Cut | None = N
     return result.view(_TYPES.get(tensor.dtype, torch.uint8))
 
 
-def _read_by_row(tensor: StoredTensor, rows: Cut) -> Tensor:
+def _read_by_row(tensor: StoredTensor, rows: Range) -> Tensor:
     """[rows, groups], also where one number serves the whole matrix."""
     return _read(tensor).repeat(rows.size, 1) if math.prod(tensor.shape) == 1 else _read(tensor, rows)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 from msgspec import Struct, convert
 
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.host.env import masked
-from tandem.host.isolated import Ending, Job, run_jobs
+from tandem.host.isolated import IsolatedJob, JobResult, run_jobs
 from tandem.settings import EngineSettings
 
 _MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
@@ -23,7 +23,7 @@ _MOST_INTEL_DEVICES = 16
 log = logging.getLogger(__name__)
 
 
-class Sighting(Struct):
+class ScannedDevice(Struct):
     """A card as `card_scan` reports it."""
 
     name: str
@@ -34,12 +34,12 @@ class Sighting(Struct):
     free_bytes: int | None = None
 
 
-def local_cards(settings: EngineSettings) -> list[Card]:
+def local_cards(settings: EngineSettings) -> list[DeviceInfo]:
     """This machine's cards: those of --devices, else all that it has, else its CPU."""
     return named_cards(settings.devices) if settings.devices else find_cards() or [cpu_card()]
 
 
-def find_cards() -> list[Card]:
+def find_cards() -> list[DeviceInfo]:
     """The cards to use when the user names none. An integrated GPU counts only if a mask of theirs picks it."""
     kind = accelerator_kind()
     if kind is None:
@@ -57,7 +57,7 @@ def find_cards() -> list[Card]:
     return list(_cards(kind, seen, indices).values())
 
 
-def named_cards(devices: Sequence[str]) -> list[Card]:
+def named_cards(devices: Sequence[str]) -> list[DeviceInfo]:
     """One Card for each of `cpu`, `xpu:N` or `cuda:N`. N counts among the cards that the user's masks leave."""
     parsed = [_parse(device) for device in devices]
     kinds = sorted({kind for kind, _ in parsed})
@@ -82,10 +82,10 @@ def named_cards(devices: Sequence[str]) -> list[Card]:
     return [cards[index] for _, index in parsed]
 
 
-def cpu_card() -> Card:
+def cpu_card() -> DeviceInfo:
     memory = psutil.virtual_memory()
     name = f"CPU ({platform.machine()})"
-    return Card("cpu", name, memory.total, mask={"CUDA_VISIBLE_DEVICES": ""}, free_bytes=memory.available)
+    return DeviceInfo("cpu", name, memory.total, mask={"CUDA_VISIBLE_DEVICES": ""}, free_bytes=memory.available)
 
 
 def accelerator_kind() -> str | None:
@@ -118,22 +118,24 @@ def _mask_note(kind: str) -> str:
     return f" under {' and '.join(masks)}" if masks else ""
 
 
-def _scan(kind: str) -> list[Sighting]:
+def _scan(kind: str) -> list[ScannedDevice]:
     """What a process sees under the user's own masks."""
-    (ending,) = _scan_under(kind, [{}])
-    if not ending.reports:
+    (result,) = _scan_under(kind, [{}])
+    if not result.reports:
         raise TandemError(
-            f"Asking the {kind} driver for its cards {ending.trouble or 'gave no answer'}. "
+            f"Asking the {kind} driver for its cards {result.error or 'gave no answer'}. "
             f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
         )
-    return convert(ending.reports[0], list[Sighting])
+    return convert(result.reports[0], list[ScannedDevice])
 
 
-def _scan_under(kind: str, masks: Sequence[dict[str, str]]) -> list[Ending]:
-    return run_jobs([Job("tandem.probes.list_devices", kind, masked(mask, os.environ)) for mask in masks], patience=10)
+def _scan_under(kind: str, masks: Sequence[dict[str, str]]) -> list[JobResult]:
+    return run_jobs(
+        [IsolatedJob("tandem.probes.list_devices", kind, masked(mask, os.environ)) for mask in masks], timeout=10
+    )
 
 
-def _cards(kind: str, seen: list[Sighting], indices: list[int]) -> dict[int, Card]:
+def _cards(kind: str, seen: list[ScannedDevice], indices: list[int]) -> dict[int, DeviceInfo]:
     variable = _MASKS[kind][0]
     entries = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
     if kind == "cuda":
@@ -141,7 +143,7 @@ def _cards(kind: str, seen: list[Sighting], indices: list[int]) -> dict[int, Car
     else:
         masks = _intel_masks(seen, indices, entries or [str(number) for number in range(_MOST_INTEL_DEVICES)])
     return {
-        index: Card(
+        index: DeviceInfo(
             device=f"{kind}:{index}",
             name=seen[index].name,
             memory_bytes=seen[index].memory_bytes,
@@ -153,7 +155,7 @@ def _cards(kind: str, seen: list[Sighting], indices: list[int]) -> dict[int, Car
     }
 
 
-def _intel_masks(seen: list[Sighting], indices: list[int], candidates: list[str]) -> dict[int, str]:
+def _intel_masks(seen: list[ScannedDevice], indices: list[int], candidates: list[str]) -> dict[int, str]:
     """The ZE_AFFINITY_MASK that shows each card alone, found by trying masks and comparing UUIDs.
 
     Level Zero's numbers are not PyTorch's: PyTorch skips an integrated GPU when there is a discrete one, and counts
@@ -162,15 +164,15 @@ def _intel_masks(seen: list[Sighting], indices: list[int], candidates: list[str]
     masks: dict[int, str] = {}
     while candidates and not masks.keys() >= set(indices):
         batch, candidates = candidates[: len(seen)], candidates[len(seen) :]
-        endings = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
-        for mask, ending in zip(batch, endings, strict=True):
-            view = convert(ending.reports[0], list[Sighting]) if ending.reports else []
+        results = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
+        for mask, result in zip(batch, results, strict=True):
+            view = convert(result.reports[0], list[ScannedDevice]) if result.reports else []
             # Cards that report the same UUID are paired with their masks in order.
             matches = [index for index, card in enumerate(seen) if view and card.uuid == view[0].uuid]
             if unmasked := [index for index in matches if index not in masks]:
                 masks[unmasked[0]] = mask
         # A crash is no reason to stop: the mask may have shown an integrated GPU that PyTorch cannot open.
-        if all(ending.reports == [[]] for ending in endings):
+        if all(result.reports == [[]] for result in results):
             break
     if lost := [index for index in indices if index not in masks]:
         raise TandemError(

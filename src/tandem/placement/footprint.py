@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tandem.checkpoint.open import Checkpoint
-from tandem.checkpoint.params import Stacks, rank_stacks, vision_heads
-from tandem.checkpoint.quant_format import FLOAT_BYTES, quantized_encoding
+from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
+from tandem.checkpoint.quant_format import FLOAT_BYTES, quantized_format
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.settings import EngineSettings, FloatName
@@ -35,16 +35,16 @@ class Footprint:
         return FLOAT_BYTES[self.dtype]
 
     @cached_property
-    def stacks(self) -> Stacks:
-        return rank_stacks(self.checkpoint.config, self.shard)
+    def params(self) -> FusedParams:
+        return rank_params(self.checkpoint.config, self.shard)
 
-    def stack_bytes(self, stacks: Stacks) -> int:
-        return sum(self.checkpoint.catalog.nbytes(stack, self.element) for stack in stacks.values())
+    def param_bytes(self, params: FusedParams) -> int:
+        return sum(self.checkpoint.catalog.nbytes(param, self.element) for param in params.values())
 
     @cached_property
     def weights(self) -> int:
         """What the loader puts on the device."""
-        return self.stack_bytes(self.stacks)
+        return self.param_bytes(self.params)
 
     @property
     def draft_head(self) -> int:
@@ -52,7 +52,7 @@ class Footprint:
         rows = min(config.vocab_size, DRAFT_VOCAB_SIZE) if self.shard.mtp else 0
         if self.on_cpu:
             return rows * config.hidden_size * self.element
-        return quantized_encoding("int4", rows, config.hidden_size).nbytes(rows, config.hidden_size, self.element)
+        return quantized_format("int4", rows, config.hidden_size).nbytes(rows, config.hidden_size, self.element)
 
     @property
     def page(self) -> int:
@@ -117,13 +117,13 @@ class Footprint:
         """Weights read by one decode step without drafts."""
         is_head = self.shard.is_last and self.checkpoint.config.tied_head
         idle = ("mtp.", "visual.") if is_head else ("mtp.", "visual.", "embedding")
-        return self.stack_bytes({key: stack for key, stack in self.stacks.items() if not key.startswith(idle)})
+        return self.param_bytes({key: param for key, param in self.params.items() if not key.startswith(idle)})
 
     @property
     def draft_bytes(self) -> int:
         """Weights read for each draft."""
-        return self.draft_head + self.stack_bytes(
-            {k: stack for k, stack in self.stacks.items() if k.startswith("mtp.")}
+        return self.draft_head + self.param_bytes(
+            {k: param for k, param in self.params.items() if k.startswith("mtp.")}
         )
 
     def _layer_count(self, kind: str) -> int:
@@ -144,9 +144,9 @@ class Footprint:
     def _dequantised(self) -> int:
         sizes = [
             sum(part.rows.size * part.columns.size for part in parts) * self.element
-            for stack in self.stacks.values()
-            for encoding, parts in self.checkpoint.catalog.runs(stack)
-            if encoding.quantization
+            for param in self.params.values()
+            for quant, parts in self.checkpoint.catalog.runs(param)
+            if quant.quantization
         ]
         return min(max(sizes, default=0), _DEQUANTISED_PIECE)
 

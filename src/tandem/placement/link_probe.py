@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tandem.contracts.deployment import Card, Proof
+from tandem.contracts.deployment import CheckResult, DeviceInfo
 from tandem.host.env import link_variables, rank_environment
-from tandem.host.isolated import Job, run_jobs
-from tandem.host.probe_cache import HOW_TO_FORGET, Records
+from tandem.host.isolated import IsolatedJob, run_jobs
+from tandem.host.probe_cache import HOW_TO_FORGET, ProbeCache
 from tandem.settings import FloatName
 
 TIMEOUT_SECONDS = 90.0
@@ -28,7 +28,7 @@ TIMEOUT_SECONDS = 90.0
 log = logging.getLogger(__name__)
 
 
-class Trial(Struct, frozen=True):
+class LinkTest(Struct, frozen=True):
     link: Literal["device", "host"]
     tp_size: int
     hidden_size: int
@@ -37,33 +37,33 @@ class Trial(Struct, frozen=True):
     """Exchanges are also captured in a graph, whose replays alternate with eager ones."""
 
 
-class Order(Struct, frozen=True):
+class LinkTestRank(Struct, frozen=True):
     """For one process of a trial."""
 
-    trial: Trial
+    test: LinkTest
     rank: int
     ranks: int
     kind: str
     rendezvous_file: str
 
 
-class Finding(Struct, frozen=True):
-    trouble: str | None = None
+class LinkResult(Struct, frozen=True):
+    error: str | None = field(default=None, name="trouble")
     latency_us: float | None = None
     """Of one decode step's all-reduce."""
     gigabytes_per_second: float | None = None
     """Of a prefill chunk's all-reduce."""
     remembered: bool = False
 
-    def proof(self, subject: str) -> Proof:
-        if self.trouble:
+    def check_result(self, subject: str) -> CheckResult:
+        if self.error:
             cure = f" (remembered; {HOW_TO_FORGET})" if self.remembered else ""
-            return Proof(subject, False, self.trouble + cure, self.remembered)
+            return CheckResult(subject, False, self.error + cure, self.remembered)
         speed = f"{self.latency_us:.0f} us for a decode step's sum, {self.gigabytes_per_second:.2f} GB/s in prefill"
-        return Proof(subject, True, speed, self.remembered)
+        return CheckResult(subject, True, speed, self.remembered)
 
 
-def device_link_obstacle(cards: Sequence[Card]) -> str | None:
+def device_link_obstacle(cards: Sequence[DeviceInfo]) -> str | None:
     """Why these ranks have no device link to try."""
     if cards[0].kind == "cpu":
         return "CPU ranks have no device link"
@@ -74,55 +74,59 @@ def device_link_obstacle(cards: Sequence[Card]) -> str | None:
     return None
 
 
-def probe_link(cards: Sequence[Card], trial: Trial) -> Finding:
-    """The remembered result of `trial` on these cards under today's link settings, else a fresh one."""
-    records = Records(cards)
+def probe_link(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
+    """The remembered result of `test` on these cards under today's link settings, else a fresh one."""
+    cache = ProbeCache(cards)
     variables = link_variables(rank_environment(cards[0], 0, len(cards)))
-    name = "link " + json.dumps([msgspec.to_builtins(trial), [card.device for card in cards], variables])
-    if (earlier := _recall(records, name)) is not None:
+    name = "link " + json.dumps([msgspec.to_builtins(test), [card.device for card in cards], variables])
+    if (earlier := _recall(cache, name)) is not None:
         return replace(earlier, remembered=True)
-    log.info("Trying the %s link%s", trial.link, " inside graphs" if trial.graphs else "")
-    records.put(name, msgspec.to_builtins(Finding("an earlier probe never finished, and may have wedged a card")))
+    log.info("Trying the %s link%s", test.link, " inside graphs" if test.graphs else "")
+    cache.put(name, msgspec.to_builtins(LinkResult("an earlier probe never finished, and may have wedged a card")))
     try:
-        finding = run_trial(cards, trial)
+        link_result = run_link_test(cards, test)
     except BaseException:  # Such as Ctrl-C, which says nothing about the link.
-        records.put(name, None)
+        cache.put(name, None)
         raise
-    card_was_busy = "out of memory" in (finding.trouble or "").lower()
-    records.put(name, None if card_was_busy else msgspec.to_builtins(finding))
-    return finding
+    card_was_busy = "out of memory" in (link_result.error or "").lower()
+    cache.put(name, None if card_was_busy else msgspec.to_builtins(link_result))
+    return link_result
 
 
-def run_trial(cards: Sequence[Card], trial: Trial) -> Finding:
+def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
         file = str(Path(scratch, "rendezvous"))
         jobs = [
-            Job(
+            IsolatedJob(
                 "tandem.probes.collectives",
-                msgspec.to_builtins(Order(trial, rank, len(cards), card.kind, file)),
+                msgspec.to_builtins(LinkTestRank(test, rank, len(cards), card.kind, file)),
                 rank_environment(card, rank, len(cards)),
             )
             for rank, card in enumerate(cards)
         ]
-        endings = run_jobs(jobs, TIMEOUT_SECONDS, together=True)
+        results = run_jobs(jobs, TIMEOUT_SECONDS, together=True)
     # A rank reports the name of each part as it begins, and a Finding at the end.
-    findings = [msgspec.convert(end.reports[-1], Finding) for end in endings if _has_finding(end.reports)]
-    if wrong := [finding for finding in findings if finding.trouble]:
+    link_results = [msgspec.convert(end.reports[-1], LinkResult) for end in results if _has_result(end.reports)]
+    if wrong := [link_result for link_result in link_results if link_result.error]:
         return wrong[0]
-    for rank, ending in enumerate(endings):
-        if ending.trouble or not (_has_finding(ending.reports) or any(other.trouble for other in endings)):
-            part = next((report for report in reversed(ending.reports) if isinstance(report, str)), "starting")
-            return Finding(f"rank {rank} {ending.trouble or 'stopped'} while {part}")
-    return findings[0]
+    for rank, result in enumerate(results):
+        if result.error or not (_has_result(result.reports) or any(other.error for other in results)):
+            part = next((report for report in reversed(result.reports) if isinstance(report, str)), "starting")
+            return LinkResult(f"rank {rank} {result.error or 'stopped'} while {part}")
+    return link_results[0]
 
 
-def _has_finding(reports: list[object]) -> bool:
+def _has_result(reports: list[object]) -> bool:
     return bool(reports) and isinstance(reports[-1], dict)
 
 
-def _recall(records: Records, name: str) -> Finding | None:
+def _recall(cache: ProbeCache, name: str) -> LinkResult | None:
     try:
-        finding = msgspec.convert(records.get(name), Finding)
+        link_result = msgspec.convert(cache.get(name), LinkResult)
     except msgspec.ValidationError:
         return None
-    return finding if finding.trouble or None not in (finding.latency_us, finding.gigabytes_per_second) else None
+    return (
+        link_result
+        if link_result.error or None not in (link_result.latency_us, link_result.gigabytes_per_second)
+        else None
+    )

@@ -8,7 +8,7 @@ from typing import Protocol
 import psutil
 
 from tandem.checkpoint.open import Checkpoint, read_folder
-from tandem.checkpoint.params import layer_stacks, outer_stacks
+from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
@@ -23,7 +23,7 @@ _RANK_HOST_BYTES = 2 * GIB
 
 
 class Device(Protocol):
-    """`runtime.deployment.Card` is one."""
+    """`runtime.deployment.DeviceInfo` is one."""
 
     @property
     def device(self) -> str:
@@ -164,10 +164,10 @@ def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, 
         leaders = footprints([len(config.layers) - pp + 1] + [1] * (pp - 1))[::tp]
         first = leaders[0]
         layer_bytes = [
-            first.stack_bytes(layer_stacks(config, first.shard, f"layers.{index}", layer))
+            first.param_bytes(layer_params(config, first.shard, f"layers.{index}", layer))
             for index, layer in enumerate(config.layers)
         ]
-        others = [rank.stack_bytes(outer_stacks(config, rank.shard)) + rank.draft_head for rank in leaders]
+        others = [rank.param_bytes(outer_params(config, rank.shard)) + rank.draft_head for rank in leaders]
         room = [max(budget(card), 1) / keys.count(key) for key, (_, card) in zip(keys, places, strict=True)]
         counts = balance_stages(layer_bytes, others, [min(room[stage * tp :][:tp]) for stage in range(pp)])
     elif len(counts) != pp:
@@ -210,11 +210,11 @@ def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
     widened = {
         part.name
         for rank in ranks
-        for stack in rank.stacks.values()
-        if stack.role in ("projection", "table")
-        for encoding, parts in catalog.runs(stack)
+        for param in rank.params.values()
+        if param.role in ("projection", "table")
+        for quant, parts in catalog.runs(param)
         for part in parts
-        if catalog.encodings[part.name].quantization and not encoding.quantization
+        if catalog.formats[part.name].quantization and not quant.quantization
     }
     if widened:
         yield f"{len(widened)} matrices are held unpacked, since their edges fall inside a quantisation block."
@@ -280,7 +280,7 @@ def _advice(
     }
     if on_cpu:
         changes["--dtype bfloat16"] = replace(settings, dtype="bfloat16")
-    packed = any(weight.encoding.quantization for weight in checkpoint.catalog.stored.values())
+    packed = any(weight.quant.quantization for weight in checkpoint.catalog.stored.values())
     if not packed and (settings.quantization or not checkpoint.catalog.quantizations):
         changes["--quantization fp8"] = replace(settings, quantization="fp8")
         changes["--quantization int4"] = replace(settings, quantization="int4")

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
-from tandem.contracts.deployment import Card, Deployment, Placement, Proof
+from tandem.contracts.deployment import CheckResult, Deployment, DeviceInfo, Placement
 from tandem.errors import TandemError
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
 from tandem.placement.footprint import GIB
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, PlannedCard, plan_memory
-from tandem.placement.rank_assignment import Arrangement, arrange
+from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.settings import EngineSettings
 
 _ALIKE = 0.8
@@ -28,20 +28,20 @@ class _Link:
     name: str
     why: str
     in_graphs: bool = False
-    proofs: tuple[Proof, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
 
 
 def prepare(settings: EngineSettings) -> Deployment:
     """Blocks while it downloads the model and, at a first start, probes the link. Raises TandemError."""
-    offers = [local_cards(settings)]
+    devices_by_node = [local_cards(settings)]
     if settings.nnodes == 1:
-        arrange(settings, offers)  # A wrong layout is refused before a long download.
+        assign_ranks(settings, devices_by_node)  # A wrong layout is refused before a long download.
     checkpoint = open_checkpoint(settings)
     if settings.nnodes > 1:
         from tandem.host.cluster import remote_cards
 
-        offers += remote_cards(settings)
-    ranks = arrange(settings, offers)
+        devices_by_node += remote_cards(settings)
+    ranks = assign_ranks(settings, devices_by_node)
     if ranks.layout is None:
         plan, link, reason = _choose_layout(checkpoint, settings, ranks)
     else:
@@ -61,12 +61,12 @@ def prepare(settings: EngineSettings) -> Deployment:
         link=link.name,
         link_in_graphs=link.in_graphs,
         reason=reason,
-        proofs=link.proofs,
+        checks=link.checks,
     )
 
 
 def _follow_layout(
-    checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrangement, tp: int, pp: int
+    checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int
 ) -> tuple[MemoryPlan, _Link, str]:
     plan = _plan(checkpoint, settings, ranks, tp, pp)
     if tp * pp == 1:
@@ -79,7 +79,7 @@ def _follow_layout(
 
 
 def _choose_layout(
-    checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrangement
+    checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment
 ) -> tuple[MemoryPlan, _Link, str]:
     """Tensor parallel is the faster, but only over the device link: it makes two exchanges in every layer."""
     count, sizes = len(ranks.cards), [card.memory_bytes for card in ranks.cards]
@@ -106,7 +106,7 @@ def _choose_layout(
     return plan, link, f"Pipeline parallel over {count} ranks, because {link.why}."
 
 
-def _choose_link(checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrangement, plan: MemoryPlan) -> _Link:
+def _choose_link(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> _Link:
     if settings.link == "host":
         return _Link("host", "--link host was given")
     if settings.nnodes > 1:
@@ -116,26 +116,28 @@ def _choose_link(checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrang
     elif obstacle := link_probe.device_link_obstacle(ranks.cards):
         link = _Link("host", obstacle)
     else:
-        trial = link_probe.Trial("device", plan.shards[0].tp_size, checkpoint.config.hidden_size, plan.dtype)
-        link = _prove_link(ranks.cards, trial, graphs=not settings.enforce_eager)
+        test = link_probe.LinkTest("device", plan.shards[0].tp_size, checkpoint.config.hidden_size, plan.dtype)
+        link = _check_link(ranks.cards, test, graphs=not settings.enforce_eager)
     if settings.link == "device" and link.name != "device":
         raise TandemError(f"--link device cannot be honoured: {link.why}. Leave it out to use the host link.")
     return link
 
 
-def _prove_link(cards: tuple[Card, ...], trial: link_probe.Trial, graphs: bool) -> _Link:
-    eager = link_probe.probe_link(cards, trial).proof("device link")
+def _check_link(cards: tuple[DeviceInfo, ...], test: link_probe.LinkTest, graphs: bool) -> _Link:
+    eager = link_probe.probe_link(cards, test).check_result("device link")
     if not eager.passed:
-        return _Link("host", f"the device link failed its probe: {eager.detail}", proofs=(eager,))
-    link = _Link("device", "the device link is proved", proofs=(eager,))
+        return _Link("host", f"the device link failed its probe: {eager.detail}", checks=(eager,))
+    link = _Link("device", "the device link is proved", checks=(eager,))
     if not graphs:
         return link
-    captured = link_probe.probe_link(cards, msgspec.structs.replace(trial, graphs=True)).proof("device link in graphs")
+    captured = link_probe.probe_link(cards, msgspec.structs.replace(test, graphs=True)).check_result(
+        "device link in graphs"
+    )
     why = link.why if captured.passed else f"{link.why}, though only outside graphs"
-    return replace(link, why=why, in_graphs=captured.passed, proofs=(eager, captured))
+    return replace(link, why=why, in_graphs=captured.passed, checks=(eager, captured))
 
 
-def _plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrangement, tp: int, pp: int) -> MemoryPlan:
+def _plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int) -> MemoryPlan:
     usable = [PlannedCard(card.device, _usable_bytes(card, settings)) for card in ranks.cards]
     try:
         return plan_memory(checkpoint, settings, usable, tp, pp, ranks.nodes)
@@ -147,7 +149,7 @@ def _plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: Arrangement, 
         raise
 
 
-def _usable_bytes(card: Card, settings: EngineSettings) -> int:
+def _usable_bytes(card: DeviceInfo, settings: EngineSettings) -> int:
     """The card's size, or less, so that the share which the plan takes of it is really free."""
     if card.kind == "cpu" or card.free_bytes is None or settings.gpu_memory_utilization <= 0:
         return card.memory_bytes

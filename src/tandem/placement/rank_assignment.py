@@ -2,52 +2,54 @@
 
 from dataclasses import dataclass
 
-from tandem.contracts.deployment import Card
+from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    cards: tuple[Card, ...]
+class RankAssignment:
+    cards: tuple[DeviceInfo, ...]
     """By rank."""
     nodes: tuple[int, ...]
     layout: tuple[int, int] | None
     """(tensor-parallel size, pipeline stages), or None when the choice is Tandem's."""
 
 
-def arrange(settings: EngineSettings, offers: list[list[Card]]) -> Arrangement:
-    """`offers` holds each machine's cards: those that it names in --devices, else all that it found."""
+def assign_ranks(settings: EngineSettings, devices_by_node: list[list[DeviceInfo]]) -> RankAssignment:
+    """`devices_by_node` holds each machine's cards: those that it names in --devices, else all that it found."""
     tp, pp = _asked_sizes(settings)
     if tp is None and pp is None:
-        count = sum(map(len, offers))
-        return _by_rank(offers, (1, 1) if count == 1 else None)
+        count = sum(map(len, devices_by_node))
+        return _by_rank(devices_by_node, (1, 1) if count == 1 else None)
     ranks = (tp or 1) * (pp or 1)
     asked = " and ".join(f"{flag} {size}" for flag, size in (("-tp", tp), ("-pp", pp)) if size)
     # One CPU stands for as many ranks as are asked for.
-    elastic = [len(cards) == 1 and cards[0].kind == "cpu" for cards in offers]
+    elastic = [len(cards) == 1 and cards[0].kind == "cpu" for cards in devices_by_node]
     if settings.devices and not elastic[0]:
-        count = sum(map(len, offers))
+        count = sum(map(len, devices_by_node))
         if count % ranks or (tp and pp and count != ranks):
             raise TandemError(
                 f"{asked} {'needs' if tp and pp else 'needs a multiple of'} {ranks} devices, but --devices names "
                 f"{count}. Name one for each rank; a card may be named twice."
             )
-        return _by_rank(offers, (tp or count // ranks, pp or count // ranks))
+        return _by_rank(devices_by_node, (tp or count // ranks, pp or count // ranks))
 
-    share, left_over = divmod(ranks, len(offers))
+    share, left_over = divmod(ranks, len(devices_by_node))
     if left_over:
-        raise TandemError(f"{asked} makes {ranks} ranks, which {len(offers)} machines cannot share evenly.")
-    offers = [cards * share if stretch else cards[:share] for cards, stretch in zip(offers, elastic, strict=True)]
-    for node, cards in enumerate(offers):
+        raise TandemError(f"{asked} makes {ranks} ranks, which {len(devices_by_node)} machines cannot share evenly.")
+    devices_by_node = [
+        cards * share if stretch else cards[:share] for cards, stretch in zip(devices_by_node, elastic, strict=True)
+    ]
+    for node, cards in enumerate(devices_by_node):
         if len(cards) < share:
-            where = f" on node {node}" if len(offers) > 1 else ""
+            where = f" on node {node}" if len(devices_by_node) > 1 else ""
             shared = ",".join(cards[rank % len(cards)].device for rank in range(share))
             raise TandemError(
                 f"{asked} needs {share} cards{where}, but there {'is' if len(cards) == 1 else 'are'} only "
                 f"{len(cards)}. Ask for fewer ranks, or let ranks share a card with --devices {shared}."
             )
-    return _by_rank(offers, (tp or 1, pp or 1))
+    return _by_rank(devices_by_node, (tp or 1, pp or 1))
 
 
 def _asked_sizes(settings: EngineSettings) -> tuple[int | None, int | None]:
@@ -62,8 +64,8 @@ def _asked_sizes(settings: EngineSettings) -> tuple[int | None, int | None]:
     return tp, pp
 
 
-def _by_rank(offers: list[list[Card]], layout: tuple[int, int] | None) -> Arrangement:
-    cards = tuple(card for offer in offers for card in offer)
+def _by_rank(devices_by_node: list[list[DeviceInfo]], layout: tuple[int, int] | None) -> RankAssignment:
+    cards = tuple(card for offer in devices_by_node for card in offer)
     if len(kinds := sorted({card.kind for card in cards})) > 1:
         raise TandemError(f"The machines offer {' and '.join(kinds)}. Give each --devices of the same kind.")
-    return Arrangement(cards, tuple(node for node, offer in enumerate(offers) for _ in offer), layout)
+    return RankAssignment(cards, tuple(node for node, offer in enumerate(devices_by_node) for _ in offer), layout)

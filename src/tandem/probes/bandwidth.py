@@ -3,7 +3,7 @@
 import torch
 
 from tandem.device.accelerator import Accelerator
-from tandem.host.isolated import Report, carry_out
+from tandem.host.isolated import Report, job_main
 
 _ROW = 8192
 _PIECE_BYTES = 128 << 20
@@ -31,4 +31,4 @@ def measure(kind: str, report: Report) -> None:
 
 
 if __name__ == "__main__":
-    carry_out(measure)
+    job_main(measure)

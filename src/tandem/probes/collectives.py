@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from tandem.contracts.messages import Rendezvous
-from tandem.contracts.shard import Cut, Shard
+from tandem.contracts.shard import Range, Shard
 from tandem.device.accelerator import Accelerator
 from tandem.device.communicators import open_store
 from tandem.device.graphs import Recorder
 from tandem.device.parallel import join_mesh
-from tandem.host.isolated import Report, carry_out
-from tandem.placement.link_probe import Finding, Order
+from tandem.host.isolated import Report, job_main
+from tandem.placement.link_probe import LinkResult, LinkTestRank
 
 DECODE_ROWS = (1, 4, 64)
 PREFILL_ROWS = (67, 2048)
@@ -31,46 +31,46 @@ class WrongResultError(Exception):
     pass
 
 
-class Rank:
-    def __init__(self, order: Order) -> None:
-        trial, none = order.trial, Cut(0, 0)
-        stage, tp_rank = divmod(order.rank, trial.tp_size)
+class Tester:
+    def __init__(self, arguments: LinkTestRank) -> None:
+        test, none = arguments.test, Range(0, 0)
+        stage, tp_rank = divmod(arguments.rank, test.tp_size)
         self.shard = Shard(
-            stage, 1, tp_rank, trial.tp_size, none, none, none, none, none, none, none, mtp=False, vision=False
+            stage, 1, tp_rank, test.tp_size, none, none, none, none, none, none, none, mtp=False, vision=False
         )
-        self.accelerator = Accelerator(order.kind)
+        self.accelerator = Accelerator(arguments.kind)
         self.recorder = Recorder(self.accelerator)
-        store = open_store(Rendezvous(file=order.rendezvous_file), order.rank, order.ranks)
-        self.mesh = join_mesh(self.shard, self.accelerator, self.recorder, store, "127.0.0.1", trial.link, trial.graphs)
-        self._width, self._dtype = trial.hidden_size, getattr(torch, trial.dtype)
+        store = open_store(Rendezvous(file=arguments.rendezvous_file), arguments.rank, arguments.ranks)
+        self.mesh = join_mesh(self.shard, self.accelerator, self.recorder, store, "127.0.0.1", test.link, test.graphs)
+        self._width, self._dtype = test.hidden_size, getattr(torch, test.dtype)
         self._random = torch.Generator().manual_seed(stage)
 
     def check_eagerly(self, rows: int) -> None:
         # Products hand over float32 partial sums as well as ones in the activations' type.
         for dtype in dict.fromkeys((self._dtype, torch.float32)):
-            Exchanges(self, rows, dtype).check()
+            Collectives(self, rows, dtype).check()
 
     def check_in_graphs(self) -> None:
         if not self.recorder.available:
             raise WrongResultError("this PyTorch has no graphs for the card")
         graphs = []
         for rows, dtype in zip(DECODE_ROWS, (torch.float32, self._dtype, torch.float32), strict=True):
-            exchanges = Exchanges(self, rows, dtype)
-            exchanges.check()
-            graphs.append((exchanges, self.recorder.record(exchanges.run)))
+            collectives = Collectives(self, rows, dtype)
+            collectives.check()
+            graphs.append((collectives, self.recorder.record(collectives.run)))
         # A replayed collective has been known to spoil the eager ones after it, and the other way round.
         for turn in range(ROUNDS):
-            for exchanges, graph in graphs:
-                exchanges.check(graph.replay)
-                self.check_eagerly(exchanges.rows)
+            for collectives, graph in graphs:
+                collectives.check(graph.replay)
+                self.check_eagerly(collectives.rows)
             self.check_eagerly(PREFILL_ROWS[turn % len(PREFILL_ROWS)])
         if period := self.accelerator.replays_before_renewal:  # The exchanges must outlive their graph's renewal.
-            exchanges, graph = graphs[0]
+            collectives, graph = graphs[0]
             for _ in range(period):
                 graph.replay()
-            exchanges.check(graph.replay)
+            collectives.check(graph.replay)
 
-    def measure(self, graphs: bool) -> Finding:
+    def measure(self, graphs: bool) -> LinkResult:
         decode, prefill = self.zeros(DECODE_ROWS[1], self._dtype), self.zeros(PREFILL_ROWS[-1], self._dtype)
 
         def burst() -> None:
@@ -80,7 +80,7 @@ class Rank:
         burst()
         latency = self._seconds(self.recorder.record(burst).replay if graphs else burst) / BURST
         rate = prefill.nbytes / self._seconds(lambda: self.mesh.reduce(prefill))
-        return Finding(latency_us=latency * 1e6, gigabytes_per_second=rate / 1e9)
+        return LinkResult(latency_us=latency * 1e6, gigabytes_per_second=rate / 1e9)
 
     def zeros(self, rows: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros((1, rows, self._width), dtype=dtype, device=self.accelerator.device)
@@ -95,10 +95,10 @@ class Rank:
         return max(self.accelerator.seconds(work, repeats=3), time.get_clock_info("perf_counter").resolution)
 
 
-class Exchanges:
+class Collectives:
     """A run of sums and a gather between fixed tensors, so that a graph can hold it."""
 
-    def __init__(self, rank: Rank, rows: int, dtype: torch.dtype) -> None:
+    def __init__(self, rank: Tester, rows: int, dtype: torch.dtype) -> None:
         self.rows = rows
         self._rank = rank
         self._mine = rank.zeros(rows, dtype)
@@ -123,12 +123,12 @@ class Exchanges:
                 raise WrongResultError(f"{how} {name} of {self.rows} rows gave {wrong} wrong values")
 
 
-def try_link(raw_order: object, report: Report) -> None:
-    order = msgspec.convert(raw_order, Order)
+def try_link(raw_arguments: object, report: Report) -> None:
+    arguments = msgspec.convert(raw_arguments, LinkTestRank)
     report("connecting")
-    rank = Rank(order)
+    rank = Tester(arguments)
     try:
-        if order.trial.graphs:
+        if arguments.test.graphs:
             report("alternating graph and eager exchanges")
             rank.check_in_graphs()
         else:
@@ -137,12 +137,12 @@ def try_link(raw_order: object, report: Report) -> None:
                 for _ in range(ROUNDS):
                     rank.check_eagerly(rows)
     except WrongResultError as error:
-        report(msgspec.to_builtins(Finding(str(error))))
+        report(msgspec.to_builtins(LinkResult(str(error))))
         raise
     report("timing exchanges")
-    report(msgspec.to_builtins(rank.measure(order.trial.graphs)))
+    report(msgspec.to_builtins(rank.measure(arguments.test.graphs)))
     rank.mesh.worst([0.0])  # No rank leaves while another still waits for its data.
 
 
 if __name__ == "__main__":
-    carry_out(try_link)
+    job_main(try_link)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tandem.host.isolated import Report, carry_out
+from tandem.host.isolated import Report, job_main
 
 _DISCRETE_INTEL_FAMILIES = (0x0B, 0x49, 0x56, 0xE2)
 """High bytes of the PCI ids of Max, Iris Xe MAX, Arc A and Arc B cards."""
@@ -54,4 +54,4 @@ def scan(kind: str, report: Report) -> None:
 
 
 if __name__ == "__main__":
-    carry_out(scan)
+    job_main(scan)

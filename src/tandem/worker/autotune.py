@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tandem.contracts.deployment import Proof
+from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import Progress
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import Mesh
-from tandem.host.probe_cache import Records
+from tandem.host.probe_cache import ProbeCache
 
 _REFERENCE_HANDICAP = 1.5
 """Our kernels give a row the same result in any batch, and the library's do not: it must win clearly."""
@@ -32,7 +32,7 @@ class Contest:
         self,
         accelerator: Accelerator,
         mesh: Mesh,
-        records: Records,
+        records: ProbeCache,
         banned: dict[str, str],
         report: Callable[[Progress], None],
     ) -> None:
@@ -41,7 +41,7 @@ class Contest:
         self._records = records
         self._banned = banned
         self._report = report
-        self.proofs: list[Proof] = []
+        self.checks: list[CheckResult] = []
 
     def winner(self, subject: str, context: str, entrants: list[Entrant], together: bool) -> int:
         """The last entrant is the reference, which needs no proof. `context` is whatever else decides the result.
@@ -63,13 +63,13 @@ class Contest:
                 self._recall_failures(key)
                 return recalled
 
-        known = len(self.proofs)
+        known = len(self.checks)
         times = [self._time(subject, e) if self._prove(subject, e) else math.inf for e in entrants[:-1]]
         rivals = not all(map(math.isinf, times))
         times = agree([*times, self._handicapped(entrants[-1]) if rivals else 0.0])
         best = times.index(min(times))
         self._records.put(key, names[best])
-        self._records.put(f"{key} failures", [[p.subject, p.detail] for p in self.proofs[known:] if not p.passed])
+        self._records.put(f"{key} failures", [[p.subject, p.detail] for p in self.checks[known:] if not p.passed])
         return best
 
     def _handicapped(self, reference: Entrant) -> float:
@@ -78,16 +78,16 @@ class Contest:
     def _prove(self, subject: str, entrant: Entrant, remembered: bool = False) -> bool:
         title, trial = f"{subject}: {entrant.name}", _trial(subject, entrant)
         if trial in self._banned:
-            self.proofs.append(Proof(title, False, self._banned[trial], remembered=True))
+            self.checks.append(CheckResult(title, False, self._banned[trial], remembered=True))
             return False
         self._report(Progress(f"proving {subject}", trial=trial))
         try:
-            self.proofs.append(Proof(title, True, entrant.check(), remembered))
+            self.checks.append(CheckResult(title, True, entrant.check(), remembered))
         except Exception as error:
             self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is banned
-            self.proofs.append(Proof(title, False, describe(error)))
+            self.checks.append(CheckResult(title, False, describe(error)))
         self._report(Progress(f"proving {subject}"))
-        return self.proofs[-1].passed
+        return self.checks[-1].passed
 
     def _time(self, subject: str, entrant: Entrant) -> float:
         self._report(Progress(f"timing {subject}", trial=_trial(subject, entrant)))
@@ -97,7 +97,7 @@ class Contest:
 
     def _recall_failures(self, key: str) -> None:
         for subject, detail in self._records.get(f"{key} failures") or []:
-            self.proofs.append(Proof(subject, False, detail, remembered=True))
+            self.checks.append(CheckResult(subject, False, detail, remembered=True))
 
 
 def describe(error: Exception) -> str:

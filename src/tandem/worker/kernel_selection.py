@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.contracts.deployment import Deployment, Proof
+from tandem.contracts.deployment import CheckResult, Deployment
 from tandem.contracts.shard import Shard
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import Recorder
@@ -58,7 +58,7 @@ class KernelChoice:
                 self._kernels, products = accelerator.triton_kernels(deployment.settings.fp8_activations)
                 self._products += products
             except Exception as error:
-                contest.proofs.append(Proof("Triton", False, describe(error)))
+                contest.checks.append(CheckResult("Triton", False, describe(error)))
 
     @property
     def fingerprint(self) -> str:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from tandem.contracts.deployment import Proof
+from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import GRAPHS, Assignment, Progress, Ready
 from tandem.device.accelerator import Accelerator
 from tandem.device.communicators import open_store
 from tandem.device.graphs import Recorder
 from tandem.device.parallel import Mesh, join_mesh
-from tandem.host.probe_cache import Records
+from tandem.host.probe_cache import ProbeCache
 from tandem.kernels.ops import NEEDS_HOST
 from tandem.loader.load import load_rank
 from tandem.model.context import Parts
@@ -59,13 +59,13 @@ def start_rank(
     weights = load_rank(
         deployment.folder, deployment.config, settings, placement.shard, dtype, accelerator.device, loaded
     )
-    contest = Contest(accelerator, mesh, Records([placement.card]), assignment.banned, report)
+    contest = Contest(accelerator, mesh, ProbeCache([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, mesh, contest, report)
     choice = KernelChoice(deployment, placement.shard, accelerator, contest, graphs)
     parts = Parts(deployment.config, placement.shard, dtype, choice.operations(), choice.bind, mesh)
     rank = Rank(deployment, parts, weights, mesh, accelerator)
     if graphs and accelerator.is_card and (slow := [n for n in NEEDS_HOST if choice.names.get(n) == "torch"]):
-        contest.proofs.append(Proof(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
+        contest.checks.append(CheckResult(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
         graphs = False
 
     torch.set_num_threads(min(placement.threads, 1 + rank.audit.weight_bytes // _BYTES_PER_THREAD))
@@ -74,8 +74,8 @@ def start_rank(
     if accelerator.is_card:
         rehearsal.prefill()
         accelerator.release_cache()
-    if (accelerator.is_card or graphs) and (proof := rehearsal.decode(recorder if graphs else None)):
-        contest.proofs.append(proof)
+    if (accelerator.is_card or graphs) and (check := rehearsal.decode(recorder if graphs else None)):
+        contest.checks.append(check)
     accelerator.synchronize()
     gc.collect()
     gc.freeze()  # or a full collection over torch's objects would stall a step now and then
@@ -86,7 +86,7 @@ def start_rank(
         reserved_bytes=accelerator.reserved_bytes(),
         kernels=choice.names,
         graphs=len(rank.decoder.graphs),
-        proofs=contest.proofs,
+        checks=contest.checks,
         arithmetic=choice.fingerprint,
     )
 
@@ -110,5 +110,7 @@ def _first_graph(
         report(Progress("proving graphs"))
     if not mesh.worst([failure is not None])[0]:
         return True
-    contest.proofs.append(Proof(GRAPHS, False, failure or "they failed on another rank", GRAPHS in assignment.banned))
+    contest.checks.append(
+        CheckResult(GRAPHS, False, failure or "they failed on another rank", GRAPHS in assignment.banned)
+    )
     return False

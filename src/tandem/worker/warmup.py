@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tandem.contracts.deployment import Proof
+from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import GRAPHS, Progress
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import PAGE_TOKENS, Admission, CacheCopy, Capacity, Chunk, CopyKind, Decode, PageTableUpdate
@@ -43,9 +43,9 @@ class Rehearsal:
             for kind in (CopyKind.SAVE, CopyKind.RESTORE):
                 rank.snapshots.carry_out(CacheCopy(kind, 0, 0, largest))
 
-    def decode(self, recorder: Recorder | None) -> Proof | None:
+    def decode(self, recorder: Recorder | None) -> CheckResult | None:
         """With a recorder, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
-        decoder, proof = self._rank.decoder, None
+        decoder, check = self._rank.decoder, None
         for done, batch in enumerate(decoder.batches):
             self._report(Progress("rehearsing decode", done, len(decoder.batches)))
             expected = self._play(batch)
@@ -54,11 +54,11 @@ class Rehearsal:
             self._report(Progress("proving graphs", done, len(decoder.batches), trial=GRAPHS))
             failure = self._attempt(self._record, recorder, batch) or self._attempt(self._compare, batch, expected)
             self._report(Progress("proving graphs", done + 1, len(decoder.batches)))
-            proof = Proof(GRAPHS, not failure, failure or f"{len(decoder.graphs)} graphs match eager")
+            check = CheckResult(GRAPHS, not failure, failure or f"{len(decoder.graphs)} graphs match eager")
             if failure:
                 decoder.graphs.clear()
                 recorder = None
-        return proof
+        return check
 
     def _record(self, recorder: Recorder, batch: DecodeBatch) -> None:
         self._rank.decoder.record(recorder, batch)

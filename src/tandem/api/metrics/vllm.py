@@ -129,7 +129,7 @@ class Metrics:
             ("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting),
             ("vllm:kv_cache_usage_perc", "Share of KV pages held by live requests, 0 to 1.", cache_usage(stats)),
             ("vllm:gpu_cache_usage_perc", "The old name of kv_cache_usage_perc.", cache_usage(stats)),
-            ("tandem:healthy", "1 when /health answers 200.", int(self._engine.trouble() is None)),
+            ("tandem:healthy", "1 when /health answers 200.", int(self._engine.unhealthy_reason() is None)),
             ("tandem:slots_used", "Recurrent state slots in use.", stats.slots_used),
             ("tandem:pages_used", "KV pages held by live requests.", stats.pages_used),
             ("tandem:pages_cached", "KV pages held by the prefix cache alone.", stats.pages_cached),
