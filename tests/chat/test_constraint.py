@@ -34,7 +34,7 @@ FLIP = Tool("flip")
 def constraint(kind=None, value=None, thinking="closed", budget=None, tools=(), choice=None, form="xml"):
     output = OutputFormat(kind, value, "format") if kind else None
     matcher = COMPILER.compile(output, tools, choice or ToolChoice(), form, guide_all=False)
-    return AnswerConstraint(COMPILER.landmarks, thinking, budget, matcher)
+    return AnswerConstraint(COMPILER.control_ids, thinking, budget, matcher)
 
 
 def accepts(limits, text):

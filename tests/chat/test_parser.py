@@ -32,25 +32,25 @@ def parse(text, cuts=(), thinking=False, complete=True, form="xml", tools=TOOLS)
     end = text.find("</think>") if thinking else -1
     token = range(end, end + len("</think>")) if end >= 0 else range(0)
     edges = sorted({0, len(text), token.start, token.stop, *(cut for cut in cuts if cut not in token)})
-    pieces = []
+    events = []
     for start, stop in pairwise(edges):
-        pieces += parser.close_thinking() if start in token else parser.feed(text[start:stop])
+        events += parser.close_thinking() if start in token else parser.feed(text[start:stop])
     joined = []
-    for kind, piece in pieces + parser.finish(complete):
+    for kind, event in events + parser.finish(complete):
         if joined and joined[-1][0] == kind:
-            joined[-1] = (kind, joined[-1][1] + piece)
+            joined[-1] = (kind, joined[-1][1] + event)
         else:
-            joined.append((kind, piece))
+            joined.append((kind, event))
     return joined
 
 
 def read(text, **options):
     """(reasoning, content, calls), which must be the same whole and a character at a time."""
-    pieces = parse(text, **options)
-    assert parse(text, range(len(text)), **options) == pieces
-    names = [piece for kind, piece in pieces if kind == "call"]
-    arguments = [json.loads(piece) for kind, piece in pieces if kind == "arguments"]
-    reasoning, content = ("".join(piece for kind, piece in pieces if kind == each) for each in ("reasoning", "content"))
+    events = parse(text, **options)
+    assert parse(text, range(len(text)), **options) == events
+    names = [event for kind, event in events if kind == "call"]
+    arguments = [json.loads(event) for kind, event in events if kind == "arguments"]
+    reasoning, content = ("".join(event for kind, event in events if kind == each) for each in ("reasoning", "content"))
     return reasoning, content, list(zip(names, arguments, strict=True))
 
 
@@ -121,8 +121,8 @@ def test_missing_tags_are_forgiven(missing):
 
 
 def test_a_call_that_is_cut_short_does_not_look_whole():
-    pieces = parse("<tool_call>\n<function=f>\n<parameter=text>\nRoses are", complete=False)
-    assert pieces == [("call", "f"), ("arguments", '{"text": "Roses are')]
+    events = parse("<tool_call>\n<function=f>\n<parameter=text>\nRoses are", complete=False)
+    assert events == [("call", "f"), ("arguments", '{"text": "Roses are')]
 
 
 def test_calls_in_json_form():
@@ -150,7 +150,7 @@ def test_any_cutting_parses_like_the_whole(text, data, thinking, complete, form)
     assert parse(text, data.draw(st.sets(st.integers(0, len(text)))), **options) == whole
     assert parse(text, range(len(text)), **options) == whole
     if complete and form == "xml":
-        assert all(isinstance(json.loads(piece), dict) for kind, piece in whole if kind == "arguments")
+        assert all(isinstance(json.loads(event), dict) for kind, event in whole if kind == "arguments")
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -44,7 +44,7 @@ def test_segments_give_the_same_tokens_as_the_whole_text(pair, text, special):
 @given(parts=st.lists(texts, max_size=3))
 def test_shielded_text_holds_no_control_token_and_loses_nothing(pair, parts):
     _, tokenizer = pair
-    tokens, _ = tokenizer.encode_rendered("a" + "".join(map(tokenizer.shield.cover, parts)), (), None)
+    tokens, _ = tokenizer.encode_rendered("a" + "".join(map(tokenizer.escaper.escape, parts)), (), None)
     assert not set(tokens) & set(tokenizer.control_ids.values())
     assert tokenizer.decode(tokens) == "a" + "".join(parts)
 

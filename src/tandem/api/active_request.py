@@ -14,7 +14,7 @@ from tandem.errors import RequestError
 log = logging.getLogger(__name__)
 
 
-class Run:
+class ActiveRequest:
     """Reads the engine's updates as they come, however slowly the client reads. What waits is bounded by max_tokens."""
 
     def __init__(self, model: str, choices: list[Choice], arrived_at: float, metrics: Metrics) -> None:
@@ -30,15 +30,15 @@ class Run:
         self._unfinished = set(choices)
         self._waiting: dict[int, Delta] = {}
         self._news = asyncio.Event()
-        self.on_close: Callable[[Run], None] | None = None
+        self.on_close: Callable[[ActiveRequest], None] | None = None
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(choice.prompt_tokens for choice in self.choices if choice.order.first_of_prompt)
+        return sum(choice.prompt_tokens for choice in self.choices if choice.choice_request.first_of_prompt)
 
     @property
     def cached_tokens(self) -> int:
-        return sum(choice.cached_tokens for choice in self.choices if choice.order.first_of_prompt)
+        return sum(choice.cached_tokens for choice in self.choices if choice.choice_request.first_of_prompt)
 
     @property
     def generated(self) -> int:
@@ -56,7 +56,7 @@ class Run:
     def start(self, engine: Engine) -> None:
         try:
             for choice in self.choices:
-                self._generations.append(engine.submit(choice.order.request))
+                self._generations.append(engine.submit(choice.choice_request.request))
         except RequestError:
             for generation in self._generations:
                 generation.cancel()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tandem.api.request import Order
-from tandem.chat.output.detokenizer import AnswerReader
-from tandem.chat.output.events import Piece
+from tandem.api.request import ChoiceRequest
+from tandem.chat.output.detokenizer import Detokenizer
+from tandem.chat.output.events import OutputEvent
 from tandem.chat.tokenizer import Tokenizer
 from tandem.contracts.request import Logprobs, Update
 
@@ -13,24 +13,26 @@ from tandem.contracts.request import Logprobs, Update
 @dataclass(slots=True)
 class Delta:
     choice: "Choice"
-    pieces: list[Piece] = field(default_factory=list)
+    events: list[OutputEvent] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     first: bool = False
     last: bool = False
 
     def absorb(self, later: "Delta") -> None:
-        self.pieces += later.pieces
+        self.events += later.events
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.last = later.last
 
 
 class Choice:
-    def __init__(self, index: int, order: Order, tokenizer: Tokenizer | None, eos: tuple[int, ...]) -> None:
+    def __init__(
+        self, index: int, choice_request: ChoiceRequest, tokenizer: Tokenizer | None, eos: tuple[int, ...]
+    ) -> None:
         self.index = index
-        self.order = order
-        self._reader = AnswerReader(tokenizer, order.reading)
+        self.choice_request = choice_request
+        self._detokenizer = Detokenizer(tokenizer, choice_request.options)
         self._eos = eos
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
@@ -42,11 +44,11 @@ class Choice:
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.order.request.prompt)
+        return len(self.choice_request.request.prompt)
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._reader.reasoning_tokens
+        return self._detokenizer.reasoning_tokens
 
     @property
     def ends_in_calls(self) -> bool:
@@ -62,31 +64,31 @@ class Choice:
         self.last_token_at = now
         self.drafted += update.drafted
         self.accepted += update.accepted
-        if self.order.scores_only:
+        if self.choice_request.scores_only:
             self.finish_reason = "length" if update.finish_reason else None
         else:
             self._read(update, delta)
         self.generated += len(delta.tokens)
-        self.made_call = self.made_call or any(piece.kind == "call" for piece in delta.pieces)
-        if not self.order.shows_reasoning:
-            delta.pieces = [piece for piece in delta.pieces if piece.kind != "reasoning"]
+        self.made_call = self.made_call or any(event.kind == "call" for event in delta.events)
+        if not self.choice_request.shows_reasoning:
+            delta.events = [event for event in delta.events if event.kind != "reasoning"]
         delta.last = self.finish_reason is not None
         return delta
 
     def _read(self, update: Update, delta: Delta) -> None:
-        reader = self._reader
+        detokenizer = self._detokenizer
         for count, token in enumerate(update.tokens, 1):
             delta.tokens.append(token)
             if update.finish_reason == "stop" and count == len(update.tokens):
                 self.stop_reason = None if token in self._eos else token
-                if not self.order.reading.include_stop:
+                if not self.choice_request.options.include_stop:
                     break
-            delta.pieces += reader.read(token)
-            if reader.stopped:
+            delta.events += detokenizer.read(token)
+            if detokenizer.stopped:
                 break
         delta.logprobs += update.logprobs[: len(delta.tokens)]
         if update.finish_reason:
-            delta.pieces += reader.finish(complete=update.finish_reason == "stop")
+            delta.events += detokenizer.finish(complete=update.finish_reason == "stop")
             self.finish_reason = "stop" if update.finish_reason == "stop" else "length"
-        if reader.stopped:
-            self.finish_reason, self.stop_reason = "stop", reader.stop_string
+        if detokenizer.stopped:
+            self.finish_reason, self.stop_reason = "stop", detokenizer.stop_string

@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 
 from tandem import __version__
 from tandem.api.errors import json_response
-from tandem.api.service import Served, Service
+from tandem.api.service import Service, ServiceDep
 from tandem.errors import RequestError
 
 STATUS_VERSION = 1
@@ -39,7 +39,7 @@ async def page() -> Response:
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 @router.get("/v2/health/ready")
-async def health(service: Served) -> Response:
+async def health(service: ServiceDep) -> Response:
     if unhealthy_reason := service.engine.unhealthy_reason():
         raise RequestError(unhealthy_reason, status=503)
     return json_response({"status": "ok"})
@@ -60,7 +60,7 @@ async def version() -> Response:
 
 
 @router.get("/load")
-async def load(service: Served) -> Response:
+async def load(service: ServiceDep) -> Response:
     return json_response({"server_load": service.open_requests})
 
 
@@ -70,18 +70,18 @@ async def is_sleeping() -> Response:
 
 
 @router.post("/reset_prefix_cache")
-async def reset_prefix_cache(service: Served) -> Response:
-    service.preparer.cache_epoch += 1
+async def reset_prefix_cache(service: ServiceDep) -> Response:
+    service.preprocessor.cache_epoch += 1
     return json_response({"success": True})
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/status")
-async def status(service: Served) -> Response:
+async def status(service: ServiceDep) -> Response:
     environment = {
         name: value
         for name, value in sorted(os.environ.items())
@@ -108,7 +108,7 @@ async def status(service: Served) -> Response:
 
 
 @router.get("/v1/config")
-async def ovms_config(service: Served) -> Response:
+async def ovms_config(service: ServiceDep) -> Response:
     unhealthy_reason = service.engine.unhealthy_reason()
     state = {
         "version": "1",
@@ -119,12 +119,12 @@ async def ovms_config(service: Served) -> Response:
 
 
 @models_router.get("/models")
-async def list_models(service: Served) -> Response:
+async def list_models(service: ServiceDep) -> Response:
     return json_response({"object": "list", "data": [_model_card(service, name) for name in service.names]})
 
 
 @models_router.get("/models/{name:path}")
-async def get_model(name: str, service: Served) -> Response:
+async def get_model(name: str, service: ServiceDep) -> Response:
     return json_response(_model_card(service, service.model_name(name)))
 
 

@@ -1,20 +1,20 @@
-"""Turns an `Ask` into orders for the engine. Everything here may block, so it runs off the event loop."""
+"""Turns an `GenerateRequest` into orders for the engine. Everything here may block, so it runs off the event loop."""
 
 from dataclasses import replace
 
 from llguidance import LLMatcher
 
 from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
-from tandem.api.request import Ask, Order
+from tandem.api.request import ChoiceRequest, GenerateRequest
 from tandem.api.sampling import SamplingPolicy, check_token_ids, choice_seed
 from tandem.chat import files
 from tandem.chat.conversation import Conversation, ToolChoice
 from tandem.chat.effort import template_arguments
 from tandem.chat.grammar.compiler import GrammarCompiler
 from tandem.chat.grammar.constraint import AnswerConstraint
-from tandem.chat.images.cache import Gallery
+from tandem.chat.images.cache import ImageCache
 from tandem.chat.images.decode import LoadedImage
-from tandem.chat.output.detokenizer import Reading
+from tandem.chat.output.detokenizer import OutputOptions
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
@@ -27,13 +27,13 @@ MAX_TOKENIZED = 2_000_000
 """For texts that need not fit the context: those to be counted, or truncated."""
 
 
-class Preparer:
+class Preprocessor:
     def __init__(self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int) -> None:
         self._config = config
         self._settings = settings
         self._max_model_len = max_model_len
         self._policy = SamplingPolicy(folder, config, settings)
-        self.gallery = Gallery(settings)
+        self.image_cache = ImageCache(settings)
         self.cache_epoch = 0
         """Part of every cache salt: raising it makes all that is cached unreachable."""
         self.tokenizer: Tokenizer | None = None
@@ -70,11 +70,15 @@ class Preparer:
             )
         return self.tokenizer
 
-    def orders(self, ask: Ask) -> list[Order]:
-        if not 0 < len(ask.prompts) * ask.n <= MAX_CHOICES:
+    def choice_requests(self, generate: GenerateRequest) -> list[ChoiceRequest]:
+        if not 0 < len(generate.prompts) * generate.n <= MAX_CHOICES:
             raise RequestError(f"The number of prompts times `n` must be from 1 to {MAX_CHOICES}.", param="n")
-        sampling = self._policy.resolve(ask.fields, ask.logprobs)
-        return [order for source in ask.prompts for order in self._orders_for(ask, source, sampling)]
+        sampling = self._policy.resolve(generate.fields, generate.logprobs)
+        return [
+            choice_request
+            for source in generate.prompts
+            for choice_request in self._choice_requests_for(generate, source, sampling)
+        ]
 
     def count(
         self, source: Conversation | str | list[int], fields: GenerationFields, add_special_tokens: bool
@@ -85,25 +89,27 @@ class Preparer:
         except TooManyTokens as error:
             raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
 
-    def _orders_for(self, ask: Ask, source: Conversation | str | list[int], sampling: Sampling) -> list[Order]:
-        fields = ask.fields
-        prompt = self._fitted_prompt(ask, source)
-        max_tokens = self._max_tokens(ask, len(prompt.tokens))
+    def _choice_requests_for(
+        self, generate: GenerateRequest, source: Conversation | str | list[int], sampling: Sampling
+    ) -> list[ChoiceRequest]:
+        fields = generate.fields
+        prompt = self._fitted_prompt(generate, source)
+        max_tokens = self._max_tokens(generate, len(prompt.tokens))
         if sampling.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", param="min_tokens")
         conversation = source if isinstance(source, Conversation) else None
-        reading = self._reading(fields, conversation, prompt)
-        matcher = self._matcher(ask, conversation, reading)
-        if conversation and conversation.tools and not reading.tools:
+        options = self._options(fields, conversation, prompt)
+        matcher = self._matcher(generate, conversation, options)
+        if conversation and conversation.tools and not options.tools:
             sampling = self._without_calls(sampling)
         budget = None if fields.thinking_token_budget == -1 else fields.thinking_token_budget
         salt = fields.cache_salt or ""
-        orders = []
-        for choice in range(ask.n):
+        choice_requests = []
+        for choice in range(generate.n):
             constraint = None
             if self._grammars and (matcher or (budget is not None and prompt.thinking != "closed")):
                 own_matcher = matcher and matcher.deep_copy()
-                constraint = AnswerConstraint(self._grammars.landmarks, prompt.thinking, budget, own_matcher)
+                constraint = AnswerConstraint(self._grammars.control_ids, prompt.thinking, budget, own_matcher)
             request = Request(
                 prompt=prompt.tokens,
                 max_tokens=max_tokens,
@@ -111,14 +117,16 @@ class Preparer:
                 images=prompt.images,
                 boundaries=prompt.boundaries,
                 cache_salt=f"{self.cache_epoch}\0{salt}" if self.cache_epoch else salt,
-                prompt_logprobs=ask.prompt_logprobs,
+                prompt_logprobs=generate.prompt_logprobs,
                 constraint=constraint,
                 priority=fields.priority or 0,
             )
-            orders.append(
-                Order(request, reading, choice == 0, ask.max_tokens == 0, fields.include_reasoning is not False)
+            choice_requests.append(
+                ChoiceRequest(
+                    request, options, choice == 0, generate.max_tokens == 0, fields.include_reasoning is not False
+                )
             )
-        return orders
+        return choice_requests
 
     def _prompt(
         self,
@@ -154,20 +162,20 @@ class Preparer:
             most = max(smallest, min(sizes.max_pixels or edges.get("longest_edge") or 2**31, vision.max_pixels))
             least = min(sizes.min_pixels or edges.get("shortest_edge") or vision.min_pixels, most)
             vision = replace(vision, min_pixels=least, max_pixels=most)
-        return self.gallery.load(url, vision)
+        return self.image_cache.load(url, vision)
 
-    def _fitted_prompt(self, ask: Ask, source: Conversation | str | list[int]) -> Prompt:
-        keep = ask.fields.truncate_prompt_tokens
+    def _fitted_prompt(self, generate: GenerateRequest, source: Conversation | str | list[int]) -> Prompt:
+        keep = generate.fields.truncate_prompt_tokens
         limit = MAX_TOKENIZED if keep else self._max_model_len
         try:
-            prompt = self._prompt(source, ask.fields, ask.add_special_tokens, limit)
+            prompt = self._prompt(source, generate.fields, generate.add_special_tokens, limit)
         except TooManyTokens as error:
             raise self._overflow(f"The prompt is too long: it has at least {error.count} tokens.") from error
         if not prompt.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
         check_token_ids(prompt.tokens, self._config.vocab_size, "prompt")
         if keep == -1:
-            keep = max(1, self._max_model_len - (ask.max_tokens or 1))
+            keep = max(1, self._max_model_len - (generate.max_tokens or 1))
         if not keep or len(prompt.tokens) <= keep:
             return prompt
         cut = len(prompt.tokens) - keep
@@ -176,38 +184,38 @@ class Preparer:
         images = tuple(replace(image, start=image.start - cut) for image in prompt.images if image.start >= cut)
         return Prompt(prompt.tokens[cut:], images, (), prompt.thinking)
 
-    def _max_tokens(self, ask: Ask, prompt_tokens: int) -> int:
+    def _max_tokens(self, generate: GenerateRequest, prompt_tokens: int) -> int:
         room = self._max_model_len - prompt_tokens
         if room < 1:
             raise self._overflow(f"The prompt is too long: {prompt_tokens} tokens > {self._max_model_len - 1} maximum.")
-        if ask.max_tokens is None:
+        if generate.max_tokens is None:
             return min(room, self._policy.defaults.max_new_tokens or room)
-        if ask.max_tokens > room and not ask.max_tokens_is_ceiling:
+        if generate.max_tokens > room and not generate.max_tokens_is_ceiling:
             raise self._overflow(
-                f"However, you requested {prompt_tokens + ask.max_tokens} tokens ({prompt_tokens} in the prompt, "
-                f"{ask.max_tokens} in the completion). Shorten the prompt or lower max_tokens."
+                f"However, you requested {prompt_tokens + generate.max_tokens} tokens ({prompt_tokens} in the prompt, "
+                f"{generate.max_tokens} in the completion). Shorten the prompt or lower max_tokens."
             )
-        return max(1, min(ask.max_tokens, room))
+        return max(1, min(generate.max_tokens, room))
 
     def _overflow(self, detail: str) -> RequestError:
         # Agents look for these words to know that they must compact the conversation.
         message = f"This model's maximum context length is {self._max_model_len} tokens. {detail}"
         return RequestError(message, param="max_tokens", code="context_length_exceeded")
 
-    def _reading(self, fields: GenerationFields, conversation: Conversation | None, prompt: Prompt) -> Reading:
+    def _options(self, fields: GenerationFields, conversation: Conversation | None, prompt: Prompt) -> OutputOptions:
         stops = tuple(filter(None, [fields.stop] if isinstance(fields.stop, str) else fields.stop or []))
         if stops:
             self.need_tokenizer()
-        reading = Reading(
+        options = OutputOptions(
             stops=stops,
             include_stop=bool(fields.include_stop_str_in_output),
             min_tokens=fields.min_tokens or 0,
             skip_special_tokens=fields.skip_special_tokens is not False,
         )
         if conversation is None or self._builder is None:
-            return reading
+            return options
         return replace(
-            reading,
+            options,
             thinking=prompt.thinking,
             tools=conversation.offered_tools,
             call_format=self._builder.template.call_format,
@@ -215,25 +223,27 @@ class Preparer:
             starts_text=not conversation.continue_final_message,
         )
 
-    def _matcher(self, ask: Ask, conversation: Conversation | None, reading: Reading) -> LLMatcher | None:
+    def _matcher(
+        self, generate: GenerateRequest, conversation: Conversation | None, options: OutputOptions
+    ) -> LLMatcher | None:
         choice = conversation.tool_choice if conversation else ToolChoice()
-        if choice.mode == "required" and not reading.tools:
+        if choice.mode == "required" and not options.tools:
             raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")
-        if not {tool.name for tool in reading.tools}.issuperset(choice.names):
+        if not {tool.name for tool in options.tools}.issuperset(choice.names):
             raise RequestError("`tool_choice` names a tool that is not in `tools`.", param="tool_choice")
-        if ask.output:
+        if generate.output:
             self.need_tokenizer()
         if self._grammars is None:
             return None
         guide_all = self._settings.guided_tools
-        matcher = self._grammars.compile(ask.output, reading.tools, choice, reading.call_format, guide_all)
-        if matcher and ask.fields.min_tokens:
+        matcher = self._grammars.compile(generate.output, options.tools, choice, options.call_format, guide_all)
+        if matcher and generate.fields.min_tokens:
             raise RequestError("`min_tokens` cannot be met under a grammar, which sets the end.", param="min_tokens")
         return matcher
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """A history full of calls tempts the model to make one, even when it is shown no tools."""
-        call_start = self._grammars.landmarks.call_start if self._grammars else None
+        call_start = self._grammars.control_ids.call_start if self._grammars else None
         if call_start is None:
             return sampling
         return replace(sampling, logit_bias=tuple((dict(sampling.logit_bias) | {call_start: -100.0}).items()))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tandem.api.fields import GenerationFields
 from tandem.chat.conversation import Conversation
 from tandem.chat.grammar.compiler import OutputFormat
-from tandem.chat.output.detokenizer import Reading
+from tandem.chat.output.detokenizer import OutputOptions
 from tandem.contracts.request import Request
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerateRequest:
     fields: GenerationFields
     prompts: Sequence[Conversation | str | list[int]]
     max_tokens: int | None = None
@@ -26,11 +26,11 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Order:
+class ChoiceRequest:
     """One choice of one prompt."""
 
     request: Request
-    reading: Reading
+    options: OutputOptions
     first_of_prompt: bool
     scores_only: bool
     shows_reasoning: bool

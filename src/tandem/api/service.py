@@ -10,15 +10,15 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
 
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import parse_body, receive_body
 from tandem.api.choice import Choice
 from tandem.api.fields import GenerationFields
 from tandem.api.metrics.ovms import OvmsMetrics
 from tandem.api.metrics.vllm import Metrics
 from tandem.api.openai.response_store import ResponseStore
-from tandem.api.preprocess import Preparer
-from tandem.api.request import Ask, Order
+from tandem.api.preprocess import Preprocessor
+from tandem.api.request import ChoiceRequest, GenerateRequest
 from tandem.api.streaming import Reply, Writer
 from tandem.contracts.model_config import ModelConfig
 from tandem.engine.interface import Engine
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # Far more than cores: these threads tokenize, compile and download without the interpreter lock, and a slow
 # request must not keep a quick one waiting for a thread.
-_PREPARING_THREADS = 64
+_PREPROCESS_THREADS = 64
 
 Body = TypeVar("Body", bound=GenerationFields)
 Result = TypeVar("Result")
@@ -50,10 +50,10 @@ class Service:
         self.settings = settings
         self.names = settings.served_model_names or (engine_settings.model,)
         self.started = time.time()
-        self.preparer = Preparer(config, folder, settings, engine.max_model_len)
-        self.metrics = Metrics(engine, self.names[0], engine_settings, self.preparer.gallery)
+        self.preprocessor = Preprocessor(config, folder, settings, engine.max_model_len)
+        self.metrics = Metrics(engine, self.names[0], engine_settings, self.preprocessor.image_cache)
         self._ovms = OvmsMetrics(self.metrics.registry, self.names[0])
-        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self._threads = ThreadPoolExecutor(_PREPROCESS_THREADS, "prepare")
         self.responses = ResponseStore()
         self.open_requests = 0
 
@@ -75,27 +75,29 @@ class Service:
         self,
         request: Request,
         shape: type[Body],
-        read: Callable[[Body], Ask],
-        writer: Callable[[Body, Run], Writer],
+        read: Callable[[Body], GenerateRequest],
+        writer: Callable[[Body, ActiveRequest], Writer],
     ) -> Response:
         """The whole course of a request, for a dialect given by how it reads a body and writes a reply."""
         arrived_at = time.monotonic()
         stream = False
 
-        def prepare(body: Body) -> tuple[Body, str, list[Order]]:
+        def prepare(body: Body) -> tuple[Body, str, list[ChoiceRequest]]:
             nonlocal stream
             stream = bool(body.stream)
-            ask = read(body)
-            return body, self.model_name(ask.fields.model), self.preparer.orders(ask)
+            generate = read(body)
+            return body, self.model_name(generate.fields.model), self.preprocessor.choice_requests(generate)
 
         try:
-            body, model, orders = await self.with_body(request, shape, prepare)
-            tokenizer, eos = self.preparer.tokenizer, self.config.eos_token_ids
-            choices = [Choice(index, order, tokenizer, eos) for index, order in enumerate(orders)]
-            run = Run(model, choices, arrived_at, self.metrics)
+            body, model, choice_requests = await self.with_body(request, shape, prepare)
+            tokenizer, eos = self.preprocessor.tokenizer, self.config.eos_token_ids
+            choices = [
+                Choice(index, choice_request, tokenizer, eos) for index, choice_request in enumerate(choice_requests)
+            ]
+            active = ActiveRequest(model, choices, arrived_at, self.metrics)
             heartbeat = self.settings.heartbeat_seconds if stream else None
-            reply = Reply(run, writer(body, run), heartbeat, self._ovms.responses[stream].inc)
-            run.start(self.engine)
+            reply = Reply(active, writer(body, active), heartbeat, self._ovms.responses[stream].inc)
+            active.start(self.engine)
         except RequestError as error:
             self._ovms.rejected[stream].inc()
             if self.settings.log_requests:  # not the message, which may quote the request
@@ -104,24 +106,24 @@ class Service:
         self.open_requests += 1
         self._ovms.accepted[stream].inc()
         self._ovms.current.inc()
-        run.on_close = partial(self._closed, request.scope["path"], stream)
+        active.on_close = partial(self._closed, request.scope["path"], stream)
         return reply
 
-    def _closed(self, path: str, stream: bool, run: Run) -> None:
+    def _closed(self, path: str, stream: bool, active: ActiveRequest) -> None:
         self.open_requests -= 1
-        self.metrics.closed(run.choices)
-        first = run.choices[0]
-        self._ovms.closed(stream, run.arrived_at, first.first_token_at, run.error is not None)
+        self.metrics.closed(active.choices)
+        first = active.choices[0]
+        self._ovms.closed(stream, active.arrived_at, first.first_token_at, active.error is not None)
         if self.settings.log_requests:
             log.info(
                 "%s %s: %d prompt tokens (%d cached), %d generated in %.2f s, %s",
                 path,
-                run.id[:8],
-                run.prompt_tokens,
-                run.cached_tokens,
-                run.generated,
-                time.monotonic() - run.arrived_at,
-                "error" if run.error else first.finish_reason or "abort",
+                active.id[:8],
+                active.prompt_tokens,
+                active.cached_tokens,
+                active.generated,
+                time.monotonic() - active.arrived_at,
+                "error" if active.error else first.finish_reason or "abort",
             )
 
 
@@ -129,4 +131,4 @@ async def _service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-Served = Annotated[Service, Depends(_service_of)]
+ServiceDep = Annotated[Service, Depends(_service_of)]

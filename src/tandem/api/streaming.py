@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.choice import Delta
 from tandem.api.errors import error_response, json_response
 from tandem.errors import RequestError
@@ -45,10 +45,12 @@ def _is_bulky(deltas: list[Delta]) -> bool:
 
 
 class Reply(Response):
-    def __init__(self, run: Run, writer: Writer, heartbeat_seconds: float | None, on_sent: Callable[[], None]) -> None:
+    def __init__(
+        self, active: ActiveRequest, writer: Writer, heartbeat_seconds: float | None, on_sent: Callable[[], None]
+    ) -> None:
         """`heartbeat_seconds` is None for a reply that is not streamed."""
         super().__init__()
-        self._run = run
+        self._active = active
         self._writer = writer
         self._heartbeat_seconds = heartbeat_seconds
         self._on_sent = on_sent
@@ -62,28 +64,28 @@ class Reply(Response):
                 await self._stream(send, self._heartbeat_seconds)
         finally:
             watcher.cancel()
-            self._run.close()
+            self._active.close()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._run.close()
+        self._active.close()
 
     @property
     def _failure(self) -> RequestError | None:
-        if self._run.error is None and not all(choice.finish_reason for choice in self._run.choices):
+        if self._active.error is None and not all(choice.finish_reason for choice in self._active.choices):
             return RequestError("The client closed the connection.", status=499)
-        return self._run.error
+        return self._active.error
 
     async def _whole(self, path: str) -> Response:
-        answers = [Delta(choice, first=True) for choice in self._run.choices]
-        while not self._run.over:
-            for delta in await self._run.next_deltas():
+        answers = [Delta(choice, first=True) for choice in self._active.choices]
+        while not self._active.over:
+            for delta in await self._active.next_deltas():
                 answers[delta.choice.index].absorb(delta)
         if failure := self._failure:
             return error_response(failure, path)
         self._on_sent()
-        headers = {"x-request-id": self._run.id}
+        headers = {"x-request-id": self._active.id}
         if _is_bulky(answers):
             return await asyncio.to_thread(lambda: json_response(self._writer.whole(answers), headers=headers))
         return json_response(self._writer.whole(answers), headers=headers)
@@ -93,16 +95,16 @@ class Reply(Response):
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
-            (b"x-request-id", self._run.id.encode()),
+            (b"x-request-id", self._active.id.encode()),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         clock = asyncio.get_running_loop().time
         due = clock() + heartbeat_seconds
-        while not self._run.over:
-            deltas = await self._run.next_deltas(due)
+        while not self._active.over:
+            deltas = await self._active.next_deltas(due)
             events = map(self._writer.write, deltas)
             data = await asyncio.to_thread(b"".join, events) if _is_bulky(deltas) else b"".join(events)
-            if not data and not self._run.over and (not deltas or clock() >= due):
+            if not data and not self._active.over and (not deltas or clock() >= due):
                 data = self._writer.heartbeat()
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})

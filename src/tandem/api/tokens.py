@@ -11,7 +11,7 @@ from tandem.api.logprobs import LogprobWriter
 from tandem.api.openai.chat_request import ChatFields, ChatMessage, read_conversation
 from tandem.api.preprocess import MAX_TOKENIZED
 from tandem.api.sampling import check_token_ids
-from tandem.api.service import Served
+from tandem.api.service import ServiceDep
 from tandem.errors import RequestError
 
 router = APIRouter()
@@ -36,38 +36,38 @@ class OvmsTokenizeRequest(GenerationFields, kw_only=True):
 
 
 @router.post("/tokenize", openapi_extra=described(TokenizeRequest))
-async def tokenize(request: Request, service: Served) -> Response:
+async def tokenize(request: Request, service: ServiceDep) -> Response:
     def work(body: TokenizeRequest) -> Response:
         service.model_name(body.model)
         source = body.prompt if body.messages is None else read_conversation(body, body.messages)
         if source is None:
             raise RequestError("Send a `prompt` or `messages`.", param="prompt")
-        tokens = service.preparer.count(source, body, body.add_special_tokens is not False)
+        tokens = service.preprocessor.count(source, body, body.add_special_tokens is not False)
         reply: dict[str, Any] = {"count": len(tokens), "max_model_len": service.engine.max_model_len, "tokens": tokens}
-        names = map(LogprobWriter(service.preparer.tokenizer).name, tokens)
+        names = map(LogprobWriter(service.preprocessor.tokenizer).name, tokens)
         return json_response(reply | {"token_strs": list(names) if body.return_token_strs else None})
 
     return await service.with_body(request, TokenizeRequest, work)
 
 
 @router.post("/detokenize", openapi_extra=described(DetokenizeRequest))
-async def detokenize(request: Request, service: Served) -> Response:
+async def detokenize(request: Request, service: ServiceDep) -> Response:
     def work(body: DetokenizeRequest) -> Response:
         service.model_name(body.model)
         check_token_ids(body.tokens, service.config.vocab_size, "tokens")
-        return json_response({"prompt": service.preparer.need_tokenizer().decode(body.tokens)})
+        return json_response({"prompt": service.preprocessor.need_tokenizer().decode(body.tokens)})
 
     return await service.with_body(request, DetokenizeRequest, work)
 
 
 @router.post("/v3/tokenize", openapi_extra=described(OvmsTokenizeRequest))
-async def tokenize_for_ovms(request: Request, service: Served) -> Response:
+async def tokenize_for_ovms(request: Request, service: ServiceDep) -> Response:
     def work(body: OvmsTokenizeRequest) -> Response:
         service.model_name(body.model)
         lists: list[list[int]] = []
         total = 0
         for text in [body.text] if isinstance(body.text, str) else body.text:
-            tokens = service.preparer.count(text, body, body.add_special_tokens is not False)
+            tokens = service.preprocessor.count(text, body, body.add_special_tokens is not False)
             lists.append(tokens[: body.max_length])
             if (total := total + len(tokens)) > MAX_TOKENIZED:
                 raise RequestError(f"The texts are over {MAX_TOKENIZED:,} tokens long. Send fewer.", param="text")

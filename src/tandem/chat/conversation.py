@@ -9,15 +9,15 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageRef:
     url: str = field(repr=False)
 
 
-Part = str | Picture
+Part = str | ImageRef
 
 
 @dataclass(frozen=True)
-class PastCall:
+class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
@@ -28,7 +28,7 @@ class Message:
     role: Role
     parts: list[Part] = field(default_factory=list)
     reasoning: str = ""
-    calls: list[PastCall] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     call_id: str = ""
     """Of the call that a tool message answers."""
 

@@ -16,12 +16,12 @@ _RESERVED = re.compile("[\u2e00-\u2e19]")
 _ESCAPED = re.compile(_ESCAPE + "([a-z])")
 
 
-class Shield:
+class ControlTokenEscaper:
     def __init__(self, control_tokens: Iterable[str]) -> None:
         openers = sorted({token[0] for token in control_tokens if not (token[0].isalnum() or token[0].isspace())})
         self._stand_ins = [(opener, chr(ord(MARK) + 1 + index)) for index, opener in enumerate(openers)]
 
-    def cover(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A string, or any JSON value with its keys."""
         if isinstance(value, str):
             if not value.isascii():
@@ -30,12 +30,12 @@ class Shield:
                 value = value.replace(opener, stand_in)
             return value
         if isinstance(value, dict):
-            return {self.cover(key): self.cover(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.cover(item) for item in value]
+            return [self.escape(item) for item in value]
         return value
 
-    def uncover(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         for opener, stand_in in self._stand_ins:
             text = text.replace(stand_in, opener)
         return _ESCAPED.sub(lambda found: chr(ord(found[1]) - ord("a") + ord(_ESCAPE)), text)

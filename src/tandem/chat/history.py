@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from tandem.chat.conversation import Conversation, Message, Part
-from tandem.chat.escaping import MARK, Shield
+from tandem.chat.escaping import MARK, ControlTokenEscaper
 from tandem.chat.template import ChatTemplate
 from tandem.errors import RequestError
 
@@ -20,7 +20,7 @@ _ABSENT_USER = f"{MARK}u"
 _CONTINUE_HERE = f"{MARK}c"
 
 
-def tidy(messages: list[Message], lift_thinking: bool) -> list[Message]:
+def normalize(messages: list[Message], lift_thinking: bool) -> list[Message]:
     """One leading system message, tool results in the order of their calls, and reasoning out of the content."""
     tidied: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message.role):
@@ -52,10 +52,14 @@ def _lift_thinking(message: Message) -> Message:
 
 
 def render(
-    template: ChatTemplate, shield: Shield, conversation: Conversation, messages: list[Message], arguments: Any
+    template: ChatTemplate,
+    escaper: ControlTokenEscaper,
+    conversation: Conversation,
+    messages: list[Message],
+    arguments: Any,
 ) -> str:
     """Shielded text, from tidied `messages`."""
-    turns = [_turn(message, template, shield) for message in messages]
+    turns = [_turn(message, template, escaper) for message in messages]
     if conversation.continue_final_message:
         _mark_continuation(turns[-1])
     if not any(message.role == "user" for message in messages):
@@ -64,9 +68,9 @@ def render(
         for turn, message in zip(turns[::-1], messages[:0:-1], strict=False):
             if message.role == "system" and turn["role"] == "system":
                 text = "\n".join(part for part in message.parts if isinstance(part, str))
-                turn |= {"role": "user", "content": _SYSTEM_OPENS + shield.cover(text).strip() + _SYSTEM_CLOSES}
+                turn |= {"role": "user", "content": _SYSTEM_OPENS + escaper.escape(text).strip() + _SYSTEM_CLOSES}
 
-    tools = [shield.cover(tool.definition()) for tool in conversation.offered_tools] or None
+    tools = [escaper.escape(tool.definition()) for tool in conversation.offered_tools] or None
     generation_prompt = conversation.add_generation_prompt and not conversation.continue_final_message
     text = template.render(turns, tools, generation_prompt, arguments)
     if MARK not in text:
@@ -77,30 +81,30 @@ def render(
     return text.replace(_SYSTEM_OPENS, "").replace(_SYSTEM_CLOSES, "").partition(_CONTINUE_HERE)[0]
 
 
-def _turn(message: Message, template: ChatTemplate, shield: Shield) -> dict[str, Any]:
+def _turn(message: Message, template: ChatTemplate, escaper: ControlTokenEscaper) -> dict[str, Any]:
     texts = [part for part in message.parts if isinstance(part, str)]
     content: Any
     if len(texts) == len(message.parts):
-        content = shield.cover(("" if template.takes_parts else "\n").join(texts))
+        content = escaper.escape(("" if template.takes_parts else "\n").join(texts))
     elif message.role == "system":
         raise RequestError("A system message cannot hold an image. Put it in a user message.", param="messages")
     else:
         content = [
-            {"type": "text", "text": shield.cover(part)} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": escaper.escape(part)} if isinstance(part, str) else {"type": "image"}
             for part in message.parts
         ]
     turn = {"role": message.role, "content": content}
     if message.reasoning:
-        turn["reasoning_content"] = turn["reasoning"] = shield.cover(message.reasoning)
+        turn["reasoning_content"] = turn["reasoning"] = escaper.escape(message.reasoning)
     if message.calls:
         turn["tool_calls"] = [
-            shield.cover(
+            escaper.escape(
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             )
             for call in message.calls
         ]
     if message.role == "tool":
-        turn["tool_call_id"] = shield.cover(message.call_id)
+        turn["tool_call_id"] = escaper.escape(message.call_id)
     return turn
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tandem.chat import history
-from tandem.chat.conversation import Conversation, Picture
+from tandem.chat.conversation import Conversation, ImageRef
 from tandem.chat.effort import template_arguments
 from tandem.chat.images.decode import LoadedImage
 from tandem.chat.template import ChatTemplate
@@ -40,17 +40,17 @@ class PromptBuilder:
         """Raises TooManyTokens rather than work on far past `limit`."""
         if not 0 < len(conversation.messages) <= MAX_MESSAGES:
             raise RequestError(f"A conversation must have from 1 to {MAX_MESSAGES:,} messages.", param="messages")
-        template, shield = self.template, self.tokenizer.shield
-        messages = history.tidy(conversation.messages, template.thinks)
-        urls = [part.url for message in messages for part in message.parts if isinstance(part, Picture)]
+        template, escaper = self.template, self.tokenizer.escaper
+        messages = history.normalize(conversation.messages, template.thinks)
+        urls = [part.url for message in messages for part in message.parts if isinstance(part, ImageRef)]
         self._check_images(len(urls))
         arguments = template_arguments(
             self.default_arguments,
             conversation.effort,
-            shield.cover(conversation.template_kwargs),
+            escaper.escape(conversation.template_kwargs),
             template.highest_effort,
         )
-        text = history.render(template, shield, conversation, messages, arguments)
+        text = history.render(template, escaper, conversation, messages, arguments)
 
         suffix = template.generation_suffix(arguments)
         opens_turn = bool(suffix) and text.endswith(suffix)

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from tandem.chat.escaping import Shield
+from tandem.chat.escaping import ControlTokenEscaper
 from tandem.chat.lru import BoundedCache
 
 SEGMENT_CACHE_BYTES = 128 << 20
@@ -38,7 +38,7 @@ class Tokenizer:
         controls = [token for token in added if token["special"] or _TAG.fullmatch(token["content"])]
         self.control_ids: dict[str, int] = {token["content"]: token["id"] for token in controls}
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
-        self.shield = Shield(self.control_ids)
+        self.escaper = ControlTokenEscaper(self.control_ids)
         self._strips_before = {token["content"] for token in controls if token.get("lstrip")}
         self._strips_after = {token["content"] for token in controls if token.get("rstrip")}
         longest_first = sorted(self.control_ids, key=len, reverse=True)
@@ -69,7 +69,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False, limit: int | None = None) -> list[int]:
         """Of raw text, in which control tokens count as such."""
-        tokens, _ = self._encode(text, (), limit, shielded=False)
+        tokens, _ = self._encode(text, (), limit, escaped=False)
         return self.framed(tokens) if add_special_tokens else tokens
 
     def framed(self, tokens: list[int]) -> list[int]:
@@ -77,10 +77,10 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, offsets: Sequence[int], limit: int | None) -> tuple[list[int], list[int]]:
         """Of a template's output, and for each offset the index of the last control token to start at or before it."""
-        return self._encode(text, offsets, limit, shielded=True)
+        return self._encode(text, offsets, limit, escaped=True)
 
     def _encode(
-        self, text: str, offsets: Sequence[int], limit: int | None, shielded: bool
+        self, text: str, offsets: Sequence[int], limit: int | None, escaped: bool
     ) -> tuple[list[int], list[int]]:
         tokens: list[int] = []
         indices = [0] * len(offsets)
@@ -95,7 +95,7 @@ class Tokenizer:
             if control in self._strips_before:
                 segment = segment.rstrip()
             if segment:
-                tokens.extend(self._segment(segment, at == 0, shielded, limit))
+                tokens.extend(self._segment(segment, at == 0, escaped, limit))
             if control:
                 for which, wanted in enumerate(offsets):
                     if offset <= wanted:
@@ -106,11 +106,11 @@ class Tokenizer:
                     raise TooManyTokens(len(tokens))
         return tokens, indices
 
-    def _segment(self, segment: str, first: bool, shielded: bool, limit: int | None) -> Sequence[int]:
-        key = (segment, first, shielded)
+    def _segment(self, segment: str, first: bool, escaped: bool, limit: int | None) -> Sequence[int]:
+        key = (segment, first, escaped)
         tokens = self._segments.get(key)
         if tokens is None:
-            text = self.shield.uncover(segment) if shielded else segment
+            text = self.escaper.unescape(segment) if escaped else segment
             if limit is not None and len(text) > 4 * limit + _SLICE_CHARACTERS:
                 self._count_in_slices(text, limit)
             tokens = array("i", self._run(text) if first else self._run(self._anchor + text)[1:])

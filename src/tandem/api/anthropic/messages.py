@@ -7,12 +7,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tandem.api import usage
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.anthropic.messages_request import MessagesRequest, read_messages
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.errors import anthropic_error, json_response
-from tandem.api.service import Served
+from tandem.api.service import ServiceDep
 from tandem.api.streaming import event
 from tandem.chat.conversation import read_arguments
 from tandem.errors import RequestError
@@ -33,9 +33,9 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 
 class MessagesWriter:
-    def __init__(self, body: MessagesRequest, run: Run) -> None:
-        self._run = run
-        self._model = body.model or run.model
+    def __init__(self, body: MessagesRequest, active: ActiveRequest) -> None:
+        self._active = active
+        self._model = body.model or active.model
         self._started = False
         self._blocks: list[dict[str, Any]] = []
         self._open: str | None = None
@@ -44,8 +44,8 @@ class MessagesWriter:
 
     def write(self, delta: Delta) -> bytes:
         events = [self._start()]
-        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
-            text = "".join(piece.text for piece in pieces)
+        for kind, events in groupby(delta.events, key=lambda event: event.kind):
+            text = "".join(event.text for event in events)
             if kind != self._open:
                 events.append(self._end_block())
             if kind == "call":
@@ -65,7 +65,7 @@ class MessagesWriter:
         return self._start() + _event("ping")
 
     def close(self) -> bytes:
-        totals = _event("message_delta", delta=self._ending(), usage=self._usage(), **usage.timings(self._run))
+        totals = _event("message_delta", delta=self._ending(), usage=self._usage(), **usage.timings(self._active))
         return self._end_block() + totals + _event("message_stop")
 
     def fail(self, error: RequestError) -> bytes:
@@ -74,7 +74,7 @@ class MessagesWriter:
     def whole(self, answers: list[Delta]) -> dict[str, Any]:
         self.write(answers[0])
         self._end_block()
-        return self._message() | {"content": self._blocks} | self._ending() | usage.timings(self._run)
+        return self._message() | {"content": self._blocks} | self._ending() | usage.timings(self._active)
 
     def _start(self) -> bytes:
         """Sent as late as can be, since the cached share of the prompt is only known with the first token."""
@@ -85,7 +85,7 @@ class MessagesWriter:
 
     def _message(self) -> dict[str, Any]:
         return {
-            "id": f"msg_{self._run.id}",
+            "id": f"msg_{self._active.id}",
             "type": "message",
             "role": "assistant",
             "model": self._model,
@@ -96,16 +96,16 @@ class MessagesWriter:
         }
 
     def _usage(self) -> dict[str, int]:
-        run = self._run
+        active = self._active
         return {
-            "input_tokens": run.prompt_tokens - run.cached_tokens,
-            "cache_read_input_tokens": run.cached_tokens,
+            "input_tokens": active.prompt_tokens - active.cached_tokens,
+            "cache_read_input_tokens": active.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": run.generated,
+            "output_tokens": active.generated,
         }
 
     def _ending(self) -> dict[str, Any]:
-        choice = self._run.choices[0]
+        choice = self._active.choices[0]
         if choice.ends_in_calls:
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.stop_reason, str):
@@ -134,15 +134,15 @@ class MessagesWriter:
 
 
 @router.post("/messages", openapi_extra=described(MessagesRequest))
-async def create_message(request: Request, service: Served) -> Response:
+async def create_message(request: Request, service: ServiceDep) -> Response:
     return await service.answer(request, MessagesRequest, read_messages, MessagesWriter)
 
 
 @router.post("/messages/count_tokens", openapi_extra=described(MessagesRequest))
-async def count_tokens(request: Request, service: Served) -> Response:
+async def count_tokens(request: Request, service: ServiceDep) -> Response:
     def count(body: MessagesRequest) -> int:
-        ask = read_messages(body)
-        service.model_name(ask.fields.model)
-        return len(service.preparer.count(ask.prompts[0], ask.fields, add_special_tokens=False))
+        generate = read_messages(body)
+        service.model_name(generate.fields.model)
+        return len(service.preprocessor.count(generate.prompts[0], generate.fields, add_special_tokens=False))
 
     return json_response({"input_tokens": await service.with_body(request, MessagesRequest, count)})

@@ -16,8 +16,8 @@ from tandem.api.fields import (
     output_format,
 )
 from tandem.api.openai.content import unsupported_part
-from tandem.api.request import Ask
-from tandem.chat.conversation import Conversation, Message, Part, PastCall, Picture, Tool, ToolChoice, read_arguments
+from tandem.api.request import GenerateRequest
+from tandem.chat.conversation import Conversation, ImageRef, Message, Part, Tool, ToolCall, ToolChoice, read_arguments
 from tandem.errors import RequestError
 
 # Claude Code opens its system prompt with this line, which changes with every request and would defeat the cache.
@@ -89,7 +89,7 @@ class MessagesRequest(GenerationFields, kw_only=True):
     output_format: ResponseFormat | None = None
 
 
-def read_messages(body: MessagesRequest) -> Ask:
+def read_messages(body: MessagesRequest) -> GenerateRequest:
     config = body.output_config or OutputConfig()
     budget = body.thinking.budget_tokens if body.thinking else None
     fields = replace(
@@ -116,7 +116,7 @@ def read_messages(body: MessagesRequest) -> Ask:
         continue_final_message=last.role == "assistant" and bool(last.parts) and not last.calls,
     )
     output = output_format(body, config.format or body.output_format, "output_config.format")
-    return Ask(fields, [conversation], body.max_tokens, max_tokens_is_ceiling=True, output=output)
+    return GenerateRequest(fields, [conversation], body.max_tokens, max_tokens_is_ceiling=True, output=output)
 
 
 def _messages(turn: Turn, param: str) -> list[Message]:
@@ -130,7 +130,7 @@ def _messages(turn: Turn, param: str) -> list[Message]:
         turn.role,
         _parts(turn.content, param),
         "\n".join(block.thinking for block in blocks if block.thinking),
-        [PastCall(use.id or "", use.name or "", read_arguments(use.input)) for use in blocks if use.type == "tool_use"],
+        [ToolCall(use.id or "", use.name or "", read_arguments(use.input)) for use in blocks if use.type == "tool_use"],
     )
     return [*results, message] if message.parts or not results else results
 
@@ -154,7 +154,7 @@ def _part(block: InnerBlock, param: str) -> Part | None:
     if block.type == "image":
         if source.type not in ("base64", "url"):
             raise RequestError("An image needs a `source` of type base64 or url.", param=param)
-        return Picture(source.url or f"data:{source.media_type or 'image/png'};base64,{source.data or ''}")
+        return ImageRef(source.url or f"data:{source.media_type or 'image/png'};base64,{source.data or ''}")
     if block.type == "document" and source.type == "text":
         return source.data
     if block.type == "tool_reference":

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from tandem.api.choice import Choice, Delta
-from tandem.chat.images.cache import Gallery
+from tandem.chat.images.cache import ImageCache
 from tandem.contracts.request import Update
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.engine.interface import Engine, EngineStats
@@ -43,10 +43,10 @@ def cache_usage(stats: EngineStats) -> float:
 
 
 class Metrics:
-    def __init__(self, engine: Engine, model: str, settings: EngineSettings, gallery: Gallery) -> None:
+    def __init__(self, engine: Engine, model: str, settings: EngineSettings, image_cache: ImageCache) -> None:
         self._engine = engine
         self._settings = settings
-        self._gallery = gallery
+        self._image_cache = image_cache
         self._labels = {"model_name": model, "engine": "0"}
         self.totals = Totals(accepted_by_position=[0] * (settings.num_speculative_tokens or 1))
         self.registry = CollectorRegistry()
@@ -107,10 +107,10 @@ class Metrics:
         self._prompt.observe(choice.prompt_tokens)
         self._computed.observe(choice.prompt_tokens - choice.cached_tokens)
         self._generated.observe(choice.generated)
-        self._max_tokens.observe(choice.order.request.max_tokens)
+        self._max_tokens.observe(choice.choice_request.request.max_tokens)
 
     def closed(self, choices: list[Choice]) -> None:
-        self._n.observe(len(choices) // sum(choice.order.first_of_prompt for choice in choices))
+        self._n.observe(len(choices) // sum(choice.choice_request.first_of_prompt for choice in choices))
         self._longest.observe(max(choice.generated for choice in choices))
 
     def collect(self) -> Iterator[Metric]:
@@ -162,8 +162,8 @@ class Metrics:
             ("vllm:generation_tokens", "Tokens generated.", totals.generated_tokens),
             ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", looked_up),
             ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.cached_tokens),
-            ("vllm:mm_cache_queries", "Images received.", self._gallery.queries),
-            ("vllm:mm_cache_hits", "Images that needed no decoding.", self._gallery.hits),
+            ("vllm:mm_cache_queries", "Images received.", self._image_cache.queries),
+            ("vllm:mm_cache_hits", "Images that needed no decoding.", self._image_cache.hits),
             ("vllm:num_preemptions", "Requests put back in the queue for lack of pages.", stats.preemptions),
             ("vllm:corrupted_requests", "Requests that met non-finite logits.", stats.corrupted_requests),
             ("vllm:spec_decode_num_drafts", "Steps that verified drafts.", totals.drafts),

@@ -7,12 +7,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatFields, ChatRequest, read_batch, read_chat
 from tandem.api.openai.common import OpenAIWriter
-from tandem.api.service import Served, Service
+from tandem.api.service import Service, ServiceDep
 from tandem.api.streaming import event
 
 router = APIRouter()
@@ -23,23 +23,23 @@ class ChatWriter(OpenAIWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatFields, run: Run) -> None:
-        super().__init__(service, body, run)
-        self._calls = [0] * len(run.choices)
+    def __init__(self, service: Service, body: ChatFields, active: ActiveRequest) -> None:
+        super().__init__(service, body, active)
+        self._calls = [0] * len(active.choices)
         self._echo = ""
         if body.echo and isinstance(body, ChatRequest) and body.messages[-1].role == "assistant":
             content = body.messages[-1].content
             self._echo = content if isinstance(content, str) else ""
 
     def heartbeat(self) -> bytes:
-        index = next((choice.index for choice in self._run.choices if not choice.finish_reason), 0)
+        index = next((choice.index for choice in self._active.choices if not choice.finish_reason), 0)
         return event(self._chunk([{"index": index, "delta": {}, "logprobs": None, "finish_reason": None}]))
 
     def _beside_choices(self, delta: Delta) -> dict[str, Any]:
         return self._about_prompt(delta)
 
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
-        if not (delta.pieces or delta.first or delta.last or delta.logprobs or self._fields.return_token_ids):
+        if not (delta.events or delta.first or delta.last or delta.logprobs or self._fields.return_token_ids):
             return None
         message = self._message(delta, streaming)
         if not streaming:
@@ -55,8 +55,8 @@ class ChatWriter(OpenAIWriter):
         index = delta.choice.index
         message: dict[str, Any] = {"role": "assistant", "content": self._echo} if delta.first else {}
         calls: list[dict[str, Any]] = []
-        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
-            text = "".join(piece.text for piece in pieces)
+        for kind, events in groupby(delta.events, key=lambda event: event.kind):
+            text = "".join(event.text for event in events)
             if kind == "content":
                 message["content"] = message.get("content", "") + text
             elif kind == "reasoning":
@@ -77,10 +77,10 @@ class ChatWriter(OpenAIWriter):
 
 
 @router.post("/chat/completions", openapi_extra=described(ChatRequest))
-async def chat(request: Request, service: Served) -> Response:
+async def chat(request: Request, service: ServiceDep) -> Response:
     return await service.answer(request, ChatRequest, read_chat, partial(ChatWriter, service))
 
 
 @router.post("/chat/completions/batch", openapi_extra=described(ChatBatchRequest))
-async def chat_batch(request: Request, service: Served) -> Response:
+async def chat_batch(request: Request, service: ServiceDep) -> Response:
     return await service.answer(request, ChatBatchRequest, read_batch, partial(ChatWriter, service))

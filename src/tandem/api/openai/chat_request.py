@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from tandem.api.fields import MAX_CHOICES, MAX_TOOLS, LogprobCount, Positive, ToolName, output_format
 from tandem.api.openai.common import OpenAIFields, refuse_unsupported
 from tandem.api.openai.content import Content, read_content, thinking_in
-from tandem.api.request import Ask
-from tandem.chat.conversation import Conversation, Message, PastCall, Role, Tool, ToolChoice, read_arguments
+from tandem.api.request import GenerateRequest
+from tandem.chat.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice, read_arguments
 from tandem.errors import RequestError
 
 ROLES: dict[str, Role] = {
@@ -91,21 +91,21 @@ class ChatBatchRequest(ChatFields, kw_only=True):
     messages: Annotated[list[list[ChatMessage]], Meta(min_length=1, max_length=MAX_CHOICES)]
 
 
-def read_chat(body: ChatRequest) -> Ask:
+def read_chat(body: ChatRequest) -> GenerateRequest:
     return _ask(body, [body.messages])
 
 
-def read_batch(body: ChatBatchRequest) -> Ask:
+def read_batch(body: ChatBatchRequest) -> GenerateRequest:
     return _ask(body, body.messages)
 
 
-def _ask(body: ChatFields, histories: list[list[ChatMessage]]) -> Ask:
+def _ask(body: ChatFields, histories: list[list[ChatMessage]]) -> GenerateRequest:
     refuse_unsupported(body)
     if body.functions:
         raise RequestError("`functions` is not supported. Send them as `tools`.", param="functions")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-    return Ask(
+    return GenerateRequest(
         body,
         [read_conversation(body, messages) for messages in histories],
         max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -136,7 +136,7 @@ def _message(message: ChatMessage, param: str) -> Message:
         read_content(message.content, param),
         message.reasoning_content or message.reasoning or thinking_in(message.content),
         [
-            PastCall(call.id or "", call.function.name or "", read_arguments(call.function.arguments))
+            ToolCall(call.id or "", call.function.name or "", read_arguments(call.function.arguments))
             for call in message.tool_calls or []
         ],
         message.tool_call_id or "",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from tandem.api import usage
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.choice import Delta
 from tandem.api.errors import openai_error
 from tandem.api.fields import MAX_CHOICES, GenerationFields, LogprobCount, ResponseFormat
@@ -51,16 +51,16 @@ class OpenAIWriter(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: OpenAIFields, run: Run) -> None:
-        self._run = run
+    def __init__(self, service: Service, body: OpenAIFields, active: ActiveRequest) -> None:
+        self._active = active
         self._fields = body
-        self._logprobs = LogprobWriter(service.preparer.tokenizer, bool(body.return_tokens_as_token_ids))
+        self._logprobs = LogprobWriter(service.preprocessor.tokenizer, bool(body.return_tokens_as_token_ids))
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage or service.settings.force_include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
-        self._head = {"id": f"{self.id_prefix}-{run.id}", "created": run.created, "model": run.model}
+        self._head = {"id": f"{self.id_prefix}-{active.id}", "created": active.created, "model": active.model}
         self._sent_tokens = 0
-        self._unfinished = len(run.choices)
+        self._unfinished = len(active.choices)
 
     @abstractmethod
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
@@ -77,9 +77,9 @@ class OpenAIWriter(ABC):
             return b""
         chunk = self._chunk([self._with_common(choice, delta)]) | self._beside_choices(delta)
         if self._running_usage:
-            chunk["usage"] = usage.usage(self._run, self._sent_tokens)
+            chunk["usage"] = usage.usage(self._active, self._sent_tokens)
         if not self._unfinished and not self._final_usage:
-            chunk |= usage.timings(self._run)
+            chunk |= usage.timings(self._active)
         return event(chunk)
 
     def close(self) -> bytes:
@@ -98,7 +98,7 @@ class OpenAIWriter(ABC):
 
     def _about_prompt(self, delta: Delta) -> dict[str, Any]:
         about: dict[str, Any] = {}
-        prompt = delta.choice.order.request.prompt
+        prompt = delta.choice.choice_request.request.prompt
         if delta.first and self._fields.return_token_ids:
             about["prompt_token_ids"] = prompt
         if delta.first and self._fields.prompt_logprobs is not None:
@@ -109,7 +109,7 @@ class OpenAIWriter(ABC):
         return self._head | {"object": self.chunk_object, "choices": choices}
 
     def _totals(self) -> dict[str, Any]:
-        return {"usage": usage.usage(self._run, self._run.generated)} | usage.timings(self._run)
+        return {"usage": usage.usage(self._active, self._active.generated)} | usage.timings(self._active)
 
     def _with_common(self, written: dict[str, Any], delta: Delta) -> dict[str, Any]:
         choice = delta.choice

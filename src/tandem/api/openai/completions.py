@@ -5,13 +5,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.fields import Count, LogprobCount, output_format
 from tandem.api.openai.common import OpenAIFields, OpenAIWriter, refuse_unsupported
-from tandem.api.request import Ask
-from tandem.api.service import Served, Service
+from tandem.api.request import GenerateRequest
+from tandem.api.service import Service, ServiceDep
 from tandem.contracts.request import Logprobs
 from tandem.errors import RequestError
 
@@ -36,14 +36,14 @@ def _prompts(prompt: Any) -> list[str | list[int]]:
     return prompt
 
 
-def _read(body: CompletionRequest) -> Ask:
+def _read(body: CompletionRequest) -> GenerateRequest:
     refuse_unsupported(body)
     if body.suffix:
         raise RequestError("`suffix` is not supported. Write the model's fill-in tokens in the prompt.", param="suffix")
     if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
         raise RequestError("`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")
     scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
-    return Ask(
+    return GenerateRequest(
         body,
         _prompts(body.prompt),
         max_tokens=body.max_tokens,
@@ -59,23 +59,23 @@ class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionRequest, run: Run) -> None:
-        super().__init__(service, body, run)
+    def __init__(self, service: Service, body: CompletionRequest, active: ActiveRequest) -> None:
+        super().__init__(service, body, active)
         self._body = body
-        self._tokenizer = service.preparer.tokenizer
-        self._offsets = [0] * len(run.choices)
+        self._tokenizer = service.preprocessor.tokenizer
+        self._offsets = [0] * len(active.choices)
 
     def heartbeat(self) -> bytes:
         return b": waiting\n\n"  # benchmarks would take any chunk for the first token
 
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any]:
         choice = delta.choice
-        text = "".join(piece.text for piece in delta.pieces)
+        text = "".join(event.text for event in delta.events)
         tokens = delta.tokens
         scores: list[Logprobs | None] = [*delta.logprobs]
         if self._body.echo and delta.first:
             text = self._prompt_text(delta) + text
-            tokens = [*choice.order.request.prompt, *tokens]
+            tokens = [*choice.choice_request.request.prompt, *tokens]
             scores = [None, *choice.prompt_logprobs, *scores]
         written = {"text": text} | self._about_prompt(delta)
         if self._body.logprobs is not None:
@@ -87,9 +87,9 @@ class CompletionWriter(OpenAIWriter):
         given = _prompts(self._body.prompt)[delta.choice.index // (self._body.n or 1)]
         if isinstance(given, str) and not self._body.truncate_prompt_tokens:
             return given
-        return self._tokenizer.decode(delta.choice.order.request.prompt) if self._tokenizer else ""
+        return self._tokenizer.decode(delta.choice.choice_request.request.prompt) if self._tokenizer else ""
 
 
 @router.post("/completions", openapi_extra=described(CompletionRequest))
-async def complete(request: Request, service: Served) -> Response:
+async def complete(request: Request, service: ServiceDep) -> Response:
     return await service.answer(request, CompletionRequest, _read, partial(CompletionWriter, service))

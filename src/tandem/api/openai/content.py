@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tandem.chat.conversation import Part, Picture
+from tandem.chat.conversation import ImageRef, Part
 from tandem.errors import RequestError
 
 
@@ -37,7 +37,7 @@ def read_content(content: Content, param: str) -> list[Part]:
         if isinstance(part, str):
             parts.append(part)
         elif part.type in ("image_url", "input_image", "image", "") and part.image_url is not None:
-            parts.append(Picture(part.image_url if isinstance(part.image_url, str) else part.image_url.url))
+            parts.append(ImageRef(part.image_url if isinstance(part.image_url, str) else part.image_url.url))
         elif part.type in ("image_url", "input_image", "image"):
             raise RequestError("An image part needs an `image_url`.", param=param)
         elif part.type in ("text", "input_text", "output_text", "refusal") or (not part.type and part.text is not None):

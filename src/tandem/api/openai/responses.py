@@ -7,14 +7,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tandem.api import usage
-from tandem.api.active_request import Run
+from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.errors import json_response
 from tandem.api.logprobs import LogprobWriter
 from tandem.api.openai.response_items import Event, Item, MessageItem, ReasoningItem, call_item
 from tandem.api.openai.responses_request import ResponsesRequest, declared_tools, read_responses
-from tandem.api.service import Served, Service
+from tandem.api.service import Service, ServiceDep
 from tandem.api.streaming import event
 from tandem.errors import RequestError
 
@@ -22,11 +22,11 @@ router = APIRouter()
 
 
 class ResponsesWriter:
-    def __init__(self, service: Service, body: ResponsesRequest, run: Run) -> None:
+    def __init__(self, service: Service, body: ResponsesRequest, active: ActiveRequest) -> None:
         self._body = body
-        self._run = run
+        self._active = active
         self._store = service.responses
-        self._logprobs = LogprobWriter(service.preparer.tokenizer)
+        self._logprobs = LogprobWriter(service.preprocessor.tokenizer)
         self._declared = declared_tools(body)
         self._sequence = 0
         self._output: list[dict[str, Any]] = []
@@ -38,8 +38,8 @@ class ResponsesWriter:
     def write(self, delta: Delta) -> bytes:
         events = [self._start()]
         self._keep_scores(delta)
-        for kind, pieces in groupby(delta.pieces, key=lambda piece: piece.kind):
-            text = "".join(piece.text for piece in pieces)
+        for kind, events in groupby(delta.events, key=lambda event: event.kind):
+            text = "".join(event.text for event in events)
             if self._open and kind != self._open.takes:
                 events.append(self._end_item("completed"))
             if kind == "call":
@@ -80,19 +80,19 @@ class ResponsesWriter:
         return self._item_events(self._open.add(text)) if self._open else b""
 
     def _finish(self) -> tuple[bytes, dict[str, Any]]:
-        run = self._run
-        status = "completed" if run.choices[0].finish_reason == "stop" else "incomplete"
+        active = self._active
+        status = "completed" if active.choices[0].finish_reason == "stop" else "incomplete"
         last_item = self._end_item(status)
-        response = self._response(status) | usage.timings(run)
+        response = self._response(status) | usage.timings(active)
         response |= {
             "output": self._output,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
-                "input_tokens": run.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": run.cached_tokens},
-                "output_tokens": run.generated,
-                "output_tokens_details": {"reasoning_tokens": run.reasoning_tokens},
-                "total_tokens": run.prompt_tokens + run.generated,
+                "input_tokens": active.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": active.cached_tokens},
+                "output_tokens": active.generated,
+                "output_tokens_details": {"reasoning_tokens": active.reasoning_tokens},
+                "total_tokens": active.prompt_tokens + active.generated,
             },
         }
         if response["store"]:
@@ -100,12 +100,12 @@ class ResponsesWriter:
         return last_item, response
 
     def _response(self, status: str) -> dict[str, Any]:
-        body, request = self._body, self._run.choices[0].order.request
+        body, request = self._body, self._active.choices[0].choice_request.request
         return {
-            "id": f"resp_{self._run.id}",
+            "id": f"resp_{self._active.id}",
             "object": "response",
-            "created_at": self._run.created,
-            "model": self._run.model,
+            "created_at": self._active.created,
+            "model": self._active.model,
             "status": status,
             "output": [],
             "error": None,
@@ -157,23 +157,23 @@ class ResponsesWriter:
 
 
 @router.post("/responses", openapi_extra=described(ResponsesRequest))
-async def create_response(request: Request, service: Served) -> Response:
+async def create_response(request: Request, service: ServiceDep) -> Response:
     read = partial(read_responses, service.responses)
     return await service.answer(request, ResponsesRequest, read, partial(ResponsesWriter, service))
 
 
 @router.get("/responses/{response_id}")
-async def get_response(response_id: str, service: Served) -> Response:
+async def get_response(response_id: str, service: ServiceDep) -> Response:
     return json_response(service.responses.response(response_id))
 
 
 @router.delete("/responses/{response_id}")
-async def delete_response(response_id: str, service: Served) -> Response:
+async def delete_response(response_id: str, service: ServiceDep) -> Response:
     service.responses.delete(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.post("/responses/{response_id}/cancel")
-async def cancel_response(response_id: str, service: Served) -> Response:
+async def cancel_response(response_id: str, service: ServiceDep) -> Response:
     service.responses.response(response_id)
     raise RequestError("The response has ended. To cancel one that is under way, close its connection.")

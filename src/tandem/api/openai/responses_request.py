@@ -19,8 +19,8 @@ from tandem.api.fields import (
 from tandem.api.openai.chat_request import ROLES, ReasoningOptions
 from tandem.api.openai.content import Content, ContentPart, read_content
 from tandem.api.openai.response_store import ResponseStore
-from tandem.api.request import Ask
-from tandem.chat.conversation import Conversation, Message, PastCall, Tool, ToolChoice, read_arguments
+from tandem.api.request import GenerateRequest
+from tandem.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice, read_arguments
 from tandem.errors import RequestError
 
 _PACKED_PREFIX = "tandem1:"
@@ -138,7 +138,7 @@ def _flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def read_responses(store: ResponseStore, body: ResponsesRequest) -> Ask:
+def read_responses(store: ResponseStore, body: ResponsesRequest) -> GenerateRequest:
     """Leaves the whole conversation in `body.input`, for the store."""
     if body.background or body.conversation:
         param = "background" if body.background else "conversation"
@@ -161,7 +161,7 @@ def read_responses(store: ResponseStore, body: ResponsesRequest) -> Ask:
         body.reasoning.effort if body.reasoning else None,
     )
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or [])
-    return Ask(
+    return GenerateRequest(
         body,
         [conversation],
         body.max_output_tokens,
@@ -190,7 +190,7 @@ def _add_item(messages: list[Message], item: InputItem, param: str) -> None:
             last.reasoning += _reasoning_text(item)
         else:
             arguments = read_arguments(item.arguments) if kind == "function_call" else {"input": item.input or ""}
-            last.calls.append(PastCall(item.call_id or "", _flat_name(item.namespace, item.name or ""), arguments))
+            last.calls.append(ToolCall(item.call_id or "", _flat_name(item.namespace, item.name or ""), arguments))
     elif not kind.endswith(("_call", "_output")):  # those are the traces of another server's own tools
         raise RequestError(f"Input items of type `{kind[:64]}` are not supported.", param=param)
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from tandem.chat.conversation import Tool, ToolChoice
-from tandem.chat.grammar.constraint import Landmarks
-from tandem.chat.grammar.precheck import GrammarTrials
+from tandem.chat.grammar.constraint import ControlTokenIds
+from tandem.chat.grammar.precheck import GrammarPrecheck
 from tandem.chat.grammar.tools import call_rules
 from tandem.chat.template import CallFormat
 from tandem.chat.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class GrammarCompiler:
     def __init__(self, definition: dict[str, Any], tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
         controls = {name: token for name, token in tokenizer.control_ids.items() if token < vocab_size}
         blank_line = tokenizer.encode("\n\n")
-        self.landmarks = Landmarks(
+        self.control_ids = ControlTokenIds(
             vocab_size,
             frozenset(ends),
             controls.get("<think>"),
@@ -43,7 +43,7 @@ class GrammarCompiler:
         self._call_end = controls.get("</tool_call>")
         self._vocabulary: LLTokenizer | None = None
         self._unavailable = ""
-        self._trials = GrammarTrials()
+        self._precheck = GrammarPrecheck()
         try:
             self._vocabulary = LLTokenizer(
                 json.dumps(definition), n_vocab=max(vocab_size, tokenizer.size), eos_token=list(ends) or None
@@ -65,13 +65,13 @@ class GrammarCompiler:
         guided = required or guide_all or bool(choice.names) or any(tool.strict for tool in callable_tools)
         if not (callable_tools and (guided or output)):
             return self._matcher(_output_grammar(output), output.param) if output else None
-        if form is None or self.landmarks.call_start is None or self._call_end is None:
+        if form is None or self.control_ids.call_start is None or self._call_end is None:
             if required:
                 raise RequestError("This model's chat template has no tool-call format.", param="tool_choice")
             return self._matcher(_output_grammar(output), output.param) if output else None
 
         _check_size(json.dumps([tool.parameters for tool in callable_tools]), "tools")
-        tag_ids = (self.landmarks.call_start, self._call_end)
+        tag_ids = (self.control_ids.call_start, self._call_end)
         held = [(tool, self._holds(tool, form, tag_ids, required or guide_all)) for tool in callable_tools]
         calls = 'call ("\\n" call)*' if choice.parallel else "call"
         grammars: list[dict[str, Any]] = []
@@ -96,8 +96,8 @@ class GrammarCompiler:
 
     def _check_harmless(self, grammar: str, param: str) -> None:
         _check_size(grammar, param)
-        if danger := self._trials.danger(grammar):
-            raise RequestError(f"The schema or grammar in `{param}` cannot be used: {danger}.", param=param)
+        if problem := self._precheck.problem(grammar):
+            raise RequestError(f"The schema or grammar in `{param}` cannot be used: {problem}.", param=param)
 
     def _matcher(self, grammar: str, param: str) -> LLMatcher:
         if self._vocabulary is None:
@@ -105,7 +105,7 @@ class GrammarCompiler:
         self._check_harmless(grammar, param)
         try:
             matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-            _rehearse(matcher)
+            _smoke_test(matcher)
             problem = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "nothing can match it")
         except ValueError as error:
             problem = str(error)
@@ -114,7 +114,7 @@ class GrammarCompiler:
         return matcher
 
 
-def _rehearse(matcher: LLMatcher) -> None:
+def _smoke_test(matcher: LLMatcher) -> None:
     """Some grammars only fail when a mask is asked for, or when a token is taken back, as drafts need."""
     allowed = int.from_bytes(matcher.compute_bitmask(), "little")
     if allowed and not matcher.is_accepting():

@@ -15,7 +15,7 @@ Phase = Literal["possible", "open", "gap", "closed"]
 
 
 @dataclass(frozen=True)
-class Landmarks:
+class ControlTokenIds:
     """The tokens that steer a constraint."""
 
     vocab_size: int
@@ -40,16 +40,18 @@ def _allows(mask: bytes | None, token: int) -> bool:
 class AnswerConstraint:
     """Implements `schedule.request.Constraint`."""
 
-    def __init__(self, landmarks: Landmarks, thinking: Thinking, budget: int | None, matcher: LLMatcher | None) -> None:
-        self._landmarks = landmarks
+    def __init__(
+        self, control_ids: ControlTokenIds, thinking: Thinking, budget: int | None, matcher: LLMatcher | None
+    ) -> None:
+        self._control_ids = control_ids
         self._budget = sys.maxsize if budget is None else budget
         self._matcher = matcher
         self._phase: Phase = thinking
         self._thought = 0
-        self._only_think_end = landmarks.mask([landmarks.think_end])
+        self._only_think_end = control_ids.mask([control_ids.think_end])
         # The grammar would be dodged by ending the output, or making a call, before the thinking is over.
-        escapes = [*landmarks.ends, landmarks.call_start]
-        self._while_thinking = landmarks.mask(escapes, allowed=False) if matcher else None
+        escapes = [*control_ids.ends, control_ids.call_start]
+        self._while_thinking = control_ids.mask(escapes, allowed=False) if matcher else None
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -80,18 +82,18 @@ class AnswerConstraint:
 
     def _take(self, token: int) -> bool:
         """True when the token went to the grammar."""
-        landmarks = self._landmarks
+        control_ids = self._control_ids
         if self._phase == "open":
             self._thought += 1
-            if token == landmarks.think_end:
+            if token == control_ids.think_end:
                 self._phase = "gap"
-        elif self._phase == "possible" and token == landmarks.think_start:
+        elif self._phase == "possible" and token == control_ids.think_start:
             self._phase = "open"
-        elif self._phase == "gap" and token == landmarks.blank_line:
+        elif self._phase == "gap" and token == control_ids.blank_line:
             self._phase = "closed"
         else:
             self._phase = "closed"
-            if self._matcher and token not in landmarks.ends:
+            if self._matcher and token not in control_ids.ends:
                 return bool(self._matcher.consume_token(token))
         return False
 
@@ -101,7 +103,7 @@ class AnswerConstraint:
         if self._matcher is None:
             return None
         mask = self._matcher.compute_bitmask()[: len(self._only_think_end)]
-        also = {"possible": self._landmarks.think_start, "gap": self._landmarks.blank_line}.get(self._phase)
+        also = {"possible": self._control_ids.think_start, "gap": self._control_ids.blank_line}.get(self._phase)
         if also is None:
             return mask
         widened = bytearray(mask)

@@ -13,17 +13,17 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tandem.chat.lru import BoundedCache
 
-TRIAL_SECONDS = 20.0
+TIMEOUT_SECONDS = 20.0
 _HARMLESS_BYTES = 2048
-_TRIAL_STACK_BYTES = 1 << 20
+_STACK_BYTES = 1 << 20
 """Less than the server's threads have on any system."""
 
 
-class GrammarTrials:
+class GrammarPrecheck:
     def __init__(self) -> None:
         self._passed: BoundedCache[bytes, bool] = BoundedCache(4096)
 
-    def danger(self, grammar: str) -> str | None:
+    def problem(self, grammar: str) -> str | None:
         """Why the grammar must not be compiled in this process. It may still be invalid when there is no danger."""
         encoded = grammar.encode()
         digest = hashlib.sha256(encoded).digest()
@@ -31,10 +31,10 @@ class GrammarTrials:
             return None
         command = [sys.executable, "-P", "-m", __name__]
         try:
-            trial = subprocess.run(command, input=encoded, capture_output=True, timeout=TRIAL_SECONDS)
+            process = subprocess.run(command, input=encoded, capture_output=True, timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            return f"it takes over {TRIAL_SECONDS:g} s to compile"
-        if trial.returncode:
+            return f"it takes over {TIMEOUT_SECONDS:g} s to compile"
+        if process.returncode:
             return "its rules or references are nested too deeply"
         self._passed.put(digest, True, 1)
         return None
@@ -50,7 +50,7 @@ def _main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_TRIAL_STACK_BYTES)
+    threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_compile, args=(sys.stdin.buffer.read().decode(),)).start()
 
 

@@ -11,7 +11,7 @@ from tandem.settings import ServerSettings
 IMAGE_CACHE_BYTES = 256 << 20
 
 
-class Gallery:
+class ImageCache:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._images: BoundedCache[tuple[bytes, VisionConfig], LoadedImage] = BoundedCache(IMAGE_CACHE_BYTES)

@@ -115,7 +115,7 @@ async def _read_body(response: httpx.Response) -> bytes:
         raise RequestError(VIDEO_REFUSAL)
     _check_size(int(response.headers.get("content-length", 0)))
     body = bytearray()
-    async for piece in response.aiter_raw():  # Raw: a compressed body could grow without bound.
-        body += piece
+    async for event in response.aiter_raw():  # Raw: a compressed body could grow without bound.
+        body += event
         _check_size(len(body))
     return bytes(body)

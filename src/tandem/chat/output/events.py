@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Piece(NamedTuple):
+class OutputEvent(NamedTuple):
     kind: Literal["reasoning", "content", "call", "arguments", "call_end"]
     text: str = ""
     """For `call`, the tool's name. The `arguments` pieces that follow it join into one JSON object."""

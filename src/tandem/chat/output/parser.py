@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tandem.chat.conversation import Tool
 from tandem.chat.output import tags
-from tandem.chat.output.events import Piece
+from tandem.chat.output.events import OutputEvent
 from tandem.chat.output.json_calls import JsonCall
 from tandem.chat.output.xml_calls import XmlCall
 from tandem.chat.template import CallFormat
@@ -31,16 +31,16 @@ class OutputParser:
         self._skip_newlines = thinking
         self._after_call = False
         self._call: XmlCall | JsonCall | None = None
-        self._tentative: list[Piece] = []
+        self._tentative: list[OutputEvent] = []
         self._tentative_text: list[str] = []
-        self._pieces: list[Piece] = []
+        self._pieces: list[OutputEvent] = []
 
     @property
     def held_content(self) -> str:
         """Text that will be content unless a call follows."""
         return "" if self.thinking or self._call or self._after_call else self._space + self._unread
 
-    def feed(self, text: str) -> list[Piece]:
+    def feed(self, text: str) -> list[OutputEvent]:
         self._unread += text
         self._read(final=False)
         return self._take()
@@ -48,7 +48,7 @@ class OutputParser:
     def open_thinking(self) -> None:
         self.thinking = self._skip_newlines = True
 
-    def close_thinking(self) -> list[Piece]:
+    def close_thinking(self) -> list[OutputEvent]:
         self._read(final=True)
         if self._call:
             self._call = None
@@ -58,7 +58,7 @@ class OutputParser:
         self._space = ""
         return self._take()
 
-    def finish(self, complete: bool) -> list[Piece]:
+    def finish(self, complete: bool) -> list[OutputEvent]:
         """`complete`: the model ended the output itself."""
         self._read(final=complete or self._call is None)
         if self._call:
@@ -67,12 +67,12 @@ class OutputParser:
             self._dismiss_tentative()
         self._confirm_tentative()
         if self._space and not self._after_call and not self.thinking:
-            self._pieces.append(Piece("content", self._space))
+            self._pieces.append(OutputEvent("content", self._space))
         return self._take()
 
-    def _take(self) -> list[Piece]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def _take(self) -> list[OutputEvent]:
+        events, self._pieces = self._pieces, []
+        return events
 
     def _read(self, final: bool) -> None:
         while self._unread:
@@ -110,7 +110,7 @@ class OutputParser:
             self._dismiss_tentative()
         self._space = ""
         self._call = self._form(self._tools.get(name))
-        (self._tentative if self.thinking else self._pieces).append(Piece("call", name))
+        (self._tentative if self.thinking else self._pieces).append(OutputEvent("call", name))
         return True
 
     def _add_prose(self, text: str) -> None:
@@ -132,21 +132,21 @@ class OutputParser:
         else:
             self._confirm_tentative()
         self._after_call = False
-        self._pieces.append(Piece("reasoning" if self.thinking else "content", text))
+        self._pieces.append(OutputEvent("reasoning" if self.thinking else "content", text))
 
     def _add_to_call(self, arguments: str, ends: bool) -> None:
-        pieces = self._tentative if self.thinking else self._pieces
+        events = self._tentative if self.thinking else self._pieces
         if arguments:
-            pieces.append(Piece("arguments", arguments))
+            events.append(OutputEvent("arguments", arguments))
         if ends:
-            pieces.append(Piece("call_end"))
+            events.append(OutputEvent("call_end"))
             self._call = None
             self._after_call = True
             self._skip_newlines = False
 
     def _dismiss_tentative(self) -> None:
         if self._tentative:
-            self._pieces.append(Piece("reasoning", "".join(self._tentative_text)))
+            self._pieces.append(OutputEvent("reasoning", "".join(self._tentative_text)))
             self._tentative, self._tentative_text = [], []
 
     def _confirm_tentative(self) -> None:
