@@ -18,14 +18,14 @@ from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.engine import canary
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tandem.worker.model_runner import Rank
+from tandem.worker.model_runner import ModelRunner
 
 
-def by_kernel(rank: Rank, work: Callable[[], object]) -> list[tuple[str, int, float]]:
+def by_kernel(runner: ModelRunner, work: Callable[[], object]) -> list[tuple[str, int, float]]:
     """(kernel, launches, milliseconds). Launches overlap, so each is charged from the end of the one before."""
-    with profile(activities=[getattr(ProfilerActivity, rank.accelerator.kind.upper())]) as trace:
+    with profile(activities=[getattr(ProfilerActivity, runner.accelerator.kind.upper())]) as trace:
         work()
-        rank.accelerator.synchronize()
+        runner.accelerator.synchronize()
     events = sorted((e for e in trace.events() if e.device_type.name != "CPU"), key=lambda e: e.time_range.end)
     spent, clock = defaultdict(list), events[0].time_range.start
     for event in events:
@@ -41,10 +41,10 @@ def by_kernel(rank: Rank, work: Callable[[], object]) -> list[tuple[str, int, fl
     return sorted(rows, key=lambda row: -row[2])
 
 
-def step_milliseconds(rank: Rank, plan: StepPlan, steps: int = 60) -> float:
-    rank.step(plan)()
+def step_milliseconds(runner: ModelRunner, plan: StepPlan, steps: int = 60) -> float:
+    runner.step(plan)()
     began = time.perf_counter()
-    deliveries = [rank.step(plan) for _ in range(steps)]
+    deliveries = [runner.step(plan) for _ in range(steps)]
     result = deliveries[-1]()
     elapsed = time.perf_counter() - began
     if not (result and all(outcome.tokens for outcome in result.outputs)):
@@ -52,27 +52,27 @@ def step_milliseconds(rank: Rank, plan: StepPlan, steps: int = 60) -> float:
     return elapsed / steps * 1000
 
 
-def run_canary(rank: Rank, deployment: Deployment) -> None:
+def run_canary(runner: ModelRunner, deployment: Deployment) -> None:
     probe = canary.probe(deployment)
     with contextlib.suppress(StopIteration):
         plan = next(probe)
         while True:
-            plan = probe.send(rank.step(plan)().outputs)
+            plan = probe.send(runner.step(plan)().outputs)
 
 
-def waits_for_device(rank: Rank, plan: StepPlan) -> bool | None:
+def waits_for_device(runner: ModelRunner, plan: StepPlan) -> bool | None:
     """Whether an eager step makes the host wait. None where PyTorch cannot tell."""
-    if not hasattr(rank.accelerator.module, "set_sync_debug_mode"):
+    if not hasattr(runner.accelerator.module, "set_sync_debug_mode"):
         return None
-    graphs, rank.decoder.graphs = rank.decoder.graphs, {}
-    rank.accelerator.module.set_sync_debug_mode("error")
+    graphs, runner.decoder.graphs = runner.decoder.graphs, {}
+    runner.accelerator.module.set_sync_debug_mode("error")
     try:
-        rank.step(plan)
+        runner.step(plan)
     except RuntimeError:
         return True
     finally:
-        rank.accelerator.module.set_sync_debug_mode("default")
-        rank.decoder.graphs = graphs
+        runner.accelerator.module.set_sync_debug_mode("default")
+        runner.decoder.graphs = graphs
     return False
 
 
@@ -84,23 +84,23 @@ def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, con
         kv_cache_tokens=streams * (context + 1088), enable_prefix_caching=False, language_model_only=True,
     )  # fmt: skip
     deployment = prepare(settings)
-    rank = lone_rank(deployment)
+    runner = lone_rank(deployment)
     for slot in range(streams):
         prompt = random_prompt(context)
-        admit(rank, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
+        admit(runner, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
         chunk = StepPlan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
-        rank.step(chunk)()
-    prefill = by_kernel(rank, lambda: rank.step(chunk)) if tp == 1 else []
-    rank.step(
+        runner.step(chunk)()
+    prefill = by_kernel(runner, lambda: runner.step(chunk)) if tp == 1 else []
+    runner.step(
         StepPlan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts)
     )()
     step = StepPlan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
     return {
-        "step_ms": step_milliseconds(rank, step),
-        "decode": by_kernel(rank, lambda: rank.step(step)),
+        "step_ms": step_milliseconds(runner, step),
+        "decode": by_kernel(runner, lambda: runner.step(step)),
         "prefill": prefill,
-        "waits": waits_for_device(rank, step),
-        "canary_seconds": rank.accelerator.seconds(lambda: run_canary(rank, deployment), repeats=2),
+        "waits": waits_for_device(runner, step),
+        "canary_seconds": runner.accelerator.seconds(lambda: run_canary(runner, deployment), repeats=2),
         "layers": len(deployment.config.layers),
     }
 

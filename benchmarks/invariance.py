@@ -10,28 +10,28 @@ from benchmarks.client import random_prompt
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan
-from tandem.kernels.reference.elementwise import total
+from tandem.kernels.reference.elementwise import sum_splits
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.decode_batch import DecodeBatch
-from tandem.worker.model_runner import Rank
+from tandem.worker.model_runner import ModelRunner
 
 SEQUENCES, PROMPT, DECODED, LIMIT = 32, 380, 16, 448
 """The decoded tokens cross from one of attention's runs of keys into the next."""
 
 
-def logits_in(rank: Rank, batch: DecodeBatch, tokens: list[int]) -> Tensor:
+def logits_in(runner: ModelRunner, batch: DecodeBatch, tokens: list[int]) -> Tensor:
     """The tokens after the prompt are fed as the batch's last sequence, beside others that start from nothing."""
     own = batch.sequences - 1
     for slot in range(batch.sequences):
-        admit(rank, slot, PROMPT, LIMIT, Sampling(seed=slot))
-    rank.step(StepPlan(0, chunks=[Chunk(own, 0, tokens[:PROMPT])]))()
+        admit(runner, slot, PROMPT, LIMIT, Sampling(seed=slot))
+    runner.step(StepPlan(0, chunks=[Chunk(own, 0, tokens[:PROMPT])]))()
     found = []
     for done in range(0, DECODED, batch.width):
         others = [Decode(slot, 0, done, random_prompt(batch.width, 1000)) for slot in range(own)]
         mine = Decode(own, 0, PROMPT + done, tokens[PROMPT + done :][: batch.width])
-        rank.decoder.run(rank.decoder.load([*others, mine], batch), 0)
-        found.append(total(rank.network.logits(batch.outgoing))[own * batch.width :])
+        runner.decoder.run(runner.decoder.load([*others, mine], batch), 0)
+        found.append(sum_splits(runner.model.logits(batch.hidden_out))[own * batch.width :])
     return torch.cat(found)
 
 
@@ -42,11 +42,11 @@ def measure(model: str, device: str, quantization: str | None) -> list[dict]:
         max_model_len=LIMIT, kv_cache_tokens=(SEQUENCES + 1) * LIMIT, enable_prefix_caching=False,
         language_model_only=True,
     )  # fmt: skip
-    rank, tokens = lone_rank(prepare(settings)), random_prompt(PROMPT + DECODED, 1000)
-    alone = logits_in(rank, rank.decoder.batches[0], tokens)
+    runner, tokens = lone_rank(prepare(settings)), random_prompt(PROMPT + DECODED, 1000)
+    alone = logits_in(runner, runner.decoder.batches[0], tokens)
     return [
-        {"rows": b.sequences * b.width, "width": b.width, "same": torch.equal(logits_in(rank, b, tokens), alone)}
-        for b in rank.decoder.batches
+        {"rows": b.sequences * b.width, "width": b.width, "same": torch.equal(logits_in(runner, b, tokens), alone)}
+        for b in runner.decoder.batches
     ]
 
 

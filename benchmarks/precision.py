@@ -14,12 +14,12 @@ from torch.nn.functional import pad
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.contracts.request import Logprobs, Sampling
 from tandem.contracts.step import Chunk, StepPlan
-from tandem.kernels.gemm import Product
+from tandem.kernels.gemm import Gemm
 from tandem.kernels.matrix import FP8_BLOCK, Matrix
 from tandem.kernels.triton import backend
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tandem.worker.autotune import Contest
+from tandem.worker.autotune import Autotuner
 
 OPTIONS = {
     "FP8 activations in prefill": {"fp8_activations": True},
@@ -29,7 +29,7 @@ OPTIONS = {
 CHUNK = 256
 
 
-def prefer_fp8(_contest, _subject, _context, entrants, together) -> int:
+def prefer_fp8(_autotuner, _subject, _context, entrants, together) -> int:
     """On a small model the FP8 product may lose the race for speed, and there would be nothing to measure."""
     names = [entrant.name for entrant in entrants]
     return names.index("fp8 activations") if "fp8 activations" in names else 0
@@ -38,13 +38,13 @@ def prefer_fp8(_contest, _subject, _context, entrants, together) -> int:
 def padded(bind: Callable) -> Callable:
     """The FP8 product for matrices too narrow for it, with zeros added: so every matrix counts, as in a large model."""
 
-    def bind_padded(tuning: object, matrix: Matrix, dtype: torch.dtype) -> Product | None:
+    def bind_padded(tuning: object, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
         if matrix.format != "fp8_block":
             return None
-        more = -matrix.inputs % backend.FP8_PRODUCT_INPUTS
+        more = -matrix.inputs % backend.FP8_GEMM_K_MULTIPLE
         data = pad(matrix.data.view(torch.uint8), (0, more)).view(matrix.data.dtype)
         run = bind(tuning, Matrix(matrix.format, data, pad(matrix.scales, (0, more // FP8_BLOCK))), dtype).run
-        return Product(lambda x: run(pad(x, (0, more))))
+        return Gemm(lambda x: run(pad(x, (0, more))))
 
     return bind_padded
 
@@ -52,17 +52,17 @@ def padded(bind: Callable) -> Callable:
 @torch.inference_mode()
 def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
     with (
-        patch.object(Contest, "winner", prefer_fp8),
+        patch.object(Autotuner, "select", prefer_fp8),
         patch.object(backend, "_bind_fp8", padded(backend._bind_fp8)),
     ):
-        rank = lone_rank(prepare(settings))
+        runner = lone_rank(prepare(settings))
     found = []
     for tokens in texts:
-        admit(rank, 0, len(tokens), len(tokens) + 1, Sampling())
+        admit(runner, 0, len(tokens), len(tokens) + 1, Sampling())
         for start in range(0, len(tokens) - 1, CHUNK):
             *piece, following = tokens[start : start + CHUNK + 1]
             chunk = Chunk(0, start, piece, logprobs=20, next_token=following)
-            found += rank.step(StepPlan(0, chunks=[chunk]))().outputs[0].logprobs
+            found += runner.step(StepPlan(0, chunks=[chunk]))().outputs[0].logprobs
     return found
 
 

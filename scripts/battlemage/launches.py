@@ -21,7 +21,7 @@ KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_TAPS = 16, 48, 128, 4
 XE_CORES = 32
 SEQUENCES, DECODE_WIDTH, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
-NVIDIA_ONLY = {"nibble_product_kernel", "round_kernel", "add_norm_round_kernel"}
+NVIDIA_ONLY = {"gemm_w4a16_kernel", "fp8_quant_kernel", "fused_add_rms_norm_quant_kernel"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Rank:
         """`quick` keeps one shape and one source of inputs for each kernel."""
         self.tp, self.dtype, self.quick = tp, dtype, quick
         self.tuning = tuning.for_intel(XE_CORES, "large")
-        self.operations = backend.operations(self.tuning)
+        self.ops = backend.ops(self.tuning)
         self.channels = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM // tp
         mixed = VALUE_HEADS * DELTA_DIM // tp
         self.shapes = {
@@ -66,95 +66,95 @@ class Rank:
         }
 
     def launches(self) -> Iterator[Launch]:
-        yield from self._products()
-        yield from self._layers(short=False, split=False)
+        yield from self._gemms()
+        yield from self._layers(is_decode=False, split=False)
         # After a Triton product the inputs are float32 partial sums; after oneDNN's, they are whole and 16-bit.
         for split in (True,) if self.quick else (True, False):
-            yield from self._layers(short=True, split=split)
+            yield from self._layers(is_decode=True, split=split)
             yield from self._sampling(split)
         yield from self._bookkeeping()
 
-    def _products(self) -> Iterator[Launch]:
+    def _gemms(self) -> Iterator[Launch]:
         for form in FORMATS:
             for name, (outputs, inputs) in self.shapes.items():
                 if (self.quick and name != "down") or (form != "dense" and name == "ba"):
                     continue
                 matrix = matrix_of(form, outputs, inputs, self.dtype)
-                for rows in self.tuning.product_rows[: 1 if self.quick else None]:
-                    run = partial(gemm.product, self.tuning, matrix, shaped(rows, inputs, dtype=self.dtype))
+                for rows in self.tuning.gemm_rows[: 1 if self.quick else None]:
+                    run = partial(gemm.gemm, self.tuning, matrix, shaped(rows, inputs, dtype=self.dtype))
                     yield Launch(form, True, run)
                     if name == "gate_up" and gemm.fuses_swiglu(self.tuning, matrix):
                         yield Launch(form, True, partial(run, swiglu=True))
                 if form != "dense":
-                    yield Launch(form, False, partial(gemm.unpack, self.tuning, matrix, self.dtype, slice(0, 128)))
+                    yield Launch(form, False, partial(gemm.dequantize, self.tuning, matrix, self.dtype, slice(0, 128)))
 
-    def _layers(self, short: bool, split: bool) -> Iterator[Launch]:
-        spans, tp, dtype = self._spans(short), self.tp, self.dtype
+    def _layers(self, is_decode: bool, split: bool) -> Iterator[Launch]:
+        spans, tp, dtype = self._spans(is_decode), self.tp, self.dtype
         rows, heads = SEQUENCES * spans.width, VALUE_HEADS // tp
         down, gate_up, qkv, qkvz, ba = (
             self._result(name, rows, split) for name in ("down", "gate_up", "qkv", "qkvz", "ba")
         )
 
         def launch(operation: str, *operands: object, variant: str = "") -> Launch:
-            return Launch(variant, short, partial(self.operations[operation], *operands))
+            return Launch(variant, is_decode, partial(self.ops[operation], *operands))
 
         for update in (down, None):
-            yield launch("add_norm", shaped(rows, HIDDEN), update, shaped(HIDDEN), 1e-6, dtype)
-        yield launch("total", down)
+            yield launch("fused_add_rms_norm", shaped(rows, HIDDEN), update, shaped(HIDDEN), 1e-6, dtype)
+        yield launch("sum_splits", down)
         yield launch("swiglu", gate_up, dtype)
         yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
-        rule = metadata.DeltaRule(
+        gdn = metadata.GdnState(
             conv=shaped(CONV_TAPS, self.channels),
             decay_rate=shaped(heads),
             dt_bias=shaped(heads),
             state=shaped(8, heads, DELTA_DIM, DELTA_DIM),
-            recent=shaped(8, 20, self.channels, dtype=dtype),
-            recent_gates=shaped(8, 20, 2 * heads),
-            settled=shaped(8, dtype=torch.int64),
+            input_ring=shaped(8, 20, self.channels, dtype=dtype),
+            gate_ring=shaped(8, 20, 2 * heads),
+            state_len=shaped(8, dtype=torch.int64),
         )
-        if short:
-            yield launch("recurrent_delta", qkvz, ba, rule, spans, shaped(DELTA_DIM), 1e-6)
+        if is_decode:
+            yield launch("recurrent_delta", qkvz, ba, gdn, spans, shaped(DELTA_DIM), 1e-6)
         else:
-            yield launch("chunked_delta", qkvz, ba, rule, spans)
+            yield launch("chunked_delta", qkvz, ba, gdn, spans)
         layout = metadata.AttentionHeads(HEADS // tp, True, shaped(HEAD_DIM), shaped(HEAD_DIM), 1e-6)
         caches = {"": dtype} if self.quick else {"": dtype, "fp8 cache": torch.float8_e4m3fn}
         for variant, stored in caches.items():
             pages = shaped(64, 2, KV_HEADS // tp, PAGE_TOKENS, HEAD_DIM, dtype=stored)
             cache = metadata.PagedKV(pages, shaped(8, 4096, dtype=torch.int32))
-            turns, queries = shaped(rows, ROTARY_PAIRS, 2), shaped(rows, HEADS // tp, HEAD_DIM, dtype=dtype)
-            yield launch("rotate_and_store", qkv, turns, layout, cache, spans, dtype, variant=variant)
-            attention = "short_attention" if short else "long_attention"
+            cos_sin, queries = shaped(rows, ROTARY_PAIRS, 2), shaped(rows, HEADS // tp, HEAD_DIM, dtype=dtype)
+            yield launch("rope_and_cache", qkv, cos_sin, layout, cache, spans, dtype, variant=variant)
+            attention = "decode_attention" if is_decode else "prefill_attention"
             yield launch(attention, queries, qkv, layout, cache, spans, variant=variant)
 
     def _sampling(self, split: bool) -> Iterator[Launch]:
         spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)
         settings = (8, metadata.SETTING_COLUMNS)
-        marks, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
-        tables = metadata.SamplingTables(shaped(*settings), whole(*settings), marks, shaped(8, VOCAB))
+        token_counts, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
+        tables = metadata.SamplingTables(shaped(*settings), whole(*settings), token_counts, shaped(8, VOCAB))
         kinds = {
             "": (VOCAB, metadata.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
             "draft": (DRAFT_VOCAB_SIZE, metadata.SamplingRows(spans, columns=whole(DRAFT_VOCAB_SIZE))),
         }
         for variant, (width, chosen) in kinds.items():
             logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)
-            yield Launch(variant, True, partial(self.operations["sample"], logits, tables, chosen))
+            yield Launch(variant, True, partial(self.ops["sample"], logits, tables, chosen))
 
     def _bookkeeping(self) -> Iterator[Launch]:
         each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES, DECODE_WIDTH, dtype=torch.int64)
-        ledger, step = metadata.Ledger(*[each] * 4, rows), metadata.Step(*[each] * 4, rows, rows)
-        orders, marks = metadata.Orders(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
-        yield Launch("", True, partial(self.operations["open_step"], ledger, orders, step))
-        yield Launch("", True, partial(self.operations["close_step"], ledger, each, step, rows, marks, rows))
+        slot_state, step = metadata.SlotState(*[each] * 4, rows), metadata.DecodeMetadata(*[each] * 4, rows, rows)
+        inputs, token_counts = metadata.DecodeInput(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
+        yield Launch("", True, partial(self.ops["prepare_decode"], slot_state, inputs, step))
+        yield Launch("", True, partial(self.ops["accept_drafts"], slot_state, each, step, rows, token_counts, rows))
 
-    def _spans(self, short: bool) -> metadata.Spans:
+    def _spans(self, is_decode: bool) -> metadata.Spans:
         fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]
-        return metadata.Spans(*fields, width=DECODE_WIDTH if short else CHUNK_TOKENS, short=short)
+        return metadata.Spans(*fields, width=DECODE_WIDTH if is_decode else CHUNK_TOKENS, is_decode=is_decode)
 
     def _result(self, name: str, rows: int, split: bool) -> Tensor:
         """What the product with the matrix `name` hands to the next kernel."""
         outputs, inputs = self.shapes[name]
         matrix = matrix_of("dense" if name == "ba" else "fp8_block", outputs, inputs, self.dtype)
-        splits = gemm.input_splits(self.tuning, matrix) if split else 1
+        splits = gemm.split_k(self.tuning, matrix) if split else 1
         return shaped(splits, rows, outputs, dtype=torch.float32 if split else self.dtype)
 
 

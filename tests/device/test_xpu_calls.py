@@ -11,7 +11,7 @@ import torch
 
 import tandem
 from tandem.device.accelerator import Accelerator
-from tandem.device.graphs import Recorder
+from tandem.device.graphs import GraphCapturer
 from tandem.probes import list_devices
 
 SOURCES = sorted(Path(tandem.__file__).parent.rglob("*.py"))
@@ -59,13 +59,13 @@ def test_only_properties_that_pytorch_declares_are_read(xpu):
     assert list_devices.describe_xpu(0)["memory_bytes"] is xpu.get_device_properties.return_value.total_memory
     xpu.mem_get_info.assert_not_called()
     pytest.importorskip("triton")
-    operations, products = Accelerator("xpu").triton_kernels(fp8_activations=True)
-    assert operations["short_attention"].args[0].processors == 32
-    assert not any("fp8 activations" in product.name for product in products)
+    ops, gemms = Accelerator("xpu").triton_kernels(fp8_activations=True)
+    assert ops["short_attention"].args[0].num_sms == 32
+    assert not any("fp8 activations" in gemm.name for gemm in gemms)
 
 
 def test_a_graph_is_instantiated_anew_every_thousand_replays_once_the_card_is_idle(xpu):
-    graph, segment, events = Recorder(Accelerator("xpu")).record(lambda: None), xpu.XPUGraph.return_value, []
+    graph, segment, events = GraphCapturer(Accelerator("xpu")).capture(lambda: None), xpu.XPUGraph.return_value, []
     xpu.XPUGraph.assert_called_with(keep_graph=True)
     segment.capture_begin.assert_called_once_with(pool=xpu.graph_pool_handle.return_value)
     for name, call in (("wait", xpu.synchronize), ("instantiate", segment.instantiate), ("replay", segment.replay)):

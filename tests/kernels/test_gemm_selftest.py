@@ -7,16 +7,16 @@ import torch
 
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.reference.elementwise import swiglu
-from tandem.kernels.selftest.gemm import ProductTrial
-from tests.support.gemms import FUSED_FORMS, fused_product
+from tandem.kernels.selftest.gemm import GemmTest
+from tests.support.gemms import FUSED_FORMS, fused_gemm
 
 MATRIX = Matrix("dense", torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) / 16)
-PLAIN = fused_product(MATRIX, torch.float32, set())
+PLAIN = fused_gemm(MATRIX, torch.float32, set())
 RIGHT = replace(PLAIN, into_swiglu=lambda x: swiglu(PLAIN.run(x), torch.float32))
 
 
-def error_of(product):
-    return ProductTrial(MATRIX, torch.float32, (1, 70)).error(product)
+def error_of(gemm):
+    return GemmTest(MATRIX, torch.float32, (1, 70)).error(gemm)
 
 
 def test_a_right_product_passes():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.onednn import xpu_products
+from tandem.kernels.onednn import onednn_gemms
 from tandem.kernels.selftest.ops import relative_error, tolerance
 from tandem.loader.quantize import quantize
 
@@ -58,7 +58,7 @@ def operators(monkeypatch):
 
 
 def bound(matrix, dtype):
-    return [product for candidate in xpu_products() if (product := candidate.bind(matrix, dtype))]
+    return [gemm for candidate in onednn_gemms() if (gemm := candidate.bind(matrix, dtype))]
 
 
 def random_matrix(form, outputs, inputs, group):
@@ -99,11 +99,11 @@ def random_matrix(form, outputs, inputs, group):
 )
 def test_each_packed_format_has_one_right_product(form, outputs, inputs, group, dtype):
     matrix, real = random_matrix(form, outputs, inputs, group)
-    (product,) = bound(matrix, dtype)
+    (gemm,) = bound(matrix, dtype)
     for rows in (1, 5):
         # Not centred on 0, or a mistake in the zero points would nearly cancel.
         x = (torch.randn(rows, inputs, generator=torch.Generator().manual_seed(rows)) + 1).to(dtype)
-        out = product.run(x)
+        out = gemm.run(x)
         assert out.is_contiguous()
         assert relative_error([out], [(x.double() @ real.T)[None]]) < tolerance(dtype) / 4
 
@@ -111,25 +111,25 @@ def test_each_packed_format_has_one_right_product(form, outputs, inputs, group, 
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
 def test_weights_quantised_while_loading_are_read_rightly(scheme):
     weight, x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)), torch.eye(256).half()
-    (product,) = bound(quantize(weight, scheme), torch.float16)
-    assert relative_error([product.run(x)[0]], [weight.T]) < {"fp8": 0.04, "int8": 0.01, "int4": 0.12}[scheme]
+    (gemm,) = bound(quantize(weight, scheme), torch.float16)
+    assert relative_error([gemm.run(x)[0]], [weight.T]) < {"fp8": 0.04, "int8": 0.01, "int4": 0.12}[scheme]
 
 
 def test_int8_takes_activations_near_the_top_of_float16():
     matrix, real = random_matrix("int8", 16, 512, 512)
     x = torch.full((1, 512), 60_000.0).half()
     matrix.scales.mul_(0.005)
-    (product,) = bound(matrix, torch.float16)
-    assert relative_error([product.run(x)[0]], [x.double() @ real.T * 0.005]) < 0.02
+    (gemm,) = bound(matrix, torch.float16)
+    assert relative_error([gemm.run(x)[0]], [x.double() @ real.T * 0.005]) < 0.02
 
 
 @pytest.mark.parametrize("form", ["int4", "int8", "fp8_block", "fp8_row"])
 def test_no_product_keeps_a_copy_of_the_weights(form):
     matrix, _ = random_matrix(form, 128, 256, 128)
-    (product,) = bound(matrix, torch.float16)
-    before = product.run(x := torch.ones(1, 256).half())
+    (gemm,) = bound(matrix, torch.float16)
+    before = gemm.run(x := torch.ones(1, 256).half())
     matrix.data.view(torch.uint8).zero_()
-    assert not torch.equal(product.run(x), before)
+    assert not torch.equal(gemm.run(x), before)
 
 
 def test_what_onednn_cannot_take_is_left_to_other_products():
@@ -141,4 +141,4 @@ def test_what_onednn_cannot_take_is_left_to_other_products():
 
 def test_without_the_optional_package_only_fp8_is_lost(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_xpu_kernels._xpu_C", None)
-    assert [candidate.name for candidate in xpu_products()] == ["onednn int4", "onednn int8"]
+    assert [candidate.name for candidate in onednn_gemms()] == ["onednn int4", "onednn int8"]

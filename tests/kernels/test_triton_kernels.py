@@ -11,9 +11,9 @@ import torch
 from tandem.kernels import metadata as column
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
-from tandem.kernels.ops import Operations
-from tandem.kernels.reference.elementwise import swiglu, total
-from tandem.kernels.selftest.ops import Shapes, Trials, relative_error, tolerance
+from tandem.kernels.ops import Ops
+from tandem.kernels.reference.elementwise import sum_splits, swiglu
+from tandem.kernels.selftest.ops import OpTestCases, Shapes, relative_error, tolerance
 from tandem.loader.quantize import quantize
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -29,16 +29,16 @@ SMALL = Shapes(
     dtype=torch.float32, kv_dtype=torch.float32, state_dtype=torch.float32, context=600, chunk=70,
 )  # fmt: skip
 HALF = replace(SMALL, dtype=torch.float16, kv_dtype=torch.float16, kv_heads=2, heads=4, gated=False, normed=False)
-NVIDIA = Tuning(processors=1, attention_splits=4)
-INTEL = replace(for_intel(processors=1), attention_splits=4, large_registers=None)
-OPERATIONS = [field.name for field in fields(Operations)]
+NVIDIA = Tuning(num_sms=1, attention_splits=4)
+INTEL = replace(for_intel(num_sms=1), attention_splits=4, large_registers=None)
+OPERATIONS = [field.name for field in fields(Ops)]
 
 
 def error_of(name, shapes, tuning):
-    trials = Trials(shapes, torch.device("cpu"))
+    trials = OpTestCases(shapes, torch.device("cpu"))
     mine, right = trials.make(name), trials.make(name)
-    found = mine.observe(backend.operations(tuning)[name](*mine.arguments))
-    return relative_error(found, right.observe(getattr(Operations(), name)(*right.arguments)))
+    found = mine.observe(backend.ops(tuning)[name](*mine.arguments))
+    return relative_error(found, right.observe(getattr(Ops(), name)(*right.arguments)))
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -47,7 +47,7 @@ def test_operation_matches_its_reference(name, shapes, tuning):
     assert error_of(name, shapes, tuning) < (2e-5 if shapes.dtype == torch.float32 else tolerance(shapes.dtype))
 
 
-@pytest.mark.parametrize("name", ["short_attention", "long_attention"])
+@pytest.mark.parametrize("name", ["decode_attention", "prefill_attention"])
 def test_attention_reads_an_fp8_cache(name):
     assert error_of(name, replace(HALF, kv_dtype=torch.float8_e4m3fn, context=100), NVIDIA) < tolerance(torch.float16)
 
@@ -58,8 +58,8 @@ def test_delta_rule_keeps_a_16_bit_state(name):
 
 
 def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
-    queries, qkv, heads, cache, spans = Trials(HALF, torch.device("cpu")).make("short_attention").arguments
-    attend = backend.operations(NVIDIA)["short_attention"]
+    queries, qkv, heads, cache, spans = OpTestCases(HALF, torch.device("cpu")).make("decode_attention").arguments
+    attend = backend.ops(NVIDIA)["decode_attention"]
     whole = attend(queries, qkv, heads, cache, spans)
     alone = attend(queries, qkv, heads, cache, replace(spans, length=spans.length.clamp(max=1)))
     first_rows = spans.offset[spans.length > 0]
@@ -76,45 +76,45 @@ def matrix_of(form, outputs, inputs, dtype):
     ("form", "outputs", "inputs"),
     [("dense", 70, 200), ("fp8", 256, 256), ("fp8", 72, 96), ("int8", 72, 256), ("int4", 128, 256), ("int4", 64, 96)],
 )
-@pytest.mark.parametrize(("rows", "tuning"), [(3, replace(NVIDIA, processors=4)), (37, INTEL)], ids=["few", "many"])
+@pytest.mark.parametrize(("rows", "tuning"), [(3, replace(NVIDIA, num_sms=4)), (37, INTEL)], ids=["few", "many"])
 def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
     matrix, x = matrix_of(form, outputs, inputs, torch.float16), torch.randn(rows, inputs).half()
     real = matrix.dequantize(torch.float32)
     right = x.float() @ real.T
-    assert relative_error([total(gemm.product(tuning, matrix, x))], [right]) < 1e-5
+    assert relative_error([sum_splits(gemm.gemm(tuning, matrix, x))], [right]) < 1e-5
     if outputs % 64 == 0:
-        fused = gemm.product(tuning, matrix, x, swiglu=True)
+        fused = gemm.gemm(tuning, matrix, x, swiglu=True)
         assert relative_error([fused], [swiglu(right[None], torch.float32)]) < 1e-3
     if form != "dense":
-        assert torch.equal(gemm.unpack(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
+        assert torch.equal(gemm.dequantize(tuning, matrix, torch.float32, slice(5, outputs)), real[5:])
 
 
 @pytest.mark.parametrize("scale_type", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("inputs", "processors"), [(512, 1), (768, 2), (384, 1)], ids=["even", "split", "odd"])
-def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, processors, scale_type):
-    tuning = replace(NVIDIA, processors=processors, raw_nibbles=True)
+def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, num_sms, scale_type):
+    tuning = replace(NVIDIA, num_sms=num_sms, raw_nibbles=True)
     matrix = matrix_of("int4", 128, inputs, torch.float16)
     matrix, x = replace(matrix, scales=matrix.scales.to(scale_type)), torch.randn(19, inputs).half()
     right = x.float() @ matrix.dequantize(torch.float32).T
     for rows in (1, 3, 7, 19):
         assert gemm_w4a16.supports(tuning, matrix, x[:rows])
-        assert relative_error([total(gemm.product(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
-        fused = gemm.product(tuning, matrix, x[:rows], swiglu=True)
+        assert relative_error([sum_splits(gemm.gemm(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
+        fused = gemm.gemm(tuning, matrix, x[:rows], swiglu=True)
         assert relative_error([fused], [swiglu(right[None, :rows], torch.float32)]) < 1e-3
 
 
-@pytest.mark.parametrize("maker", ["plain", "swiglu", "add_norm", "gated_norm"])
+@pytest.mark.parametrize("maker", ["plain", "swiglu", "fused_add_rms_norm", "gated_norm"])
 def test_fp8_activations_are_scaled_by_row_and_group(maker):
     x = torch.randn(5, 384) * torch.logspace(-3, 0, 5)[:, None] * torch.linspace(1, 9, 384)
     arguments = {
         "plain": (x,),
         "swiglu": (torch.randn(2, 5, 768),),
-        "add_norm": (x, torch.randn(2, 5, 384) * 0.01, torch.randn(384), 1e-6),
+        "fused_add_rms_norm": (x, torch.randn(2, 5, 384) * 0.01, torch.randn(384), 1e-6),
         "gated_norm": (x.view(5, 3, 128), torch.randn(2, 5, 512), torch.randn(128), 1e-6),
     }[maker]
     source = arguments[0].clone()
-    right = x if maker == "plain" else getattr(Operations(), maker)(source, *arguments[1:], torch.float32)
-    kept = [torch.empty_like(x)] if maker == "add_norm" else []
+    right = x if maker == "plain" else getattr(Ops(), maker)(source, *arguments[1:], torch.float32)
+    kept = [torch.empty_like(x)] if maker == "fused_add_rms_norm" else []
     rounded, scales, rows = getattr(fp8_quant, maker)(NVIDIA, *arguments, *kept)
     assert all(torch.allclose(normed, right, atol=1e-5) for normed in kept)
     assert rows == 5 and torch.allclose(arguments[0], source, atol=1e-6)
@@ -125,7 +125,7 @@ def test_fp8_activations_are_scaled_by_row_and_group(maker):
     assert ((restored - right) / right).abs().median() < 0.04
 
 
-@pytest.mark.parametrize("name", ["open_step", "close_step"])
+@pytest.mark.parametrize("name", ["prepare_decode", "accept_drafts"])
 def test_bookkeeping_is_exact(name):
     assert error_of(name, SMALL, NVIDIA) == 0
 
@@ -146,20 +146,18 @@ def test_sampling_from_a_shortlist_of_many_groups(top_k, top_p, levels):
     integers[:, column.SEED_LOW] = torch.arange(count)
     tables = SamplingTables(floats, integers, torch.zeros(count, width + 50).int(), torch.zeros(count, width + 50))
     index, ones = torch.arange(count), torch.ones(count).long()
-    rows = SamplingRows(Spans(index, index * 9, ones, index, ones, 1, short=True), columns=columns)
-    assert torch.equal(
-        backend.operations(NVIDIA)["sample"](logits, tables, rows), Operations().sample(logits, tables, rows)
-    )
+    rows = SamplingRows(Spans(index, index * 9, ones, index, ones, 1, is_decode=True), columns=columns)
+    assert torch.equal(backend.ops(NVIDIA)["sample"](logits, tables, rows), Ops().sample(logits, tables, rows))
 
 
 def test_chunks_of_one_repeated_key_stay_exact():
     """The triangular system is at its worst when every key is the same and nothing decays."""
     results = []
     for run in (
-        backend.operations(replace(NVIDIA, chunked=Tile(16, 64)))["chunked_delta"],
-        Operations().chunked_delta,
+        backend.ops(replace(NVIDIA, chunked=Tile(16, 64)))["chunked_delta"],
+        Ops().chunked_delta,
     ):
-        qkvz, ba, rule, spans = Trials(HALF, torch.device("cpu")).make("chunked_delta").arguments
+        qkvz, ba, gdn, spans = OpTestCases(HALF, torch.device("cpu")).make("chunked_delta").arguments
         qkvz[..., : 2 * HALF.key_dim] = qkvz[0, 0, : 2 * HALF.key_dim].clone()
-        results.append(run(qkvz, ba.fill_(8), replace(rule, decay_rate=rule.decay_rate * 1e-6), spans))
+        results.append(run(qkvz, ba.fill_(8), replace(gdn, decay_rate=gdn.decay_rate * 1e-6), spans))
     assert relative_error(results[:1], results[1:]) < 0.01

@@ -32,7 +32,7 @@ def encode(folder, pixels, tp=1, dtype=torch.float32):
     barrier, addends = threading.Barrier(tp, timeout=60), [None] * tp
 
     def run(rank):
-        def reduce(x):
+        def all_reduce(x):
             addends[rank] = x
             barrier.wait()
             total = sum(addends)
@@ -40,7 +40,7 @@ def encode(folder, pixels, tp=1, dtype=torch.float32):
             return total
 
         tower = VisionTower(
-            checkpoint.config.vision, ranks[rank].vision, lambda x, w: x @ w.dequantize(dtype).T, reduce
+            checkpoint.config.vision, ranks[rank].vision, lambda x, w: x @ w.dequantize(dtype).T, all_reduce
         )
         return tower.encode(pixels)
 

@@ -15,11 +15,11 @@ class Saboteur:
         self.folder = Path(folder)
         self.environment = plant(folder, f"from tests.support.sabotage import install\ninstall({str(folder)!r})")
 
-    def order(self, rank, action, when="any", **details):
+    def order(self, runner, action, when="any", **details):
         """Have a rank act before its next plan of that kind: `any`, `admission`, `later chunk` or `decode`."""
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"action": action, "when": when, **details}), encoding="utf-8")
-        draft.replace(self.folder / f"order-{rank}")
+        draft.replace(self.folder / f"order-{runner}")
 
     @property
     def pending(self):
@@ -31,47 +31,47 @@ class Saboteur:
 
 
 def install(folder):
-    from tandem.worker.model_runner import Rank
+    from tandem.worker.model_runner import ModelRunner
 
-    step, file = Rank.step, Path(folder, f"order-{sys.orig_argv[-1]}")
+    step, file = ModelRunner.step, Path(folder, f"order-{sys.orig_argv[-1]}")
 
-    def sabotaged_step(rank, plan):
+    def sabotaged_step(runner, plan):
         try:
             order = json.loads(file.read_text(encoding="utf-8"))
         except FileNotFoundError:
-            return step(rank, plan)
-        canary = rank.state.scratch_slot - 1
+            return step(runner, plan)
+        canary = runner.state.scratch_slot - 1
         chunks = [chunk for chunk in plan.chunks if chunk.start > 0]
         decodes = [decode for decode in plan.decodes if decode.slot != canary]
         spans = {"any": [None], "admission": plan.admissions, "later chunk": chunks, "decode": decodes}[order["when"]]
         if "seed" in order:
-            owners = rank.state.owners | {admission.slot: admission for admission in plan.admissions}
+            owners = runner.state.owners | {admission.slot: admission for admission in plan.admissions}
             spans = [span for span in spans if owners[span.slot].sampling.seed == order["seed"]]
         if spans:
             if not order.get("always"):
                 file.unlink()
-            _act(rank, order["action"], spans[0])
-        return step(rank, plan)
+            _act(runner, order["action"], spans[0])
+        return step(runner, plan)
 
-    Rank.step = sabotaged_step
+    ModelRunner.step = sabotaged_step
 
 
-def _act(rank, action, span):
+def _act(runner, action, span):
     import torch
 
-    state = rank.state
+    state = runner.state
     if action == "kill":
         psutil.Process(os.getpid()).kill()
     elif action == "freeze":
         psutil.Process(os.getpid()).suspend()
-    elif action == "nan" and state.rules:
-        state.rules[0].state[span.slot] = torch.nan
+    elif action == "nan" and state.gdn_states:
+        state.gdn_states[0].state[span.slot] = torch.nan
     elif action == "nan":
-        state.caches[0].pages[state.table[span.slot, 0]] = torch.nan
+        state.caches[0].pages[state.page_table[span.slot, 0]] = torch.nan
     elif action == "fill":
         pools = [cache.pages for cache in state.caches] + [state.last_hidden]
-        for pool in pools + [pool for rule in state.rules for pool in (rule.state, rule.recent, rule.recent_gates)]:
+        for pool in pools + [pool for gdn in state.gdn_states for pool in (gdn.state, gdn.input_ring, gdn.gate_ring)]:
             if pool.numel():
                 pool.view(torch.uint8).fill_(0xFF)
     elif action == "change weights":
-        max(rank.audit._tensors, key=torch.numel).view(-1)[-64:] += 0.01
+        max(runner.checksum._tensors, key=torch.numel).view(-1)[-64:] += 0.01

@@ -79,20 +79,20 @@ def _plant_recorded_graphs():
 
 def _plant_rerun_graphs(stale):
     """The reference kernels read tensors on the host, so a whole step cannot be recorded: it is run again instead."""
-    from tandem.device.graphs import Recorder
+    from tandem.device.graphs import GraphCapturer
 
-    def record(self, work):
+    def capture(self, work):
         # A stale graph works once, and from then on leaves its old results where they are.
         runs = iter([work] if stale else [])
         return SimpleNamespace(replay=lambda: next(runs, (lambda: None) if stale else work)())
 
-    Recorder.available, Recorder.record = True, record
+    GraphCapturer.available, GraphCapturer.capture = True, capture
 
 
 def _plant_link(fault):
     from tandem.device.communicators import DeviceLink
 
-    reduce = DeviceLink.reduce
+    all_reduce = DeviceLink.all_reduce
 
     def faulty_reduce(self, tensor):
         is_prefill = tensor.shape[1] > 64
@@ -100,31 +100,31 @@ def _plant_link(fault):
             time.sleep(600)
         if fault == "crashes" and os.environ["LOCAL_RANK"] == "1":
             os._exit(139)
-        reduce(self, tensor)
+        all_reduce(self, tensor)
         if (fault == "corrupts" and is_prefill) or (fault == "spoilt by replay" and RecordedGraph.replays):
             tensor[0, -1, -1] += 1
 
-    DeviceLink.reduce = faulty_reduce
+    DeviceLink.all_reduce = faulty_reduce
 
 
 def _plant_kernels():
     import torch.nn.functional as F
 
     from tandem.device.accelerator import Accelerator
-    from tandem.kernels.gemm import Product, ProductCandidate
-    from tandem.kernels.ops import Operations
+    from tandem.kernels.gemm import Gemm, GemmBackend
+    from tandem.kernels.ops import Ops
 
     def cannot_compile(*arguments):
         raise RuntimeError("no C++ compiler was found")
 
     def drops_the_last_input(matrix, dtype):
-        return Product(lambda x: F.linear(x[None, :, :-1], matrix.data[:, :-1]))
+        return Gemm(lambda x: F.linear(x[None, :, :-1], matrix.data[:, :-1]))
 
-    operations = {
-        "add_norm": Operations().add_norm,
-        "swiglu": lambda *arguments: Operations().swiglu(*arguments) * 1.01,
+    ops = {
+        "fused_add_rms_norm": Ops().fused_add_rms_norm,
+        "swiglu": lambda *arguments: Ops().swiglu(*arguments) * 1.01,
         "gated_norm": cannot_compile,
         "sample": lambda *arguments: os._exit(139),
     }
-    Accelerator.triton_kernels = lambda self, fp8_activations: (operations, [])
-    Accelerator.vendor_products = lambda self: [ProductCandidate("vendor", drops_the_last_input)]
+    Accelerator.triton_kernels = lambda self, fp8_activations: (ops, [])
+    Accelerator.vendor_gemms = lambda self: [GemmBackend("vendor", drops_the_last_input)]

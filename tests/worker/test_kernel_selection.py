@@ -4,23 +4,23 @@ import pytest
 import torch
 
 from tandem.device.accelerator import Accelerator
-from tandem.device.graphs import Recorder
-from tandem.device.parallel import Mesh
+from tandem.device.graphs import GraphCapturer
+from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
-from tandem.kernels.gemm import Product, ProductCandidate
+from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.ops import Operations
+from tandem.kernels.ops import Ops
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tandem.worker.autotune import Contest
-from tandem.worker.kernel_selection import KernelChoice
+from tandem.worker.autotune import Autotuner
+from tandem.worker.kernel_selection import KernelSelector
 from tests.support.checkpoints import write_checkpoint
 
 
 class BusyCard(Accelerator):
     """Its kernels are right, but seem to take a minute. Time is counted, not waited for."""
 
-    fastest_kernels_are_known = False
+    skips_timing = False
 
     def __init__(self):
         super().__init__("cpu")
@@ -39,12 +39,10 @@ class BusyCard(Accelerator):
         return self.clock - began
 
     def triton_kernels(self, fp8_activations):
-        operations = {name: self.delayed(getattr(Operations(), name)) for name in ("rotate_and_store", "swiglu")}
-        product = ProductCandidate(
-            "triton", lambda matrix, _: Product(self.delayed(lambda x: (x @ matrix.data.T)[None]))
-        )
-        runner_up = ProductCandidate("second", lambda matrix, _: Product(lambda x: (x @ matrix.data.T)[None]))
-        return operations, [product, runner_up]
+        ops = {name: self.delayed(getattr(Ops(), name)) for name in ("rope_and_cache", "swiglu")}
+        gemm = GemmBackend("triton", lambda matrix, _: Gemm(self.delayed(lambda x: (x @ matrix.data.T)[None])))
+        runner_up = GemmBackend("second", lambda matrix, _: Gemm(lambda x: (x @ matrix.data.T)[None]))
+        return ops, [gemm, runner_up]
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +55,10 @@ def choose(deployment, tmp_path_factory, monkeypatch):
     def choice(card, graphs):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
-        contest = Contest(card, Mesh(placement.shard, Recorder(card)), ProbeCache([placement.card]), {}, lambda _: None)
-        return KernelChoice(deployment, placement.shard, card, contest, graphs)
+        autotuner = Autotuner(
+            card, ParallelGroups(placement.shard, GraphCapturer(card)), ProbeCache([placement.card]), {}, lambda _: None
+        )
+        return KernelSelector(deployment, placement.shard, card, autotuner, graphs)
 
     return choice
 
@@ -66,23 +66,23 @@ def choose(deployment, tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize(("graphs", "rotation"), [(True, "triton"), (False, "torch")])
 def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs, rotation):
     choice = choose(BusyCard(), graphs)
-    choice.operations()
-    assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
+    choice.ops()
+    assert (choice.names["swiglu"], choice.names["rope_and_cache"]) == ("torch", rotation)
 
 
 def test_known_fast_operations_are_not_raced(choose):
     card = BusyCard()
-    card.fastest_kernels_are_known = True
+    card.skips_timing = True
     choice = choose(card, graphs=False)
-    choice.operations()
-    assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
+    choice.ops()
+    assert choice.names["swiglu"] == choice.names["rope_and_cache"] == "triton"
 
 
 def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fingerprint(choose):
     fingerprints = set()
     for known_fast, winner in ((True, "triton"), (False, "second")):
         card = BusyCard()
-        card.fastest_kernels_are_known = known_fast
+        card.skips_timing = known_fast
         choice = choose(card, graphs=False)
         choice.bind(Matrix("dense", torch.randn(32, 64)))
         assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)

@@ -15,9 +15,9 @@ from tandem.kernels.gemm import FUSED_HEAD
 from tandem.model.linear import Linear
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tandem.worker.kernel_selection import KernelChoice
+from tandem.worker.kernel_selection import KernelSelector
 from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle, oracle_logits, write_checkpoint
-from tests.support.gemms import FUSED_FORMS, fused_product
+from tests.support.gemms import FUSED_FORMS, fused_gemm
 from tests.support.served import ids
 
 VOCAB, DEPTH, SLOTS, PAGES = 384, 3, 2, 8
@@ -34,7 +34,7 @@ class Rig:
         settings = EngineSettings(str(folder), devices=("cpu",), dtype="float32", num_speculative_tokens=DEPTH)
         settings = replace(settings, max_model_len=length, max_num_seqs=SLOTS, kv_cache_tokens=SLOTS * length)
         self.folder, self.model, self.rank = folder, oracle(folder), lone_rank(prepare(settings))
-        self.depth = DEPTH if self.rank.network.mtp else 0
+        self.depth = DEPTH if self.rank.model.mtp else 0
         gc.unfreeze()
 
     @torch.inference_mode()
@@ -46,7 +46,7 @@ class Rig:
     @torch.inference_mode()
     def fill_pools_with_nan(self):
         state = self.rank.state
-        recurrent = [pool for rule in state.rules for pool in (rule.state, rule.recent, rule.recent_gates)]
+        recurrent = [pool for gdn in state.gdn_states for pool in (gdn.state, gdn.input_ring, gdn.gate_ring)]
         for pool in [state.last_hidden, *recurrent, *(cache.pages for cache in state.caches)]:
             pool.fill_(torch.nan)
 
@@ -126,11 +126,11 @@ def rig(built):
 
 def expected_drafts(rig, tokens, draft_vocab=range(VOCAB)):
     text, mtp, draft_vocab = rig.model.model.language_model, mtp_oracle(rig.folder), list(draft_vocab)
-    hidden, known = text(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state[0], list(tokens)
+    hidden, num_verified = text(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state[0], list(tokens)
     for _ in range(DEPTH):
-        hidden = torch.cat((hidden, mtp(text.embed_tokens(torch.tensor(known[1:])), hidden)[-1:]))
-        known.append(draft_vocab[rig.model.lm_head(hidden[-1])[draft_vocab].argmax()])
-    return known[-DEPTH:]
+        hidden = torch.cat((hidden, mtp(text.embed_tokens(torch.tensor(num_verified[1:])), hidden)[-1:]))
+        num_verified.append(draft_vocab[rig.model.lm_head(hidden[-1])[draft_vocab].argmax()])
+    return num_verified[-DEPTH:]
 
 
 @pytest.mark.parametrize(
@@ -174,10 +174,10 @@ def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_p
     used = set()
 
     def bind(self, matrix, replicated=False, decode_only=False):
-        product = fused_product(matrix, torch.float32, used)
-        return Linear(product, product)
+        gemm = fused_gemm(matrix, torch.float32, used)
+        return Linear(gemm, gemm)
 
-    monkeypatch.setattr(KernelChoice, "bind", bind)
+    monkeypatch.setattr(KernelSelector, "bind", bind)
     rig = Rig(write_checkpoint(tmp_path, linear_value_head_dim=head))
     Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
     assert used == FUSED_FORMS - unused

@@ -20,6 +20,9 @@ from tandem.errors import TandemError
 if TYPE_CHECKING:
     pass
 
+if TYPE_CHECKING:
+    from tandem.engine.engine import AsyncEngine
+
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 5

@@ -141,7 +141,7 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     decodes: list[Decode] = []
     depth: int = 0
     """How many drafts the MTP head makes for each decode's next step."""
-    audit: bool = False
+    verify_weights: bool = False
     """Every rank checks its weights against the checksum taken at loading, and fails if they differ."""
 
 

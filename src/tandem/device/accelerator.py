@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import ProductCandidate
+from tandem.kernels.gemm import GemmBackend
 
 
 class Accelerator:
@@ -29,7 +29,7 @@ class Accelerator:
         return 1000 if self.kind == "xpu" else None
 
     @property
-    def fastest_kernels_are_known(self) -> bool:
+    def skips_timing(self) -> bool:
         """Then a race could only go wrong, on a busy card or a slow host, and change the speed and a seed's text."""
         return self.kind == "cuda"
 
@@ -50,7 +50,7 @@ class Accelerator:
         if self.is_card:
             self.module.synchronize()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """A function that waits, on any thread, for the work queued so far."""
         if not self.is_card:
             return lambda: None
@@ -58,19 +58,19 @@ class Accelerator:
         event.record()
         return event.synchronize
 
-    def staging(self, shape: tuple[int, ...] | torch.Size, dtype: torch.dtype) -> Tensor:
+    def pinned_empty(self, shape: tuple[int, ...] | torch.Size, dtype: torch.dtype) -> Tensor:
         """Host memory that copies to and from the card without waiting. Torch reuses it only once they are done."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.is_card)
 
     def pinned(self, host: Tensor) -> Tensor:
-        return self.staging(host.shape, host.dtype).copy_(host) if self.is_card else host
+        return self.pinned_empty(host.shape, host.dtype).copy_(host) if self.is_card else host
 
     def upload(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
         return self.pinned(torch.as_tensor(values, dtype=dtype)).to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A host copy, which is whole after the next `mark`."""
-        return self.staging(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+        """A host copy, which is whole after the next `record_event`."""
+        return self.pinned_empty(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
     def reserved_bytes(self) -> int:
         return self.module.memory_reserved() if self.is_card else 0
@@ -91,7 +91,7 @@ class Accelerator:
             best = min(best, time.perf_counter() - began)
         return best
 
-    def triton_kernels(self, fp8_activations: bool) -> tuple[dict[str, Callable[..., Any]], list[ProductCandidate]]:
+    def triton_kernels(self, fp8_activations: bool) -> tuple[dict[str, Callable[..., Any]], list[GemmBackend]]:
         """Operations and products. Raises where Triton is not installed."""
         if not self.is_card:
             return {}, []
@@ -106,11 +106,11 @@ class Accelerator:
             by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
             tiles = tuning.for_intel(card.gpu_subslice_count, "256" if by_number else "large")
         has_fp8_arithmetic = self.kind == "cuda" and card.major == 9
-        return backend.operations(tiles), backend.products(tiles, fp8_activations and has_fp8_arithmetic)
+        return backend.ops(tiles), backend.gemms(tiles, fp8_activations and has_fp8_arithmetic)
 
-    def vendor_products(self) -> list[ProductCandidate]:
+    def vendor_gemms(self) -> list[GemmBackend]:
         if self.kind != "xpu":
             return []
-        from tandem.kernels.onednn import xpu_products
+        from tandem.kernels.onednn import onednn_gemms
 
-        return xpu_products()
+        return onednn_gemms()

@@ -26,10 +26,10 @@ def open_store(rendezvous: Rendezvous, rank: int, ranks: int) -> dist.Store:
 
 
 class Link(Protocol):
-    def reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Every rank ends with the same sum, bit for bit."""
 
-    def gather(self, out: Tensor, part: Tensor) -> None:
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
         """`out` is [ranks, *part.shape]."""
 
 
@@ -41,10 +41,10 @@ class DeviceLink:
             accelerator.collective_backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT
         )
 
-    def reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
-    def gather(self, out: Tensor, part: Tensor) -> None:
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
         dist.all_gather_into_tensor(out.view(-1), part.view(-1))
 
 
@@ -61,17 +61,17 @@ class HostLink:
         self._rank = rank
         self._ranks = ranks
 
-    def reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         # Adding in rank order, on the card, gives each row the same sum whatever the size of the batch.
         parts = self.exchange(self._to_host(tensor)).to(tensor.device, non_blocking=True)
         torch.sum(parts, 0, out=tensor)
 
-    def gather(self, out: Tensor, part: Tensor) -> None:
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
         out.copy_(self.exchange(self._to_host(part)), non_blocking=True)
 
     def exchange(self, mine: Tensor) -> Tensor:
         """Every rank's host tensor, stacked. Direct sends take one trip, where gloo's collectives take several."""
-        parts = self._accelerator.staging((self._ranks, *mine.shape), mine.dtype)
+        parts = self._accelerator.pinned_empty((self._ranks, *mine.shape), mine.dtype)
         peers = [peer for peer in range(self._ranks) if peer != self._rank]
         pending = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
         pending += [self._group.send([mine], peer, 0) for peer in peers]
@@ -84,7 +84,7 @@ class HostLink:
         self._group.send([host], peer, 0).wait()
 
     def receive(self, out: Tensor, peer: int) -> None:
-        host = self._accelerator.staging(out.shape, out.dtype) if self._accelerator.is_card else out
+        host = self._accelerator.pinned_empty(out.shape, out.dtype) if self._accelerator.is_card else out
         self._group.recv([host], peer, 0).wait()
         out.copy_(host, non_blocking=True)
 

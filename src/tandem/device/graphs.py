@@ -14,10 +14,10 @@ from tandem.device.accelerator import Accelerator
 
 
 class Graph:
-    def __init__(self, accelerator: Accelerator, segments: list[Any], pauses: list[Callable[[], None]]) -> None:
+    def __init__(self, accelerator: Accelerator, segments: list[Any], eager_ops: list[Callable[[], None]]) -> None:
         self._accelerator = accelerator
         self._segments = segments
-        self._pauses = pauses
+        self._eager_ops = eager_ops
         self._replays = 0
 
     def replay(self) -> None:
@@ -27,13 +27,13 @@ class Graph:
             for segment in self._segments:
                 segment.instantiate()
         self._replays += 1
-        for segment, pause in zip(self._segments, self._pauses, strict=False):
+        for segment, eager_op in zip(self._segments, self._eager_ops, strict=False):
             segment.replay()
-            pause()
+            eager_op()
         self._segments[-1].replay()
 
 
-class Recorder:
+class GraphCapturer:
     """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand.
 
     The pool goes with the last of them, and nothing can be recorded after that.
@@ -44,13 +44,13 @@ class Recorder:
         self._pool: Any = None
         self._stream: Any = None
         self._segments: list[Any] = []
-        self._pauses: list[Callable[[], None]] = []
+        self._eager_ops: list[Callable[[], None]] = []
 
     @property
     def available(self) -> bool:
         return self._accelerator.new_graph() is not None
 
-    def record(self, work: Callable[[], object]) -> Graph:
+    def capture(self, work: Callable[[], object]) -> Graph:
         """`work` must have run once already, so that nothing compiles now. It does not take effect."""
         module = self._accelerator.module
         if self._pool is None:
@@ -69,19 +69,19 @@ class Recorder:
                         self._segments[-1].capture_end()
                     raise
                 self._segments[-1].capture_end()
-            return Graph(self._accelerator, self._segments, self._pauses)
+            return Graph(self._accelerator, self._segments, self._eager_ops)
         finally:
-            self._segments, self._pauses = [], []
+            self._segments, self._eager_ops = [], []
             if collecting:
                 gc.enable()
 
-    def outside(self, exchange: Callable[[], None]) -> None:
+    def graph_break(self, exchange: Callable[[], None]) -> None:
         """Run `exchange` now or, while recording, at this point of every replay. It must work in place."""
         if not self._segments:
             exchange()
             return
         self._segments[-1].capture_end()
-        self._pauses.append(exchange)
+        self._eager_ops.append(exchange)
         self._begin_segment()
 
     def _begin_segment(self) -> None:

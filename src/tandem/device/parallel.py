@@ -10,14 +10,14 @@ from torch import Tensor
 from tandem.contracts.shard import Shard
 from tandem.device.accelerator import Accelerator
 from tandem.device.communicators import DeviceLink, HostLink, Link
-from tandem.device.graphs import Recorder
+from tandem.device.graphs import GraphCapturer
 
 
-class Mesh:
+class ParallelGroups:
     def __init__(
         self,
         shard: Shard,
-        recorder: Recorder,
+        capturer: GraphCapturer,
         link: Link | None = None,
         link_in_graphs: bool = False,
         peers: HostLink | None = None,
@@ -25,29 +25,29 @@ class Mesh:
     ) -> None:
         """`link` and `peers` join the ranks of this stage; `pipeline` joins this rank's counterpart in each stage."""
         self.shard = shard
-        self._recorder = recorder
+        self._capturer = capturer
         self._link = link
         self._link_in_graphs = link_in_graphs
         self._peers = peers
         self._pipeline = pipeline
 
-    def reduce(self, partial_sums: Tensor) -> Tensor:
+    def all_reduce(self, partial_sums: Tensor) -> Tensor:
         """A partial result [splits, rows, width], summed over the stage's ranks."""
         if self._link is None:
             return partial_sums
-        self._exchange(partial(self._link.reduce, partial_sums))
+        self._exchange(partial(self._link.all_reduce, partial_sums))
         return partial_sums
 
-    def gather(self, partial_sums: Tensor) -> Tensor:
+    def all_gather(self, partial_sums: Tensor) -> Tensor:
         """A partial result, with the ranks' columns side by side."""
         if self._link is None:
             return partial_sums
         part = partial_sums[0] if partial_sums.shape[0] == 1 else partial_sums.sum(0)
         parts = part.new_empty((self.shard.tp_size, *part.shape))
-        self._exchange(partial(self._link.gather, parts, part))
+        self._exchange(partial(self._link.all_gather, parts, part))
         return parts.transpose(0, 1).flatten(1)[None]
 
-    def worst(self, figures: list[float]) -> list[float]:
+    def all_max(self, figures: list[float]) -> list[float]:
         """The largest of each figure among the stage's ranks, so that they all decide alike."""
         if self._peers is None:
             return figures
@@ -65,18 +65,18 @@ class Mesh:
         if self._link_in_graphs:
             exchange()
         else:
-            self._recorder.outside(exchange)
+            self._capturer.graph_break(exchange)
 
 
-def join_mesh(
+def init_parallel_groups(
     shard: Shard,
     accelerator: Accelerator,
-    recorder: Recorder,
+    capturer: GraphCapturer,
     store: dist.Store,
     address: str,
     link: str,
     graphed: bool,
-) -> Mesh:
+) -> ParallelGroups:
     """`address` is this machine's, as the other ranks reach it."""
     peers = pipeline = None
     if shard.tp_size > 1:
@@ -86,6 +86,6 @@ def join_mesh(
         lane_store = dist.PrefixStore(f"lane {shard.tp_rank}", store)
         pipeline = HostLink(accelerator, lane_store, shard.stage, shard.stages, address)
     if peers is None or link != "device":
-        return Mesh(shard, recorder, peers, False, peers, pipeline)
+        return ParallelGroups(shard, capturer, peers, False, peers, pipeline)
     cards = DeviceLink(accelerator, dist.PrefixStore(f"cards {shard.stage}", store), shard.tp_rank, shard.tp_size)
-    return Mesh(shard, recorder, cards, graphed, peers, pipeline)
+    return ParallelGroups(shard, capturer, cards, graphed, peers, pipeline)

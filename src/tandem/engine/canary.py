@@ -44,7 +44,7 @@ def probe(deployment: Deployment) -> Probe:
         admissions=[Admission(slot, Sampling(logprobs=min(5, vocab_size)), length, max_len)],
         page_table_updates=[PageTableUpdate(slot, 0, [page])],
         chunks=[Chunk(slot, 0, prompt[:-1])] if length > 1 else [],
-        audit=True,
+        verify_weights=True,
     )
     if not all(output.finite for output in outputs):
         return None

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from tandem.kernels.gemm import Product, ProductCandidate
+from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 
 _LEAST_ELEMENTS = 2**18
@@ -16,13 +16,13 @@ _LEAST_INPUTS = 512
 """Smaller products cost more to call than to read."""
 
 
-def cpu_products() -> list[ProductCandidate]:
+def fbgemm_gemms() -> list[GemmBackend]:
     if torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return []
-    return [ProductCandidate("fbgemm", _bind, long=False)]
+    return [GemmBackend("fbgemm", _bind, long=False)]
 
 
-def _bind(matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format != "dense" or dtype != torch.float32:
         return None
     if matrix.data.numel() < _LEAST_ELEMENTS or matrix.inputs < _LEAST_INPUTS:
@@ -35,5 +35,5 @@ def _bind(matrix: Matrix, dtype: torch.dtype) -> Product | None:
     # Only weights under 2^-32 of the largest may round, which a float32 sum cannot show.
     if (scaled.half() - scaled).abs_().max() > 2**-24:
         return None
-    packed, multiply = torch.ops.quantized.linear_prepack_fp16(scaled, None), torch.ops.quantized.linear_dynamic_fp16
-    return Product(lambda x: multiply(x, packed).mul_(scale)[None])
+    packed, dot = torch.ops.quantized.linear_prepack_fp16(scaled, None), torch.ops.quantized.linear_dynamic_fp16
+    return Gemm(lambda x: dot(x, packed).mul_(scale)[None])

@@ -11,11 +11,11 @@ from torch import Tensor
 from tandem.kernels.matrix import FP8_BLOCK, Matrix
 
 FUSED_HEAD = FP8_BLOCK
-_UNPACKED_BYTES = 256 << 20
+DEQUANT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """A candidate bound to one matrix. It may keep small tensors of its own, but never a second copy on a card."""
 
     run: Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ class Product:
     from_swiglu: Callable[[Tensor], Tensor] | None = None
     """`run(swiglu(gate_up))` with a pass saved."""
     from_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] | None = None
-    """`run(add_norm(residual, update, scale, eps))`, likewise. A last tensor is filled with the norm's result."""
+    """`run(fused_add_rms_norm(residual, update, scale, eps))`, likewise. A last tensor is filled with the norm's result."""
     from_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
@@ -33,20 +33,20 @@ class Product:
 
 
 @dataclass(frozen=True)
-class ProductCandidate:
+class GemmBackend:
     name: str
-    bind: Callable[[Matrix, torch.dtype], Product | None]
+    bind: Callable[[Matrix, torch.dtype], Gemm | None]
     """None when this candidate does not serve the matrix with activations of that type."""
-    short: bool = True
+    is_decode: bool = True
     """Offered for decode steps, which are captured in graphs: it must not wait for the device."""
     long: bool = True
     tolerance: float = 0.0
     """Relative error allowed beyond what the activations' type explains."""
 
 
-def unpack_and_multiply(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
+def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
     """The library's product over the real weights, a bounded piece at a time."""
-    piece = max(128, _UNPACKED_BYTES // (4 * matrix.inputs) // 128 * 128)
+    piece = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
     if piece >= matrix.outputs:
         return F.linear(x, unpack(x.dtype, slice(0, matrix.outputs)))[None]
     out = x.new_empty((1, x.shape[0], matrix.outputs))
@@ -56,10 +56,10 @@ def unpack_and_multiply(unpack: Callable[[torch.dtype, slice], Tensor], matrix: 
     return out
 
 
-def _bind_reference(matrix: Matrix, dtype: torch.dtype) -> Product:
+def _bind_reference(matrix: Matrix, dtype: torch.dtype) -> Gemm:
     if matrix.format == "dense":
-        return Product(lambda x: F.linear(x[None], matrix.data))
-    return Product(partial(unpack_and_multiply, matrix.dequantize, matrix))
+        return Gemm(lambda x: F.linear(x[None], matrix.data))
+    return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix))
 
 
-REFERENCE_PRODUCT = ProductCandidate("torch", _bind_reference)
+REFERENCE_GEMM = GemmBackend("torch", _bind_reference)

@@ -16,7 +16,7 @@ class Span(NamedTuple):
     start: int
     length: int
     offset: int
-    known: int
+    num_verified: int
 
     @property
     def rows(self) -> slice:
@@ -36,17 +36,17 @@ class Spans:
     length: Tensor
     offset: Tensor
     """Index of the first row in the batch."""
-    known: Tensor
+    num_verified: Tensor
     """Leading rows that are certain. The rest are drafts, which must not reach the recurrent state yet."""
     width: int
     """No span is longer."""
-    short: bool
+    is_decode: bool
     """Decode spans. This, never a shape, picks the recurrent delta rule, split attention and the skinny product."""
 
     @cached_property
     def on_host(self) -> list[Span]:
         """For the references only: it waits for the device."""
-        fields = (self.slot, self.start, self.length, self.offset, self.known)
+        fields = (self.slot, self.start, self.length, self.offset, self.num_verified)
         return [Span(*values) for values in zip(*(field.tolist() for field in fields), strict=True)]
 
 
@@ -56,7 +56,7 @@ class PagedKV:
 
     pages: Tensor
     """[pages, 2, kv_heads, page tokens, head_dim]: keys, then values."""
-    table: Tensor
+    page_table: Tensor
     """int32 [slots, most pages]."""
     first_key: int = 0
     """1 for the MTP head, which has no entry at position 0."""
@@ -72,7 +72,7 @@ class AttentionHeads:
 
 
 @dataclass(frozen=True)
-class DeltaRule:
+class GdnState:
     """One DeltaNet layer's small weights and its memory."""
 
     conv: Tensor
@@ -80,13 +80,13 @@ class DeltaRule:
     decay_rate: Tensor
     dt_bias: Tensor
     state: Tensor
-    """[slots, value_heads, value_dim, key_dim], after `settled` tokens."""
-    recent: Tensor
+    """[slots, value_heads, value_dim, key_dim], after `state_len` tokens."""
+    input_ring: Tensor
     """[slots, ring, channels]: the raw q | k | v of position p at p % ring. It is the convolution's history, and
     holds drafts until the next step replays the accepted ones. So a rejection needs no undo."""
-    recent_gates: Tensor
+    gate_ring: Tensor
     """float32 [slots, ring, 2 * value_heads]: b | a, likewise."""
-    settled: Tensor
+    state_len: Tensor
     """int64 [slots], shared by all layers; the step advances it after the last. At 0 the state is never read."""
 
     @property
@@ -97,7 +97,7 @@ class DeltaRule:
 
 # Columns of SamplingTables.floats and .integers.
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)
-TOP_K, SEED_LOW, SEED_HIGH, FIRST_STOP, ADJUSTS = range(5)
+TOP_K, SEED_LOW, SEED_HIGH, FIRST_STOP, HAS_PENALTIES = range(5)
 SETTING_COLUMNS = 8
 # Bits of SamplingTables.marks; the bits below count the token's uses in the output.
 IN_PROMPT = 1 << 30
@@ -111,7 +111,7 @@ class SamplingTables:
     floats: Tensor
     integers: Tensor
     """FIRST_STOP is the first position that may hold a stop token. ADJUSTS is 0 when no logit needs changing."""
-    marks: Tensor
+    token_counts: Tensor
     """int32 [slots, vocab]."""
     bias: Tensor
     """float32 [slots, vocab]."""
@@ -132,11 +132,11 @@ class SamplingRows:
     """int64 [logits' width]: the token of each column, or -1, when the logits cover only a shortlist."""
 
 
-class Ledger(NamedTuple):
+class SlotState(NamedTuple):
     """Where each slot's sequence stands; int64 [slots] each."""
 
-    settled: Tensor
-    """As in `DeltaRule`."""
+    state_len: Tensor
+    """As in `GdnState`."""
     position: Tensor
     max_len: Tensor
     """The most tokens that the sequence may reach. It drops to 0 at a stop token."""
@@ -149,26 +149,26 @@ class Ledger(NamedTuple):
 CHAINED = -1
 
 
-class Orders(NamedTuple):
+class DecodeInput(NamedTuple):
     """What the host asks of a decode step; int64 [sequences] each, as in `Spans`."""
 
     slot: Tensor
     start: Tensor
     """CHAINED takes the position and the tokens from the ledger, which the host has not seen yet."""
     length: Tensor
-    known: Tensor
+    num_verified: Tensor
     tokens: Tensor
     """[sequences, width]."""
 
 
-class Step(NamedTuple):
+class DecodeMetadata(NamedTuple):
     """The orders, completed from the ledger and cut to each sequence's limit."""
 
     start: Tensor
     room: Tensor
     """Rows left before the limit."""
     length: Tensor
-    known: Tensor
+    num_verified: Tensor
     tokens: Tensor
     positions: Tensor
     """[sequences, width], for the rotation."""

@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import Product, ProductCandidate
+from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -15,28 +15,28 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 log = logging.getLogger(__name__)
 
 
-def xpu_products() -> list[ProductCandidate]:
-    candidates = [ProductCandidate("onednn int4", _bind_int4), ProductCandidate("onednn int8", _bind_int8)]
+def onednn_gemms() -> list[GemmBackend]:
+    candidates = [GemmBackend("onednn int4", _bind_int4), GemmBackend("onednn int8", _bind_int8)]
     if _load_fp8_operator():
-        candidates.append(ProductCandidate("onednn fp8", _bind_fp8))
+        candidates.append(GemmBackend("onednn fp8", _bind_fp8))
     return candidates
 
 
-def _int4_product(x: Tensor, nibbles: Tensor, group: int, scales: Tensor, zeros: Tensor) -> Tensor:
+def _int4_gemm(x: Tensor, nibbles: Tensor, group: int, scales: Tensor, zeros: Tensor) -> Tensor:
     """`nibbles` is int32 [N, K/8], lowest first; `scales` and int8 `zeros` are [K/group, N]."""
     return torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(x, nibbles, group, scales, zeros)
 
 
-def _bind_int4(matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_int4(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format != "int4" or dtype not in _HALF_TYPES or matrix.group % 32:
         return None
     assert matrix.scales is not None and matrix.zeros is not None
     # Views only, so that rows which are replaced later (as the draft head's are) take effect.
     operands = (matrix.data.view(torch.int32), matrix.group, matrix.scales, matrix.zeros.view(torch.int8))
-    return Product(lambda x: _int4_product(x, *operands)[None])
+    return Gemm(lambda x: _int4_gemm(x, *operands)[None])
 
 
-def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     """PyTorch's own INT8 product is many times slower than its INT4 one, so the bytes are read as INT4 [N, 2K].
 
     A byte is low + 16 * high, so each input x meets its two nibbles as (x / 16, x), under 16 times the scale. oneDNN
@@ -57,13 +57,13 @@ def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Product | None:
     worth = torch.tensor([1 / 16, 1], dtype=dtype, device=matrix.data.device)
 
     def run(x: Tensor) -> Tensor:
-        out = _int4_product((x[:, :, None] * worth).flatten(1), *operands)
+        out = _int4_gemm((x[:, :, None] * worth).flatten(1), *operands)
         return out.addmm_(x.unflatten(1, (-1, group)).mean(2), remainder)[None]
 
-    return Product(run)
+    return Gemm(run)
 
 
-def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format not in ("fp8_block", "fp8_row") or dtype not in _HALF_TYPES:
         return None
     assert matrix.scales is not None
@@ -74,7 +74,7 @@ def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Product | None:
     else:  # The operator takes a single row of scales to be one for each output.
         scales = matrix.scales[:, 0].repeat_interleave(matrix.group)
     weights = matrix.data.view(torch.float8_e4m3fn).T
-    return Product(lambda x: torch.ops._xpu_C.fp8_gemm_w8a16(x, weights, scales, None)[None])
+    return Gemm(lambda x: torch.ops._xpu_C.fp8_gemm_w8a16(x, weights, scales, None)[None])
 
 
 def _load_fp8_operator() -> bool:

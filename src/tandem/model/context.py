@@ -8,51 +8,51 @@ from torch import Tensor
 
 from tandem.contracts.model_config import ModelConfig, RopeConfig
 from tandem.contracts.shard import Shard
-from tandem.kernels.gemm import Product
+from tandem.kernels.gemm import Gemm
 from tandem.kernels.metadata import Spans
-from tandem.kernels.ops import Operations
+from tandem.kernels.ops import Ops
 from tandem.model.linear import Binder
 
 
 class Exchange(Protocol):
     """Joins the partial results of one stage's ranks."""
 
-    def reduce(self, partial_sums: Tensor) -> Tensor: ...
+    def all_reduce(self, partial_sums: Tensor) -> Tensor: ...
 
-    def gather(self, partial_sums: Tensor) -> Tensor: ...
+    def all_gather(self, partial_sums: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerContext:
     """What every layer is built from."""
 
     config: ModelConfig
     shard: Shard
     dtype: torch.dtype
-    operations: Operations
+    ops: Ops
     bind: Binder
-    mesh: Exchange
+    groups: Exchange
 
-    def reduce(self, partial_sums: Tensor) -> Tensor:
+    def all_reduce(self, partial_sums: Tensor) -> Tensor:
         """Over the stage's ranks. Each adds up its own splits first, so that less crosses the link."""
         if self.shard.tp_size > 1 and partial_sums.shape[0] > 1:
-            partial_sums = self.operations.total(partial_sums)[None]
-        return self.mesh.reduce(partial_sums)
+            partial_sums = self.ops.sum_splits(partial_sums)[None]
+        return self.groups.all_reduce(partial_sums)
 
     def norm(self, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
-        return self.operations.add_norm(residual, update, scale, self.config.norm_eps, self.dtype)
+        return self.ops.fused_add_rms_norm(residual, update, scale, self.config.norm_eps, self.dtype)
 
-    def project(self, product: Product, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
+    def project(self, gemm: Gemm, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
         """The product of what `norm` gives."""
-        if product.from_norm and update is not None:
-            return product.from_norm(residual, update, scale, self.config.norm_eps, None)
-        return product.run(self.norm(residual, update, scale))
+        if gemm.from_norm and update is not None:
+            return gemm.from_norm(residual, update, scale, self.config.norm_eps, None)
+        return gemm.run(self.norm(residual, update, scale))
 
 
 @dataclass(frozen=True)
 class Batch:
     spans: Spans
-    turns: Tensor
+    cos_sin: Tensor
     """float32 [rows, rotating pairs, cos|sin]."""
 
 
@@ -62,7 +62,7 @@ class Rope:
         self._axes = torch.tensor(config.axes, device=device)
         self._magnitude = torch.full((), config.magnitude, dtype=torch.float32, device=device)
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def cos_sin(self, positions: Tensor) -> Tensor:
         """From positions [rows], or [rows, time|height|width] where there are images."""
         by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, self._axes]
         return torch.view_as_real(torch.polar(self._magnitude, by_frequency * self._frequencies))

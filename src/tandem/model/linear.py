@@ -6,25 +6,25 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import Product
+from tandem.kernels.gemm import Gemm
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.reference.elementwise import total
+from tandem.kernels.reference.elementwise import sum_splits
 
-SHORT_ROWS = 128
+SKINNY_ROWS = 128
 """Up to here a prefill is bound by reading the weights too, so it takes the decode product."""
 
 
 @dataclass(frozen=True)
 class Linear:
-    short: Product
-    long: Product
+    is_decode: Gemm
+    long: Gemm
 
-    def product(self, rows: int, decoding: bool) -> Product:
-        return self.short if decoding or rows <= SHORT_ROWS else self.long
+    def gemm(self, rows: int, decoding: bool) -> Gemm:
+        return self.is_decode if decoding or rows <= SKINNY_ROWS else self.long
 
     def __call__(self, x: Tensor, decoding: bool) -> Tensor:
         """Partial [splits, rows, outputs]."""
-        return self.product(x.shape[0], decoding).run(x)
+        return self.gemm(x.shape[0], decoding).run(x)
 
 
 class Binder(Protocol):
@@ -34,9 +34,9 @@ class Binder(Protocol):
 def bind_weight(weight: Weight, bind: Binder) -> Linear:
     if isinstance(weight, Matrix):
         return bind(weight)
-    parts = [bind(matrix) for matrix in weight]
-    return Linear(_side_by_side([part.short for part in parts]), _side_by_side([part.long for part in parts]))
+    context = [bind(matrix) for matrix in weight]
+    return Linear(_side_by_side([part.is_decode for part in context]), _side_by_side([part.long for part in context]))
 
 
-def _side_by_side(products: list[Product]) -> Product:
-    return Product(lambda x: torch.cat([total(product.run(x)) for product in products], dim=1)[None])
+def _side_by_side(gemms: list[Gemm]) -> Gemm:
+    return Gemm(lambda x: torch.cat([sum_splits(gemm.run(x)) for gemm in gemms], dim=1)[None])

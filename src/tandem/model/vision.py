@@ -30,14 +30,14 @@ class VisionTower:
         self,
         config: VisionConfig,
         weights: dict[str, Any],
-        product: Callable[[Tensor, Matrix], Tensor],
-        reduce: Callable[[Tensor], Tensor],
+        gemm: Callable[[Tensor, Matrix], Tensor],
+        all_reduce: Callable[[Tensor], Tensor],
     ) -> None:
-        """`product(x, w)` is x times w transposed. `reduce` returns the sum over the tensor-parallel ranks."""
+        """`gemm(x, w)` is x times w transposed. `all_reduce` returns the sum over the tensor-parallel ranks."""
         self.config = config
         self.weights = weights
-        self.product = product
-        self.reduce = reduce
+        self.gemm = gemm
+        self.all_reduce = all_reduce
         self.dtype: torch.dtype = weights["patch_embed.proj.bias"].dtype
         self.head_dim = config.hidden_size // config.heads
         self.own_heads: int = weights["blocks.0.attn.qkv.weight"].outputs // (3 * self.head_dim)
@@ -114,8 +114,8 @@ class VisionTower:
 
     def _linear(self, x: Tensor, module: str, split: bool = False) -> Tensor:
         """`split`: other ranks hold the rest of the inputs."""
-        y = self.product(x, self.weights[f"{module}.weight"])
-        return ((self.reduce(y) if split else y) + self.weights[f"{module}.bias"]).to(self.dtype)
+        y = self.gemm(x, self.weights[f"{module}.weight"])
+        return ((self.all_reduce(y) if split else y) + self.weights[f"{module}.bias"]).to(self.dtype)
 
     def _norm(self, x: Tensor, module: str) -> Tensor:
         weight, bias = self.weights[f"{module}.weight"], self.weights[f"{module}.bias"]

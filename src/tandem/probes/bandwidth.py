@@ -24,7 +24,7 @@ def measure(kind: str, report: Report) -> None:
     figures = {"memory": 4 * size / accelerator.seconds(read)}
     if accelerator.is_card:
         piece = weights.view(torch.uint8).flatten()[:_PIECE_BYTES]
-        host = accelerator.staging(piece.shape, piece.dtype)
+        host = accelerator.pinned_empty(piece.shape, piece.dtype)
         figures["to_host"] = _PIECE_BYTES / accelerator.seconds(lambda: host.copy_(piece, non_blocking=True))
         figures["from_host"] = _PIECE_BYTES / accelerator.seconds(lambda: piece.copy_(host, non_blocking=True))
     report({name: round(rate / 1e9, 1) for name, rate in figures.items()})

@@ -15,8 +15,8 @@ from tandem.contracts.messages import Rendezvous
 from tandem.contracts.shard import Range, Shard
 from tandem.device.accelerator import Accelerator
 from tandem.device.communicators import open_store
-from tandem.device.graphs import Recorder
-from tandem.device.parallel import join_mesh
+from tandem.device.graphs import GraphCapturer
+from tandem.device.parallel import init_parallel_groups
 from tandem.host.isolated import Report, job_main
 from tandem.placement.link_probe import LinkResult, LinkTestRank
 
@@ -39,9 +39,11 @@ class Tester:
             stage, 1, tp_rank, test.tp_size, none, none, none, none, none, none, none, mtp=False, vision=False
         )
         self.accelerator = Accelerator(arguments.kind)
-        self.recorder = Recorder(self.accelerator)
+        self.capturer = GraphCapturer(self.accelerator)
         store = open_store(Rendezvous(file=arguments.rendezvous_file), arguments.rank, arguments.ranks)
-        self.mesh = join_mesh(self.shard, self.accelerator, self.recorder, store, "127.0.0.1", test.link, test.graphs)
+        self.groups = init_parallel_groups(
+            self.shard, self.accelerator, self.capturer, store, "127.0.0.1", test.link, test.graphs
+        )
         self._width, self._dtype = test.hidden_size, getattr(torch, test.dtype)
         self._random = torch.Generator().manual_seed(stage)
 
@@ -51,13 +53,13 @@ class Tester:
             Collectives(self, rows, dtype).check()
 
     def check_in_graphs(self) -> None:
-        if not self.recorder.available:
+        if not self.capturer.available:
             raise WrongResultError("this PyTorch has no graphs for the card")
         graphs = []
         for rows, dtype in zip(DECODE_ROWS, (torch.float32, self._dtype, torch.float32), strict=True):
             collectives = Collectives(self, rows, dtype)
             collectives.check()
-            graphs.append((collectives, self.recorder.record(collectives.run)))
+            graphs.append((collectives, self.capturer.capture(collectives.run)))
         # A replayed collective has been known to spoil the eager ones after it, and the other way round.
         for turn in range(ROUNDS):
             for collectives, graph in graphs:
@@ -75,11 +77,11 @@ class Tester:
 
         def burst() -> None:
             for _ in range(BURST):
-                self.mesh.reduce(decode)
+                self.groups.all_reduce(decode)
 
         burst()
-        latency = self._seconds(self.recorder.record(burst).replay if graphs else burst) / BURST
-        rate = prefill.nbytes / self._seconds(lambda: self.mesh.reduce(prefill))
+        latency = self._seconds(self.capturer.capture(burst).replay if graphs else burst) / BURST
+        rate = prefill.nbytes / self._seconds(lambda: self.groups.all_reduce(prefill))
         return LinkResult(latency_us=latency * 1e6, gigabytes_per_second=rate / 1e9)
 
     def zeros(self, rows: int, dtype: torch.dtype) -> Tensor:
@@ -107,8 +109,8 @@ class Collectives:
 
     def run(self) -> None:
         for index, kept in enumerate(self._sums):
-            kept.copy_(self._rank.mesh.reduce(self._mine.roll(index, -1))[0])
-        self._gathered.copy_(self._rank.mesh.gather(self._mine))
+            kept.copy_(self._rank.groups.all_reduce(self._mine.roll(index, -1))[0])
+        self._gathered.copy_(self._rank.groups.all_gather(self._mine))
 
     def check(self, replay: Callable[[], None] | None = None) -> None:
         values = self._rank.fresh_values(self.rows)
@@ -141,7 +143,7 @@ def try_link(raw_arguments: object, report: Report) -> None:
         raise
     report("timing exchanges")
     report(msgspec.to_builtins(rank.measure(arguments.test.graphs)))
-    rank.mesh.worst([0.0])  # No rank leaves while another still waits for its data.
+    rank.groups.all_max([0.0])  # No rank leaves while another still waits for its data.
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, index: int) -> None:
     from tandem.worker.startup import joining, start_rank
 
     assignment = inbox.get()
-    rank, ready = start_rank(assignment, index, joining(assignment, index, wire.connection), wire.send)
+    runner, ready = start_rank(assignment, index, joining(assignment, index, wire.connection), wire.send)
     deliveries: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
 
     def deliver() -> None:
@@ -53,7 +53,7 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, index: int) -> None:
     wire.send(ready)
     with torch.inference_mode():
         while True:
-            deliveries.put(rank.step(inbox.get()))
+            deliveries.put(runner.step(inbox.get()))
 
 
 def _or_die(wire: Wire, work: Callable[[], None]) -> NoReturn:

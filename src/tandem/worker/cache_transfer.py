@@ -6,19 +6,19 @@ from torch import Tensor
 from tandem.contracts.step import CacheCopy, Capacity, CopyKind
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
-from tandem.kernels.ops import Operations
+from tandem.kernels.ops import Ops
 from tandem.worker.state import State
 
 
-class Snapshots:
+class CacheTransfer:
     """A snapshot is each DeltaNet layer's settled state and convolution history, and the last hidden state."""
 
-    def __init__(self, capacity: Capacity, state: State, operations: Operations, accelerator: Accelerator) -> None:
+    def __init__(self, capacity: Capacity, state: State, ops: Ops, accelerator: Accelerator) -> None:
         self._state = state
-        self._operations = operations
+        self._ops = ops
         self._accelerator = accelerator
-        self._live = [state.last_hidden, *(rule.state for rule in state.rules)]
-        histories = [rule.recent[:, : rule.conv.shape[0] - 1] for rule in state.rules]
+        self._live = [state.last_hidden, *(gdn.state for gdn in state.gdn_states)]
+        histories = [gdn.input_ring[:, : gdn.conv.shape[0] - 1] for gdn in state.gdn_states]
         self._saved = [pool.new_empty((capacity.snapshots, *pool.shape[1:])) for pool in self._live + histories]
         self._pages = [cache.pages.view(torch.uint8) for cache in state.caches]
         # Pageable, so the bound is on what is in use: the system commits the memory as it is first written.
@@ -26,7 +26,7 @@ class Snapshots:
         self._host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
         self.allocated_bytes = sum(pool.nbytes for pool in self._saved)
 
-    def carry_out(self, copy: CacheCopy) -> None:
+    def run(self, copy: CacheCopy) -> None:
         if copy.kind == CopyKind.SAVE:
             self._save(copy.source, copy.target, copy.position)
         elif copy.kind == CopyKind.RESTORE:
@@ -42,40 +42,40 @@ class Snapshots:
             _copy(sources, copy.source, targets, copy.target)
 
     def _save(self, slot: int, snapshot: int, position: int) -> None:
-        self._settle(slot, position)
+        self._commit_state(slot, position)
         _copy(self._live, slot, self._saved, snapshot)
-        if self._state.rules:
+        if self._state.gdn_states:
             places = self._history_places(position)
-            for rule, history in zip(self._state.rules, self._saved[len(self._live) :], strict=True):
-                torch.index_select(rule.recent[slot], 0, places, out=history[snapshot])
+            for gdn, history in zip(self._state.gdn_states, self._saved[len(self._live) :], strict=True):
+                torch.index_select(gdn.input_ring[slot], 0, places, out=history[snapshot])
 
     def _restore(self, snapshot: int, slot: int, position: int) -> None:
         _copy(self._saved, snapshot, self._live, slot)
-        self._state.ledger.settled[slot].fill_(position)
-        if self._state.rules:
+        self._state.slot_state.state_len[slot].fill_(position)
+        if self._state.gdn_states:
             places = self._history_places(position)
-            for rule, history in zip(self._state.rules, self._saved[len(self._live) :], strict=True):
-                rule.recent[slot].index_copy_(0, places, history[snapshot])
+            for gdn, history in zip(self._state.gdn_states, self._saved[len(self._live) :], strict=True):
+                gdn.input_ring[slot].index_copy_(0, places, history[snapshot])
 
-    def _settle(self, slot: int, position: int) -> None:
+    def _commit_state(self, slot: int, position: int) -> None:
         """Replay the slot's accepted drafts into its state, by running an empty span that starts after them."""
-        if not self._state.rules:
+        if not self._state.gdn_states:
             return
         slots, start, nothing = self._accelerator.upload([[slot, 0], [position, 0], [0, 0]])[:, :1]
-        spans = Spans(slots, start, nothing, nothing, nothing, width=1, short=True)
-        first = self._state.rules[0]
+        spans = Spans(slots, start, nothing, nothing, nothing, width=1, is_decode=True)
+        first = self._state.gdn_states[0]
         heads, dim = first.state.shape[1:3]
         qkvz = first.conv.new_empty((1, 1, first.conv.shape[1] + heads * dim))
         ba = first.conv.new_empty((1, 1, 2 * heads))
         unused_norm = first.conv.new_empty(dim)
-        for rule in self._state.rules:
-            self._operations.recurrent_delta(qkvz, ba, rule, spans, unused_norm, 1.0)
-        self._state.ledger.settled[slot].fill_(position)
+        for gdn in self._state.gdn_states:
+            self._ops.recurrent_delta(qkvz, ba, gdn, spans, unused_norm, 1.0)
+        self._state.slot_state.state_len[slot].fill_(position)
 
     def _history_places(self, position: int) -> Tensor:
-        rule = self._state.rules[0]
-        history = range(position - rule.conv.shape[0] + 1, position)
-        return self._accelerator.upload([earlier % rule.recent.shape[1] for earlier in history])
+        gdn = self._state.gdn_states[0]
+        history = range(position - gdn.conv.shape[0] + 1, position)
+        return self._accelerator.upload([earlier % gdn.input_ring.shape[1] for earlier in history])
 
 
 def _on_host(pool: Tensor, count: int) -> Tensor:

@@ -14,7 +14,7 @@ class WeightsChangedError(RuntimeError):
     pass
 
 
-class WeightAudit:
+class WeightChecksum:
     def __init__(self, weights: RankWeights, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._tensors = list({id(tensor): tensor for tensor in tensors_in(weights)}.values())

@@ -8,8 +8,8 @@ import torch
 
 from tandem.contracts.step import Capacity, Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
-from tandem.device.graphs import Graph, Recorder
-from tandem.model.transformer import Network
+from tandem.device.graphs import Graph, GraphCapturer
+from tandem.model.transformer import Transformer
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.logprobs import score_tokens
 from tandem.worker.spec.mtp import DraftHead, draft
@@ -17,17 +17,17 @@ from tandem.worker.state import State
 from tandem.worker.verification import verify
 
 
-class Decoder:
-    def __init__(self, network: Network, state: State, capacity: Capacity, accelerator: Accelerator) -> None:
-        parts = network.parts
-        self._network = network
+class DecodeRunner:
+    def __init__(self, model: Transformer, state: State, capacity: Capacity, accelerator: Accelerator) -> None:
+        context = model.context
+        self._model = model
         self._state = state
         self._accelerator = accelerator
-        self.draft_head = DraftHead(network, capacity.draft_vocab_size, accelerator) if network.mtp else None
-        self.depths = capacity.depths if network.mtp else ()
-        outgoing = parts.dtype if parts.shard.is_last else torch.float32
+        self.draft_head = DraftHead(model, capacity.draft_vocab_size, accelerator) if model.mtp else None
+        self.depths = capacity.depths if model.mtp else ()
+        hidden_out = context.dtype if context.shard.is_last else torch.float32
         self.batches = [
-            DecodeBatch(sequences, width, capacity.depths[-1], parts.config, outgoing, accelerator)
+            DecodeBatch(sequences, width, capacity.depths[-1], context.config, hidden_out, accelerator)
             for sequences, width in sorted(set(capacity.decode_shapes), key=lambda shape: (shape[0] * shape[1], shape))
         ]
         self.graphs: dict[tuple[DecodeBatch, int | None], Graph] = {}
@@ -48,22 +48,22 @@ class Decoder:
             else:
                 self._compute(batch, part)
 
-    def record(self, recorder: Recorder, batch: DecodeBatch) -> None:
+    def capture(self, capturer: GraphCapturer, batch: DecodeBatch) -> None:
         for part in (None, *self.depths):
-            self.graphs[batch, part] = recorder.record(partial(self._compute, batch, part))
+            self.graphs[batch, part] = capturer.capture(partial(self._compute, batch, part))
 
     def outputs(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[SeqOutput]]:
         """Call the result once the device has caught up."""
-        report = self._accelerator.download(batch.report)
+        result = self._accelerator.download(batch.result)
         wanted = [self._state.owners[decode.slot].sampling.logprobs for decode in decodes]
         scores: Callable[[], list] = list
         if counts := [count for count in wanted if count is not None]:
             tokens = batch.sequence[:, 1:].flatten()
-            scores = score_tokens(self._network, self._accelerator, batch.outgoing, tokens, max(counts))
+            scores = score_tokens(self._model, self._accelerator, batch.hidden_out, tokens, max(counts))
 
         def read() -> list[SeqOutput]:
             scored, outputs = scores(), []
-            for index, (decode, row, count) in enumerate(zip(decodes, report.tolist(), wanted, strict=False)):
+            for index, (decode, row, count) in enumerate(zip(decodes, result.tolist(), wanted, strict=False)):
                 own = [] if count is None else scored[index * batch.width : (index + 1) * batch.width]
                 outputs.append(batch.output(decode, row, depth, [replace(e, top=e.top[:count]) for e in own]))
             return outputs
@@ -72,6 +72,6 @@ class Decoder:
 
     def _compute(self, batch: DecodeBatch, depth: int | None) -> None:
         if depth is None:
-            verify(self._network, self._state, batch)
+            verify(self._model, self._state, batch)
         elif self.draft_head:
-            draft(self._network, self.draft_head, self._state, batch, depth)
+            draft(self._model, self.draft_head, self._state, batch, depth)

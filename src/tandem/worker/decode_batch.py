@@ -8,7 +8,7 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
-from tandem.kernels.metadata import CHAINED, Orders, Step
+from tandem.kernels.metadata import CHAINED, DecodeInput, DecodeMetadata
 
 
 class DecodeBatch:
@@ -21,32 +21,32 @@ class DecodeBatch:
         self._accelerator = accelerator
         device, rows = accelerator.device, sequences * width
         self._pitch = sequences + sequences % 2  # keeps every field aligned to 16 bytes
-        self._orders = torch.zeros(self._pitch * (4 + 2 * width), dtype=torch.int64, device=device)
-        fields, tokens, self.masked = self._split(self._orders)
-        self.orders = Orders._make((*fields, tokens))
+        self._inputs = torch.zeros(self._pitch * (4 + 2 * width), dtype=torch.int64, device=device)
+        fields, tokens, self.masked = self._split(self._inputs)
+        self.inputs = DecodeInput._make((*fields, tokens))
         self.masks = torch.zeros((rows, -(-config.vocab_size // 32)), dtype=torch.int32, device=device)
         self.steps = torch.arange(width + 1, device=device)
         self.index = torch.arange(sequences, device=device)
         self.offset, self.mtp_offset = self.index * width, self.index * (width + 1)
 
-        self.incoming = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
-        self.outgoing = torch.zeros_like(self.incoming, dtype=dtype)
+        self.recv_hidden = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
+        self.hidden_out = torch.zeros_like(self.recv_hidden, dtype=dtype)
         """The final hidden states on the last stage; before it, the residual stream."""
         scratch = torch.zeros((4 + 2 * depth, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
-        self.step = Step._make((*scratch[:4], torch.zeros_like(tokens), torch.zeros_like(tokens)))
+        self.step = DecodeMetadata._make((*scratch[:4], torch.zeros_like(tokens), torch.zeros_like(tokens)))
         self.draft_starts, self.draft_alive = scratch[4 : 4 + depth], scratch[4 + depth :]
         self.draft_steps = torch.arange(depth, device=device)[:, None]
-        self.report = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
-        self.taken = self.report[:, 0]
-        self.sequence = self.report[:, 2 : 3 + width]
-        """The tokens at positions start, start + 1, ...; the first `taken + 1` are final."""
-        self.drafts = self.report[:, 3 + width :]
+        self.result = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
+        self.num_accepted = self.result[:, 0]
+        self.sequence = self.result[:, 2 : 3 + width]
+        """The tokens at positions start, start + 1, ...; the first `num_accepted + 1` are final."""
+        self.drafts = self.result[:, 3 + width :]
 
     def load(self, decodes: list[Decode], scratch_slot: int) -> None:
-        staged = self._accelerator.staging(self._orders.shape, torch.int64)
-        orders = staged.numpy()
-        orders.fill(0)
-        fields, tokens, masked = self._split(orders)
+        staged = self._accelerator.pinned_empty(self._inputs.shape, torch.int64)
+        inputs = staged.numpy()
+        inputs.fill(0)
+        fields, tokens, masked = self._split(inputs)
         fields[0] = scratch_slot
         fields[:, : len(decodes)] = np.transpose(
             [(d.slot, d.start if d.tokens else CHAINED, d.query_len, d.query_len - d.drafts) for d in decodes]
@@ -63,17 +63,22 @@ class DecodeBatch:
             self.masks.index_copy_(
                 0, self._accelerator.upload(list(masks)), self._accelerator.upload(words, torch.int32)
             )
-        self._orders.copy_(staged, non_blocking=True)
+        self._inputs.copy_(staged, non_blocking=True)
 
-    def output(self, decode: Decode, report: list[int], depth: int, logprobs: list[Logprobs]) -> SeqOutput:
-        """From one row of a host copy of `report`, and the scores of all the span's rows if they were asked for."""
-        taken, non_finite, *rest = report
+    def output(self, decode: Decode, result: list[int], depth: int, logprobs: list[Logprobs]) -> SeqOutput:
+        """From one row of a host copy of `result`, and the scores of all the span's rows if they were asked for."""
+        num_accepted, non_finite, *rest = result
         if non_finite:
             return SeqOutput(False)
-        known = decode.query_len - decode.drafts
-        return SeqOutput(True, rest[known : taken + 1], rest[self.width + 1 :][:depth], logprobs[known - 1 : taken])
+        num_verified = decode.query_len - decode.drafts
+        return SeqOutput(
+            True,
+            rest[num_verified : num_accepted + 1],
+            rest[self.width + 1 :][:depth],
+            logprobs[num_verified - 1 : num_accepted],
+        )
 
-    def _split(self, orders: "Tensor | np.ndarray") -> tuple:
+    def _split(self, inputs: "Tensor | np.ndarray") -> tuple:
         pitch, rows = self._pitch, self.sequences * self.width
-        tokens, masked = orders[4 * pitch :].reshape(2, -1)[:, :rows]
-        return orders[: 4 * pitch].reshape(4, pitch)[:, : self.sequences], tokens.reshape(-1, self.width), masked
+        tokens, masked = inputs[4 * pitch :].reshape(2, -1)[:, :rows]
+        return inputs[: 4 * pitch].reshape(4, pitch)[:, : self.sequences], tokens.reshape(-1, self.width), masked

@@ -7,20 +7,20 @@ from torch import Tensor
 
 from tandem.contracts.request import Logprobs
 from tandem.device.accelerator import Accelerator
-from tandem.kernels.reference.elementwise import total
-from tandem.model.transformer import Network
+from tandem.kernels.reference.elementwise import sum_splits
+from tandem.model.transformer import Transformer
 
 _ROWS_AT_ONCE = 32
 
 
 def score_tokens(
-    network: Network, accelerator: Accelerator, hidden: Tensor, tokens: Tensor, alternatives: int
+    model: Transformer, accelerator: Accelerator, hidden: Tensor, tokens: Tensor, alternatives: int
 ) -> Callable[[], list[Logprobs]]:
     """How likely each row found its token. Call the result once the device has caught up."""
-    vocab_size = network.parts.config.vocab_size
+    vocab_size = model.context.config.vocab_size
     scores, best = [], []
     for rows, chosen in zip(hidden.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
-        logprobs = total(network.logits(rows))[:, :vocab_size].log_softmax(1)
+        logprobs = sum_splits(model.logits(rows))[:, :vocab_size].log_softmax(1)
         top = logprobs.topk(min(alternatives, vocab_size))
         scores.append(torch.cat((logprobs.gather(1, chosen[:, None]), top.values), dim=1))
         best.append(top.indices)

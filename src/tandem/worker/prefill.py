@@ -11,16 +11,16 @@ from tandem.contracts.step import Chunk, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
 from tandem.model.context import Batch
-from tandem.model.transformer import Network
+from tandem.model.transformer import Transformer
 from tandem.model.vision import VisionTower
 from tandem.worker.logprobs import score_tokens
 from tandem.worker.mrope import rope_positions
 from tandem.worker.state import State
 
 
-class Prefill:
-    def __init__(self, network: Network, tower: VisionTower | None, state: State, accelerator: Accelerator) -> None:
-        self._network = network
+class PrefillRunner:
+    def __init__(self, model: Transformer, tower: VisionTower | None, state: State, accelerator: Accelerator) -> None:
+        self._model = model
         self._tower = tower
         self._state = state
         self._accelerator = accelerator
@@ -32,19 +32,19 @@ class Prefill:
 
     def message_shape(self, chunks: list[Chunk]) -> tuple[int, int, int]:
         """Stages pass on the residual stream, and with images the embeddings too, which the MTP head needs."""
-        config = self._network.parts.config
+        config = self._model.context.config
         with_embeddings = config.has_mtp and any(self._images(chunk) for chunk in chunks)
         return 1 + with_embeddings, sum(len(chunk.tokens) for chunk in chunks), config.hidden_size
 
     def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor | Callable[[], list[SeqOutput]]:
         """From the previous stage's message: this stage's, or on the last one a function that reads the outcomes."""
-        network, upload = self._network, self._accelerator.upload
+        model, upload = self._model, self._accelerator.upload
         lengths = [len(chunk.tokens) for chunk in chunks]
         offsets = [0, *accumulate(lengths)]
         fields = [[chunk.slot for chunk in chunks], [chunk.start for chunk in chunks], lengths, offsets[:-1]]
         # An even width keeps each field aligned; a kernel would compile again for one that is not.
         slot, start, length, offset = upload([field + [0] * (len(chunks) % 2) for field in fields])[:, : len(chunks)]
-        spans = Spans(slot, start, length, offset, length, max(lengths), short=False)
+        spans = Spans(slot, start, length, offset, length, max(lengths), is_decode=False)
         tokens = upload(np.concatenate([chunk.tokens for chunk in chunks]))
 
         embeddings: Tensor | None
@@ -52,23 +52,23 @@ class Prefill:
             embeddings = self._embed(tokens, chunks, offsets)
             residual = embeddings.to(torch.float32, copy=True)
         else:
-            embeddings = message[1].to(network.parts.dtype) if len(message) > 1 else None
+            embeddings = message[1].to(model.context.dtype) if len(message) > 1 else None
             residual = message[0]
-        batch = Batch(spans, self._turns(chunks, with_images=True))
-        self._state.ledger.settled.index_copy_(0, slot, start + length)
-        if network.parts.shard.is_last and not network.mtp and all(chunk.logprobs is None for chunk in chunks):
-            return self._outputs(chunks, offsets, network.remember(residual, batch).transpose(0, 1).flatten(1))
-        out = network(residual, batch)
-        if not network.parts.shard.is_last:
+        batch = Batch(spans, self._cos_sin(chunks, with_images=True))
+        self._state.slot_state.state_len.index_copy_(0, slot, start + length)
+        if model.context.shard.is_last and not model.mtp and all(chunk.logprobs is None for chunk in chunks):
+            return self._outputs(chunks, offsets, model.update_cache(residual, batch).transpose(0, 1).flatten(1))
+        out = model(residual, batch)
+        if not model.context.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
                 return out[None]
             return torch.stack((out, embeddings.float()))
 
-        if network.mtp:
+        if model.mtp:
             earlier = out.roll(1, 0).index_copy_(0, offset, self._state.last_hidden[slot])
             self._state.last_hidden.index_copy_(0, slot, out[offset + length - 1])
-            embeddings = network.embed(tokens) if embeddings is None else embeddings
-            network.mtp.remember(embeddings, earlier, Batch(spans, self._turns(chunks, with_images=False)))
+            embeddings = model.embed(tokens) if embeddings is None else embeddings
+            model.mtp.update_cache(embeddings, earlier, Batch(spans, self._cos_sin(chunks, with_images=False)))
         return self._outputs(chunks, offsets, out)
 
     def _outputs(self, chunks: list[Chunk], offsets: list[int], hidden: Tensor) -> Callable[[], list[SeqOutput]]:
@@ -79,14 +79,14 @@ class Prefill:
             scores: Callable[[], list] = list
             if chunk.logprobs is not None:
                 following = self._accelerator.upload([*chunk.tokens[1:], chunk.next_token])
-                scores = score_tokens(self._network, self._accelerator, hidden[first:stop], following, chunk.logprobs)
+                scores = score_tokens(self._model, self._accelerator, hidden[first:stop], following, chunk.logprobs)
             readers.append((finite[first:stop], scores))
         return lambda: [
             SeqOutput(True, logprobs=scores()) if rows.all() else SeqOutput(False) for rows, scores in readers
         ]
 
     def _embed(self, tokens: Tensor, chunks: list[Chunk], offsets: list[int]) -> Tensor:
-        embeddings = self._network.embed(tokens)
+        embeddings = self._model.embed(tokens)
         for chunk, offset in zip(chunks, offsets, strict=False):
             stop = chunk.start + len(chunk.tokens)
             carried, self._features[chunk.slot] = self._features.get(chunk.slot, {}), {}
@@ -100,7 +100,7 @@ class Prefill:
         return embeddings
 
     def _encode(self, pixels: bytes, rows: int, columns: int) -> Tensor:
-        vision = self._network.parts.config.vision
+        vision = self._model.context.config.vision
         assert self._tower is not None and vision is not None
         side = vision.patch_size * vision.merge_size
         image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(rows * side, columns * side, 3)
@@ -113,10 +113,10 @@ class Prefill:
             if first < chunk.start + len(chunk.tokens) and chunk.start < first + rows * columns
         }
 
-    def _turns(self, chunks: list[Chunk], with_images: bool) -> Tensor:
+    def _cos_sin(self, chunks: list[Chunk], with_images: bool) -> Tensor:
         """The MTP head counts plain indices, whatever images there are."""
         positions = [
             rope_positions(self._state.owners[c.slot].images if with_images else (), c.start, c.start + len(c.tokens))
             for c in chunks
         ]
-        return self._network.rope.turns(self._accelerator.upload(np.concatenate(positions)))
+        return self._model.rope.cos_sin(self._accelerator.upload(np.concatenate(positions)))

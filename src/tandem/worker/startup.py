@@ -11,47 +11,49 @@ from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import GRAPHS, Assignment, Progress, Ready
 from tandem.device.accelerator import Accelerator
 from tandem.device.communicators import open_store
-from tandem.device.graphs import Recorder
-from tandem.device.parallel import Mesh, join_mesh
+from tandem.device.graphs import GraphCapturer
+from tandem.device.parallel import ParallelGroups, init_parallel_groups
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels.ops import NEEDS_HOST
 from tandem.loader.load import load_rank
-from tandem.model.context import Parts
-from tandem.worker.autotune import Contest, describe
-from tandem.worker.kernel_selection import KernelChoice
-from tandem.worker.model_runner import Rank
-from tandem.worker.warmup import Rehearsal
+from tandem.model.context import LayerContext
+from tandem.worker.autotune import Autotuner, describe
+from tandem.worker.kernel_selection import KernelSelector
+from tandem.worker.model_runner import ModelRunner
+from tandem.worker.warmup import Warmup
 
-MeshMaker = Callable[[Accelerator, Recorder], Mesh]
+GroupsFactory = Callable[[Accelerator, GraphCapturer], ParallelGroups]
 _BYTES_PER_THREAD = 128 << 20
 """With less to read than this, threads spend longer waiting for each other than they save."""
 
 
-def joining(assignment: Assignment, index: int, connection: socket.socket) -> MeshMaker:
+def joining(assignment: Assignment, index: int, connection: socket.socket) -> GroupsFactory:
     """The other ranks reach this one at the address by which it reaches the front end."""
     deployment = assignment.deployment
 
-    def join(accelerator: Accelerator, recorder: Recorder) -> Mesh:
+    def join(accelerator: Accelerator, capturer: GraphCapturer) -> ParallelGroups:
         shard, ranks = deployment.placements[index].shard, len(deployment.placements)
         if ranks == 1:
-            return Mesh(shard, recorder)
+            return ParallelGroups(shard, capturer)
         store, address = open_store(assignment.rendezvous, index, ranks), connection.getsockname()[0]
-        return join_mesh(shard, accelerator, recorder, store, address, deployment.link, deployment.link_in_graphs)
+        return init_parallel_groups(
+            shard, accelerator, capturer, store, address, deployment.link, deployment.link_in_graphs
+        )
 
     return join
 
 
 @torch.inference_mode()
 def start_rank(
-    assignment: Assignment, index: int, make_mesh: MeshMaker, report: Callable[[Progress], None]
-) -> tuple[Rank, Ready]:
+    assignment: Assignment, index: int, make_groups: GroupsFactory, report: Callable[[Progress], None]
+) -> tuple[ModelRunner, Ready]:
     deployment = assignment.deployment
     placement, settings, dtype = deployment.placements[index], deployment.settings, getattr(torch, deployment.dtype)
     torch.set_num_threads(placement.threads)
     accelerator = Accelerator(placement.card.kind)
-    recorder = Recorder(accelerator)
+    capturer = GraphCapturer(accelerator)
     report(Progress("meeting the other ranks"))
-    mesh = make_mesh(accelerator, recorder)
+    groups = make_groups(accelerator, capturer)
 
     def loaded(done: int, total: int) -> None:
         report(Progress("loading weights", done, total))
@@ -59,58 +61,62 @@ def start_rank(
     weights = load_rank(
         deployment.folder, deployment.config, settings, placement.shard, dtype, accelerator.device, loaded
     )
-    contest = Contest(accelerator, mesh, ProbeCache([placement.card]), assignment.banned, report)
-    graphs = _first_graph(assignment, accelerator, mesh, contest, report)
-    choice = KernelChoice(deployment, placement.shard, accelerator, contest, graphs)
-    parts = Parts(deployment.config, placement.shard, dtype, choice.operations(), choice.bind, mesh)
-    rank = Rank(deployment, parts, weights, mesh, accelerator)
-    if graphs and accelerator.is_card and (slow := [n for n in NEEDS_HOST if choice.names.get(n) == "torch"]):
-        contest.checks.append(CheckResult(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
+    autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
+    graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
+    selector = KernelSelector(deployment, placement.shard, accelerator, autotuner, graphs)
+    context = LayerContext(deployment.config, placement.shard, dtype, selector.ops(), selector.bind, groups)
+    runner = ModelRunner(deployment, context, weights, groups, accelerator)
+    if graphs and accelerator.is_card and (slow := [n for n in NEEDS_HOST if selector.names.get(n) == "torch"]):
+        autotuner.checks.append(CheckResult(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
         graphs = False
 
-    torch.set_num_threads(min(placement.threads, 1 + rank.audit.weight_bytes // _BYTES_PER_THREAD))
+    torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))
     accelerator.release_cache()
-    rehearsal = Rehearsal(rank, mesh, deployment.capacity, report)
+    warmup = Warmup(runner, groups, deployment.capacity, report)
     if accelerator.is_card:
-        rehearsal.prefill()
+        warmup.prefill()
         accelerator.release_cache()
-    if (accelerator.is_card or graphs) and (check := rehearsal.decode(recorder if graphs else None)):
-        contest.checks.append(check)
+    if (accelerator.is_card or graphs) and (check := warmup.decode(capturer if graphs else None)):
+        autotuner.checks.append(check)
     accelerator.synchronize()
     gc.collect()
     gc.freeze()  # or a full collection over torch's objects would stall a step now and then
-    return rank, Ready(
+    return runner, Ready(
         pid=os.getpid(),
-        weight_bytes=rank.audit.weight_bytes,
-        memory_bytes=accelerator.module.memory_allocated() if accelerator.is_card else rank.allocated_bytes,
+        weight_bytes=runner.checksum.weight_bytes,
+        memory_bytes=accelerator.module.memory_allocated() if accelerator.is_card else runner.allocated_bytes,
         reserved_bytes=accelerator.reserved_bytes(),
-        kernels=choice.names,
-        graphs=len(rank.decoder.graphs),
-        checks=contest.checks,
-        arithmetic=choice.fingerprint,
+        kernels=selector.names,
+        graphs=len(runner.decoder.graphs),
+        checks=autotuner.checks,
+        arithmetic=selector.fingerprint,
     )
 
 
 def _first_graph(
-    assignment: Assignment, accelerator: Accelerator, mesh: Mesh, contest: Contest, report: Callable[[Progress], None]
+    assignment: Assignment,
+    accelerator: Accelerator,
+    groups: ParallelGroups,
+    autotuner: Autotuner,
+    report: Callable[[Progress], None],
 ) -> bool:
     """Whether to use graphs at all. Kernels are timed inside them, and must not take the blame for a broken capture."""
-    recorder = Recorder(accelerator)
-    if assignment.deployment.settings.enforce_eager or not recorder.available:
+    capturer = GraphCapturer(accelerator)
+    if assignment.deployment.settings.enforce_eager or not capturer.available:
         return False
     failure = assignment.banned.get(GRAPHS)
     if failure is None:
         report(Progress("proving graphs", trial=GRAPHS))
         counter = torch.zeros(1, device=accelerator.device).add_(0)
         try:
-            recorder.record(lambda: counter.add_(1)).replay()
+            capturer.capture(lambda: counter.add_(1)).replay()
         except Exception as error:
             failure = describe(error)
         accelerator.synchronize()
         report(Progress("proving graphs"))
-    if not mesh.worst([failure is not None])[0]:
+    if not groups.all_max([failure is not None])[0]:
         return True
-    contest.checks.append(
+    autotuner.checks.append(
         CheckResult(GRAPHS, False, failure or "they failed on another rank", GRAPHS in assignment.banned)
     )
     return False

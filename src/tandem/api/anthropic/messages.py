@@ -44,8 +44,8 @@ class MessagesWriter:
 
     def write(self, delta: Delta) -> bytes:
         events = [self._start()]
-        for kind, events in groupby(delta.events, key=lambda event: event.kind):
-            text = "".join(event.text for event in events)
+        for kind, run in groupby(delta.events, key=lambda event: event.kind):
+            text = "".join(event.text for event in run)
             if kind != self._open:
                 events.append(self._end_block())
             if kind == "call":

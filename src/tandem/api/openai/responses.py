@@ -38,8 +38,8 @@ class ResponsesWriter:
     def write(self, delta: Delta) -> bytes:
         events = [self._start()]
         self._keep_scores(delta)
-        for kind, events in groupby(delta.events, key=lambda event: event.kind):
-            text = "".join(event.text for event in events)
+        for kind, run in groupby(delta.events, key=lambda event: event.kind):
+            text = "".join(event.text for event in run)
             if self._open and kind != self._open.takes:
                 events.append(self._end_item("completed"))
             if kind == "call":

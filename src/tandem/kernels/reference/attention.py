@@ -6,24 +6,24 @@ from torch import Tensor
 
 from tandem.kernels.matrix import FP8_MAX
 from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
-from tandem.kernels.reference.elementwise import rms_norm, total
+from tandem.kernels.reference.elementwise import rms_norm, sum_splits
 
 _MOST_SCORES = 1 << 26
 """Queries go a few at a time, so that even an unfused attention keeps no more scores than this."""
 
 
-def rotate_and_store(
-    qkv: Tensor, turns: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans, dtype: torch.dtype
+def rope_and_cache(
+    qkv: Tensor, cos_sin: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans, dtype: torch.dtype
 ) -> Tensor:
-    """Put keys and values in the cache; return the queries, [rows, heads, dim]. `turns`: [rows, pairs, cos|sin]."""
+    """Put keys and values in the cache; return the queries, [rows, heads, dim]. `cos_sin`: [rows, pairs, cos|sin]."""
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
-    by_head = total(qkv).unflatten(1, (-1, dim))
+    by_head = sum_splits(qkv).unflatten(1, (-1, dim))
     queries = by_head[:, : -2 * kv_heads : 2 if shape.gated else 1]
     keys, values = by_head[:, -2 * kv_heads : -kv_heads], by_head[:, -kv_heads:]
     if shape.q_norm is not None and shape.k_norm is not None:
         queries, keys = rms_norm(queries, shape.q_norm, shape.eps), rms_norm(keys, shape.k_norm, shape.eps)
     together = torch.cat((queries, keys, values), dim=1)
-    _rotate(together[:, :-kv_heads], turns)
+    _rotate(together[:, :-kv_heads], cos_sin)
     entries = together[:, shape.heads :].unflatten(1, (2, kv_heads))
     if cache.pages.dtype == torch.float8_e4m3fn:
         entries = entries.clamp(-FP8_MAX, FP8_MAX)
@@ -31,7 +31,7 @@ def rotate_and_store(
     for span in spans.on_host:
         if span.length:
             positions = torch.arange(span.start, span.start + span.length, device=qkv.device)
-            pages = cache.table[span.slot][positions // page_tokens]
+            pages = cache.page_table[span.slot][positions // page_tokens]
             _indexable(cache.pages)[pages, :, :, positions % page_tokens] = _indexable(entries[span.rows])
     return together[:, : shape.heads].to(dtype).contiguous()
 
@@ -45,7 +45,7 @@ def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, 
         first = max(span.start, cache.first_key)
         if first >= stop:
             continue
-        pages = cache.table[span.slot, : -(-stop // page_tokens)]
+        pages = cache.page_table[span.slot, : -(-stop // page_tokens)]
         # A long context is gathered one KV head at a time, to bound the copy.
         together = kv_heads if stop * kv_heads * dim < _MOST_SCORES // 8 else 1
         group = shape.heads // kv_heads
@@ -59,7 +59,7 @@ def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, 
                 rows = slice(span.offset + low - span.start, span.offset + high - span.start)
                 out[rows, heads] = _causal(queries[rows, heads], entries[:, :, : high - cache.first_key])
     if shape.gated:
-        gates = total(qkv[..., : shape.heads * 2 * dim]).unflatten(1, (shape.heads, 2, dim))[:, :, 1]
+        gates = sum_splits(qkv[..., : shape.heads * 2 * dim]).unflatten(1, (shape.heads, 2, dim))[:, :, 1]
         out = (out * gates.sigmoid()).to(queries.dtype)
     return out.flatten(1)
 
@@ -77,10 +77,10 @@ def _causal(queries: Tensor, entries: Tensor) -> Tensor:
     return mixed[0].transpose(0, 1)
 
 
-def _rotate(x: Tensor, turns: Tensor) -> None:
-    pairs = turns.shape[1]
+def _rotate(x: Tensor, cos_sin: Tensor) -> None:
+    pairs = cos_sin.shape[1]
     first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
-    cos, sin = turns[:, None].unbind(-1)
+    cos, sin = cos_sin[:, None].unbind(-1)
     first_sin = first * sin
     first.mul_(cos).addcmul_(second, sin, value=-1)
     second.mul_(cos).add_(first_sin)

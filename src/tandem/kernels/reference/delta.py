@@ -4,53 +4,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.metadata import DeltaRule, Span, Spans
-from tandem.kernels.reference.elementwise import gated_norm, total
+from tandem.kernels.metadata import GdnState, Span, Spans
+from tandem.kernels.reference.elementwise import gated_norm, sum_splits
 
 CHUNK = 64
 
 
-def recurrent_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans, norm: Tensor, eps: float) -> Tensor:
+def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float) -> Tensor:
     """The layer's output after `gated_norm`. First replays the drafts that were accepted since the last step."""
-    inputs, gates, out = _unpack(qkvz, ba, rule)
-    ring, taps = rule.recent.shape[1], rule.conv.shape[0]
-    settled_by_slot = rule.settled.tolist()
+    inputs, gates, out = _unpack(qkvz, ba, gdn)
+    ring, taps = gdn.input_ring.shape[1], gdn.conv.shape[0]
+    state_lens = gdn.state_len.tolist()
     for span in spans.on_host:
-        settled, stop = settled_by_slot[span.slot], span.start + span.length
-        if settled >= stop:
+        state_len, stop = state_lens[span.slot], span.start + span.length
+        if state_len >= stop:
             continue
         places = torch.arange(span.start, stop, device=out.device) % ring
-        rule.recent[span.slot, places] = inputs[span.rows]
-        rule.recent_gates[span.slot, places] = gates[span.rows]
-        window = _recent(rule, span.slot, settled - taps + 1, stop)
-        replayed = rule.recent_gates[span.slot, torch.arange(settled, stop, device=out.device) % ring]
-        q, k, v, beta, log_decay = _prepare(window, replayed, rule)
-        state, decay = _initial_state(rule, span.slot, settled), log_decay.exp()
-        for index, position in enumerate(range(settled, stop)):
+        gdn.input_ring[span.slot, places] = inputs[span.rows]
+        gdn.gate_ring[span.slot, places] = gates[span.rows]
+        window = _read_ring(gdn, span.slot, state_len - taps + 1, stop)
+        replayed = gdn.gate_ring[span.slot, torch.arange(state_len, stop, device=out.device) % ring]
+        q, k, v, beta, log_decay = _prepare(window, replayed, gdn)
+        state, decay = _initial_state(gdn, span.slot, state_len), log_decay.exp()
+        for index, position in enumerate(range(state_len, stop)):
             key = k[index, :, :, None]
             state = state * decay[index, :, None, None]
             error = (v[index, :, :, None] - state @ key) * beta[index, :, None, None]
             state.addcmul_(error, key.mT)
             if position >= span.start:
                 out[span.offset + position - span.start] = (state @ q[index, :, :, None])[..., 0]
-            if position + 1 == span.start + span.known:
-                rule.state[span.slot] = state
-    return gated_norm(out, qkvz, norm, eps, rule.recent.dtype)
+            if position + 1 == span.start + span.num_verified:
+                gdn.state[span.slot] = state
+    return gated_norm(out, qkvz, norm, eps, gdn.input_ring.dtype)
 
 
-def chunked_delta(qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> Tensor:
+def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tensor:
     """float32 [rows, value_heads, value_dim], for spans without drafts whose slots are settled up to their start."""
-    inputs, gates, out = _unpack(qkvz, ba, rule)
-    history = rule.conv.shape[0] - 1
+    inputs, gates, out = _unpack(qkvz, ba, gdn)
+    history = gdn.conv.shape[0] - 1
     for span in spans.on_host:
-        window = torch.cat((_recent(rule, span.slot, span.start - history, span.start), inputs[span.rows]))
-        prepared = [x.transpose(0, 1) for x in _prepare(window, gates[span.rows], rule)]
-        state = _initial_state(rule, span.slot, span.start)
+        window = torch.cat((_read_ring(gdn, span.slot, span.start - history, span.start), inputs[span.rows]))
+        prepared = [x.transpose(0, 1) for x in _prepare(window, gates[span.rows], gdn)]
+        state = _initial_state(gdn, span.slot, span.start)
         for low in range(0, span.length, CHUNK):
             mixed, state = _chunk(state, *(x[:, low : low + CHUNK] for x in prepared))
             out[span.rows][low : low + CHUNK] = mixed.transpose(0, 1)
-        rule.state[span.slot] = state
-        _keep_history(rule, span, window[-history:])
+        gdn.state[span.slot] = state
+        _keep_history(gdn, span, window[-history:])
     return out
 
 
@@ -66,39 +66,39 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_dec
     return mixed, state * whole.exp() + (updates * (whole - elapsed).exp()).mT @ k
 
 
-def _unpack(qkvz: Tensor, ba: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
+def _unpack(qkvz: Tensor, ba: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Tensor]:
     # Inputs are rounded as the ring will hold them, so a token gives the same result now and when it is replayed.
-    inputs = total(qkvz[..., : rule.conv.shape[1]]).to(rule.recent.dtype)
-    return inputs, total(ba), inputs.new_zeros((inputs.shape[0], *rule.state.shape[1:3]), dtype=torch.float32)
+    inputs = sum_splits(qkvz[..., : gdn.conv.shape[1]]).to(gdn.input_ring.dtype)
+    return inputs, sum_splits(ba), inputs.new_zeros((inputs.shape[0], *gdn.state.shape[1:3]), dtype=torch.float32)
 
 
-def _prepare(window: Tensor, gates: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _prepare(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """q, k, v [tokens, value_heads, dim], then beta and the log of the decay [tokens, value_heads]."""
-    _, value_heads, value_dim, key_dim = rule.state.shape
-    tokens, key_heads = gates.shape[0], rule.key_heads
-    mixed = window[:tokens] * rule.conv[0]
-    for tap in range(1, rule.conv.shape[0]):
-        mixed.addcmul_(window[tap : tap + tokens], rule.conv[tap])
+    _, value_heads, value_dim, key_dim = gdn.state.shape
+    tokens, key_heads = gates.shape[0], gdn.key_heads
+    mixed = window[:tokens] * gdn.conv[0]
+    for tap in range(1, gdn.conv.shape[0]):
+        mixed.addcmul_(window[tap : tap + tokens], gdn.conv[tap])
     qk, v = F.silu(mixed).split([2 * key_heads * key_dim, value_heads * value_dim], dim=1)
     qk = qk.unflatten(1, (2, key_heads, key_dim))
     qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     q, k = qk.repeat_interleave(value_heads // key_heads, dim=2).unbind(1)
     b, a = gates.chunk(2, dim=1)
-    log_decay = -rule.decay_rate * F.softplus(a + rule.dt_bias)
+    log_decay = -gdn.decay_rate * F.softplus(a + gdn.dt_bias)
     return q * key_dim**-0.5, k, v.unflatten(1, (value_heads, value_dim)), b.sigmoid(), log_decay
 
 
-def _recent(rule: DeltaRule, slot: int, start: int, stop: int) -> Tensor:
-    places = torch.arange(max(start, 0), stop, device=rule.recent.device) % rule.recent.shape[1]
-    kept = rule.recent[slot, places]
+def _read_ring(gdn: GdnState, slot: int, start: int, stop: int) -> Tensor:
+    places = torch.arange(max(start, 0), stop, device=gdn.input_ring.device) % gdn.input_ring.shape[1]
+    kept = gdn.input_ring[slot, places]
     return F.pad(kept, (0, 0, -start, 0)) if start < 0 else kept
 
 
-def _keep_history(rule: DeltaRule, span: Span, last_inputs: Tensor) -> None:
+def _keep_history(gdn: GdnState, span: Span, last_inputs: Tensor) -> None:
     stop = span.start + span.length
-    places = torch.arange(stop - last_inputs.shape[0], stop, device=last_inputs.device) % rule.recent.shape[1]
-    rule.recent[span.slot, places] = last_inputs
+    places = torch.arange(stop - last_inputs.shape[0], stop, device=last_inputs.device) % gdn.input_ring.shape[1]
+    gdn.input_ring[span.slot, places] = last_inputs
 
 
-def _initial_state(rule: DeltaRule, slot: int, position: int) -> Tensor:
-    return rule.state[slot].float() if position else torch.zeros_like(rule.state[slot], dtype=torch.float32)
+def _initial_state(gdn: GdnState, slot: int, position: int) -> Tensor:
+    return gdn.state[slot].float() if position else torch.zeros_like(gdn.state[slot], dtype=torch.float32)

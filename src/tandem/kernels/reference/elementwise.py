@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def total(partial: Tensor) -> Tensor:
+def sum_splits(partial: Tensor) -> Tensor:
     """A product's result as float32 [rows, outputs]."""
     return partial[0].float() if partial.shape[0] == 1 else partial.sum(0, dtype=torch.float32)
 
@@ -14,19 +14,21 @@ def rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
     return x * torch.linalg.vecdot(x, x)[..., None].div_(x.shape[-1]).add_(eps).rsqrt_() * scale
 
 
-def add_norm(residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+def fused_add_rms_norm(
+    residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype
+) -> Tensor:
     """`residual` normalised, after adding the partial `update` to it in place (it is float32 then)."""
     if update is not None:
-        residual += total(update)
+        residual += sum_splits(update)
     return rms_norm(residual.float(), scale, eps).to(dtype)
 
 
 def swiglu(gate_up: Tensor, dtype: torch.dtype) -> Tensor:
-    gate, up = total(gate_up).chunk(2, dim=-1)
+    gate, up = sum_splits(gate_up).chunk(2, dim=-1)
     return F.silu(gate).mul_(up).to(dtype)
 
 
 def gated_norm(mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """float32 [rows, heads, dim], normalised by head and gated by the z at the end of `qkvz`."""
-    gate = total(qkvz[..., -mixed[0].numel() :])
+    gate = sum_splits(qkvz[..., -mixed[0].numel() :])
     return (rms_norm(mixed, scale, eps).flatten(1) * F.silu(gate)).to(dtype)

@@ -19,7 +19,7 @@ def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor
     """int64 [rows]: a token for each row of the partial `logits`, or -1 where they are not finite."""
     scores = logits.sum(0, dtype=torch.float32)
     picked = torch.zeros(scores.shape[0], dtype=torch.int64, device=scores.device)
-    columns = torch.arange(tables.marks.shape[1], device=scores.device) if rows.columns is None else rows.columns
+    columns = torch.arange(tables.token_counts.shape[1], device=scores.device) if rows.columns is None else rows.columns
     scores = scores[:, : len(columns)]
     finite = scores.sum(1).isfinite()
     if rows.columns is not None:
@@ -30,15 +30,15 @@ def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor
         for step in range(span.length):
             row, position = index * rows.spans.width + step, span.start + step + 1
             score = scores[row]
-            if integers[column.ADJUSTS]:
-                marks = tables.marks[span.slot].clone()
+            if integers[column.HAS_PENALTIES]:
+                token_counts = tables.token_counts[span.slot].clone()
                 if rows.tokens is not None:
-                    drafts = rows.tokens[index, span.known : step + 1]
-                    marks.index_add_(0, drafts, torch.ones_like(drafts, dtype=marks.dtype))
-                score = _penalize(score + tables.bias[span.slot, columns], marks[columns], floats)
+                    drafts = rows.tokens[index, span.num_verified : step + 1]
+                    token_counts.index_add_(0, drafts, torch.ones_like(drafts, dtype=token_counts.dtype))
+                score = _penalize(score + tables.bias[span.slot, columns], token_counts[columns], floats)
                 # A grammar outranks min_tokens: it may allow nothing but a stop token.
                 if position < integers[column.FIRST_STOP] and not masked[row]:
-                    score = score.masked_fill(marks[columns] & STOPS != 0, -math.inf)
+                    score = score.masked_fill(token_counts[columns] & STOPS != 0, -math.inf)
             if masked[row] and rows.masks is not None:
                 score = score.masked_fill((rows.masks[row, columns // 32] >> columns % 32) & 1 == 0, -math.inf)
             picked[row] = _pick(score, columns, position, floats, integers)
@@ -60,10 +60,10 @@ def _mix(word: _Words) -> _Words:
     return word ^ word >> 15
 
 
-def _penalize(score: Tensor, marks: Tensor, floats: list[float]) -> Tensor:
-    uses = marks & (STOPS - 1)
+def _penalize(score: Tensor, token_counts: Tensor, floats: list[float]) -> Tensor:
+    uses = token_counts & (STOPS - 1)
     repeated = torch.where(score > 0, score / floats[column.REPETITION], score * floats[column.REPETITION])
-    penalized = torch.where((uses > 0) | (marks & IN_PROMPT != 0), repeated, score)
+    penalized = torch.where((uses > 0) | (token_counts & IN_PROMPT != 0), repeated, score)
     penalized = penalized - floats[column.FREQUENCY] * uses - floats[column.PRESENCE] * (uses > 0)
     return torch.where(score == -math.inf, score, penalized.clamp(-LARGEST_SCORE, LARGEST_SCORE))
 

@@ -3,41 +3,45 @@
 import torch
 from torch import Tensor
 
-from tandem.kernels.metadata import CHAINED, STOPS, Ledger, Orders, Step
+from tandem.kernels.metadata import CHAINED, STOPS, DecodeInput, DecodeMetadata, SlotState
 
 
-def open_step(ledger: Ledger, orders: Orders, step: Step) -> None:
+def prepare_decode(slot_state: SlotState, inputs: DecodeInput, step: DecodeMetadata) -> None:
     """Fill `step` from the orders and, where they are chained, from what the last step left."""
-    slot, chained, width = orders.slot, orders.start == CHAINED, orders.tokens.shape[1]
-    torch.where(chained, ledger.position[slot], orders.start, out=step.start)
-    torch.where(chained[:, None], ledger.next_tokens[slot, :width], orders.tokens, out=step.tokens)
-    torch.clamp(ledger.max_len[slot] - 1 - step.start, min=0, out=step.room)
-    torch.minimum(orders.length, step.room, out=step.length)
-    torch.minimum(orders.known, step.length, out=step.known)
-    first = step.start + ledger.rope_shift[slot]
+    slot, chained, width = inputs.slot, inputs.start == CHAINED, inputs.tokens.shape[1]
+    torch.where(chained, slot_state.position[slot], inputs.start, out=step.start)
+    torch.where(chained[:, None], slot_state.next_tokens[slot, :width], inputs.tokens, out=step.tokens)
+    torch.clamp(slot_state.max_len[slot] - 1 - step.start, min=0, out=step.room)
+    torch.minimum(inputs.length, step.room, out=step.length)
+    torch.minimum(inputs.num_verified, step.length, out=step.num_verified)
+    first = step.start + slot_state.rope_shift[slot]
     torch.add(first[:, None], torch.arange(width, device=slot.device), out=step.positions)
     # A span at position 0 owns nothing of what the slot held before.
-    ledger.settled.index_copy_(0, slot, torch.minimum(ledger.settled[slot], step.start))
+    slot_state.state_len.index_copy_(0, slot, torch.minimum(slot_state.state_len[slot], step.start))
 
 
-def close_step(ledger: Ledger, slot: Tensor, step: Step, sampled: Tensor, marks: Tensor, report: Tensor) -> None:
+def accept_drafts(
+    slot_state: SlotState, slot: Tensor, step: DecodeMetadata, sampled: Tensor, token_counts: Tensor, result: Tensor
+) -> None:
     """Accept the drafts that equal what was sampled in their place, up to the first stop token.
 
-    Row i's sample belongs after its token. A row of `report` begins: how many rows were taken, whether any was not
+    Row i's sample belongs after its token. A row of `result` begins: how many rows were taken, whether any was not
     finite, and the tokens from the span's start on.
     """
     tokens, width = step.tokens, step.tokens.shape[1]
     after, non_finite = torch.arange(1, width + 1, device=slot.device), (sampled < 0).any(1)
-    following, open_ended = tokens.roll(-1, 1), after >= step.known[:, None]
+    following, open_ended = tokens.roll(-1, 1), after >= step.num_verified[:, None]
     produced = torch.where(open_ended, sampled.clamp(min=0), following)
-    places = produced.add(slot[:, None], alpha=marks.shape[1])
-    stops = (marks.view(-1)[places] & STOPS).bool() & open_ended
+    places = produced.add(slot[:, None], alpha=token_counts.shape[1])
+    stops = (token_counts.view(-1)[places] & STOPS).bool() & open_ended
     ends = stops | (produced != following) | (after >= step.length[:, None])
-    taken = torch.minimum(ends.to(torch.uint8).argmax(1) + 1, step.length)
-    emitted = open_ended & (after <= taken[:, None])
-    marks.view(-1).index_add_(0, places.flatten(), emitted.flatten().int())
+    num_accepted = torch.minimum(ends.to(torch.uint8).argmax(1) + 1, step.length)
+    emitted = open_ended & (after <= num_accepted[:, None])
+    token_counts.view(-1).index_add_(0, places.flatten(), emitted.flatten().int())
 
-    report[:, : 3 + width] = torch.cat((taken[:, None], non_finite[:, None], tokens[:, :1], produced), dim=1)
-    ledger.position.index_copy_(0, slot, step.start + taken)
-    ledger.next_tokens[:, :1].index_copy_(0, slot, report[:, 2:].gather(1, taken[:, None]))
-    ledger.max_len.index_copy_(0, slot, ledger.max_len[slot].masked_fill_(non_finite | (stops & emitted).any(1), 0))
+    result[:, : 3 + width] = torch.cat((num_accepted[:, None], non_finite[:, None], tokens[:, :1], produced), dim=1)
+    slot_state.position.index_copy_(0, slot, step.start + num_accepted)
+    slot_state.next_tokens[:, :1].index_copy_(0, slot, result[:, 2:].gather(1, num_accepted[:, None]))
+    slot_state.max_len.index_copy_(
+        0, slot, slot_state.max_len[slot].masked_fill_(non_finite | (stops & emitted).any(1), 0)
+    )

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import FUSED_HEAD, REFERENCE_PRODUCT, Product
+from tandem.kernels.gemm import FUSED_HEAD, REFERENCE_GEMM, Gemm
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.reference.elementwise import add_norm, gated_norm, swiglu, total
+from tandem.kernels.reference.elementwise import fused_add_rms_norm, gated_norm, sum_splits, swiglu
 from tandem.kernels.selftest.ops import relative_error
 
 _NORMED_ROWS = 67
@@ -16,14 +16,14 @@ _NORMED_ROWS = 67
 _EPS = 1e-6
 
 
-class ProductTrial:
+class GemmTest:
     def __init__(self, matrix: Matrix, dtype: torch.dtype, batches: tuple[int, ...]) -> None:
         self._matrix = matrix
         self._dtype = dtype
         self._batches = batches
 
-    def error(self, product: Product) -> float:
-        return max(self._errors(product))
+    def error(self, gemm: Gemm) -> float:
+        return max(self._errors(gemm))
 
     def activations(self, rows: int, width: int) -> Tensor:
         generator = torch.Generator(self._matrix.data.device).manual_seed(1)
@@ -32,35 +32,35 @@ class ProductTrial:
     @cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:
         """Gate | up rows, and the product of what SwiGLU makes of them."""
-        reference = REFERENCE_PRODUCT.bind(self._matrix, self._dtype)
+        reference = REFERENCE_GEMM.bind(self._matrix, self._dtype)
         assert reference is not None
         gate_up = self.activations(max(self._batches), 2 * self._matrix.inputs)[None]
-        return gate_up, total(reference.run(swiglu(gate_up, self._dtype)))
+        return gate_up, sum_splits(reference.run(swiglu(gate_up, self._dtype)))
 
-    def _errors(self, product: Product) -> Iterator[float]:
+    def _errors(self, gemm: Gemm) -> Iterator[float]:
         gate_up, right = self._expected
         x = swiglu(gate_up, self._dtype)
         for count in self._batches:
-            yield relative_error([total(product.run(x[:count]))], [right[:count]])
-            if product.from_swiglu:
-                yield relative_error([total(product.from_swiglu(gate_up[:, :count]))], [right[:count]])
-            if product.into_swiglu:
-                yield relative_error([product.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
-        yield from self._normed_errors(product, x[:_NORMED_ROWS].float())
+            yield relative_error([sum_splits(gemm.run(x[:count]))], [right[:count]])
+            if gemm.from_swiglu:
+                yield relative_error([sum_splits(gemm.from_swiglu(gate_up[:, :count]))], [right[:count]])
+            if gemm.into_swiglu:
+                yield relative_error([gemm.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
+        yield from self._normed_errors(gemm, x[:_NORMED_ROWS].float())
 
-    def _normed_errors(self, product: Product, x: Tensor) -> Iterator[float]:
+    def _normed_errors(self, gemm: Gemm, x: Tensor) -> Iterator[float]:
         """Against the norm's reference followed by the plain product."""
         partial, scale = self.activations(*x.shape)[None], self.activations(1, x.shape[1])[0].float()
-        if product.from_norm:
+        if gemm.from_norm:
             updated = x.clone()
-            normed = add_norm(updated, partial, scale, _EPS, self._dtype)
+            normed = fused_add_rms_norm(updated, partial, scale, _EPS, self._dtype)
             for kept in (None, torch.zeros_like(normed)):
                 residual = x.clone()
-                found = total(product.from_norm(residual, partial, scale, _EPS, kept))
-                yield relative_error([found, residual], [total(product.run(normed)), updated])
+                found = sum_splits(gemm.from_norm(residual, partial, scale, _EPS, kept))
+                yield relative_error([found, residual], [sum_splits(gemm.run(normed)), updated])
                 if kept is not None:
                     yield relative_error([kept], [normed])
-        if product.from_gated_norm:
+        if gemm.from_gated_norm:
             arguments = (x.unflatten(1, (-1, FUSED_HEAD)), partial, scale[:FUSED_HEAD], _EPS)
-            right = total(product.run(gated_norm(*arguments, self._dtype)))
-            yield relative_error([total(product.from_gated_norm(*arguments))], [right])
+            right = sum_splits(gemm.run(gated_norm(*arguments, self._dtype)))
+            yield relative_error([sum_splits(gemm.from_gated_norm(*arguments))], [right])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import Product, ProductCandidate, unpack_and_multiply
+from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import (
     attention,
@@ -22,68 +22,68 @@ from tandem.kernels.triton import (
 )
 from tandem.kernels.triton.tuning import Tuning
 
-FP8_PRODUCT_INPUTS = 512
+FP8_GEMM_K_MULTIPLE = 512
 """The library takes scales four blocks at a time."""
 _WIDEST_NORM = 8192
 """A program holds a whole row."""
 
 
-def operations(tuning: Tuning) -> dict[str, Callable[..., Any]]:
-    """By the names of `Operations`."""
+def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
+    """By the names of `Ops`."""
     kernels: dict[str, Callable[..., Any]] = {
-        "total": elementwise.total,
-        "add_norm": elementwise.add_norm,
+        "sum_splits": elementwise.sum_splits,
+        "fused_add_rms_norm": elementwise.fused_add_rms_norm,
         "swiglu": elementwise.swiglu,
         "gated_norm": elementwise.gated_norm,
-        "rotate_and_store": rotary.rotate_and_store,
-        "short_attention": attention.short_attention,
-        "long_attention": attention.long_attention,
+        "rope_and_cache": rotary.rope_and_cache,
+        "decode_attention": attention.decode_attention,
+        "prefill_attention": attention.prefill_attention,
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
         "sample": sampling.sample,
-        "open_step": steps.open_step,
-        "close_step": steps.close_step,
+        "prepare_decode": steps.prepare_decode,
+        "accept_drafts": steps.accept_drafts,
     }
     return {name: partial(kernel, tuning) for name, kernel in kernels.items()}
 
 
-def products(tuning: Tuning, fp8_activations: bool) -> list[ProductCandidate]:
+def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     """The quickest on NVIDIA's cards come first."""
-    candidates = [ProductCandidate("triton", partial(_bind_skinny, tuning), long=False)]
+    candidates = [GemmBackend("triton", partial(_bind_skinny, tuning), long=False)]
     if fp8_activations:
-        candidates.append(ProductCandidate("fp8 activations", partial(_bind_fp8, tuning), short=False, tolerance=0.04))
-    return [*candidates, ProductCandidate("triton unpack + torch", partial(_bind_unpacking, tuning), short=False)]
+        candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), is_decode=False, tolerance=0.04))
+    return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), is_decode=False)]
 
 
-def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if not gemm.supports(matrix):
         return None
-    run = partial(gemm.product, tuning, matrix)
+    run = partial(gemm.gemm, tuning, matrix)
     into_swiglu = partial(run, swiglu=True) if gemm.fuses_swiglu(tuning, matrix) else None
-    return Product(run, into_swiglu, alongside=partial(run, alongside=True))
+    return Gemm(run, into_swiglu, alongside=partial(run, alongside=True))
 
 
-def _bind_unpacking(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format == "dense" or not gemm.supports(matrix):
         return None
-    return Product(partial(unpack_and_multiply, partial(gemm.unpack, tuning, matrix), matrix))
+    return Gemm(partial(dequantize_and_matmul, partial(gemm.dequantize, tuning, matrix), matrix))
 
 
-def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Product | None:
+def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     """The library's FP8 product, with a scale for each row and 128 inputs, as the official checkpoint intends."""
     if matrix.format != "fp8_block" or matrix.scales is None or dtype == torch.float32:
         return None
-    if matrix.inputs % FP8_PRODUCT_INPUTS:
+    if matrix.inputs % FP8_GEMM_K_MULTIPLE:
         return None
     scales = matrix.scales.T
 
-    def after(make: Callable[..., fp8_quant.Rounded], *arguments: object) -> Tensor:
+    def after(make: Callable[..., fp8_quant.Fp8Activations], *arguments: object) -> Tensor:
         rounded, row_scales, rows = make(tuning, *arguments)
         return torch._scaled_mm(rounded, matrix.data.T, row_scales, scales, out_dtype=dtype)[None, :rows]
 
-    return Product(
+    return Gemm(
         partial(after, fp8_quant.plain),
         from_swiglu=partial(after, fp8_quant.swiglu),
-        from_norm=partial(after, fp8_quant.add_norm) if matrix.inputs <= _WIDEST_NORM else None,
+        from_norm=partial(after, fp8_quant.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
         from_gated_norm=partial(after, fp8_quant.gated_norm),
     )

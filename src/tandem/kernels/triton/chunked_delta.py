@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.metadata import DeltaRule, Spans
-from tandem.kernels.triton.common import Pointer, Value, begin, gates_of, load_span, load_total, multiply, silu
+from tandem.kernels.metadata import GdnState, Spans
+from tandem.kernels.triton.common import Pointer, Value, dot, gdn_gates, load_span, load_split_sum, pdl_begin, silu
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
@@ -16,25 +16,25 @@ _CONVOLVED_TOKENS, _CONVOLVING_WARPS = 32, 8
 
 @triton.jit(do_not_specialize=["size"])
 def convolve_kernel(
-    qkvz: Pointer, conv: Pointer, recent: Pointer, out: Pointer,
+    qkvz: Pointer, conv: Pointer, input_ring: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value, size: Value,
     FIRST: tl.constexpr, DIM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, QKVZ: tl.constexpr,
-    TAPS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    TAPS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
-    corner = tl.program_id(1) * BLOCK
-    if corner >= length:
+    block_start = tl.program_id(1) * BLOCK
+    if block_start >= length:
         return
     channels = FIRST + tl.program_id(0) * DIM + tl.arange(0, DIM)[None, :]
-    tokens = corner + tl.arange(0, BLOCK)[:, None]
-    ring, fresh = recent + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
+    tokens = block_start + tl.arange(0, BLOCK)[:, None]
+    ring, fresh = input_ring + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
     mixed = tl.zeros((BLOCK, DIM), tl.float32)
     for tap in tl.static_range(TAPS):
         source = tokens + (tap - TAPS + 1)
-        x = load_total(fresh + source.to(tl.int64) * QKVZ, (source >= 0) & (source < length), split_stride, SPLITS)
+        x = load_split_sum(fresh + source.to(tl.int64) * QKVZ, (source >= 0) & (source < length), split_stride, SPLITS)
         mixed += x.to(out.dtype.element_ty).to(tl.float32) * tl.load(conv + tap * CHANNELS + channels)
-    if corner == 0:  # only this program reads the ring, so it may also write it
+    if block_start == 0:  # only this program reads the ring, so it may also write it
         for tap in tl.static_range(TAPS - 1):
             position = start + tokens + (tap - TAPS + 1)
             held = (position >= 0) & (position < start)
@@ -43,7 +43,7 @@ def convolve_kernel(
         tl.debug_barrier()
         last = length - 1 - tokens
         kept = (tokens < TAPS - 1) & (last >= 0)
-        x = load_total(fresh + last.to(tl.int64) * QKVZ, kept, split_stride, SPLITS)
+        x = load_split_sum(fresh + last.to(tl.int64) * QKVZ, kept, split_stride, SPLITS)
         tl.store(ring + (start + last) % size * CHANNELS, x, mask=kept)
     mixed = silu(mixed)
     if UNIT:
@@ -62,29 +62,29 @@ def solve_chunks_kernel(
     qkv: Pointer, ba: Pointer, decay_rates: Pointer, dt_biases: Pointer, squares: Pointer, decays: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, gate_stride: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, CHANNELS: tl.constexpr,
-    CHUNK: tl.constexpr, LEVELS: tl.constexpr, GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNK: tl.constexpr, LEVELS: tl.constexpr, GATE_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     _, _, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
-    head, corner, lanes = tl.program_id(0), tl.program_id(1) * CHUNK, tl.arange(0, CHUNK)
-    if corner >= length:
+    head, block_start, lanes = tl.program_id(0), tl.program_id(1) * CHUNK, tl.arange(0, CHUNK)
+    if block_start >= length:
         return
-    live, rows = corner + lanes < length, offset + corner + lanes
-    b = load_total(ba + rows * 2 * HEADS + head, live, gate_stride, GATE_SPLITS)
-    a = load_total(ba + rows * 2 * HEADS + HEADS + head, live, gate_stride, GATE_SPLITS)
-    beta, log_decay = gates_of(b, a, tl.load(decay_rates + head), tl.load(dt_biases + head))
+    live, rows = block_start + lanes < length, offset + block_start + lanes
+    b = load_split_sum(ba + rows * 2 * HEADS + head, live, gate_stride, GATE_SPLITS)
+    a = load_split_sum(ba + rows * 2 * HEADS + HEADS + head, live, gate_stride, GATE_SPLITS)
+    beta, log_decay = gdn_gates(b, a, tl.load(decay_rates + head), tl.load(dt_biases + head))
     elapsed = tl.cumsum(tl.where(live, log_decay, 0.0), 0)
     record = (_first_chunk(offset, CHUNK) + tl.program_id(1)) * HEADS + head
     tl.store(decays + record * 2 * CHUNK + lanes, tl.exp(elapsed))
     tl.store(decays + (record * 2 + 1) * CHUNK + lanes, tl.exp(tl.min(elapsed) - elapsed))
-    places = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
-    q = tl.load(places, mask=live[:, None], other=0.0)
-    k = tl.load(places + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
+    ptrs = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
+    q = tl.load(ptrs, mask=live[:, None], other=0.0)
+    k = tl.load(ptrs + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
     later, earlier, nothing = lanes[:, None], lanes[None, :], tl.zeros((CHUNK, CHUNK), tl.float32)
     between = tl.exp(tl.where(later >= earlier, elapsed[:, None] - elapsed[None, :], float("-inf")))
     square = squares + record * 2 * CHUNK * CHUNK + (later * CHUNK + earlier)
-    tl.store(square + CHUNK * CHUNK, multiply(q, tl.trans(k), nothing) * between)
-    coupling = tl.where(later > earlier, multiply(k, tl.trans(k), nothing) * between * beta[:, None], 0.0)
+    tl.store(square + CHUNK * CHUNK, dot(q, tl.trans(k), nothing) * between)
+    coupling = tl.where(later > earlier, dot(k, tl.trans(k), nothing) * between * beta[:, None], 0.0)
 
     # Invert I + coupling by doubling the size of the inverted diagonal blocks. Entries stay near 1 or below, so
     # float16 operands lose little; a power series would cancel badly on repeated keys.
@@ -93,16 +93,16 @@ def solve_chunks_kernel(
     for level in tl.static_range(1, LEVELS):
         bridge = tl.where((later ^ earlier) >> level == 1, -coupling, 0.0).to(operand)
         blocks = inverse.to(operand)
-        inverse = multiply(multiply(blocks, bridge, nothing).to(operand), blocks, inverse)
+        inverse = dot(dot(blocks, bridge, nothing).to(operand), blocks, inverse)
     tl.store(square, inverse * beta[None, :])
 
 
 @triton.jit
 def _tile(
-    corner: Pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PITCH: tl.constexpr, WIDE: tl.constexpr
+    block_start: Pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PITCH: tl.constexpr, WIDE: tl.constexpr
 ) -> Pointer:
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    return corner + columns + rows.to(tl.int64) * PITCH if WIDE else corner + (columns + rows * PITCH)
+    return block_start + columns + rows.to(tl.int64) * PITCH if WIDE else block_start + (columns + rows * PITCH)
 
 
 @triton.jit
@@ -129,16 +129,16 @@ def _walk_chunk(
     until_end = tl.load(decays + CHUNK + lanes, mask=live, other=0.0)[None, :]
     rounded, nothing = state.to(k.dtype), tl.zeros((BLOCK, CHUNK), tl.float32)
     if STAGED:
-        errors = multiply(rounded, tl.trans(k), nothing) * -since_start
+        errors = dot(rounded, tl.trans(k), nothing) * -since_start
     else:
-        errors = tl.trans(v).to(tl.float32) - multiply(rounded, tl.trans(k), nothing) * since_start
+        errors = tl.trans(v).to(tl.float32) - dot(rounded, tl.trans(k), nothing) * since_start
     errors = errors.to(k.dtype)
-    recalled = multiply(rounded, tl.trans(q), nothing) * since_start
-    updates = multiply(tl.trans(v), tl.trans(solution), nothing) if STAGED else nothing
-    updates = multiply(errors, tl.trans(solution), updates)
-    mixed = multiply(updates.to(k.dtype), tl.trans(overlap), recalled) * KEY_DIM**-0.5
+    recalled = dot(rounded, tl.trans(q), nothing) * since_start
+    updates = dot(tl.trans(v), tl.trans(solution), nothing) if STAGED else nothing
+    updates = dot(errors, tl.trans(solution), updates)
+    mixed = dot(updates.to(k.dtype), tl.trans(overlap), recalled) * KEY_DIM**-0.5
     tl.store(_tile(out, CHUNK, BLOCK, HEADS * DIM, STAGED), tl.trans(mixed), mask=live[:, None])
-    return multiply((updates * until_end).to(k.dtype), k, state * throughout)
+    return dot((updates * until_end).to(k.dtype), k, state * throughout)
 
 
 @triton.jit
@@ -146,19 +146,19 @@ def walk_chunks_kernel(
     qkv: Pointer, squares: Pointer, decays: Pointer, states: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, STAGED: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, STAGED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
-    head, corner = tl.program_id(1), tl.program_id(0) * BLOCK
-    dims = corner + tl.arange(0, BLOCK)[:, None]
+    head, block_start = tl.program_id(1), tl.program_id(0) * BLOCK
+    dims = block_start + tl.arange(0, BLOCK)[:, None]
     cells = states + ((slot * HEADS + head) * DIM + dims) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     state = tl.load(cells, mask=start > 0, other=0.0).to(tl.float32)
     q_at = qkv + offset * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
-    v_at = qkv + offset * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * DIM + corner
+    v_at = qkv + offset * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * DIM + block_start
     record = _first_chunk(offset, CHUNK) * HEADS + head
     squares, decays = squares + record * 2 * CHUNK * CHUNK, decays + record * 2 * CHUNK
-    out += (offset * HEADS + head) * DIM + corner
+    out += (offset * HEADS + head) * DIM + block_start
     # Few programs share the card and each is a long chain, so only the last chunk pays for masks. The compiler fetches
     # tiles ahead, but not a single number: that is a turn ahead by hand.
     last, throughout = (length - 1) // CHUNK * CHUNK, tl.load(decays + CHUNK - 1)
@@ -180,15 +180,15 @@ def walk_chunks_kernel(
     tl.store(cells, state)
 
 
-def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans) -> Tensor:
-    _, heads, dim, key_dim = rule.state.shape
-    (taps, channels), (splits, rows, width) = rule.conv.shape, qkvz.shape
-    key_heads, sequences, tile = rule.key_heads, len(spans.slot), tuning.chunked
+def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tensor:
+    _, heads, dim, key_dim = gdn.state.shape
+    (taps, channels), (splits, rows, width) = gdn.conv.shape, qkvz.shape
+    key_heads, sequences, tile = gdn.key_heads, len(spans.slot), tuning.chunked
     where = (spans.slot, spans.start, spans.length, spans.offset)
-    qkv = rule.recent.new_empty((rows, channels))
+    qkv = gdn.input_ring.new_empty((rows, channels))
     for first, count, size, unit in ((0, 2 * key_heads, key_dim, True), (channels - heads * dim, heads, dim, False)):
         convolve_kernel[(count, triton.cdiv(spans.width, _CONVOLVED_TOKENS), sequences)](
-            qkvz, rule.conv, rule.recent, qkv, *where, split_stride(qkvz), rule.recent.shape[1],
+            qkvz, gdn.conv, gdn.input_ring, qkv, *where, split_stride(qkvz), gdn.input_ring.shape[1],
             first, size, unit, channels, width, taps, _CONVOLVED_TOKENS, splits, **tuning.launch(_CONVOLVING_WARPS),
         )  # fmt: skip
     chunk, block = tile.columns, min(dim, tile.rows)
@@ -196,13 +196,13 @@ def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spa
     squares = qkv.new_empty((rows // chunk + sequences, heads, 2, chunk, chunk))
     decays = qkv.new_empty(squares.shape[:4], dtype=torch.float32)
     solve_chunks_kernel[(heads, triton.cdiv(spans.width, chunk), sequences)](
-        qkv, ba, rule.decay_rate, rule.dt_bias, squares, decays, *where, split_stride(ba),
+        qkv, ba, gdn.decay_rate, gdn.dt_bias, squares, decays, *where, split_stride(ba),
         key_heads, heads, key_dim, channels, chunk, chunk.bit_length() - 1, ba.shape[0],
         **tuning.launch(tile.warps, matrix=True, registers=tuning.solve_registers),
     )  # fmt: skip
     out = qkv.new_empty((rows, heads, dim), dtype=torch.float32)
     walk_chunks_kernel[(dim // block, heads, sequences)](
-        qkv, squares, decays, rule.state, out, *where,
+        qkv, squares, decays, gdn.state, out, *where,
         key_heads, heads, key_dim, dim, channels, chunk, block, tile.stages > 1,
         **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip

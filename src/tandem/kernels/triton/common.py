@@ -10,26 +10,26 @@ Value: TypeAlias = tl.tensor
 
 
 @triton.jit
-def release_successor(OVERLAP: tl.constexpr) -> None:
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
     """Let the next kernel start. Called once this one's wait is over, it means that all earlier kernels have ended.
 
     The next may then read whatever this kernel does not write, such as spans and state, before its own wait. A kernel
     that calls it sooner says why that is safe.
     """
-    if OVERLAP:
+    if PDL:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def await_predecessor(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    if PDL:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def begin(OVERLAP: tl.constexpr) -> None:
-    await_predecessor(OVERLAP)
-    release_successor(OVERLAP)
+def pdl_begin(PDL: tl.constexpr) -> None:
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
 
 
 @triton.jit
@@ -39,12 +39,12 @@ def prefetch(pointers: Pointer) -> None:
 
 
 @triton.jit
-def load_total(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: tl.constexpr) -> Value:
+def load_split_sum(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: tl.constexpr) -> Value:
     """A product's result: its partial sums added in order, as float32."""
-    total = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+    acc = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(pointers + split * split_stride, mask=mask, other=0.0).to(tl.float32)
-    return total
+        acc += tl.load(pointers + split * split_stride, mask=mask, other=0.0).to(tl.float32)
+    return acc
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def silu(x: Value) -> Value:
 
 
 @triton.jit
-def gates_of(b: Value, a: Value, decay_rate: Value, dt_bias: Value) -> tuple:
+def gdn_gates(b: Value, a: Value, decay_rate: Value, dt_bias: Value) -> tuple:
     """DeltaNet's beta, and the log of its decay."""
     x = a + dt_bias
     small = tl.exp(-tl.abs(x))
@@ -75,9 +75,9 @@ def gates_of(b: Value, a: Value, decay_rate: Value, dt_bias: Value) -> tuple:
 
 
 @triton.jit
-def multiply(a: Value, b: Value, total: Value) -> Value:
+def dot(a: Value, b: Value, acc: Value) -> Value:
     """total + a @ b, with no rounding of float32 operands."""
     if a.dtype == tl.float32:
-        return tl.dot(a, b, total, input_precision="ieee")
+        return tl.dot(a, b, acc, input_precision="ieee")
     else:
-        return tl.dot(a, b, total)
+        return tl.dot(a, b, acc)

@@ -5,36 +5,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.triton.common import Pointer, Value, await_predecessor, begin, load_total, release_successor, silu
+from tandem.kernels.triton.common import (
+    Pointer,
+    Value,
+    load_split_sum,
+    pdl_begin,
+    pdl_launch_dependents,
+    pdl_wait,
+    silu,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 
 @triton.jit
-def add_norm_kernel(
+def fused_add_rms_norm_kernel(
     residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, split_stride: Value, eps: Value,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weights = tl.load(scale + columns, mask=inside, other=0.0)
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     if SPLITS == 0:
-        begin(OVERLAP)
-    x = tl.load(residual + places, mask=inside, other=0.0).to(tl.float32)
+        pdl_begin(PDL)
+    x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     if SPLITS > 0:  # the kernel before this one made the update, not the residual
-        begin(OVERLAP)
-        x += load_total(update + places, inside, split_stride, SPLITS)
-        tl.store(residual + places, x, mask=inside)
-    tl.store(out + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights, mask=inside)
+        pdl_begin(PDL)
+        x += load_split_sum(update + offsets, inside, split_stride, SPLITS)
+        tl.store(residual + offsets, x, mask=inside)
+    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights, mask=inside)
 
 
-def add_norm(
+def fused_add_rms_norm(
     tuning: Tuning, residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
     rows, width = residual.shape
     out = torch.empty_like(residual, dtype=dtype)
     splits, block = 0 if update is None else update.shape[0], triton.next_power_of_2(width)
-    add_norm_kernel[(rows,)](
+    fused_add_rms_norm_kernel[(rows,)](
         residual, residual if update is None else update, scale, out, split_stride(update), eps,
         width, block, splits, **tuning.launch(min(tuning.row_warps, max(1, block // 256))),
     )  # fmt: skip
@@ -42,19 +50,21 @@ def add_norm(
 
 
 @triton.jit(do_not_specialize=["count"])
-def total_kernel(
+def sum_splits_kernel(
     partial: Pointer, out: Pointer, count: Value, split_stride: Value,
-    BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    release_successor(OVERLAP)  # a norm follows, and the product before this has seen the residual written
-    await_predecessor(OVERLAP)
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + places, load_total(partial + places, places < count, split_stride, SPLITS), mask=places < count)
+    pdl_launch_dependents(PDL)  # a norm follows, and the product before this has seen the residual written
+    pdl_wait(PDL)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(
+        out + offsets, load_split_sum(partial + offsets, offsets < count, split_stride, SPLITS), mask=offsets < count
+    )
 
 
-def total(tuning: Tuning, partial: Tensor) -> Tensor:
+def sum_splits(tuning: Tuning, partial: Tensor) -> Tensor:
     out = partial.new_empty(partial.shape[1:], dtype=torch.float32)
-    total_kernel[(triton.cdiv(out.numel(), 256),)](
+    sum_splits_kernel[(triton.cdiv(out.numel(), 256),)](
         partial, out, out.numel(), split_stride(partial), 256, partial.shape[0], **tuning.launch(4)
     )
     return out
@@ -63,14 +73,14 @@ def total(tuning: Tuning, partial: Tensor) -> Tensor:
 @triton.jit
 def swiglu_kernel(
     gate_up: Pointer, out: Pointer, split_stride: Value,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = load_total(gate_up + row * 2 * WIDTH + columns, inside, split_stride, SPLITS)
-    up = load_total(gate_up + (row * 2 + 1) * WIDTH + columns, inside, split_stride, SPLITS)
+    gate = load_split_sum(gate_up + row * 2 * WIDTH + columns, inside, split_stride, SPLITS)
+    up = load_split_sum(gate_up + (row * 2 + 1) * WIDTH + columns, inside, split_stride, SPLITS)
     tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
 
 
@@ -87,16 +97,16 @@ def swiglu(tuning: Tuning, gate_up: Tensor, dtype: torch.dtype) -> Tensor:
 def gated_norm_kernel(
     mixed: Pointer, qkvz: Pointer, scale: Pointer, out: Pointer, split_stride: Value, eps: Value,
     HEADS: tl.constexpr, DIM: tl.constexpr, QKVZ: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     dims = tl.arange(0, DIM)[None, :]
     weights = tl.load(scale + dims)
-    begin(OVERLAP)
+    pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     columns, inside = heads * DIM + dims, heads < HEADS
     x = tl.load(mixed + row * HEADS * DIM + columns, mask=inside, other=0.0)
-    gate = load_total(qkvz + (row + 1) * QKVZ - HEADS * DIM + columns, inside, split_stride, SPLITS)
+    gate = load_split_sum(qkvz + (row + 1) * QKVZ - HEADS * DIM + columns, inside, split_stride, SPLITS)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weights
     tl.store(out + row * HEADS * DIM + columns, normed * silu(gate), mask=inside)
 

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.matrix import FP8_BLOCK, FP8_MAX
-from tandem.kernels.triton.common import Pointer, Value, begin, load_total, silu
+from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, silu
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
 _GROUP, _LARGEST, _ROWS = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(32)
 
 
-class Rounded(NamedTuple):
+class Fp8Activations(NamedTuple):
     values: Tensor
     """[rows padded to 32, K]."""
     scales: Tensor
@@ -24,7 +24,7 @@ class Rounded(NamedTuple):
 
 
 @triton.jit
-def _store_rounded(values: Value, out: Pointer, scales: Pointer, inside: Value) -> None:
+def _store_fp8(values: Value, out: Pointer, scales: Pointer, inside: Value) -> None:
     """`values` is [any, 128]."""
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / _LARGEST
     tl.store(out, values * (1.0 / scale), mask=inside)
@@ -32,85 +32,85 @@ def _store_rounded(values: Value, out: Pointer, scales: Pointer, inside: Value) 
 
 
 @triton.jit(do_not_specialize=["rows"])
-def round_kernel(
+def fp8_quant_kernel(
     x: Pointer, gates: Pointer, norm: Pointer, out: Pointer, scales: Pointer,
     rows: Value, split_stride: Value, eps: Value,
     WIDTH: tl.constexpr, PITCH: tl.constexpr, GATE_PITCH: tl.constexpr, SPLITS: tl.constexpr,
-    GATE_SPLITS: tl.constexpr, NORMED: tl.constexpr, OVERLAP: tl.constexpr,
+    GATE_SPLITS: tl.constexpr, NORMED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     group = tl.program_id(0)
     row = (tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)).to(tl.int64)[:, None]
     columns = group * _GROUP + tl.arange(0, _GROUP)[None, :]
-    values = load_total(x + row * PITCH + columns, row < rows, split_stride, SPLITS)
+    values = load_split_sum(x + row * PITCH + columns, row < rows, split_stride, SPLITS)
     if GATE_SPLITS > 0:
-        gate = load_total(gates + row * GATE_PITCH + columns, row < rows, split_stride, GATE_SPLITS)
+        gate = load_split_sum(gates + row * GATE_PITCH + columns, row < rows, split_stride, GATE_SPLITS)
         if NORMED:
             values *= tl.rsqrt(tl.sum(values * values, 1) / _GROUP + eps)[:, None] * tl.load(norm + columns % _GROUP)
         values *= silu(gate)
     padded = tl.num_programs(1) * _ROWS
-    _store_rounded(values, out + row * WIDTH + columns, scales + group * padded + row, row < padded)
+    _store_fp8(values, out + row * WIDTH + columns, scales + group * padded + row, row < padded)
 
 
-def plain(tuning: Tuning, x: Tensor) -> Rounded:
-    return _round(tuning, x[None])
+def plain(tuning: Tuning, x: Tensor) -> Fp8Activations:
+    return _quantize(tuning, x[None])
 
 
-def swiglu(tuning: Tuning, gate_up: Tensor) -> Rounded:
+def swiglu(tuning: Tuning, gate_up: Tensor) -> Fp8Activations:
     gate, up = gate_up.chunk(2, dim=-1)
-    return _round(tuning, up, gate)
+    return _quantize(tuning, up, gate)
 
 
-def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float) -> Rounded:
+def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float) -> Fp8Activations:
     """For heads of 128 values."""
-    return _round(tuning, mixed.flatten(1)[None], qkvz[..., -mixed[0].numel() :], scale, eps)
+    return _quantize(tuning, mixed.flatten(1)[None], qkvz[..., -mixed[0].numel() :], scale, eps)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def add_norm_round_kernel(
+def fused_add_rms_norm_quant_kernel(
     residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, scales: Pointer, kept: Pointer,
     rows: Value, split_stride: Value, eps: Value,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, KEEP: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, KEEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
     # Four values to a thread whatever their type, or tiles would change hands through shared memory.
     columns = tl.max_contiguous(groups * _GROUP + tl.arange(0, _GROUP)[None, :], [1, 4])
     inside = groups < WIDTH // _GROUP
     live = inside & (row < rows)
     x = tl.load(residual + row * WIDTH + columns, mask=live, other=0.0)
-    x += load_total(update + row * WIDTH + columns, live, split_stride, SPLITS)
+    x += load_split_sum(update + row * WIDTH + columns, live, split_stride, SPLITS)
     weights = tl.load(scale + columns, mask=inside, other=0.0)
     tl.store(residual + row * WIDTH + columns, x, mask=live)
     normed = x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * weights
     if KEEP:
         tl.store(kept + row * WIDTH + columns, normed, mask=live)
-    _store_rounded(normed, out + row * WIDTH + columns, scales + groups * tl.num_programs(0) + row, inside)
+    _store_fp8(normed, out + row * WIDTH + columns, scales + groups * tl.num_programs(0) + row, inside)
 
 
-def add_norm(
+def fused_add_rms_norm(
     tuning: Tuning, residual: Tensor, update: Tensor, scale: Tensor, eps: float, kept: Tensor | None
-) -> Rounded:
+) -> Fp8Activations:
     (rows, width), (out, scales) = residual.shape, _buffers(residual)
-    add_norm_round_kernel[(len(out),)](
+    fused_add_rms_norm_quant_kernel[(len(out),)](
         residual, update, scale, out, scales, out if kept is None else kept, rows, split_stride(update), eps,
         width, triton.next_power_of_2(width // FP8_BLOCK), len(update), kept is not None, **tuning.launch(4),
     )  # fmt: skip
-    return Rounded(out, scales, rows)
+    return Fp8Activations(out, scales, rows)
 
 
-def _round(
+def _quantize(
     tuning: Tuning, x: Tensor, gates: Tensor | None = None, norm: Tensor | None = None, eps: float = 0.0
-) -> Rounded:
+) -> Fp8Activations:
     """`x` and `gates` are partial; if both are split, they are columns of one tensor."""
     (splits, rows, width), (out, scales) = x.shape, _buffers(x[0])
-    round_kernel[(width // FP8_BLOCK, len(out) // _ROWS.value)](
+    fp8_quant_kernel[(width // FP8_BLOCK, len(out) // _ROWS.value)](
         x, x if gates is None else gates, x if norm is None else norm, out, scales,
         rows, split_stride(x if gates is None else gates), eps,
         width, x.stride(1), 0 if gates is None else gates.stride(1), splits, 0 if gates is None else len(gates),
         norm is not None, **tuning.launch(8 if norm is not None else 4),
     )  # fmt: skip
-    return Rounded(out, scales, rows)
+    return Fp8Activations(out, scales, rows)
 
 
 def _buffers(like: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,11 @@ from tandem.kernels.triton import gemm_w4a16
 from tandem.kernels.triton.common import (
     Pointer,
     Value,
-    await_predecessor,
-    begin,
-    multiply,
+    dot,
+    pdl_begin,
+    pdl_launch_dependents,
+    pdl_wait,
     prefetch,
-    release_successor,
     silu,
 )
 from tandem.kernels.triton.tuning import Tuning
@@ -58,8 +58,8 @@ def _weight_tile(
 ) -> Value:
     """The stored values [outputs, BLOCK_K] from input `first` on; for INT8, less 128."""
     inputs = first + tl.arange(0, BLOCK_K)[None, :]
-    places = data + outputs.to(tl.int64)[:, None] * K + inputs
-    tile = tl.load(places) if K % BLOCK_K == 0 else tl.load(places, mask=inputs < K, other=0.0)
+    ptrs = data + outputs.to(tl.int64)[:, None] * K + inputs
+    tile = tl.load(ptrs) if K % BLOCK_K == 0 else tl.load(ptrs, mask=inputs < K, other=0.0)
     if FORMAT == "int8":
         tile = _biased_halves(tile) - 1152.0
     elif FORMAT != "dense":
@@ -76,8 +76,8 @@ def _ones_like(tile: Value, PTX: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _tile_product(
-    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, total: Value,
+def _tile_gemm(
+    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, acc: Value,
     K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Zeros come off afterwards, times the inputs' sum: subtracted first, they send the tile through shared memory."""
@@ -94,24 +94,24 @@ def _tile_product(
             odd_x = (both >> 16).to(tl.uint16).to(dtype, bitcast=True)
         even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
         ones = _ones_like(even, PTX).to(dtype)
-        sums = multiply(ones, odd_x, multiply(ones, even_x, tl.zeros_like(total)))
-        total = multiply(odd.to(dtype), odd_x, multiply(even.to(dtype), even_x, total))
-        return total - sums * (zero.to(tl.float32) - 8.0)[:, None]
+        sums = dot(ones, odd_x, dot(ones, even_x, tl.zeros_like(acc)))
+        acc = dot(odd.to(dtype), odd_x, dot(even.to(dtype), even_x, acc))
+        return acc - sums * (zero.to(tl.float32) - 8.0)[:, None]
     else:
         inputs = first + tl.arange(0, BLOCK_K)[:, None]
         if K % BLOCK_K != 0:
             inside &= inputs < K
         activations = tl.load(x + batch[None, :] * K + inputs, mask=inside, other=0.0)
         tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K)
-        total = multiply(tile.to(dtype), activations, total)
+        acc = dot(tile.to(dtype), activations, acc)
         if FORMAT == "int8":
-            sums = multiply(_ones_like(tile, PTX).to(dtype), activations, tl.zeros_like(total))
-            total -= sums * (zero.to(tl.float32) - 128.0)[:, None]
-        return total
+            sums = dot(_ones_like(tile, PTX).to(dtype), activations, tl.zeros_like(acc))
+            acc -= sums * (zero.to(tl.float32) - 128.0)[:, None]
+        return acc
 
 
 @triton.jit
-def _group_figures(
+def _load_scales_zeros(
     scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -128,58 +128,58 @@ def _group_figures(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_kernel(
+def gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
     split, tile_index = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
     if SWIGLU:  # gate and up rows alternate in the tile
-        corner = tile_index * (BLOCK_N // 2)
-        outputs = corner + lanes // 2 + lanes % 2 * (N // 2)
+        block_start = tile_index * (BLOCK_N // 2)
+        outputs = block_start + lanes // 2 + lanes % 2 * (N // 2)
     else:
-        corner = tile_index * BLOCK_N
-        outputs = corner + lanes if N % BLOCK_N == 0 else tl.minimum(corner + lanes, N - 1)
-    if OVERLAP and FORMAT != "dense":
+        block_start = tile_index * BLOCK_N
+        outputs = block_start + lanes if N % BLOCK_N == 0 else tl.minimum(block_start + lanes, N - 1)
+    if PDL and FORMAT != "dense":
         PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
         lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
         prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
     if not ALONGSIDE:  # otherwise the product before this one has waited for the same input
-        await_predecessor(OVERLAP)
+        pdl_wait(PDL)
     if not SWIGLU:  # a product that started now would crowd onto whichever processors came free first
-        release_successor(OVERLAP)
+        pdl_launch_dependents(PDL)
 
     batch = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     # The compiler fetches tiles ahead, but not loads as small as these: they are a turn ahead by hand.
-    scale, zero = _group_figures(scales, zeros, outputs, split * SHARE, N, K, GROUP, FORMAT)
+    scale, zero = _load_scales_zeros(scales, zeros, outputs, split * SHARE, N, K, GROUP, FORMAT)
     for step in tl.range(0, SHARE, BLOCK_K, loop_unroll_factor=UNROLL):
         first = split * SHARE + step
-        next_scale, next_zero = _group_figures(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
+        next_scale, next_zero = _load_scales_zeros(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
         if GROUP < K:
-            part = tl.zeros_like(total)
-            part = _tile_product(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
-            total += part * scale.to(tl.float32)[:, None]
+            part = tl.zeros_like(acc)
+            part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+            acc += part * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
         else:
-            total = _tile_product(x, data, zero, outputs, batch, rows, first, total, K, FORMAT, BLOCK_K, PTX)
+            acc = _tile_gemm(x, data, zero, outputs, batch, rows, first, acc, K, FORMAT, BLOCK_K, PTX)
     if FORMAT != "dense" and GROUP == K:
-        total *= scale.to(tl.float32)[:, None]
+        acc *= scale.to(tl.float32)[:, None]
 
     if SWIGLU:
-        release_successor(OVERLAP)
-        gate, up = tl.split(tl.reshape(tl.trans(total), (BLOCK_M, BLOCK_N // 2, 2)))
-        places = out + batch[:, None] * (N // 2) + corner + tl.arange(0, BLOCK_N // 2)[None, :]
-        tl.store(places, silu(gate) * up, mask=batch[:, None] < rows)
+        pdl_launch_dependents(PDL)
+        gate, up = tl.split(tl.reshape(tl.trans(acc), (BLOCK_M, BLOCK_N // 2, 2)))
+        ptrs = out + batch[:, None] * (N // 2) + block_start + tl.arange(0, BLOCK_N // 2)[None, :]
+        tl.store(ptrs, silu(gate) * up, mask=batch[:, None] < rows)
     else:
-        columns = corner + lanes[:, None]
-        places = out + (split * rows + batch[None, :]).to(tl.int64) * N + columns
-        tl.store(places, total, mask=(batch[None, :] < rows) & (columns < N))
+        columns = block_start + lanes[:, None]
+        ptrs = out + (split * rows + batch[None, :]).to(tl.int64) * N + columns
+        tl.store(ptrs, acc, mask=(batch[None, :] < rows) & (columns < N))
     if ALONGSIDE:  # the next kernel waits for this one alone
-        await_predecessor(OVERLAP)
+        pdl_wait(PDL)
 
 
 def supports(matrix: Matrix) -> bool:
@@ -189,19 +189,19 @@ def supports(matrix: Matrix) -> bool:
 def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
     """The epilogue needs whole sums, so the matrix must fill the card without a split."""
     whole_tiles = matrix.outputs % (256 if matrix.format == "fp8_block" else _COUNTED_ROWS) == 0
-    return whole_tiles and matrix.outputs // _COUNTED_ROWS >= 2 * tuning.processors
+    return whole_tiles and matrix.outputs // _COUNTED_ROWS >= 2 * tuning.num_sms
 
 
-def input_splits(tuning: Tuning, matrix: Matrix) -> int:
-    steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.product.columns, matrix))
+def split_k(tuning: Tuning, matrix: Matrix) -> int:
+    steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.gemm.columns, matrix))
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
-    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.product_programs * tuning.processors
+    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.gemm_programs * tuning.num_sms
     return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
 
 
-def product(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
+def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
     """Partial float32 [splits, rows, outputs]; or, through SwiGLU, [rows, outputs / 2] in the type of `x`."""
-    rows, splits = x.shape[0], 1 if swiglu else input_splits(tuning, matrix)
+    rows, splits = x.shape[0], 1 if swiglu else split_k(tuning, matrix)
     if swiglu:
         out = x.new_empty((rows, matrix.outputs // 2))
     else:
@@ -209,31 +209,31 @@ def product(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alo
     if not alongside and gemm_w4a16.supports(tuning, matrix, x):
         gemm_w4a16.launch(tuning, matrix, x, out, swiglu)
         return out
-    block_m = next((size for size in tuning.product_rows if size >= rows), tuning.product_rows[-1])
-    tile = tuning.product_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
-    block_k = _block_inputs(tuning.product.columns, matrix)
+    block_m = next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
+    tile = tuning.gemm_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
+    block_k = _block_inputs(tuning.gemm.columns, matrix)
     unroll, stages = tile.unroll, tile.stages
     if triton.cdiv(matrix.inputs, block_k) // splits % unroll:  # as many tiles in flight, one at a time
         unroll, stages = 1, 1 + (stages - 1) * unroll
-    product_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
+    gemm_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
         x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
-        splits, block_m, tile.rows, block_k, unroll, alongside and tuning.overlap, tuning.ptx,
+        splits, block_m, tile.rows, block_k, unroll, alongside and tuning.pdl, tuning.ptx,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["first_output", "count"])
-def unpack_kernel(
+def dequantize_kernel(
     data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, first_output: Value, count: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     outputs = first_output + tl.minimum(rows, count - 1)
     first = tl.program_id(0) * BLOCK_K
-    scale, zero = _group_figures(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
+    scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
     if FORMAT == "int4":
         even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, False)
         tile = tl.interleave(even, odd).to(tl.float32) - (zero.to(tl.float32) - 8.0)[:, None]
@@ -241,15 +241,15 @@ def unpack_kernel(
         tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K).to(tl.float32)
         if FORMAT == "int8":
             tile -= (zero.to(tl.float32) - 128.0)[:, None]
-    places = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(places, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
+    ptrs = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(ptrs, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
 
 
-def unpack(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
+def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
     """`Matrix.dequantize` in one pass."""
     count, block_k = rows.stop - rows.start, _block_inputs(128, matrix)
     out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
-    unpack_kernel[(matrix.inputs // block_k, triton.cdiv(count, 32))](
+    dequantize_kernel[(matrix.inputs // block_k, triton.cdiv(count, 32))](
         *_tensors(matrix), out, rows.start, count,
         matrix.outputs, matrix.inputs, matrix.group, matrix.format, 32, block_k, **tuning.launch(4),
     )  # fmt: skip

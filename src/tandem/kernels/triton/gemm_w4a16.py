@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton.common import Pointer, Value, await_predecessor, prefetch, release_successor, silu
+from tandem.kernels.triton.common import Pointer, Value, pdl_launch_dependents, pdl_wait, prefetch, silu
 from tandem.kernels.triton.tuning import Tuning
 
 _OUTPUTS, _GROUP, _WARPS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(2)
@@ -34,10 +34,10 @@ def _first_output(lane: Value, tile: Value, N: tl.constexpr, SWIGLU: tl.constexp
 def _spread(fours: Value, BITS: tl.constexpr, BATCH: tl.constexpr) -> Value:
     """Each thread's word of four scales or zeros, as [warp, output, batch]. No value has to leave its thread."""
     fours = fours.reshape(_WARPS, 8, 4)
-    figures = tl.join(tl.join(fours, fours >> 2 * BITS), tl.join(fours >> BITS, fours >> 3 * BITS))
-    figures = figures.to(tl.uint16 if BITS == 16 else tl.uint8).permute(0, 3, 4, 1, 2)
-    figures = figures.reshape(_WARPS, _OUTPUTS, 1, 4, 1).broadcast_to(_WARPS, _OUTPUTS, BATCH // 8, 4, 2)
-    return figures.reshape(_WARPS, _OUTPUTS, BATCH)
+    scales_zeros = tl.join(tl.join(fours, fours >> 2 * BITS), tl.join(fours >> BITS, fours >> 3 * BITS))
+    scales_zeros = scales_zeros.to(tl.uint16 if BITS == 16 else tl.uint8).permute(0, 3, 4, 1, 2)
+    scales_zeros = scales_zeros.reshape(_WARPS, _OUTPUTS, 1, 4, 1).broadcast_to(_WARPS, _OUTPUTS, BATCH // 8, 4, 2)
+    return scales_zeros.reshape(_WARPS, _OUTPUTS, BATCH)
 
 
 @triton.jit
@@ -55,10 +55,10 @@ def _input(fours: Value, INDEX: tl.constexpr) -> Value:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def nibble_product_kernel(
+def gemm_w4a16_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr,
-    STAGES: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = K // _GROUP // SPLITS
     WORDS: tl.constexpr = _GROUP // 4
@@ -70,16 +70,16 @@ def nibble_product_kernel(
     weights = weight_rows[None, :, None] + (warps * WORDS + tl.arange(0, WORDS)[None, None, :])
     inputs = x.to(tl.pointer_type(tl.uint64)) + own_rows[None, None, :] * (K // 4)
     inputs += (split * SHARE + warps) * WORDS + tl.arange(0, WORDS)[None, :, None]
-    figures = ((split * SHARE + threads // 32) * N + _first_output(threads // 4 % 8, tile, N, SWIGLU)) // 4
-    scale_words = scales.to(tl.pointer_type(tl.uint64)) + figures
-    zero_words = zeros.to(tl.pointer_type(tl.uint32)) + figures
-    if OVERLAP:
+    scales_zeros = ((split * SHARE + threads // 32) * N + _first_output(threads // 4 % 8, tile, N, SWIGLU)) // 4
+    scale_words = scales.to(tl.pointer_type(tl.uint64)) + scales_zeros
+    zero_words = zeros.to(tl.pointer_type(tl.uint32)) + scales_zeros
+    if PDL:
         prefetch(weight_rows)
-    await_predecessor(OVERLAP)
+    pdl_wait(PDL)
     if not SWIGLU:  # as in the general product
-        release_successor(OVERLAP)
+        pdl_launch_dependents(PDL)
 
-    total = tl.zeros((_WARPS, _OUTPUTS, BATCH), tl.float32)
+    acc = tl.zeros((_WARPS, _OUTPUTS, BATCH), tl.float32)
     for group in tl.range(0, SHARE, _WARPS, num_stages=STAGES):
         left = _WARPS if SHARE % _WARPS == 0 else SHARE - group
         words = tl.load(weights + group * WORDS, mask=warps < left, other=0)
@@ -96,18 +96,18 @@ def nibble_product_kernel(
         ones = tl.full(words.shape, 1.0, tl.float16)
         sums = tl.dot(ones, x3, tl.dot(ones, x2, tl.dot(ones, x1, tl.dot(ones, x0))))
         part = low * 16777216.0 + high * 1048576.0 - sums * zero.to(tl.float32)
-        total += part * scale.to(scales.dtype.element_ty, bitcast=True).to(tl.float32)
+        acc += part * scale.to(scales.dtype.element_ty, bitcast=True).to(tl.float32)
 
-    result = tl.sum(total, 0).reshape(4, 8, BATCH).permute(2, 1, 0).reshape(BATCH, _OUTPUTS)
+    result = tl.sum(acc, 0).reshape(4, 8, BATCH).permute(2, 1, 0).reshape(BATCH, _OUTPUTS)
     batch = first_row + tl.arange(0, BATCH)[:, None]
     if SWIGLU:
-        release_successor(OVERLAP)
+        pdl_launch_dependents(PDL)
         gate, up = tl.split(result.reshape(BATCH, 2, _OUTPUTS // 2).permute(0, 2, 1))
-        places = out + batch * (N // 2) + tile * (_OUTPUTS // 2) + tl.arange(0, _OUTPUTS // 2)[None, :]
-        tl.store(places, silu(gate) * up, mask=batch < rows)
+        ptrs = out + batch * (N // 2) + tile * (_OUTPUTS // 2) + tl.arange(0, _OUTPUTS // 2)[None, :]
+        tl.store(ptrs, silu(gate) * up, mask=batch < rows)
     else:
-        places = out + (split * rows + batch).to(tl.int64) * N + tile * _OUTPUTS + lanes[None, :]
-        tl.store(places, result, mask=batch < rows)
+        ptrs = out + (split * rows + batch).to(tl.int64) * N + tile * _OUTPUTS + lanes[None, :]
+        tl.store(ptrs, result, mask=batch < rows)
 
 
 def supports(tuning: Tuning, matrix: Matrix, x: Tensor) -> bool:
@@ -120,8 +120,8 @@ def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool)
     rows, programs = len(x), matrix.outputs // _OUTPUTS.value * splits
     row_tile = next((size for size in _ROW_TILES if size >= rows), _ROW_TILES[-1])
     # The fewer programs share a processor, the further ahead each must read.
-    stages = 1 + min(max(round(_TURNS_IN_FLIGHT * tuning.processors / programs), 2), 4)
-    nibble_product_kernel[(triton.cdiv(rows, row_tile), programs)](
+    stages = 1 + min(max(round(_TURNS_IN_FLIGHT * tuning.num_sms / programs), 2), 4)
+    gemm_w4a16_kernel[(triton.cdiv(rows, row_tile), programs)](
         x, matrix.data, matrix.scales, matrix.zeros, out, rows,
         matrix.outputs, matrix.inputs, swiglu, splits, row_tile, stages, tuning.ptx,
         **tuning.launch(_WARPS.value, registers=_REGISTERS if row_tile <= 8 else None),

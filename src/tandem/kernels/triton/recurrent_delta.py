@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.metadata import DeltaRule, Spans
-from tandem.kernels.triton.common import Pointer, Value, begin, gates_of, load_span, load_total, silu
+from tandem.kernels.metadata import GdnState, Spans
+from tandem.kernels.triton.common import Pointer, Value, gdn_gates, load_span, load_split_sum, pdl_begin, silu
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
@@ -23,19 +23,19 @@ def _raw(
 ) -> Value:  # fmt: skip
     """A position's input, from the ring or from this step's product, rounded as the ring holds it."""
     old = tl.load(ring + (position + size) % size * RING_PITCH, mask=(position >= 0) & (position < start), other=0.0)
-    new = load_total(fresh + (position - start) * FRESH_PITCH, position >= start, split_stride, SPLITS)
+    new = load_split_sum(fresh + (position - start) * FRESH_PITCH, position >= start, split_stride, SPLITS)
     return tl.where(position < start, old, new.to(old.dtype)).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["size", "gate_stride"])
 def prepare_tokens_kernel(
     qkvz: Pointer, ba: Pointer, conv: Pointer, decay_rates: Pointer, dt_biases: Pointer, norm: Pointer,
-    recent: Pointer, recent_gates: Pointer, settled_by_slot: Pointer, prepared: Pointer,
+    input_ring: Pointer, gate_ring: Pointer, state_lens: Pointer, prepared: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     split_stride: Value, gate_stride: Value, size: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
     TAP_BLOCK: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    GATE_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    GATE_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of `prepared` is q | k | v | the output's gate | beta | decay."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
@@ -46,67 +46,67 @@ def prepare_tokens_kernel(
     channels = 2 * KEY_HEADS * KEY_DIM + head * tl.where(is_value, DIM, KEY_DIM)
     channels += lanes if DIM == KEY_DIM else tl.where(inside, lanes, 0)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, span)
-    settled = tl.load(settled_by_slot + slot).to(tl.int32)
-    ring, fresh = recent + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
+    state_len = tl.load(state_lens + slot).to(tl.int32)
+    ring, fresh = input_ring + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
     head = tl.maximum(head, 0)
-    gate_ring, fresh_gates = recent_gates + slot * size * 2 * HEADS + head, ba + offset * 2 * HEADS + head
+    gates, fresh_gates = gate_ring + slot * size * 2 * HEADS + head, ba + offset * 2 * HEADS + head
     taps = tl.arange(0, TAP_BLOCK)[:, None]
     weights = tl.load(conv + taps * CHANNELS + channels[None, :], mask=taps < TAPS, other=0.0)
     scale = tl.load(norm + lanes, mask=lanes < DIM, other=0.0)
     decay_rate, dt_bias = tl.load(decay_rates + head), tl.load(dt_biases + head)
-    begin(OVERLAP)
-    for position in range(settled + tl.program_id(1), start + length, tl.num_programs(1)):
+    pdl_begin(PDL)
+    for position in range(state_len + tl.program_id(1), start + length, tl.num_programs(1)):
         # Every load comes first and outside any branch, so that they all wait for memory together.
         is_new, window = position >= start, position + tl.minimum(taps - TAPS + 1, 0)
         x = _raw(ring[None, :], fresh[None, :], window, start, size, split_stride, CHANNELS, QKVZ, SPLITS)
-        z = load_total(fresh + (position - start) * QKVZ + HEADS * DIM, is_new & is_value, split_stride, SPLITS)
-        b = _raw(gate_ring, fresh_gates, position, start, size, gate_stride, 2 * HEADS, 2 * HEADS, GATE_SPLITS)
+        z = load_split_sum(fresh + (position - start) * QKVZ + HEADS * DIM, is_new & is_value, split_stride, SPLITS)
+        b = _raw(gates, fresh_gates, position, start, size, gate_stride, 2 * HEADS, 2 * HEADS, GATE_SPLITS)
         a = _raw(
-            gate_ring + HEADS, fresh_gates + HEADS, position, start, size, gate_stride,
+            gates + HEADS, fresh_gates + HEADS, position, start, size, gate_stride,
             2 * HEADS, 2 * HEADS, GATE_SPLITS,
         )  # fmt: skip
         mixed = tl.where(inside, silu(tl.sum(x * weights, 0)), 0.0)
         unit = tl.rsqrt(tl.sum(mixed * mixed) + 1e-6) * tl.where(tl.program_id(0) < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-        beta, log_decay = gates_of(b, a, decay_rate, dt_bias)
-        row, place = prepared + (span * size + position - settled).to(tl.int64) * PITCH, position % size
+        beta, log_decay = gdn_gates(b, a, decay_rate, dt_bias)
+        row, place = prepared + (span * size + position - state_len).to(tl.int64) * PITCH, position % size
         tl.store(row + channels, mixed * tl.where(is_value, 1.0, unit), mask=inside)
         tl.store(row + HEADS * DIM + channels, silu(z) * scale, mask=lanes < tl.where(is_value, DIM, 0))
         tl.store(row + QKVZ + head, beta, mask=is_value)
         tl.store(row + QKVZ + HEADS + head, tl.exp(log_decay), mask=is_value)
         if is_new:
             tl.store(ring[None, :] + (place + 0 * taps) * CHANNELS, x, mask=(taps == TAPS - 1) & inside[None, :])
-            tl.store(gate_ring + place * 2 * HEADS, b, mask=is_value)
-            tl.store(gate_ring + place * 2 * HEADS + HEADS, a, mask=is_value)
+            tl.store(gates + place * 2 * HEADS, b, mask=is_value)
+            tl.store(gates + place * 2 * HEADS + HEADS, a, mask=is_value)
 
 
 @triton.jit
-def _quarters(places: Pointer, KEY_DIM: tl.constexpr) -> tuple:
-    first, second = tl.load(places).to(tl.float32), tl.load(places + KEY_DIM // 4).to(tl.float32)
-    third, fourth = tl.load(places + KEY_DIM // 2).to(tl.float32), tl.load(places + KEY_DIM // 4 * 3).to(tl.float32)
+def _quarters(ptrs: Pointer, KEY_DIM: tl.constexpr) -> tuple:
+    first, second = tl.load(ptrs).to(tl.float32), tl.load(ptrs + KEY_DIM // 4).to(tl.float32)
+    third, fourth = tl.load(ptrs + KEY_DIM // 2).to(tl.float32), tl.load(ptrs + KEY_DIM // 4 * 3).to(tl.float32)
     return first, second, third, fourth
 
 
 @triton.jit(do_not_specialize=["size"])
 def walk_tokens_kernel(
-    prepared: Pointer, states: Pointer, settled_by_slot: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, knowns: Pointer, size: Value, eps: Value,
+    prepared: Pointer, states: Pointer, state_lens: Pointer, out: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, verified_counts: Pointer, size: Value, eps: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The state is held as four quarters of the key dims, so that few lanes share each sum over them."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
     head, span = tl.program_id(0), tl.program_id(1)
     dims, quarter = tl.arange(0, DIM), tl.arange(0, KEY_DIM // 4)[None, :]
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, span)
-    settled = tl.load(settled_by_slot + slot).to(tl.int32)
-    certain = start + tl.load(knowns + span).to(tl.int32)
+    state_len = tl.load(state_lens + slot).to(tl.int32)
+    verified_end = start + tl.load(verified_counts + span).to(tl.int32)
     cells = states + ((slot * HEADS + head) * DIM + dims[:, None]) * KEY_DIM + quarter
     s0, s1, s2, s3 = _quarters(cells, KEY_DIM)
-    begin(OVERLAP)
-    s0, s1 = tl.where(settled > 0, s0, 0.0), tl.where(settled > 0, s1, 0.0)
-    s2, s3 = tl.where(settled > 0, s2, 0.0), tl.where(settled > 0, s3, 0.0)
-    for position in range(settled, start + length):
-        row = prepared + (span * size + position - settled).to(tl.int64) * PITCH
+    pdl_begin(PDL)
+    s0, s1 = tl.where(state_len > 0, s0, 0.0), tl.where(state_len > 0, s1, 0.0)
+    s2, s3 = tl.where(state_len > 0, s2, 0.0), tl.where(state_len > 0, s3, 0.0)
+    for position in range(state_len, start + length):
+        row = prepared + (span * size + position - state_len).to(tl.int64) * PITCH
         query = row + head // (HEADS // KEY_HEADS) * KEY_DIM + quarter
         q0, q1, q2, q3 = _quarters(query, KEY_DIM)
         k0, k1, k2, k3 = _quarters(query + KEY_HEADS * KEY_DIM, KEY_DIM)
@@ -116,32 +116,32 @@ def walk_tokens_kernel(
         update = ((v - decay * tl.sum(s0 * k0 + s1 * k1 + s2 * k2 + s3 * k3, 1)) * beta)[:, None]
         s0, s1 = s0 * decay + update * k0, s1 * decay + update * k1
         s2, s3 = s2 * decay + update * k2, s3 * decay + update * k3
-        tl.store(cells, s0, mask=position + 1 == certain)
-        tl.store(cells + KEY_DIM // 4, s1, mask=position + 1 == certain)
-        tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == certain)
-        tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == certain)
+        tl.store(cells, s0, mask=position + 1 == verified_end)
+        tl.store(cells + KEY_DIM // 4, s1, mask=position + 1 == verified_end)
+        tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == verified_end)
+        tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == verified_end)
         mixed = tl.sum(s0 * q0 + s1 * q1 + s2 * q2 + s3 * q3, 1)
         normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / DIM + eps) * gate
         tl.store(out + ((offset + position - start) * HEADS + head) * DIM + dims, normed, mask=position >= start)
 
 
 def recurrent_delta(
-    tuning: Tuning, qkvz: Tensor, ba: Tensor, rule: DeltaRule, spans: Spans, norm: Tensor, eps: float
+    tuning: Tuning, qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float
 ) -> Tensor:
-    (_, heads, dim, key_dim), taps = rule.state.shape, rule.conv.shape[0]
-    (splits, rows, width), sequences, size = qkvz.shape, len(spans.slot), rule.recent.shape[1]
+    (_, heads, dim, key_dim), taps = gdn.state.shape, gdn.conv.shape[0]
+    (splits, rows, width), sequences, size = qkvz.shape, len(spans.slot), gdn.input_ring.shape[1]
     where, pitch = (spans.slot, spans.start, spans.length, spans.offset), triton.cdiv(width + 2 * heads, 32) * 32
     prepared = qkvz.new_empty((sequences, size, pitch), dtype=torch.float32)
     # As many positions as a step of this width usually has, replayed ones included; more are taken in turns.
-    prepare_tokens_kernel[(2 * rule.key_heads + heads, 2 * spans.width - 1, sequences)](
-        qkvz, ba, rule.conv, rule.decay_rate, rule.dt_bias, norm, rule.recent, rule.recent_gates, rule.settled,
+    prepare_tokens_kernel[(2 * gdn.key_heads + heads, 2 * spans.width - 1, sequences)](
+        qkvz, ba, gdn.conv, gdn.decay_rate, gdn.dt_bias, norm, gdn.input_ring, gdn.gate_ring, gdn.state_len,
         prepared, *where, split_stride(qkvz), split_stride(ba), size,
-        rule.key_heads, heads, key_dim, dim, taps, triton.next_power_of_2(taps), pitch, max(dim, key_dim),
+        gdn.key_heads, heads, key_dim, dim, taps, triton.next_power_of_2(taps), pitch, max(dim, key_dim),
         splits, ba.shape[0], **tuning.launch(tuning.token_warps),
     )  # fmt: skip
-    out = rule.recent.new_empty((rows, heads * dim))
+    out = gdn.input_ring.new_empty((rows, heads * dim))
     walk_tokens_kernel[(heads, sequences)](
-        prepared, rule.state, rule.settled, out, *where, spans.known, size, eps,
-        rule.key_heads, heads, key_dim, dim, pitch, **tuning.launch(tuning.head_warps),
+        prepared, gdn.state, gdn.state_len, out, *where, spans.num_verified, size, eps,
+        gdn.key_heads, heads, key_dim, dim, pitch, **tuning.launch(tuning.head_warps),
     )  # fmt: skip
     return out

@@ -12,7 +12,7 @@ from torch import Tensor
 from tandem.kernels import metadata
 from tandem.kernels.metadata import SamplingRows, SamplingTables
 from tandem.kernels.reference.sampling import LARGEST_SCORE
-from tandem.kernels.triton.common import Pointer, Value, begin, load_total
+from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin
 from tandem.kernels.triton.elementwise import split_stride
 from tandem.kernels.triton.tuning import Tuning
 
@@ -25,7 +25,7 @@ _COLUMNS = tl.constexpr(metadata.SETTING_COLUMNS)
 _TEMPERATURE, _TOP_P = tl.constexpr(metadata.TEMPERATURE), tl.constexpr(metadata.TOP_P)
 _MIN_P, _PRESENCE = tl.constexpr(metadata.MIN_P), tl.constexpr(metadata.PRESENCE)
 _FREQUENCY, _REPETITION = tl.constexpr(metadata.FREQUENCY), tl.constexpr(metadata.REPETITION)
-_TOP_K, _ADJUSTS = tl.constexpr(metadata.TOP_K), tl.constexpr(metadata.ADJUSTS)
+_TOP_K, _HAS_PENALTIES = tl.constexpr(metadata.TOP_K), tl.constexpr(metadata.HAS_PENALTIES)
 _SEED_LOW, _SEED_HIGH = tl.constexpr(metadata.SEED_LOW), tl.constexpr(metadata.SEED_HIGH)
 _FIRST_STOP = tl.constexpr(metadata.FIRST_STOP)
 _IN_PROMPT, _STOPS = tl.constexpr(metadata.IN_PROMPT), tl.constexpr(metadata.STOPS)
@@ -33,14 +33,14 @@ _IN_PROMPT, _STOPS = tl.constexpr(metadata.IN_PROMPT), tl.constexpr(metadata.STO
 
 @triton.jit(do_not_specialize=["width"])
 def score_kernel(
-    logits: Pointer, floats: Pointer, integers: Pointer, marks: Pointer, bias: Pointer,
+    logits: Pointer, floats: Pointer, integers: Pointer, token_counts: Pointer, bias: Pointer,
     inputs: Pointer, masks: Pointer, masked_rows: Pointer, draft_vocab: Pointer,
     scores: Pointer, peaks: Pointer, masses: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, knowns: Pointer, split_stride: Value, width: Value,
+    slots: Pointer, starts: Pointer, lengths: Pointer, verified_counts: Pointer, split_stride: Value, width: Value,
     LOGITS: tl.constexpr, COUNT: tl.constexpr, VOCAB: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-    DRAFT_VOCAB: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    DRAFT_VOCAB: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     row = tl.program_id(1).to(tl.int64)
     span, step = row // width, row % width
     if step >= tl.load(lengths + span):
@@ -50,7 +50,7 @@ def score_kernel(
     groups = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     columns = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
     allowed = columns < COUNT
-    score = load_total(logits + row * LOGITS + columns, allowed, split_stride, SPLITS)
+    score = load_split_sum(logits + row * LOGITS + columns, allowed, split_stride, SPLITS)
     finite = tl.abs(score) < _INFINITY
     if DRAFT_VOCAB:
         tokens, masked = tl.load(draft_vocab + columns, mask=allowed, other=-1).to(tl.int32), 0
@@ -61,12 +61,12 @@ def score_kernel(
             words = tl.load(masks + row * ((VOCAB + 31) // 32) + tokens // 32, mask=allowed, other=0)
             allowed = (words >> (tokens % 32)) & 1 != 0
             allowed &= columns < COUNT
-    if tl.load(integers + _ADJUSTS) != 0:
-        mark = tl.load(marks + slot * VOCAB + tokens, mask=allowed, other=0)
+    if tl.load(integers + _HAS_PENALTIES) != 0:
+        mark = tl.load(token_counts + slot * VOCAB + tokens, mask=allowed, other=0)
         score += tl.load(bias + slot * VOCAB + tokens, mask=allowed, other=0.0)
         uses = mark & (_STOPS - 1)
         if not DRAFT_VOCAB:
-            for draft in range(tl.load(knowns + span), step + 1):
+            for draft in range(tl.load(verified_counts + span), step + 1):
                 uses += (tokens == tl.load(inputs + span * width + draft)).to(tl.int32)
         repetition = tl.load(floats + _REPETITION)
         repeated = tl.where(score > 0, score / repetition, score * repetition)
@@ -118,12 +118,12 @@ def _reaching(
     scores: Pointer, level: Value, top: Value, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASS: tl.constexpr
 ) -> Value:
     """How many scores, or how much of their mass, reach `level`."""
-    total = tl.zeros((BLOCK,), tl.float32)
-    for corner in range(0, SIZE, BLOCK):
-        columns = corner + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for block_start in range(0, SIZE, BLOCK):
+        columns = block_start + tl.arange(0, BLOCK)
         score = tl.load(scores + columns, mask=columns < SIZE, other=-_INFINITY)
-        total += tl.where(_rank_bits(score) >= level, tl.exp(score - top) if MASS else 1.0, 0.0)
-    return tl.sum(total)
+        acc += tl.where(_rank_bits(score) >= level, tl.exp(score - top) if MASS else 1.0, 0.0)
+    return tl.sum(acc)
 
 
 @triton.jit
@@ -142,9 +142,9 @@ def pick_kernel(
     scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, draft_vocab: Pointer,
     lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, width: Value,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, DRAFT_VOCAB: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(OVERLAP)
+    pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     span, step = row // width, row % width
     if step >= tl.load(lengths + span):
@@ -189,14 +189,14 @@ def pick_kernel(
             by_group = tl.sum(passes.to(tl.int32), 1)
             finalists = tl.sum(by_group)
             if finalists <= _FINALISTS:
-                places = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
-                tl.store(lists + _BEST_GROUPS + places, columns, mask=passes)
+                offsets = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
+                tl.store(lists + _BEST_GROUPS + offsets, columns, mask=passes)
                 tl.debug_barrier()
-                seats = tl.arange(0, _FINALISTS)
-                final = tl.load(lists + _BEST_GROUPS + seats, mask=seats < finalists, other=0)
-                score = tl.load(scores + final, mask=seats < finalists, other=-_INFINITY)
+                lanes = tl.arange(0, _FINALISTS)
+                final = tl.load(lists + _BEST_GROUPS + lanes, mask=lanes < finalists, other=0)
+                score = tl.load(scores + final, mask=lanes < finalists, other=-_INFINITY)
                 share, beaten = tl.exp(score - top), score[None, :] > score[:, None]
-                kept = (seats < finalists) & (tl.sum(beaten.to(tl.int32), 1) < tl.where(top_k > 0, top_k, _FINALISTS))
+                kept = (lanes < finalists) & (tl.sum(beaten.to(tl.int32), 1) < tl.where(top_k > 0, top_k, _FINALISTS))
                 kept_mass = tl.sum(tl.where(kept, share, 0.0))
                 needed = top_p * tl.where(top_k > 0, kept_mass, whole_mass)
                 if kept_mass >= needed:
@@ -212,8 +212,8 @@ def pick_kernel(
             nucleus = _highest_level(scores, top_p * whole_mass, top, GROUPS * _GROUP, BLOCK, True)
             cut = tl.minimum(tl.maximum(cut, nucleus), _rank_bits(top))
         record = tl.full((), -_INFINITY, tl.float32)
-        for corner in range(0, GROUPS * _GROUP, BLOCK):
-            block = corner + tl.arange(0, BLOCK)
+        for block_start in range(0, GROUPS * _GROUP, BLOCK):
+            block = block_start + tl.arange(0, BLOCK)
             values = tl.load(scores + block, mask=block < GROUPS * _GROUP, other=-_INFINITY)
             alive = (_rank_bits(values) >= cut) & (values >= floor) & (values > -_INFINITY)
             best, holder = _best(values, alive, block, draft_vocab, first, second, noisy, DRAFT_VOCAB)
@@ -223,15 +223,15 @@ def pick_kernel(
 
 def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
     splits, count, width = logits.shape
-    spans, vocab, block = rows.spans, tables.marks.shape[1], 16
+    spans, vocab, block = rows.spans, tables.token_counts.shape[1], 16
     columns = vocab if rows.columns is None else len(rows.columns)
     groups = triton.cdiv(columns, _GROUP.value * block) * block
     scores = logits.new_empty((count, groups * _GROUP.value), dtype=torch.float32)
     peaks, masses = scores.new_empty((count, groups)), scores.new_empty((count, groups))
     optional = [scores if part is None else part for part in (rows.tokens, rows.masks, rows.masked, rows.columns)]
     score_kernel[(groups // block, count)](
-        logits, tables.floats, tables.integers, tables.marks, tables.bias, *optional, scores, peaks, masses,
-        spans.slot, spans.start, spans.length, spans.known, split_stride(logits), spans.width,
+        logits, tables.floats, tables.integers, tables.token_counts, tables.bias, *optional, scores, peaks, masses,
+        spans.slot, spans.start, spans.length, spans.num_verified, split_stride(logits), spans.width,
         width, columns, vocab, groups, block, rows.columns is not None, splits, **tuning.launch(tuning.score_warps),
     )  # fmt: skip
     lists = scores.new_empty((count, _BEST_GROUPS.value + _FINALISTS.value), dtype=torch.int32)

@@ -5,21 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels import metadata
-from tandem.kernels.metadata import Ledger, Orders, Step
-from tandem.kernels.triton.common import Pointer, Value, await_predecessor
+from tandem.kernels.metadata import DecodeInput, DecodeMetadata, SlotState
+from tandem.kernels.triton.common import Pointer, Value, pdl_wait
 from tandem.kernels.triton.tuning import Tuning
 
 _CHAINED, _STOPS = tl.constexpr(metadata.CHAINED), tl.constexpr(metadata.STOPS)
 
 
 @triton.jit(do_not_specialize=["width", "next_pitch"])
-def open_step_kernel(
-    settled: Pointer, position: Pointer, max_len: Pointer, rope_shift: Pointer, next_tokens: Pointer,
-    slots: Pointer, given_starts: Pointer, given_lengths: Pointer, given_knowns: Pointer, given_tokens: Pointer,
-    starts: Pointer, rooms: Pointer, lengths: Pointer, knowns: Pointer, tokens: Pointer, positions: Pointer,
-    width: Value, next_pitch: Value, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+def prepare_decode_kernel(
+    state_len: Pointer, position: Pointer, max_len: Pointer, rope_shift: Pointer, next_tokens: Pointer,
+    slots: Pointer, given_starts: Pointer, given_lengths: Pointer, given_verified: Pointer, given_tokens: Pointer,
+    starts: Pointer, rooms: Pointer, lengths: Pointer, verified_counts: Pointer, tokens: Pointer, positions: Pointer,
+    width: Value, next_pitch: Value, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_predecessor(OVERLAP)
+    pdl_wait(PDL)
     span, rows = tl.program_id(0), tl.arange(0, BLOCK)
     slot, start, inside = tl.load(slots + span), tl.load(given_starts + span), rows < width
     chained = tl.load(next_tokens + slot * next_pitch + rows, mask=inside)
@@ -31,57 +31,66 @@ def open_step_kernel(
     tl.store(starts + span, start)
     tl.store(rooms + span, room)
     tl.store(lengths + span, length)
-    tl.store(knowns + span, tl.minimum(tl.load(given_knowns + span), length))
+    tl.store(verified_counts + span, tl.minimum(tl.load(given_verified + span), length))
     tl.store(positions + span * width + rows, start + tl.load(rope_shift + slot) + rows, mask=inside)
-    tl.store(settled + slot, tl.minimum(tl.load(settled + slot), start))
+    tl.store(state_len + slot, tl.minimum(tl.load(state_len + slot), start))
 
 
-def open_step(tuning: Tuning, ledger: Ledger, orders: Orders, step: Step) -> None:
+def prepare_decode(tuning: Tuning, slot_state: SlotState, inputs: DecodeInput, step: DecodeMetadata) -> None:
     sequences, width = step.tokens.shape
-    open_step_kernel[(sequences,)](
-        *ledger, *orders, *step, width, ledger.next_tokens.stride(0), _block(width), **tuning.launch(1)
+    prepare_decode_kernel[(sequences,)](
+        *slot_state, *inputs, *step, width, slot_state.next_tokens.stride(0), _block(width), **tuning.launch(1)
     )
 
 
-@triton.jit(do_not_specialize=["width", "next_pitch", "report_pitch"])
-def close_step_kernel(
+@triton.jit(do_not_specialize=["width", "next_pitch", "result_pitch"])
+def accept_drafts_kernel(
     position: Pointer, max_len: Pointer, next_tokens: Pointer, slots: Pointer,
-    starts: Pointer, lengths: Pointer, knowns: Pointer, tokens: Pointer, sampled: Pointer,
-    marks: Pointer, report: Pointer, width: Value, next_pitch: Value, report_pitch: Value,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    starts: Pointer, lengths: Pointer, verified_counts: Pointer, tokens: Pointer, sampled: Pointer,
+    token_counts: Pointer, result: Pointer, width: Value, next_pitch: Value, result_pitch: Value,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_predecessor(OVERLAP)
+    pdl_wait(PDL)
     span, rows = tl.program_id(0), tl.arange(0, BLOCK)
     slot, length, inside, after = tl.load(slots + span), tl.load(lengths + span), rows < width, rows + 1
     first, following = tl.load(tokens + span * width), tl.load(tokens + span * width + after % width)
     picked = tl.load(sampled + span * width + rows, mask=inside, other=0)
-    open_ended = inside & (after >= tl.load(knowns + span))
+    open_ended = inside & (after >= tl.load(verified_counts + span))
     produced = tl.where(open_ended, tl.maximum(picked, 0), following)
-    places = marks + slot * VOCAB + produced
-    stops = tl.load(places, mask=open_ended, other=0) & _STOPS != 0
-    taken = tl.minimum(tl.min(tl.where(stops | (produced != following), after, BLOCK)), length)
-    emitted = open_ended & (after <= taken)
-    tl.atomic_add(places, 1, mask=emitted, sem="relaxed")
+    ptrs = token_counts + slot * VOCAB + produced
+    stops = tl.load(ptrs, mask=open_ended, other=0) & _STOPS != 0
+    num_accepted = tl.minimum(tl.min(tl.where(stops | (produced != following), after, BLOCK)), length)
+    emitted = open_ended & (after <= num_accepted)
+    tl.atomic_add(ptrs, 1, mask=emitted, sem="relaxed")
 
     non_finite, stopped = tl.min(picked) < 0, tl.max((stops & emitted).to(tl.int32)) > 0
-    report += span * report_pitch
-    tl.store(report, taken)
-    tl.store(report + 1, non_finite.to(tl.int64))
-    tl.store(report + 2, first)
-    tl.store(report + 3 + rows, produced, mask=inside)
-    tl.store(position + slot, tl.load(starts + span) + taken)
-    tl.store(next_tokens + slot * next_pitch, tl.where(taken > 0, tl.sum(tl.where(after == taken, produced, 0)), first))
+    result += span * result_pitch
+    tl.store(result, num_accepted)
+    tl.store(result + 1, non_finite.to(tl.int64))
+    tl.store(result + 2, first)
+    tl.store(result + 3 + rows, produced, mask=inside)
+    tl.store(position + slot, tl.load(starts + span) + num_accepted)
+    tl.store(
+        next_tokens + slot * next_pitch,
+        tl.where(num_accepted > 0, tl.sum(tl.where(after == num_accepted, produced, 0)), first),
+    )
     tl.store(max_len + slot, 0, mask=non_finite | stopped)
 
 
-def close_step(
-    tuning: Tuning, ledger: Ledger, slot: Tensor, step: Step, sampled: Tensor, marks: Tensor, report: Tensor
+def accept_drafts(
+    tuning: Tuning,
+    slot_state: SlotState,
+    slot: Tensor,
+    step: DecodeMetadata,
+    sampled: Tensor,
+    token_counts: Tensor,
+    result: Tensor,
 ) -> None:
     sequences, width = step.tokens.shape
-    close_step_kernel[(sequences,)](
-        ledger.position, ledger.max_len, ledger.next_tokens, slot, step.start, step.length, step.known, step.tokens,
-        sampled, marks, report, width, ledger.next_tokens.stride(0), report.stride(0),
-        marks.shape[1], _block(width), **tuning.launch(1),
+    accept_drafts_kernel[(sequences,)](
+        slot_state.position, slot_state.max_len, slot_state.next_tokens, slot, step.start, step.length, step.num_verified,
+        step.tokens, sampled, token_counts, result, width, slot_state.next_tokens.stride(0), result.stride(0),
+        token_counts.shape[1], _block(width), **tuning.launch(1),
     )  # fmt: skip
 
 

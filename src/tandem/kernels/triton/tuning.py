@@ -15,18 +15,18 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tuning:
-    processors: int
-    product: Tile = Tile(64, 128, stages=3)
+    num_sms: int
+    gemm: Tile = Tile(64, 128, stages=3)
     """Outputs by inputs of the weight tile."""
-    packed_product: Tile | None = None
+    packed_gemm: Tile | None = None
     """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers."""
-    product_rows: tuple[int, ...] = (8, 16, 32, 64)
+    gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
-    product_programs: float = 1.9
+    gemm_programs: float = 1.9
     """The inputs are split until there are this many programs for each processor."""
-    short_attention: Tile = Tile(32, 32, stages=5)
+    decode_attention: Tile = Tile(32, 32, stages=5)
     """Query rows (tokens times grouped heads) by keys."""
-    long_attention: Tile = Tile(128, 64, warps=8, stages=3)
+    prefill_attention: Tile = Tile(128, 64, warps=8, stages=3)
     attention_splits: int = 64
     attention_run: int = 128
     """Keys are dealt to the splits in runs of this many, by position alone."""
@@ -48,19 +48,19 @@ class Tuning:
     """Inline PTX may be used."""
     raw_nibbles: bool = False
     """INT4 weights go to the matrix unit as subnormal numbers."""
-    overlap: bool = False
+    pdl: bool = False
     """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
     large_registers: str | None = None
     """Intel's `grf_mode` for the matrix kernels."""
 
-    def product_tile(self, weights: str, rows: int, programs: int) -> Tile:
-        if weights != "int4" and rows <= 8 and programs >= 3.8 * self.processors:
-            return self.product  # the card is full even so, and a larger tile reads the activations less often
-        return self.packed_product if self.packed_product and weights != "dense" and rows <= 16 else self.product
+    def gemm_tile(self, weights: str, rows: int, programs: int) -> Tile:
+        if weights != "int4" and rows <= 8 and programs >= 3.8 * self.num_sms:
+            return self.gemm  # the card is full even so, and a larger tile reads the activations less often
+        return self.packed_gemm if self.packed_gemm and weights != "dense" and rows <= 16 else self.gemm
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
-        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "OVERLAP": self.overlap}
-        if self.overlap:
+        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "PDL": self.pdl}
+        if self.pdl:
             options["launch_pdl"] = True
         if registers:
             options["maxnreg"] = registers
@@ -69,29 +69,29 @@ class Tuning:
         return options
 
 
-def for_nvidia(processors: int, generation: int, shared_bytes: int) -> Tuning:
+def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
-        processors,
-        packed_product=Tile(32, 128, warps=2, stages=3, unroll=2),
+        num_sms,
+        packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
         solve_registers=168,
         ptx=True,
         raw_nibbles=True,
-        overlap=generation >= 9,
+        pdl=generation >= 9,
     )
     if shared_bytes < 200_000:
         tuning = replace(tuning, chunked=Tile(64, 64, stages=2))
-        return replace(tuning, long_attention=Tile(64, 32, stages=3), short_attention=Tile(32, 32, stages=3))
+        return replace(tuning, prefill_attention=Tile(64, 32, stages=3), decode_attention=Tile(32, 32, stages=3))
     return tuning
 
 
-def for_intel(processors: int, large_registers: str = "256") -> Tuning:
+def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
     return Tuning(
-        processors,
-        product=Tile(64, 64, warps=8, stages=2),
-        product_rows=(16, 32),
-        product_programs=4,
-        short_attention=Tile(32, 32, warps=16),
-        long_attention=Tile(64, 32, warps=32),
+        num_sms,
+        gemm=Tile(64, 64, warps=8, stages=2),
+        gemm_rows=(16, 32),
+        gemm_programs=4,
+        decode_attention=Tile(32, 32, warps=16),
+        prefill_attention=Tile(64, 32, warps=32),
         attention_piece=64,
         attention_splits=32,
         token_warps=4,

@@ -15,7 +15,7 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import SamplingRows, Spans
 from tandem.loader.quantize import quantize
 from tandem.model.context import Batch
-from tandem.model.transformer import Network
+from tandem.model.transformer import Transformer
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.state import State
 
@@ -25,9 +25,9 @@ _ROWS_AT_ONCE = 2048
 class DraftHead:
     """Whole on every rank, so that drafting exchanges no logits."""
 
-    def __init__(self, network: Network, rows: int, accelerator: Accelerator) -> None:
-        config = network.parts.config
-        self._network = network
+    def __init__(self, model: Transformer, rows: int, accelerator: Accelerator) -> None:
+        config = model.context.config
+        self._model = model
         self._accelerator = accelerator
         # The CPU has no fast packed product.
         self._packs = accelerator.is_card and config.hidden_size % 128 == 0
@@ -42,7 +42,7 @@ class DraftHead:
         )
         self.logits: Callable[[Tensor], Tensor] = lambda x: linear(x[None], self.matrix.data)
         if accelerator.is_card:  # the CPU's quickest product works on a copy, which `replace` would not reach
-            self.logits = network.parts.bind(self.matrix, replicated=True, decode_only=True).short.run
+            self.logits = model.context.bind(self.matrix, replicated=True, decode_only=True).is_decode.run
 
     def replace(self, changes: list[tuple[int, int]]) -> None:
         for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):
@@ -55,42 +55,42 @@ class DraftHead:
                     whole[:, rows] = part
 
     def _rows_of(self, tokens: Tensor) -> Matrix:
-        rows = self._network.head_rows(tokens)
+        rows = self._model.head_rows(tokens)
         return quantize(rows, "int4") if self._packs else Matrix("dense", rows)
 
 
-def draft(network: Network, head: DraftHead, state: State, batch: DecodeBatch, depth: int) -> None:
+def draft(model: Transformer, head: DraftHead, state: State, batch: DecodeBatch, depth: int) -> None:
     """Give the MTP head the rows that `verify` has just confirmed, then draft `depth` tokens for the next step."""
-    assert network.mtp is not None
-    slot, taken, width = batch.orders.slot, batch.taken, batch.width + 1
+    assert model.mtp is not None
+    slot, num_accepted, width = batch.inputs.slot, batch.num_accepted, batch.width + 1
     start, room = batch.step.start, batch.step.room
-    earlier = torch.cat((state.last_hidden[slot, None], batch.outgoing.unflatten(0, (batch.sequences, -1))), dim=1)
-    state.last_hidden.index_copy_(0, slot, earlier[batch.index, taken])
-    length = torch.minimum(taken + taken.sign(), room)
-    spans = Spans(slot, start, length, batch.mtp_offset, length, width, short=True)
-    rows = Batch(spans, network.rope.turns((start[:, None] + batch.steps).flatten()))
-    embeddings = network.embed(batch.sequence.flatten())
+    earlier = torch.cat((state.last_hidden[slot, None], batch.hidden_out.unflatten(0, (batch.sequences, -1))), dim=1)
+    state.last_hidden.index_copy_(0, slot, earlier[batch.index, num_accepted])
+    length = torch.minimum(num_accepted + num_accepted.sign(), room)
+    spans = Spans(slot, start, length, batch.mtp_offset, length, width, is_decode=True)
+    rows = Batch(spans, model.rope.cos_sin((start[:, None] + batch.steps).flatten()))
+    embeddings = model.embed(batch.sequence.flatten())
     if depth == 0:
-        network.mtp.remember(embeddings, earlier.flatten(0, 1), rows)
+        model.mtp.update_cache(embeddings, earlier.flatten(0, 1), rows)
         return
 
-    hidden = network.mtp(embeddings, earlier.flatten(0, 1), rows)[batch.mtp_offset + taken]
+    hidden = model.mtp(embeddings, earlier.flatten(0, 1), rows)[batch.mtp_offset + num_accepted]
     # [depth, sequences]: the position of each draft's predecessor, and whether it is within the limit.
-    ahead = taken + batch.draft_steps[:depth]
+    ahead = num_accepted + batch.draft_steps[:depth]
     starts = torch.add(start, ahead, out=batch.draft_starts[:depth])
     alive = batch.draft_alive[:depth].copy_(ahead < length.sign() * room)
-    turns = network.rope.turns(starts.flatten()).unflatten(0, (depth, -1))
+    cos_sin = model.rope.cos_sin(starts.flatten()).unflatten(0, (depth, -1))
     drafts: list[Tensor] = []
     for step in range(depth):
-        spans = Spans(slot, starts[step], alive[step], batch.index, alive[step], 1, short=True)
+        spans = Spans(slot, starts[step], alive[step], batch.index, alive[step], 1, is_decode=True)
         if drafts:
-            hidden = network.mtp(network.embed(drafts[-1]), hidden, Batch(spans, turns[step]))
+            hidden = model.mtp(model.embed(drafts[-1]), hidden, Batch(spans, cos_sin[step]))
         choice = SamplingRows(spans, columns=head.tokens)
-        drafts.append(network.parts.operations.sample(head.logits(hidden), state.sampling, choice).clamp_(min=0))
+        drafts.append(model.context.ops.sample(head.logits(hidden), state.sampling, choice).clamp_(min=0))
     batch.drafts[:, :depth] = torch.stack(drafts, dim=1)
-    state.ledger.next_tokens[:, 1 : depth + 1].index_copy_(0, slot, batch.drafts[:, :depth])
+    state.slot_state.next_tokens[:, 1 : depth + 1].index_copy_(0, slot, batch.drafts[:, :depth])
 
 
-def _join(parts: list[Tensor | None]) -> Tensor | None:
-    present = [part for part in parts if part is not None]
+def _join(context: list[Tensor | None]) -> Tensor | None:
+    present = [part for part in context if part is not None]
     return torch.cat(present, dim=1) if present else None
