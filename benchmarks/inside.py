@@ -64,7 +64,7 @@ def waits_for_device(runner: ModelRunner, plan: StepPlan) -> bool | None:
     """Whether an eager step makes the host wait. None where PyTorch cannot tell."""
     if not hasattr(runner.accelerator.module, "set_sync_debug_mode"):
         return None
-    graphs, runner.decoder.graphs = runner.decoder.graphs, {}
+    graphs, runner.decode.graphs = runner.decode.graphs, {}
     runner.accelerator.module.set_sync_debug_mode("error")
     try:
         runner.step(plan)
@@ -72,7 +72,7 @@ def waits_for_device(runner: ModelRunner, plan: StepPlan) -> bool | None:
         return True
     finally:
         runner.accelerator.module.set_sync_debug_mode("default")
-        runner.decoder.graphs = graphs
+        runner.decode.graphs = graphs
     return False
 
 

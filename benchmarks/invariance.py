@@ -30,7 +30,7 @@ def logits_in(runner: ModelRunner, batch: DecodeBatch, tokens: list[int]) -> Ten
     for done in range(0, DECODED, batch.width):
         others = [Decode(slot, 0, done, random_prompt(batch.width, 1000)) for slot in range(own)]
         mine = Decode(own, 0, PROMPT + done, tokens[PROMPT + done :][: batch.width])
-        runner.decoder.run(runner.decoder.load([*others, mine], batch), 0)
+        runner.decode.run(runner.decode.load([*others, mine], batch), 0)
         found.append(sum_splits(runner.model.logits(batch.hidden_out))[own * batch.width :])
     return torch.cat(found)
 
@@ -43,10 +43,10 @@ def measure(model: str, device: str, quantization: str | None) -> list[dict]:
         language_model_only=True,
     )  # fmt: skip
     runner, tokens = lone_rank(prepare(settings)), random_prompt(PROMPT + DECODED, 1000)
-    alone = logits_in(runner, runner.decoder.batches[0], tokens)
+    alone = logits_in(runner, runner.decode.batches[0], tokens)
     return [
         {"rows": b.sequences * b.width, "width": b.width, "same": torch.equal(logits_in(runner, b, tokens), alone)}
-        for b in runner.decoder.batches
+        for b in runner.decode.batches
     ]
 
 

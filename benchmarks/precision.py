@@ -12,10 +12,11 @@ from tokenizers import Tokenizer
 from torch.nn.functional import pad
 
 from benchmarks.lone_rank import admit, lone_rank
+from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.request import Logprobs, Sampling
 from tandem.contracts.step import Chunk, StepPlan
 from tandem.kernels.gemm import Gemm
-from tandem.kernels.matrix import FP8_BLOCK, Matrix
+from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import backend
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
@@ -29,9 +30,9 @@ OPTIONS = {
 CHUNK = 256
 
 
-def prefer_fp8(_autotuner, _subject, _context, entrants, together) -> int:
+def prefer_fp8(_autotuner, _subject, _context, candidates) -> int:
     """On a small model the FP8 product may lose the race for speed, and there would be nothing to measure."""
-    names = [entrant.name for entrant in entrants]
+    names = [candidate.name for candidate in candidates]
     return names.index("fp8 activations") if "fp8 activations" in names else 0
 
 
@@ -43,7 +44,7 @@ def padded(bind: Callable) -> Callable:
             return None
         more = -matrix.inputs % backend.FP8_GEMM_K_MULTIPLE
         data = pad(matrix.data.view(torch.uint8), (0, more)).view(matrix.data.dtype)
-        run = bind(tuning, Matrix(matrix.format, data, pad(matrix.scales, (0, more // FP8_BLOCK))), dtype).run
+        run = bind(tuning, Matrix(matrix.format, data, pad(matrix.scales, (0, more // BLOCK))), dtype).run
         return Gemm(lambda x: run(pad(x, (0, more))))
 
     return bind_padded

@@ -9,9 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tandem.checkpoint.quant_format import BLOCK, Format
+from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
-from tandem.kernels.matrix import FP8_BLOCK, Format, Matrix
+from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import backend, gemm, tuning
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
@@ -39,7 +41,7 @@ def matrix_of(form: Format, outputs: int, inputs: int, dtype: torch.dtype) -> Ma
     if form == "dense":
         return Matrix(form, shaped(outputs, inputs, dtype=dtype))
     if form in ("fp8_block", "fp8_row"):
-        scales = shaped(outputs // FP8_BLOCK, inputs // FP8_BLOCK) if form == "fp8_block" else shaped(1, outputs)
+        scales = shaped(outputs // BLOCK, inputs // BLOCK) if form == "fp8_block" else shaped(1, outputs)
         return Matrix(form, shaped(outputs, inputs, dtype=torch.float8_e4m3fn), scales)
     groups, columns, scale_type = (1, inputs, torch.float32) if form == "int8" else (inputs // 128, inputs // 2, dtype)
     byte = partial(shaped, dtype=torch.uint8)
@@ -100,7 +102,7 @@ class Rank:
 
         for update in (down, None):
             yield launch("fused_add_rms_norm", shaped(rows, HIDDEN), update, shaped(HIDDEN), 1e-6, dtype)
-        yield launch("sum_splits", down)
+        yield launch("sum_splits", down, torch.bfloat16)
         yield launch("swiglu", gate_up, dtype)
         yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
         gdn = metadata.GdnState(
@@ -128,7 +130,7 @@ class Rank:
 
     def _sampling(self, split: bool) -> Iterator[Launch]:
         spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)
-        settings = (8, metadata.SETTING_COLUMNS)
+        settings = (8, SAMPLING_COLUMNS)
         token_counts, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
         tables = metadata.SamplingTables(shaped(*settings), whole(*settings), token_counts, shaped(8, VOCAB))
         kinds = {

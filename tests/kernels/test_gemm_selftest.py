@@ -33,6 +33,6 @@ def test_any_one_wrong_form_fails(form):
 def test_a_fused_norm_that_leaves_one_of_its_outputs_unwritten_fails(forgotten):
     def forgetful(residual, update, scale, eps, kept):
         residual, kept = (residual.clone(), kept) if forgotten == "residual" else (residual, None)
-        return RIGHT.from_norm(residual, update, scale, eps, kept)
+        return RIGHT.after_norm(residual, update, scale, eps, kept)
 
-    assert error_of(replace(RIGHT, from_norm=forgetful)) > 0.1
+    assert error_of(replace(RIGHT, after_norm=forgetful)) > 0.1

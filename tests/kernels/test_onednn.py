@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.onednn import onednn_gemms
-from tandem.kernels.selftest.ops import relative_error, tolerance
+from tandem.kernels.onednn import gemms
+from tandem.kernels.selftest.compare import relative_error, tolerance
 from tandem.loader.quantize import quantize
 
 FP8_SCHEMA = "fp8_gemm_w8a16(Tensor A, Tensor B, Tensor? B_scale_, Tensor? bias_) -> Tensor"
@@ -58,7 +58,7 @@ def operators(monkeypatch):
 
 
 def bound(matrix, dtype):
-    return [gemm for candidate in onednn_gemms() if (gemm := candidate.bind(matrix, dtype))]
+    return [gemm for candidate in gemms() if (gemm := candidate.bind(matrix, dtype))]
 
 
 def random_matrix(form, outputs, inputs, group):
@@ -141,4 +141,4 @@ def test_what_onednn_cannot_take_is_left_to_other_products():
 
 def test_without_the_optional_package_only_fp8_is_lost(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_xpu_kernels._xpu_C", None)
-    assert [candidate.name for candidate in onednn_gemms()] == ["onednn int4", "onednn int8"]
+    assert [candidate.name for candidate in gemms()] == ["onednn int4", "onednn int8"]

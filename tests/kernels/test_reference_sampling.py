@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.kernels import metadata as column
-from tandem.kernels.metadata import SETTING_COLUMNS, SamplingRows, SamplingTables, Spans
+from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
 from tandem.kernels.reference.sampling import sample
 
 VOCAB, DRAWS = 24, 3000
@@ -14,7 +15,7 @@ LOGITS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) * 1.5
 
 def draw(seeds, positions, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """[seeds, positions]."""
-    floats, integers = torch.zeros(seeds, SETTING_COLUMNS), torch.zeros(seeds, SETTING_COLUMNS, dtype=torch.int64)
+    floats, integers = torch.zeros(seeds, SAMPLING_COLUMNS), torch.zeros(seeds, SAMPLING_COLUMNS, dtype=torch.int64)
     floats[:, [column.TEMPERATURE, column.TOP_P, column.MIN_P]] = torch.tensor([temperature, top_p, min_p])
     slots, length = torch.arange(seeds), torch.full((seeds,), positions)
     integers[:, column.TOP_K], integers[:, column.SEED_LOW] = top_k, slots

@@ -8,12 +8,14 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
+from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.kernels import metadata as column
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
 from tandem.kernels.ops import Ops
 from tandem.kernels.reference.elementwise import sum_splits, swiglu
-from tandem.kernels.selftest.ops import OpTestCases, Shapes, relative_error, tolerance
+from tandem.kernels.selftest.compare import relative_error, tolerance
+from tandem.kernels.selftest.ops import OpTestCases, Shapes
 from tandem.loader.quantize import quantize
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -141,7 +143,7 @@ def test_sampling_from_a_shortlist_of_many_groups(top_k, top_p, levels):
         logits = logits.round().clamp(max=levels)
     columns = torch.randperm(width + 50, generator=generator)[:width]
     columns[::7] = -1
-    floats, integers = torch.zeros(count, column.SETTING_COLUMNS), torch.zeros(count, column.SETTING_COLUMNS).long()
+    floats, integers = torch.zeros(count, SAMPLING_COLUMNS), torch.zeros(count, SAMPLING_COLUMNS).long()
     floats[:, column.TEMPERATURE], floats[:, column.TOP_P], integers[:, column.TOP_K] = 1.3, top_p, top_k
     integers[:, column.SEED_LOW] = torch.arange(count)
     tables = SamplingTables(floats, integers, torch.zeros(count, width + 50).int(), torch.zeros(count, width + 50))

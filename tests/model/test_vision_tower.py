@@ -71,7 +71,7 @@ def test_slices_and_unfused_attention_give_the_same_result(folder, reference, mo
         return attend(query, key, value)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_fused_kernels)
-    monkeypatch.setattr(vision, "SLICE_PATCHES", 8)
+    monkeypatch.setattr(vision, "VISION_SLICE_PATCHES", 8)
     monkeypatch.setattr(vision, "MAX_SCORES", 500)
     torch.testing.assert_close(encode(folder, pixels)[0], expected, atol=1e-4, rtol=1e-4)
     assert 0 < max(sizes) <= 500

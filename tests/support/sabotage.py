@@ -67,9 +67,9 @@ def _act(runner, action, span):
     elif action == "nan" and state.gdn_states:
         state.gdn_states[0].state[span.slot] = torch.nan
     elif action == "nan":
-        state.caches[0].pages[state.page_table[span.slot, 0]] = torch.nan
+        next(iter(state.pages.values()))[state.page_table[span.slot, 0]] = torch.nan
     elif action == "fill":
-        pools = [cache.pages for cache in state.caches] + [state.last_hidden]
+        pools = [*state.pages.values(), *(pool for name, pool in state.slots.items() if name.startswith("mtp."))]
         for pool in pools + [pool for gdn in state.gdn_states for pool in (gdn.state, gdn.input_ring, gdn.gate_ring)]:
             if pool.numel():
                 pool.view(torch.uint8).fill_(0xFF)

@@ -95,14 +95,14 @@ def _plant_link(fault):
     all_reduce = DeviceLink.all_reduce
 
     def faulty_reduce(self, tensor):
-        is_prefill = tensor.shape[1] > 64
+        is_prefill = len(tensor) > 64
         if fault == "hangs" and is_prefill:
             time.sleep(600)
         if fault == "crashes" and os.environ["LOCAL_RANK"] == "1":
             os._exit(139)
         all_reduce(self, tensor)
         if (fault == "corrupts" and is_prefill) or (fault == "spoilt by replay" and RecordedGraph.replays):
-            tensor[0, -1, -1] += 1
+            tensor[-1, -1] += 1
 
     DeviceLink.all_reduce = faulty_reduce
 
@@ -110,7 +110,7 @@ def _plant_link(fault):
 def _plant_kernels():
     import torch.nn.functional as F
 
-    from tandem.device.accelerator import Accelerator
+    from tandem.kernels import backends
     from tandem.kernels.gemm import Gemm, GemmBackend
     from tandem.kernels.ops import Ops
 
@@ -126,5 +126,5 @@ def _plant_kernels():
         "gated_norm": cannot_compile,
         "sample": lambda *arguments: os._exit(139),
     }
-    Accelerator.triton_kernels = lambda self, fp8_activations: (ops, [])
-    Accelerator.vendor_gemms = lambda self: [GemmBackend("vendor", drops_the_last_input)]
+    planted = backends.Backend("triton", ops, [GemmBackend("vendor", drops_the_last_input)])
+    backends.backend_loaders = lambda *_: {"Triton": lambda: planted}

@@ -7,6 +7,7 @@ from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
+from tandem.kernels import backends
 from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import Ops
@@ -38,11 +39,11 @@ class BusyCard(Accelerator):
         work()
         return self.clock - began
 
-    def triton_kernels(self, fp8_activations):
+    def backend(self):
         ops = {name: self.delayed(getattr(Ops(), name)) for name in ("rope_and_cache", "swiglu")}
         gemm = GemmBackend("triton", lambda matrix, _: Gemm(self.delayed(lambda x: (x @ matrix.data.T)[None])))
         runner_up = GemmBackend("second", lambda matrix, _: Gemm(lambda x: (x @ matrix.data.T)[None]))
-        return ops, [gemm, runner_up]
+        return backends.Backend("triton", ops, [gemm, runner_up])
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +56,10 @@ def choose(deployment, tmp_path_factory, monkeypatch):
     def choice(card, graphs):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
-        autotuner = Autotuner(
-            card, ParallelGroups(placement.shard, GraphCapturer(card)), ProbeCache([placement.card]), {}, lambda _: None
-        )
-        return KernelSelector(deployment, placement.shard, card, autotuner, graphs)
+        monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
+        groups = ParallelGroups(placement.shard, GraphCapturer(card))
+        autotuner = Autotuner(card, groups, ProbeCache([placement.card]), {}, lambda _: None)
+        return KernelSelector(deployment, placement.shard, card, groups, autotuner, graphs)
 
     return choice
 
@@ -66,16 +67,16 @@ def choose(deployment, tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize(("graphs", "rotation"), [(True, "triton"), (False, "torch")])
 def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs, rotation):
     choice = choose(BusyCard(), graphs)
-    choice.ops()
-    assert (choice.names["swiglu"], choice.names["rope_and_cache"]) == ("torch", rotation)
+    choice.select_ops()
+    assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
 
 
 def test_known_fast_operations_are_not_raced(choose):
     card = BusyCard()
     card.skips_timing = True
     choice = choose(card, graphs=False)
-    choice.ops()
-    assert choice.names["swiglu"] == choice.names["rope_and_cache"] == "triton"
+    choice.select_ops()
+    assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
 
 
 def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fingerprint(choose):
@@ -84,7 +85,8 @@ def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fi
         card = BusyCard()
         card.skips_timing = known_fast
         choice = choose(card, graphs=False)
-        choice.bind(Matrix("dense", torch.randn(32, 64)))
+        for is_decode in (True, False):
+            choice.select_gemm(Matrix("dense", torch.randn(32, 64)), is_decode)
         assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)
         fingerprints.add(choice.fingerprint)
     assert len(fingerprints) == 2

@@ -12,7 +12,6 @@ from benchmarks.lone_rank import lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import PAGE_TOKENS, Admission, CacheCopy, Chunk, CopyKind, Decode, PageTableUpdate, StepPlan
 from tandem.kernels.gemm import FUSED_HEAD
-from tandem.model.linear import Linear
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.kernel_selection import KernelSelector
@@ -34,7 +33,7 @@ class Rig:
         settings = EngineSettings(str(folder), devices=("cpu",), dtype="float32", num_speculative_tokens=DEPTH)
         settings = replace(settings, max_model_len=length, max_num_seqs=SLOTS, kv_cache_tokens=SLOTS * length)
         self.folder, self.model, self.rank = folder, oracle(folder), lone_rank(prepare(settings))
-        self.depth = DEPTH if self.rank.model.mtp else 0
+        self.depth = DEPTH if self.rank.drafter else 0
         gc.unfreeze()
 
     @torch.inference_mode()
@@ -47,7 +46,11 @@ class Rig:
     def fill_pools_with_nan(self):
         state = self.rank.state
         recurrent = [pool for gdn in state.gdn_states for pool in (gdn.state, gdn.input_ring, gdn.gate_ring)]
-        for pool in [state.last_hidden, *recurrent, *(cache.pages for cache in state.caches)]:
+        for pool in [
+            *(pool for name, pool in state.slots.items() if name.startswith("mtp.")),
+            *recurrent,
+            *state.pages.values(),
+        ]:
             pool.fill_(torch.nan)
 
 
@@ -169,15 +172,14 @@ def test_a_prompt_whose_hidden_states_are_not_read_is_remembered_whole_and_check
     assert not result.outputs[0].finite
 
 
-@pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"from_gated_norm"})])
-def test_products_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
+@pytest.mark.parametrize(("head", "unused"), [(FUSED_HEAD, set()), (32, {"after_gated_norm"})])
+def test_gemms_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
     used = set()
 
-    def bind(self, matrix, replicated=False, decode_only=False):
-        gemm = fused_gemm(matrix, torch.float32, used)
-        return Linear(gemm, gemm)
+    def select_gemm(self, matrix, is_decode, mutable=False):
+        return fused_gemm(matrix, torch.float32, used)
 
-    monkeypatch.setattr(KernelSelector, "bind", bind)
+    monkeypatch.setattr(KernelSelector, "select_gemm", select_gemm)
     rig = Rig(write_checkpoint(tmp_path, linear_value_head_dim=head))
     Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
     assert used == FUSED_FORMS - unused

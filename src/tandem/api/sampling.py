@@ -7,11 +7,10 @@ from tandem.api.bodies import convert
 from tandem.api.fields import GenerationFields, Positive, SamplingDefaults
 from tandem.checkpoint.files import read_optional_json
 from tandem.contracts.model_config import ModelConfig
-from tandem.contracts.request import Sampling
+from tandem.contracts.request import GREEDY_BELOW, Sampling
 from tandem.errors import RequestError, TandemError
 from tandem.settings import ServerSettings
 
-_GREEDY_BELOW = 1e-5
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -55,7 +54,7 @@ class SamplingPolicy:
         temperature, top_p, top_k = value("temperature", 1.0), value("top_p", 1.0), int(value("top_k", 0))
         return Sampling(
             seed=self._seeds.getrandbits(63) if fields.seed is None or fields.seed == -1 else fields.seed,
-            temperature=0.0 if temperature < _GREEDY_BELOW or top_p < _GREEDY_BELOW else temperature,
+            temperature=0.0 if temperature < GREEDY_BELOW or top_p < GREEDY_BELOW else temperature,
             top_k=top_k if 0 < top_k < vocab_size else 0,
             top_p=top_p or 1.0,
             min_p=value("min_p", 0.0),

@@ -11,13 +11,13 @@ from tandem.chat.images.decode import LoadedImage
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tandem.contracts.request import Image
+from tandem.contracts.step import MAX_TAIL_TOKENS
 from tandem.errors import RequestError
 
 Thinking = Literal["open", "possible", "closed"]
 """Where the output starts: inside a think block, at a point where the model may open one, or in the answer."""
 
 MAX_MESSAGES = 50_000
-MAX_TOKENS_AFTER_BOUNDARY = 8
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class PromptBuilder:
         opening = template.user_opening
         offsets = (text.find(opening), text.rfind(opening, 0, end), end) if opening else (end,)
         tokens, boundaries = self.tokenizer.encode_rendered(text, offsets, limit)
-        boundaries[-1] = max(boundaries[-1], len(tokens) - MAX_TOKENS_AFTER_BOUNDARY)
+        boundaries[-1] = max(boundaries[-1], len(tokens) - MAX_TAIL_TOKENS)
         images: list[Image] = []
         if urls:
             tokens, images, boundaries = self._expand(tokens, boundaries, urls, load, limit)

@@ -54,10 +54,10 @@ class Catalog:
 
         return [(key, list(parts)) for key, parts in groupby(param.parts, quant)]
 
-    def nbytes(self, param: FusedParam, activation_bytes: int) -> int:
-        dense_bytes = 4 if param.role in FLOAT32_ROLES else activation_bytes
+    def nbytes(self, param: FusedParam, dtype: str) -> int:
+        dense_dtype = "float32" if param.role in FLOAT32_ROLES else dtype
         return sum(
-            quant.nbytes(sum(part.rows.size for part in parts), parts[0].columns.size, dense_bytes)
+            quant.nbytes(sum(part.rows.size for part in parts), parts[0].columns.size, dense_dtype)
             for quant, parts in self.runs(param)
         )
 

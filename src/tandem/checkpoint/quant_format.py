@@ -1,23 +1,53 @@
-"""How a matrix's numbers are encoded, and what a cut of it becomes on the device."""
+"""The weight formats: what each stores, how large it is, and what a slice of it becomes on the device."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tandem.contracts.shard import Range
+from tandem.contracts.tensor_spec import TensorSpec
 
 BLOCK = 128
+"""The side of an FP8 block, and the usual INT4 group."""
 SMALLEST_GROUP = 32
-FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DEQUANT_BYTES = 256 << 20
+"""The most of a matrix that is ever dequantised at once."""
 
+Format = Literal["dense", "fp8_block", "fp8_row", "int8", "int4"]
 Quantization = Literal["fp8", "int8", "int4"]
+
+
+class Storage(NamedTuple):
+    dtype: str
+    values_per_byte: int = 1
+    rows_per_scale: int = 1
+    max_code: int = 0
+    """The largest stored integer, for formats that have zero points."""
+
+
+STORAGE: dict[Format, Storage] = {
+    "fp8_block": Storage("float8_e4m3fn", rows_per_scale=BLOCK),
+    "fp8_row": Storage("float8_e4m3fn"),
+    "int8": Storage("uint8", max_code=255),
+    "int4": Storage("uint8", values_per_byte=2, max_code=15),
+}
 
 
 @dataclass(frozen=True)
 class QuantFormat:
-    """The formats are those of `kernels.matrix.Matrix`."""
+    """For N outputs by K inputs, with G inputs to a group. Every tensor is contiguous.
 
-    format: Literal["dense", "fp8_block", "fp8_row", "int8", "int4"] = "dense"
+    format     data                                scales                     zeros
+    dense      [N, K] in the activations' type
+    fp8_block  [N, K] e4m3, both multiples of 128  float32 [N/128, K/128]
+    fp8_row    [N, K] e4m3                         float32 [1, N]
+    int8       [N, K] uint8                        float32 [K/G, N]           uint8 [K/G, N]
+    int4       [N, K/2] uint8, low nibble first    16-bit float [K/G, N]      uint8 [K/G, N]
+
+    The real weight is (stored - zero) * scale. G is a multiple of 32, or K itself.
+    """
+
+    format: Format = "dense"
     group: int = 0
     """Neighbouring inputs that share a scale. In a file, a row's last group may be short."""
     scale_type: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -26,20 +56,21 @@ class QuantFormat:
     def quantization(self) -> str | None:
         return None if self.format == "dense" else self.format.partition("_")[0]
 
-    def nbytes(self, outputs: int, inputs: int, dense_bytes: int) -> int:
-        """The size on the device, with scales and zeros."""
-        elements = outputs * inputs
-        match self.format:
-            case "dense":
-                return elements * dense_bytes
-            case "fp8_block":
-                return elements + 4 * elements // BLOCK**2
-            case "fp8_row":
-                return elements + 4 * outputs
-            case "int8":
-                return elements + 5 * elements // self.group
-            case "int4":
-                return elements // 2 + 3 * elements // self.group
+    @property
+    def storage(self) -> Storage:
+        return STORAGE[self.format]
+
+    def tensors(self, outputs: int, inputs: int, dense_dtype: str) -> list[TensorSpec]:
+        """The data, then the scales and the zeros where the format has them."""
+        if self.format == "dense":
+            return [TensorSpec((outputs, inputs), dense_dtype)]
+        storage, groups = self.storage, inputs // self.group
+        data = TensorSpec((outputs, inputs // storage.values_per_byte), storage.dtype)
+        shape = (outputs // storage.rows_per_scale, groups) if storage.rows_per_scale > 1 else (groups, outputs)
+        return [data, TensorSpec(shape, self.scale_type), *([TensorSpec(shape, "uint8")] if storage.max_code else [])]
+
+    def nbytes(self, outputs: int, inputs: int, dense_dtype: str) -> int:
+        return sum(spec.nbytes for spec in self.tensors(outputs, inputs, dense_dtype))
 
     def cut(self, rows: Range, columns: Range) -> "QuantFormat":
         """The encoding that holds this rectangle's values exactly.
@@ -49,9 +80,9 @@ class QuantFormat:
         """
         if self.format == "dense":
             return self
-        if self.format == "fp8_block":
+        if self.storage.rows_per_scale > 1:
             return DENSE if any(edge % BLOCK for edge in (*rows, *columns)) else self
-        if self.format == "int4" and (columns.start % 2 or columns.stop % 2):
+        if any(edge % self.storage.values_per_byte for edge in columns):
             return DENSE
         if columns.start // self.group == (columns.stop - 1) // self.group:
             return QuantFormat(self.format, columns.size, self.scale_type)
@@ -72,3 +103,8 @@ def quantized_format(quantization: Quantization, outputs: int, inputs: int) -> Q
         return DENSE
     group = math.gcd(inputs, BLOCK)
     return QuantFormat("int4", group if group >= SMALLEST_GROUP else inputs, "float16")
+
+
+def draft_head_format(rows: int, inputs: int, on_cpu: bool) -> QuantFormat:
+    """INT4, except on the CPU, which has no fast GEMM for it."""
+    return DENSE if on_cpu or inputs % BLOCK else quantized_format("int4", rows, inputs)

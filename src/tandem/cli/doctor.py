@@ -131,7 +131,7 @@ def _measure_card(card: DeviceInfo) -> dict[str, Any]:
 
 def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> list[dict[str, Any]]:
     """Both links, whichever is in use, since the choice between layouts turns on them."""
-    tp = deployment.placements[0].shard.tp_size
+    tp = deployment.tp_size
     if tp == 1 or len(cards) % tp:
         cards, tp = cards[:2], 2
     test = link_probe.LinkTest("host", tp, deployment.config.hidden_size, deployment.dtype)

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from tandem.contracts.tensor_spec import GIB
 from tandem.placement.link_probe import LinkResult
 
-_GIB = 2**30
 _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host": "to the host"}
 
 
@@ -17,7 +17,7 @@ def as_text(report: dict[str, Any]) -> str:
     sections = {
         "Launch": [shlex.join(["tandem", *report["launch_arguments"]])],
         "Machine": [
-            f"{machine['cores']} cores, {machine['memory_bytes'] / _GIB:.0f} GiB of RAM",
+            f"{machine['cores']} cores, {machine['memory_bytes'] / GIB:.0f} GiB of RAM",
             ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         ],
         "Environment": [f"{name}={value}" for name, value in report["environment"].items()],
@@ -42,7 +42,7 @@ def as_text(report: dict[str, Any]) -> str:
 def _card(card: dict[str, Any]) -> Iterator[str]:
     driver = f", driver {card['driver']}" if card["driver"] else ""
     mask = "".join(f", {name}={value}" for name, value in card["mask"].items() if value)
-    yield f"{card['device']}: {card['name']}, {card['memory_bytes'] / _GIB:.1f} GiB{driver}{mask}"
+    yield f"{card['device']}: {card['name']}, {card['memory_bytes'] / GIB:.1f} GiB{driver}{mask}"
     rates = ", ".join(f"{_PATHS[path]} at {rate} GB/s" for path, rate in card["gigabytes_per_second"].items())
     yield f"  {rates or 'the measurement ' + str(card['trouble'])}"
 
@@ -61,8 +61,8 @@ def _layout(engine: dict[str, Any]) -> Iterator[str]:
     for rank in engine["ranks"]:
         yield (
             f"rank {rank['rank']} on {rank['device']}: layers {rank['layers'][0]}-{rank['layers'][-1]}, "
-            f"{rank['weight_bytes'] / _GIB:.2f} GiB of weights, {rank['memory_bytes'] / _GIB:.2f} GiB in all "
-            f"({rank['planned_bytes'] / _GIB:.2f} planned), {rank['graphs']} graphs"
+            f"{rank['weight_bytes'] / GIB:.2f} GiB of weights, {rank['memory_bytes'] / GIB:.2f} GiB in all "
+            f"({rank['planned_bytes'] / GIB:.2f} planned), {rank['graphs']} graphs"
         )
     capacity = engine["capacity"]
     yield (

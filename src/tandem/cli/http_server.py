@@ -18,9 +18,6 @@ from tandem.cli.listener import open_to_clients
 from tandem.errors import TandemError
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from tandem.engine.engine import AsyncEngine
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from tandem.cli.flags import plan as plan_flags
 from tandem.cli.launch import apply_launch, launch_parser, parse_launch
 from tandem.cli.main import UsageError
 from tandem.contracts.deployment import DeviceInfo
+from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.placement.devices import accelerator_kind, local_cards
-from tandem.placement.footprint import GIB
 from tandem.placement.memory_plan import MemoryPlan, RankMemory, plan_memory
 from tandem.placement.rank_assignment import assign_ranks
 from tandem.settings import EngineSettings

@@ -58,3 +58,11 @@ class Deployment(Struct, frozen=True):
     reason: str
     """Why this layout and link, in a sentence."""
     checks: tuple[CheckResult, ...] = ()
+
+    @property
+    def tp_size(self) -> int:
+        return self.placements[0].shard.tp_size
+
+    @property
+    def pp_size(self) -> int:
+        return self.placements[0].shard.stages

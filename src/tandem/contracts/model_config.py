@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 LayerKind = Literal["attention", "deltanet"]
+VISION_SLICE_PATCHES = 4096
+"""Outside attention, the vision tower works on this many patches at a time."""
 
 
 @dataclass(frozen=True)

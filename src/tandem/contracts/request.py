@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+GREEDY_BELOW = 1e-5
+"""A temperature or top-p under this means greedy decoding."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,12 @@ from msgspec import Struct, field
 from tandem.contracts.request import Logprobs, Sampling
 
 PAGE_TOKENS = 64
+MAX_TAIL_TOKENS = 8
+"""A prompt's last tokens, up to this many after its last boundary, run as a decode."""
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_TOKENS)
 
 
 class Capacity(Struct, frozen=True):

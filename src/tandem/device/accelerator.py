@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import GemmBackend
-
 
 class Accelerator:
     def __init__(self, kind: str) -> None:
@@ -90,27 +88,3 @@ class Accelerator:
             self.synchronize()
             best = min(best, time.perf_counter() - began)
         return best
-
-    def triton_kernels(self, fp8_activations: bool) -> tuple[dict[str, Callable[..., Any]], list[GemmBackend]]:
-        """Operations and products. Raises where Triton is not installed."""
-        if not self.is_card:
-            return {}, []
-        import triton
-
-        from tandem.kernels.triton import backend, tuning
-
-        card = self.module.get_device_properties(0)
-        if self.kind == "cuda":
-            tiles = tuning.for_nvidia(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
-        else:
-            by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
-            tiles = tuning.for_intel(card.gpu_subslice_count, "256" if by_number else "large")
-        has_fp8_arithmetic = self.kind == "cuda" and card.major == 9
-        return backend.ops(tiles), backend.gemms(tiles, fp8_activations and has_fp8_arithmetic)
-
-    def vendor_gemms(self) -> list[GemmBackend]:
-        if self.kind != "xpu":
-            return []
-        from tandem.kernels.onednn import onednn_gemms
-
-        return onednn_gemms()

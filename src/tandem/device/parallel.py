@@ -1,7 +1,9 @@
 """A rank's place among the others. On one card every exchange does nothing."""
 
+import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,21 +33,30 @@ class ParallelGroups:
         self._peers = peers
         self._pipeline = pipeline
 
-    def all_reduce(self, partial_sums: Tensor) -> Tensor:
-        """A partial result [splits, rows, width], summed over the stage's ranks."""
-        if self._link is None:
-            return partial_sums
-        self._exchange(partial(self._link.all_reduce, partial_sums))
-        return partial_sums
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """[rows, width] to partials [any, rows, width] that add up to the sum over the stage's ranks."""
+        if self._link:
+            self._exchange(partial(self._link.all_reduce, x))
+        return x[None]
 
-    def all_gather(self, partial_sums: Tensor) -> Tensor:
-        """A partial result, with the ranks' columns side by side."""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[rows, width] to [rows, ranks * width]."""
         if self._link is None:
-            return partial_sums
-        part = partial_sums[0] if partial_sums.shape[0] == 1 else partial_sums.sum(0)
-        parts = part.new_empty((self.shard.tp_size, *part.shape))
-        self._exchange(partial(self._link.all_gather, parts, part))
-        return parts.transpose(0, 1).flatten(1)[None]
+            return x
+        parts = x.new_empty((self.shard.tp_size, *x.shape))
+        self._exchange(partial(self._link.all_gather, parts, x))
+        return parts.transpose(0, 1).flatten(1)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Anything that JSON can hold, from each of the stage's ranks. For decisions at start-up."""
+        if self._peers is None:
+            return [value]
+        text = json.dumps(value).encode()
+        padded = bytearray(text.ljust(int(self.all_max([len(text)])[0])))
+        return [
+            json.loads(part.numpy().tobytes())
+            for part in self._peers.exchange(torch.frombuffer(padded, dtype=torch.uint8))
+        ]
 
     def all_max(self, figures: list[float]) -> list[float]:
         """The largest of each figure among the stage's ranks, so that they all decide alike."""

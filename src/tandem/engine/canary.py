@@ -51,7 +51,7 @@ def probe(deployment: Deployment) -> Probe:
     (first,) = yield StepPlan(0, decodes=[Decode(slot, 0, length - 1, prompt[-1:])], depth=depth)
     decoded = [first]
     if first.finite and length + 1 < max_len:
-        if deployment.placements[0].shard.stages == 1:
+        if deployment.pp_size == 1:
             decode = Decode(slot, depth)
         else:
             decode = Decode(slot, len(first.drafts), length, first.tokens + first.drafts)

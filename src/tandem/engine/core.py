@@ -38,7 +38,7 @@ _NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
 
 class EngineCore:
     def __init__(self, deployment: Deployment) -> None:
-        stages = deployment.placements[0].shard.stages
+        stages = deployment.pp_size
         caching = deployment.settings.enable_prefix_caching
         self.scheduler = Scheduler(
             deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar

@@ -12,12 +12,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from tandem.contracts.deployment import Deployment, Placement
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import PAGE_TOKENS
+from tandem.contracts.tensor_spec import GIB
 from tandem.engine.faults import RankStatus
 from tandem.host.probe_cache import software_versions
 
 log = logging.getLogger("tandem")
 
-_GIB = 2**30
 _LOG_EVERY_SECONDS = 5.0
 
 
@@ -62,8 +62,8 @@ def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
             _name(placement),
             layers.start,
             layers.stop - 1,
-            ready.weight_bytes / _GIB,
-            ready.memory_bytes / _GIB,
+            ready.weight_bytes / GIB,
+            ready.memory_bytes / GIB,
             ready.graphs,
         )
     log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
@@ -78,13 +78,12 @@ def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
 
 def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]:
     """The part of the status that changes only with a restart."""
-    shard = deployment.placements[0].shard
     checks = dict.fromkeys([*deployment.checks, *(check for ready in readies for check in ready.checks)])
     capacity = msgspec.to_builtins(deployment.capacity)
     return {
         "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, readies, strict=False)],
-        "tensor_parallel_size": shard.tp_size,
-        "pipeline_parallel_size": shard.stages,
+        "tensor_parallel_size": deployment.tp_size,
+        "pipeline_parallel_size": deployment.pp_size,
         "link": deployment.link,
         "link_in_graphs": deployment.link_in_graphs,
         "reason": deployment.reason,

@@ -6,6 +6,7 @@ rounding. Its layout is its own, so unlike a card's products this one keeps a se
 
 import math
 
+import psutil
 import torch
 
 from tandem.kernels.gemm import Gemm, GemmBackend
@@ -16,10 +17,11 @@ _LEAST_INPUTS = 512
 """Smaller products cost more to call than to read."""
 
 
-def fbgemm_gemms() -> list[GemmBackend]:
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+def gemms(planned_bytes: int) -> list[GemmBackend]:
+    """The memory plan does not count the copies, so they are offered only where they are sure to fit."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or 2 * planned_bytes >= psutil.virtual_memory().total:
         return []
-    return [GemmBackend("fbgemm", _bind, long=False)]
+    return [GemmBackend("fbgemm", _bind, prefill=False, copies_weights=True)]
 
 
 def _bind(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.matrix import FP8_BLOCK, Matrix
+from tandem.checkpoint.quant_format import BLOCK, DEQUANT_BYTES
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.reference.elementwise import sum_splits
 
-FUSED_HEAD = FP8_BLOCK
-DEQUANT_BYTES = 256 << 20
+FUSED_HEAD = BLOCK
+SKINNY_ROWS = 128
+"""Up to here a prefill is bound by reading the weights too, so it takes the decode GEMM."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,11 @@ class Gemm:
     """Contiguous [rows, inputs] to contiguous partial [splits, rows, outputs], in any float type."""
     into_swiglu: Callable[[Tensor], Tensor] | None = None
     """For gate | up rows: `swiglu(run(x))` in one launch."""
-    from_swiglu: Callable[[Tensor], Tensor] | None = None
+    after_swiglu: Callable[[Tensor], Tensor] | None = None
     """`run(swiglu(gate_up))` with a pass saved."""
-    from_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] | None = None
-    """`run(fused_add_rms_norm(residual, update, scale, eps))`, likewise. A last tensor is filled with the norm's result."""
-    from_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    after_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] | None = None
+    """`run(fused_add_rms_norm(residual, update, scale, eps))`, likewise. A last tensor gets the norm's result."""
+    after_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
     """`run`, straight after another product of the same input, at the same time as which it may work."""
@@ -37,11 +40,16 @@ class GemmBackend:
     name: str
     bind: Callable[[Matrix, torch.dtype], Gemm | None]
     """None when this candidate does not serve the matrix with activations of that type."""
-    is_decode: bool = True
+    decode: bool = True
     """Offered for decode steps, which are captured in graphs: it must not wait for the device."""
-    long: bool = True
+    prefill: bool = True
     tolerance: float = 0.0
     """Relative error allowed beyond what the activations' type explains."""
+    copies_weights: bool = False
+
+    def serves(self, is_decode: bool, mutable: bool) -> bool:
+        """`mutable`: rows of the matrix will be replaced, which a copy would miss."""
+        return (self.decode if is_decode else self.prefill) and not (mutable and self.copies_weights)
 
 
 def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
@@ -56,10 +64,15 @@ def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix
     return out
 
 
-def _bind_reference(matrix: Matrix, dtype: torch.dtype) -> Gemm:
+def concatenated(gemms: list[Gemm]) -> Gemm:
+    """For a fused projection whose matrices differ in format: their outputs side by side."""
+    return Gemm(lambda x: torch.cat([sum_splits(gemm.run(x)) for gemm in gemms], dim=1)[None])
+
+
+def reference_gemm(matrix: Matrix) -> Gemm:
     if matrix.format == "dense":
         return Gemm(lambda x: F.linear(x[None], matrix.data))
     return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix))
 
 
-REFERENCE_GEMM = GemmBackend("torch", _bind_reference)
+REFERENCE_GEMM = GemmBackend("torch", lambda matrix, _: reference_gemm(matrix))

@@ -2,29 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Format = Literal["dense", "fp8_block", "fp8_row", "int8", "int4"]
-FP8_BLOCK = 128
+from tandem.checkpoint.quant_format import BLOCK, STORAGE, Format
+
 FP8_MAX = 448.0
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """N outputs by K inputs, with G inputs to a group. Every tensor is contiguous.
-
-    format     data                                scales                     zeros
-    dense      [N, K] in the activations' type
-    fp8_block  [N, K] e4m3, both multiples of 128  float32 [N/128, K/128]
-    fp8_row    [N, K] e4m3                         float32 [1, N]
-    int8       [N, K] uint8                        float32 [K/G, N]           uint8 [K/G, N]
-    int4       [N, K/2] uint8, low nibble first    16-bit float [K/G, N]      uint8 [K/G, N]
-
-    The real weight is (stored - zero) * scale. G is a multiple of 32, or K itself.
-    """
+    """The tensors are those that `QuantFormat` describes."""
 
     format: Format
     data: Tensor
@@ -37,29 +26,24 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
-        return self.data.shape[1] * (2 if self.format == "int4" else 1)
+        return self.data.shape[1] * (1 if self.format == "dense" else STORAGE[self.format].values_per_byte)
 
     @property
     def group(self) -> int:
         """How many neighbouring inputs share a scale."""
         if self.format == "fp8_block":
-            return FP8_BLOCK
+            return BLOCK
         return self.inputs if self.scales is None else self.inputs // self.scales.shape[0]
 
     def dequantize(self, dtype: torch.dtype, rows: slice | Tensor = slice(None)) -> Tensor:
         """The real weights of `rows` (a slice, or a vector of row numbers): [rows, K]."""
         if self.scales is None:
             return self.data[rows].to(dtype)
-        stored = self.data.view(torch.uint8)[rows]
-        if self.format == "int4":
-            stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
-        elif self.format != "int8":
-            stored = _fp8_values(stored)
-        values = stored.float().unflatten(1, (-1, self.group))
+        values = unpack(self.format, self.data.view(torch.uint8)[rows]).unflatten(1, (-1, self.group))
         if self.zeros is not None:
             values -= self.zeros[:, rows].T[..., None]
         if self.format == "fp8_block":
-            scales = self.scales[torch.arange(self.outputs, device=stored.device)[rows] // FP8_BLOCK]
+            scales = self.scales[torch.arange(self.outputs, device=values.device)[rows] // BLOCK]
         else:
             scales = self.scales[:, rows].T
         return values.mul_(scales[..., None]).flatten(1).to(dtype)
@@ -67,6 +51,14 @@ class Matrix:
 
 Weight = Matrix | tuple[Matrix, ...]
 """Projections of one input are stacked by rows into one Matrix, or stay a tuple where their formats differ."""
+
+
+def unpack(format: Format, stored: Tensor) -> Tensor:
+    """uint8 [rows, bytes] to float32 [rows, K]: the stored values, before zeros and scales."""
+    storage = STORAGE[format]
+    if storage.values_per_byte == 2:
+        stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
+    return (stored if storage.max_code else _fp8_values(stored)).float()
 
 
 def _fp8_values(stored: Tensor) -> Tensor:

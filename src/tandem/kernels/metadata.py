@@ -98,7 +98,6 @@ class GdnState:
 # Columns of SamplingTables.floats and .integers.
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)
 TOP_K, SEED_LOW, SEED_HIGH, FIRST_STOP, HAS_PENALTIES = range(5)
-SETTING_COLUMNS = 8
 # Bits of SamplingTables.marks; the bits below count the token's uses in the output.
 IN_PROMPT = 1 << 30
 STOPS = 1 << 29

@@ -15,7 +15,7 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 log = logging.getLogger(__name__)
 
 
-def onednn_gemms() -> list[GemmBackend]:
+def gemms() -> list[GemmBackend]:
     candidates = [GemmBackend("onednn int4", _bind_int4), GemmBackend("onednn int8", _bind_int8)]
     if _load_fp8_operator():
         candidates.append(GemmBackend("onednn fp8", _bind_fp8))

@@ -1,27 +1,60 @@
-"""The set of kernels that a rank computes with. Each default is the reference, which defines the operation."""
+"""The kernels that a rank computes with. Each default is the reference, which defines the operation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from tandem.kernels.metadata import (
+    AttentionHeads,
+    DecodeInput,
+    DecodeMetadata,
+    GdnState,
+    PagedKV,
+    SamplingRows,
+    SamplingTables,
+    SlotState,
+    Spans,
+)
 from tandem.kernels.reference import attention, delta, elementwise, sampling, steps
 
 NEEDS_HOST = frozenset({"rope_and_cache", "decode_attention", "recurrent_delta", "sample"})
 """Decode operations whose references read spans on the host, and so cannot be captured in a graph."""
 
+_PUBLIC_NAMES = {
+    "sum_splits": "total",
+    "fused_add_rms_norm": "add_norm",
+    "rope_and_cache": "rotate_and_store",
+    "decode_attention": "short_attention",
+    "prefill_attention": "long_attention",
+    "prepare_decode": "open_step",
+    "accept_drafts": "close_step",
+}
+
+AttentionOp = Callable[[Tensor, Tensor, AttentionHeads, PagedKV, Spans], Tensor]
+
 
 @dataclass(frozen=True)
 class Ops:
-    sum_splits: Callable[..., Tensor] = elementwise.sum_splits
-    fused_add_rms_norm: Callable[..., Tensor] = elementwise.fused_add_rms_norm
-    swiglu: Callable[..., Tensor] = elementwise.swiglu
-    gated_norm: Callable[..., Tensor] = elementwise.gated_norm
-    rope_and_cache: Callable[..., Tensor] = attention.rope_and_cache
-    decode_attention: Callable[..., Tensor] = attention.attend
-    prefill_attention: Callable[..., Tensor] = attention.attend
-    recurrent_delta: Callable[..., Tensor] = delta.recurrent_delta
-    chunked_delta: Callable[..., Tensor] = delta.chunked_delta
-    sample: Callable[..., Tensor] = sampling.sample
-    prepare_decode: Callable[..., None] = steps.prepare_decode
-    accept_drafts: Callable[..., None] = steps.accept_drafts
+    sum_splits: Callable[[Tensor, torch.dtype], Tensor] = elementwise.sum_splits
+    fused_add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, torch.dtype], Tensor] = (
+        elementwise.fused_add_rms_norm
+    )
+    swiglu: Callable[[Tensor, torch.dtype], Tensor] = elementwise.swiglu
+    gated_norm: Callable[[Tensor, Tensor, Tensor, float, torch.dtype], Tensor] = elementwise.gated_norm
+    rope_and_cache: Callable[[Tensor, Tensor, AttentionHeads, PagedKV, Spans, torch.dtype], Tensor] = (
+        attention.rope_and_cache
+    )
+    decode_attention: AttentionOp = attention.attend
+    prefill_attention: AttentionOp = attention.attend
+    recurrent_delta: Callable[[Tensor, Tensor, GdnState, Spans, Tensor, float], Tensor] = delta.recurrent_delta
+    chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta
+    sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample
+    prepare_decode: Callable[[SlotState, DecodeInput, DecodeMetadata], None] = steps.prepare_decode
+    accept_drafts: Callable[[SlotState, Tensor, DecodeMetadata, Tensor, Tensor, Tensor], None] = steps.accept_drafts
+
+
+def public_name(op: str) -> str:
+    """How `/status`, reports and the probe cache spell an operation. Those spellings are released and stay."""
+    return _PUBLIC_NAMES.get(op, op)

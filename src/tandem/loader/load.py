@@ -13,6 +13,7 @@ from tandem.checkpoint.params import FLOAT32_ROLES, FusedParam, ParamSlice, Role
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.model_config import LayerKind, ModelConfig
 from tandem.contracts.shard import Range, Shard
+from tandem.device.tensors import dtype_name
 from tandem.kernels.matrix import Matrix, Weight
 from tandem.loader.quantize import piece_rows, quantize_rows, zero_matrix
 from tandem.loader.read import random_rows, read_rows
@@ -32,7 +33,7 @@ def load_rank(
     """`progress` is told the bytes on the device so far, and in all."""
     catalog = read_folder(Path(folder), settings, with_tensors=settings.load_format != "dummy").catalog
     params = rank_params(config, shard)
-    sizes = {key: catalog.nbytes(param, dtype.itemsize) for key, param in params.items()}
+    sizes = {key: catalog.nbytes(param, dtype_name(dtype)) for key, param in params.items()}
     done, total = 0, sum(sizes.values())
     loaded: dict[str, Any] = {}
     for key, param in params.items():

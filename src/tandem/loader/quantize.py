@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import BLOCK, QuantFormat, Quantization, quantized_format
 from tandem.contracts.shard import Range
-from tandem.kernels.matrix import FP8_MAX, Matrix
+from tandem.device.tensors import dtype_name, zeroed
+from tandem.kernels.matrix import FP8_MAX, Matrix, unpack
 
 PIECE_ELEMENTS = 2**25
 """128 MiB in float32."""
@@ -32,13 +33,8 @@ class RowBlock:
         """The real numbers in `columns`."""
         if self.scales is None:
             return self.data[:, slice(*columns)]
-        stored = self.data
-        if self.quant.format == "int4":
-            stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
-        elif self.quant.format != "int8":
-            stored = stored.view(torch.float8_e4m3fn)
-        groups = torch.arange(*columns, device=stored.device) // self.quant.group
-        values = stored[:, slice(*columns)].float()
+        groups = torch.arange(*columns, device=self.data.device) // self.quant.group
+        values = unpack(self.quant.format, self.data)[:, slice(*columns)]
         if self.zeros is not None:
             values -= self.zeros[:, groups]
         return values.mul_(self.scales[:, groups])
@@ -49,7 +45,7 @@ class RowBlock:
         if target.scales is None or self.scales is None:
             target.data[rows] = self.values(columns)
             return
-        per_byte = 2 if target.format == "int4" else 1
+        per_byte = self.quant.storage.values_per_byte
         target.data.view(torch.uint8)[rows] = self.data[:, columns.start // per_byte : columns.stop // per_byte]
         groups = torch.arange(*columns, target.group, device=self.data.device) // self.quant.group
         if target.format == "fp8_block":
@@ -67,19 +63,8 @@ def piece_rows(inputs: int) -> int:
 
 def zero_matrix(quant: QuantFormat, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
     """`dtype` is that of a dense one."""
-
-    def zeros(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(rows, columns, dtype=dtype, device=device)
-
-    if quant.format == "dense":
-        return Matrix("dense", zeros(outputs, inputs, dtype))
-    data = zeros(outputs, inputs // 2 if quant.format == "int4" else inputs, torch.uint8)
-    groups = inputs // quant.group
-    if quant.quantization == "fp8":
-        shape = (outputs // BLOCK, groups) if quant.format == "fp8_block" else (1, outputs)
-        return Matrix(quant.format, data.view(torch.float8_e4m3fn), zeros(*shape, torch.float32))
-    scales = zeros(groups, outputs, getattr(torch, quant.scale_type))
-    return Matrix(quant.format, data, scales, zeros(groups, outputs, torch.uint8))
+    specs = quant.tensors(outputs, inputs, dtype_name(dtype))
+    return Matrix(quant.format, *(zeroed(spec, device) for spec in specs))
 
 
 def quantize(weight: Tensor, format: Quantization) -> Matrix:
@@ -110,11 +95,11 @@ def quantize_rows(weight: Tensor, quant: QuantFormat) -> RowBlock:
         scales = (peak / FP8_MAX).clamp_(min=1e-30)
         stored = values.div_(scales[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
         return RowBlock(quant, stored.view(torch.uint8).flatten(1), scales)
-    levels = 15 if quant.format == "int4" else 255
+    levels = quant.storage.max_code
     # Rounded before use, so that codes are nearest under the scale that is kept. 2^-24 is float16's least.
     scales = ((high - low) / levels).clamp_(min=2**-24).to(getattr(torch, quant.scale_type))
     zeros = (-low / scales).round_().clamp_(0, levels)
     codes = values.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, levels).to(torch.uint8).flatten(1)
-    if quant.format == "int4":
+    if quant.storage.values_per_byte == 2:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     return RowBlock(quant, codes, scales, zeros.to(torch.uint8))

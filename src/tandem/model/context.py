@@ -1,4 +1,4 @@
-"""What the layers are given besides their input."""
+"""What the layers are built from, and what they are given besides their input."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,63 +6,72 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tandem.contracts.model_config import ModelConfig, RopeConfig
+from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.shard import Shard
 from tandem.kernels.gemm import Gemm
+from tandem.kernels.matrix import Weight
 from tandem.kernels.metadata import Spans
 from tandem.kernels.ops import Ops
-from tandem.model.linear import Binder
 
 
-class Exchange(Protocol):
-    """Joins the partial results of one stage's ranks."""
+class Collectives(Protocol):
+    """Among one stage's ranks. Every rank must pass the same shape and type."""
 
-    def all_reduce(self, partial_sums: Tensor) -> Tensor: ...
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """[rows, width] to partials [any, rows, width] that add up to the sum over the ranks."""
 
-    def all_gather(self, partial_sums: Tensor) -> Tensor: ...
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[rows, width] to [rows, ranks * width]."""
+
+
+class GemmSelector(Protocol):
+    def __call__(self, weight: Weight, is_decode: bool, mutable: bool = False) -> Gemm:
+        """The stage's ranks call this together. `mutable`: rows of the weight will be replaced while serving."""
 
 
 @dataclass(frozen=True)
 class LayerContext:
-    """What every layer is built from."""
-
     config: ModelConfig
     shard: Shard
     dtype: torch.dtype
     ops: Ops
-    bind: Binder
-    groups: Exchange
+    select_gemm: GemmSelector
+    groups: Collectives
 
-    def all_reduce(self, partial_sums: Tensor) -> Tensor:
-        """Over the stage's ranks. Each adds up its own splits first, so that less crosses the link."""
-        if self.shard.tp_size > 1 and partial_sums.shape[0] > 1:
-            partial_sums = self.ops.sum_splits(partial_sums)[None]
-        return self.groups.all_reduce(partial_sums)
+    def all_reduce(self, partials: Tensor) -> Tensor:
+        """A row-parallel GEMM's partials [splits, rows, width], summed over the stage's ranks, again as partials."""
+        if self.shard.tp_size == 1:
+            return partials
+        return self.groups.all_reduce(self._to_wire(partials, wire_dtype(self.dtype)))
+
+    def all_gather(self, partials: Tensor) -> Tensor:
+        """A column-parallel GEMM's partials [splits, rows, width], as partials of all the ranks' columns."""
+        if self.shard.tp_size == 1:
+            return partials
+        return self.groups.all_gather(self._to_wire(partials, self.dtype))[None]
 
     def norm(self, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
+        """Adds the partials `update` to `residual` in place, and returns its RMS norm in the activations' type."""
         return self.ops.fused_add_rms_norm(residual, update, scale, self.config.norm_eps, self.dtype)
 
-    def project(self, gemm: Gemm, residual: Tensor, update: Tensor | None, scale: Tensor) -> Tensor:
-        """The product of what `norm` gives."""
-        if gemm.from_norm and update is not None:
-            return gemm.from_norm(residual, update, scale, self.config.norm_eps, None)
-        return gemm.run(self.norm(residual, update, scale))
+    def _to_wire(self, partials: Tensor, dtype: torch.dtype) -> Tensor:
+        """GEMMs differ in their result's type and splits. What crosses the link must not depend on which one ran."""
+        if len(partials) == 1 and partials.dtype == dtype:
+            return partials[0]
+        return self.ops.sum_splits(partials, dtype)
+
+
+def wire_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For all-reduces. Updates to the residual stream can pass float16's range, so 16-bit models send bfloat16."""
+    return torch.float32 if dtype == torch.float32 else torch.bfloat16
 
 
 @dataclass(frozen=True)
 class Batch:
     spans: Spans
     cos_sin: Tensor
-    """float32 [rows, rotating pairs, cos|sin]."""
+    """float32 [rows, rotary pairs, cos|sin]."""
 
-
-class Rope:
-    def __init__(self, config: RopeConfig, device: torch.device) -> None:
-        self._frequencies = torch.tensor(config.inverse_frequencies, dtype=torch.float32, device=device)
-        self._axes = torch.tensor(config.axes, device=device)
-        self._magnitude = torch.full((), config.magnitude, dtype=torch.float32, device=device)
-
-    def cos_sin(self, positions: Tensor) -> Tensor:
-        """From positions [rows], or [rows, time|height|width] where there are images."""
-        by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, self._axes]
-        return torch.view_as_real(torch.polar(self._magnitude, by_frequency * self._frequencies))
+    @property
+    def is_decode(self) -> bool:
+        return self.spans.is_decode

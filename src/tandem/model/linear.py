@@ -1,42 +1,79 @@
-"""A weight bound to the products that serve it."""
+"""A linear layer, and its fusions with the operations around it.
 
-from dataclasses import dataclass
-from typing import Protocol
+Each method says what is computed. Where the selected GEMM has a fused form, that runs; otherwise the plain operations
+do. Results are split-K partials [splits, rows, outputs].
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import Gemm
-from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.reference.elementwise import sum_splits
-
-SKINNY_ROWS = 128
-"""Up to here a prefill is bound by reading the weights too, so it takes the decode product."""
+from tandem.kernels.gemm import FUSED_HEAD, SKINNY_ROWS, Gemm
+from tandem.kernels.matrix import Weight
+from tandem.model.context import LayerContext
 
 
-@dataclass(frozen=True)
+class GateUp(NamedTuple):
+    """What passes between an MLP's two GEMMs, either of which may apply SwiGLU."""
+
+    values: Tensor
+    """[rows, width] once activated; before that, partials [splits, rows, gate|up]."""
+    activated: bool
+
+
 class Linear:
-    is_decode: Gemm
-    long: Gemm
+    def __init__(self, context: LayerContext, weight: Weight, decode_only: bool = False) -> None:
+        self._context = context
+        self._decode = context.select_gemm(weight, is_decode=True)
+        self._prefill = self._decode if decode_only else context.select_gemm(weight, is_decode=False)
 
-    def gemm(self, rows: int, decoding: bool) -> Gemm:
-        return self.is_decode if decoding or rows <= SKINNY_ROWS else self.long
+    def __call__(self, x: Tensor, is_decode: bool) -> Tensor:
+        return self._gemm(len(x), is_decode).run(x)
 
-    def __call__(self, x: Tensor, decoding: bool) -> Tensor:
-        """Partial [splits, rows, outputs]."""
-        return self.gemm(x.shape[0], decoding).run(x)
+    def after_norm(self, residual: Tensor, update: Tensor | None, scale: Tensor, is_decode: bool) -> Tensor:
+        """self(norm(residual += update))."""
+        context, gemm = self._context, self._gemm(len(residual), is_decode)
+        if gemm.after_norm and update is not None:
+            return gemm.after_norm(residual, update, scale, context.config.norm_eps, None)
+        return gemm.run(context.norm(residual, update, scale))
 
+    def after_norm_with(
+        self, other: "Linear", residual: Tensor, update: Tensor | None, scale: Tensor, is_decode: bool
+    ) -> tuple[Tensor, Tensor]:
+        """self(x) and other(x), for x = norm(residual += update)."""
+        context = self._context
+        first, second = self._gemm(len(residual), is_decode), other._gemm(len(residual), is_decode)
+        if first.after_norm and update is not None:
+            x = torch.empty_like(residual, dtype=context.dtype)
+            out = first.after_norm(residual, update, scale, context.config.norm_eps, x)
+        else:
+            x = context.norm(residual, update, scale)
+            out = first.run(x)
+        return out, (second.alongside or second.run)(x)
 
-class Binder(Protocol):
-    def __call__(self, matrix: Matrix, replicated: bool = False, decode_only: bool = False) -> Linear: ...
+    def after_gated_norm(self, mixed: Tensor, qkvz: Tensor, scale: Tensor) -> Tensor:
+        """self(gated_norm(mixed, z)), for a prefill's `mixed` [rows, heads, dim]."""
+        context, gemm = self._context, self._gemm(len(mixed), is_decode=False)
+        if gemm.after_gated_norm and mixed.shape[2] == FUSED_HEAD:
+            return gemm.after_gated_norm(mixed, qkvz, scale, context.config.norm_eps)
+        return gemm.run(context.ops.gated_norm(mixed, qkvz, scale, context.config.norm_eps, context.dtype))
 
+    def into_swiglu(self, residual: Tensor, update: Tensor, scale: Tensor, is_decode: bool) -> GateUp:
+        """`after_norm` for gate | up rows, on its way to `after_swiglu`."""
+        gemm = self._gemm(len(residual), is_decode)
+        if gemm.into_swiglu:
+            return GateUp(gemm.into_swiglu(self._context.norm(residual, update, scale)), activated=True)
+        return GateUp(self.after_norm(residual, update, scale, is_decode), activated=False)
 
-def bind_weight(weight: Weight, bind: Binder) -> Linear:
-    if isinstance(weight, Matrix):
-        return bind(weight)
-    context = [bind(matrix) for matrix in weight]
-    return Linear(_side_by_side([part.is_decode for part in context]), _side_by_side([part.long for part in context]))
+    def after_swiglu(self, gate_up: GateUp, is_decode: bool) -> Tensor:
+        """self(silu(gate) * up)."""
+        context, gemm = self._context, self._gemm(gate_up.values.shape[-2], is_decode)
+        if gate_up.activated:
+            return gemm.run(gate_up.values)
+        if gemm.after_swiglu:
+            return gemm.after_swiglu(gate_up.values)
+        return gemm.run(context.ops.swiglu(gate_up.values, context.dtype))
 
-
-def _side_by_side(gemms: list[Gemm]) -> Gemm:
-    return Gemm(lambda x: torch.cat([sum_splits(gemm.run(x)) for gemm in gemms], dim=1)[None])
+    def _gemm(self, rows: int, is_decode: bool) -> Gemm:
+        return self._decode if is_decode or rows <= SKINNY_ROWS else self._prefill

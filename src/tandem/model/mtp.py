@@ -10,7 +10,8 @@ from torch import Tensor
 from tandem.kernels.metadata import PagedKV
 from tandem.kernels.reference.elementwise import sum_splits
 from tandem.model.context import Batch, LayerContext
-from tandem.model.layers import Layer
+from tandem.model.layers import DecoderLayer
+from tandem.model.linear import Linear
 from tandem.model.weights import MtpWeights
 
 
@@ -18,19 +19,19 @@ class MtpHead:
     def __init__(self, context: LayerContext, weights: MtpWeights, cache: PagedKV) -> None:
         self._context = context
         self._weights = weights
-        self._fc = context.bind(weights.fc, replicated=True)
-        self._layer = Layer(context, weights.layer, cache)
+        self._fc = Linear(context, weights.fc)
+        self._layer = DecoderLayer(context, weights.layer, cache)
 
-    def __call__(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, embeddings: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         """Hidden states from which the model's own head predicts each row's next token."""
-        residual = self._combine(embeddings, earlier_hidden, batch)
+        residual = self._combine(embeddings, previous_hidden, batch)
         return self._context.norm(residual, self._layer(residual, None, batch), self._weights.norm)
 
-    def update_cache(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> None:
+    def update_cache(self, embeddings: Tensor, previous_hidden: Tensor, batch: Batch) -> None:
         """Only keep the cache up to date. With a single layer that needs neither attention nor the MLP."""
-        self._layer.update_cache(self._combine(embeddings, earlier_hidden, batch), None, batch)
+        self._layer.update_cache(self._combine(embeddings, previous_hidden, batch), None, batch)
 
-    def _combine(self, embeddings: Tensor, earlier_hidden: Tensor, batch: Batch) -> Tensor:
+    def _combine(self, embeddings: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         token = self._context.norm(embeddings, None, self._weights.embedding_norm)
-        context = self._context.norm(earlier_hidden, None, self._weights.hidden_norm)
-        return sum_splits(self._fc(torch.cat((token, context), dim=1), batch.spans.is_decode))
+        state = self._context.norm(previous_hidden, None, self._weights.hidden_norm)
+        return sum_splits(self._fc(torch.cat((token, state), dim=1), batch.is_decode))

@@ -8,41 +8,33 @@ from torch import Tensor
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import GdnState, PagedKV
 from tandem.kernels.reference.elementwise import sum_splits
-from tandem.model.context import Batch, LayerContext, Rope
-from tandem.model.layers import Layer
-from tandem.model.mtp import MtpHead
+from tandem.model.context import Batch, LayerContext
+from tandem.model.layers import DecoderLayer
+from tandem.model.linear import Linear
+from tandem.model.rope import Rope
 from tandem.model.weights import RankWeights
 
 
 class Transformer:
     def __init__(
-        self,
-        context: LayerContext,
-        weights: RankWeights,
-        layer_states: Sequence[PagedKV | GdnState],
-        device: torch.device,
+        self, context: LayerContext, weights: RankWeights, states: Sequence[PagedKV | GdnState], device: torch.device
     ) -> None:
-        """`layer_states` has one entry for each layer, then one for the MTP head if this rank runs it."""
         self.context = context
         self.rope = Rope(context.config.rope, device)
         self._weights = weights
-        self._layers = [
-            Layer(context, layer, memory) for layer, memory in zip(weights.layers, layer_states, strict=False)
-        ]
-        self._head = context.bind(weights.head, decode_only=True) if weights.head else None
-        self.mtp = None
-        if weights.mtp:
-            assert isinstance(layer_states[-1], PagedKV)
-            self.mtp = MtpHead(context, weights.mtp, layer_states[-1])
+        self._layers = [DecoderLayer(context, *layer) for layer in zip(weights.layers, states, strict=True)]
+        self._head = Linear(context, weights.head, decode_only=True) if weights.head else None
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._rows(self._weights.embedding, tokens)
+        """[rows] to [rows, hidden]."""
+        return self._lookup(self._weights.embedding, tokens)
 
     def head_rows(self, tokens: Tensor) -> Tensor:
-        return self._rows(self._weights.head, tokens)
+        """The output head's rows for these tokens: [rows, hidden]."""
+        return self._lookup(self._weights.head, tokens)
 
     def __call__(self, residual: Tensor, batch: Batch) -> Tensor:
-        """The final hidden states on the last stage; before it, the float32 residual stream to pass on."""
+        """[rows, hidden]: the final hidden states on the last stage; before it, the float32 residual stream."""
         update = None
         for layer in self._layers:
             update = layer(residual, update, batch)
@@ -51,24 +43,24 @@ class Transformer:
         return residual if update is None else residual.add_(sum_splits(update))
 
     def update_cache(self, residual: Tensor, batch: Batch) -> Tensor:
-        """For rows whose hidden states nobody reads, which spares most of the last layer. As `Layer.update_cache`."""
+        """For rows whose hidden states nobody reads, which spares most of the last layer. [rows, any], to check."""
         update = None
         for layer in self._layers[:-1]:
             update = layer(residual, update, batch)
-        return self._layers[-1].update_cache(residual, update, batch)
+        return self._layers[-1].update_cache(residual, update, batch).transpose(0, 1).flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Partial, and perhaps wider than the vocabulary."""
+        """Partials [splits, rows, at least the vocabulary]."""
         assert self._head is not None
-        return self.context.groups.all_gather(self._head(hidden, decoding=True))
+        return self.context.all_gather(self._head(hidden, is_decode=True))
 
-    def _rows(self, matrix: Matrix | None, tokens: Tensor) -> Tensor:
-        """Each rank holds a range of the vocabulary and contributes zeros for the rest."""
-        assert matrix is not None
-        shard = self.context.shard
+    def _lookup(self, table: Matrix | None, tokens: Tensor) -> Tensor:
+        """Each rank holds a range of the vocabulary and contributes zeros for the rest, so the sum is exact."""
+        assert table is not None
+        shard, dtype = self.context.shard, self.context.dtype
         if shard.tp_size == 1:
-            return matrix.dequantize(self.context.dtype, tokens)
+            return table.dequantize(dtype, tokens)
         local = tokens - shard.vocab.start
         held = local.clamp(0, shard.vocab.size - 1)
-        rows = matrix.dequantize(self.context.dtype, held).masked_fill_((held != local)[:, None], 0)
-        return self.context.groups.all_reduce(rows[None])[0]
+        rows = table.dequantize(dtype, held).masked_fill_((held != local)[:, None], 0)
+        return self.context.groups.all_reduce(rows).sum(0)

@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tandem.contracts.model_config import VisionConfig
+from tandem.contracts.model_config import VISION_SLICE_PATCHES, VisionConfig
 from tandem.kernels.matrix import Matrix
 
-SLICE_PATCHES = 4096
 MAX_SCORES = 2**24
 """How many attention scores may exist at once on a device that has no fused kernel."""
 _NORM_EPS = 1e-6
@@ -48,7 +47,7 @@ class VisionTower:
         grid = (pixels.shape[0] // config.patch_size, pixels.shape[1] // config.patch_size)
         places = self._places(grid, pixels.device)
         joined = config.merge_size**2
-        step = max(SLICE_PATCHES // joined, 1) * joined
+        step = max(VISION_SLICE_PATCHES // joined, 1) * joined
         slices = [slice(start, start + step) for start in range(0, len(places), step)]
 
         # float32, because the last blocks' outliers come close to float16's limit.

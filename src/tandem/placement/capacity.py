@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.model_config import ModelConfig
-from tandem.contracts.step import PAGE_TOKENS, Capacity
+from tandem.contracts.step import PAGE_TOKENS, Capacity, pages_for
+from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
-from tandem.placement.footprint import DRAFT_VOCAB_SIZE, GIB, Footprint, pages_for
+from tandem.placement.footprint import DRAFT_VOCAB_SIZE, Footprint
 from tandem.settings import EngineSettings
 
 MAX_DRAFTS = 15
@@ -112,11 +114,12 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         return min((max(int(share * free / cost), 0) for free, cost in costs if cost), default=2**30)
 
     kind = budgets[0].device.partition(":")[0]
+    drafts = drafter_spec(config, "float32") is not None
     fixed_depth = settings.num_speculative_tokens
-    depths = (0,) if not config.has_mtp else (0, 1, 3) if fixed_depth is None else (fixed_depth,)
+    depths = (0,) if not drafts else (0, 1, 3) if fixed_depth is None else (fixed_depth,)
     max_copy_tokens = settings.max_copy_tokens
     if max_copy_tokens is None:
-        max_copy_tokens = 7 if config.has_mtp and fixed_depth is None else 0
+        max_copy_tokens = 7 if drafts and fixed_depth is None else 0
     length = settings.max_model_len or config.max_positions
 
     sequences = settings.max_num_seqs
@@ -131,7 +134,7 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         while chunk > max(512, affordable(_CHUNK_SHARE, lambda rank: rank.chunk_activations(1))):
             chunk //= 2
 
-    needs_snapshots = config.deltanet is not None or config.has_mtp
+    needs_snapshots = config.deltanet is not None or drafts
     snapshots = settings.prefix_snapshots
     if not needs_snapshots or not settings.enable_prefix_caching:
         snapshots = 0
@@ -152,7 +155,7 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         depths=depths,
         max_copy_tokens=max_copy_tokens,
         decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
-        draft_vocab_size=min(config.vocab_size, DRAFT_VOCAB_SIZE) if config.has_mtp else 0,
+        draft_vocab_size=min(config.vocab_size, DRAFT_VOCAB_SIZE) if drafts else 0,
     )
 
 

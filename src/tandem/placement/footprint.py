@@ -5,21 +5,17 @@ from functools import cached_property
 
 from tandem.checkpoint.open import Checkpoint
 from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
-from tandem.checkpoint.quant_format import FLOAT_BYTES, quantized_format
+from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
+from tandem.contracts.model_config import VISION_SLICE_PATCHES
+from tandem.contracts.pools import PoolLayout, Specs
 from tandem.contracts.shard import Shard
-from tandem.contracts.step import PAGE_TOKENS, Capacity
+from tandem.contracts.step import Capacity
+from tandem.contracts.tensor_spec import GIB, ITEM_BYTES
 from tandem.settings import EngineSettings, FloatName
 
-GIB = 2**30
 DRAFT_VOCAB_SIZE = 49152
 RUNTIME_RESERVE = int(0.6 * GIB)
 """The driver's context, libraries' workspaces, compiled kernels, graphs and links."""
-_DEQUANTISED_PIECE = 256 * 2**20
-_VISION_SLICE_PATCHES = 4096
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -32,14 +28,14 @@ class Footprint:
 
     @property
     def element(self) -> int:
-        return FLOAT_BYTES[self.dtype]
+        return ITEM_BYTES[self.dtype]
 
     @cached_property
     def params(self) -> FusedParams:
         return rank_params(self.checkpoint.config, self.shard)
 
     def param_bytes(self, params: FusedParams) -> int:
-        return sum(self.checkpoint.catalog.nbytes(param, self.element) for param in params.values())
+        return sum(self.checkpoint.catalog.nbytes(param, self.dtype) for param in params.values())
 
     @cached_property
     def weights(self) -> int:
@@ -50,35 +46,22 @@ class Footprint:
     def draft_head(self) -> int:
         config = self.checkpoint.config
         rows = min(config.vocab_size, DRAFT_VOCAB_SIZE) if self.shard.mtp else 0
-        if self.on_cpu:
-            return rows * config.hidden_size * self.element
-        return quantized_format("int4", rows, config.hidden_size).nbytes(rows, config.hidden_size, self.element)
+        return draft_head_format(rows, config.hidden_size, self.on_cpu).nbytes(rows, config.hidden_size, self.dtype)
 
-    @property
+    @cached_property
+    def pools(self) -> PoolLayout:
+        return PoolLayout(self.checkpoint.config, self.settings, self.shard, self.dtype)
+
+    @cached_property
     def page(self) -> int:
-        layers = self._layer_count("attention") + self.shard.mtp
-        element = 1 if self.settings.kv_cache_dtype == "fp8" else self.element
-        return layers * 2 * PAGE_TOKENS * self.shard.kv_heads.size * self.checkpoint.config.head_dim * element
+        return _nbytes(self.pools.page())
 
     def slot(self, max_query_len: int, max_model_len: int) -> int:
-        config = self.checkpoint.config
-        size = 4 * pages_for(max_model_len)
-        if config.deltanet:
-            rows = config.deltanet.conv_width - 1 + 2 * max_query_len
-            inputs = rows * (self._conv_channels * self.element + 2 * self.shard.value_heads.size * 4)
-            size += self._layer_count("deltanet") * (self._recurrent_state + inputs)
-        if self.shard.is_last:
-            size += 8 * config.vocab_size + config.hidden_size * self.element
-        return size
+        return _nbytes(self.pools.slot(max_query_len, max_model_len))
 
-    @property
+    @cached_property
     def snapshot(self) -> int:
-        config = self.checkpoint.config
-        size = config.hidden_size * self.element if self.shard.mtp else 0
-        if config.deltanet:
-            history = (config.deltanet.conv_width - 1) * self._conv_channels * self.element
-            size += self._layer_count("deltanet") * (self._recurrent_state + history)
-        return size
+        return _nbytes(self.pools.snapshot())
 
     def state(self, capacity: Capacity) -> int:
         """Slots, with the scratch one, and snapshots."""
@@ -90,7 +73,7 @@ class Footprint:
 
     def chunk_activations(self, tokens: int) -> int:
         config = self.checkpoint.config
-        channels = self._conv_channels + self.shard.value_heads.size * (
+        channels = self.pools.conv_channels + self.shard.value_heads.size * (
             config.deltanet.value_dim if config.deltanet else 0
         )
         return tokens * (3 * self.shard.mlp.size * 2 + config.hidden_size * 24 + channels * 10) * self.element // 2
@@ -126,20 +109,6 @@ class Footprint:
             {k: param for k, param in self.params.items() if k.startswith("mtp.")}
         )
 
-    def _layer_count(self, kind: str) -> int:
-        return self.checkpoint.config.layers[slice(*self.shard.layers)].count(kind)
-
-    @property
-    def _conv_channels(self) -> int:
-        net = self.checkpoint.config.deltanet
-        return 2 * self.shard.key_heads.size * net.key_dim + self.shard.value_heads.size * net.value_dim if net else 0
-
-    @property
-    def _recurrent_state(self) -> int:
-        net = self.checkpoint.config.deltanet
-        elements = self.shard.value_heads.size * net.value_dim * net.key_dim if net else 0
-        return elements * FLOAT_BYTES[self.settings.state_dtype]
-
     @cached_property
     def _dequantised(self) -> int:
         sizes = [
@@ -148,7 +117,7 @@ class Footprint:
             for quant, parts in self.checkpoint.catalog.runs(param)
             if quant.quantization
         ]
-        return min(max(sizes, default=0), _DEQUANTISED_PIECE)
+        return min(max(sizes, default=0), DEQUANT_BYTES)
 
     def _vision_activations(self, max_model_len: int) -> int:
         """For the largest image: a float32 residual, queries, keys, values and their mix, and one slice's MLP."""
@@ -160,4 +129,8 @@ class Footprint:
         per_patch = 3 * vision.patch_size**2 + 4 * vision.hidden_size + 4 * own_width * self.element
         per_patch += 4 * vision.hidden_size // vision.heads
         sliced = 2 * vision.intermediate_size * self.element // self.shard.tp_size + 16 * vision.hidden_size
-        return patches * per_patch + min(patches, _VISION_SLICE_PATCHES) * sliced
+        return patches * per_patch + min(patches, VISION_SLICE_PATCHES) * sliced
+
+
+def _nbytes(specs: Specs) -> int:
+    return sum(spec.nbytes for spec in specs.values())

@@ -12,9 +12,10 @@ from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
+from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_settings, choose_capacity, fits
-from tandem.placement.footprint import GIB, Footprint
+from tandem.placement.footprint import Footprint
 from tandem.settings import EngineSettings, FloatName
 
 _FRONT_END_HOST_BYTES = GIB // 2

@@ -7,11 +7,11 @@ import msgspec
 
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
 from tandem.contracts.deployment import CheckResult, Deployment, DeviceInfo, Placement
+from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
-from tandem.placement.footprint import GIB
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, PlannedCard, plan_memory
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.settings import EngineSettings

@@ -18,6 +18,7 @@ from tandem.device.communicators import open_store
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import init_parallel_groups
 from tandem.host.isolated import Report, job_main
+from tandem.kernels.selftest.compare import WrongResultError
 from tandem.placement.link_probe import LinkResult, LinkTestRank
 
 DECODE_ROWS = (1, 4, 64)
@@ -25,10 +26,6 @@ PREFILL_ROWS = (67, 2048)
 ROUNDS = 4
 BURST = 32
 """Exchanges queued with no wait between them, as in a step. Faults of ordering show only then."""
-
-
-class WrongResultError(Exception):
-    pass
 
 
 class Tester:
@@ -77,11 +74,11 @@ class Tester:
 
         def burst() -> None:
             for _ in range(BURST):
-                self.groups.all_reduce(decode)
+                self.groups.all_reduce(decode[0])
 
         burst()
         latency = self._seconds(self.capturer.capture(burst).replay if graphs else burst) / BURST
-        rate = prefill.nbytes / self._seconds(lambda: self.groups.all_reduce(prefill))
+        rate = prefill.nbytes / self._seconds(lambda: self.groups.all_reduce(prefill[0]))
         return LinkResult(latency_us=latency * 1e6, gigabytes_per_second=rate / 1e9)
 
     def zeros(self, rows: int, dtype: torch.dtype) -> Tensor:
@@ -109,8 +106,8 @@ class Collectives:
 
     def run(self) -> None:
         for index, kept in enumerate(self._sums):
-            kept.copy_(self._rank.groups.all_reduce(self._mine.roll(index, -1))[0])
-        self._gathered.copy_(self._rank.groups.all_gather(self._mine))
+            kept.copy_(self._rank.groups.all_reduce(self._mine[0].roll(index, -1)).sum(0))
+        self._gathered.copy_(self._rank.groups.all_gather(self._mine[0]))
 
     def check(self, replay: Callable[[], None] | None = None) -> None:
         values = self._rank.fresh_values(self.rows)

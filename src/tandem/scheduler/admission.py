@@ -3,11 +3,11 @@
 import bisect
 import time
 
-from tandem.contracts.step import Admission, Capacity, PageTableUpdate
+from tandem.contracts.step import Admission, Capacity, PageTableUpdate, pages_for
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
 from tandem.scheduler.cache.snapshot_points import choose_snapshot_points, find_prefix_producer
 from tandem.scheduler.cache.snapshot_pool import Retention
-from tandem.scheduler.sequence import RunningSeq, Sequence, pages_for
+from tandem.scheduler.sequence import RunningSeq, Sequence
 
 ISOLATE_AT = 4
 """Requests under this much suspicion of killing workers run one at a time, so that the next death names one."""

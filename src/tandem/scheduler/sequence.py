@@ -6,16 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.contracts.request import Logprobs, Request
-from tandem.contracts.step import PAGE_TOKENS
+from tandem.contracts.step import MAX_TAIL_TOKENS
 from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.grammar import GrammarRunner
 from tandem.scheduler.spec.ngram import NgramProposer
-
-MAX_TAIL_TOKENS = 8
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_TOKENS)
 
 
 class Sequence:

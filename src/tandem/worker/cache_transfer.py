@@ -11,20 +11,21 @@ from tandem.worker.state import State
 
 
 class CacheTransfer:
-    """A snapshot is each DeltaNet layer's settled state and convolution history, and the last hidden state."""
+    """A snapshot is each DeltaNet layer's committed state and convolution history, and the drafter's slot state."""
 
     def __init__(self, capacity: Capacity, state: State, ops: Ops, accelerator: Accelerator) -> None:
         self._state = state
         self._ops = ops
         self._accelerator = accelerator
-        self._live = [state.last_hidden, *(gdn.state for gdn in state.gdn_states)]
-        histories = [gdn.input_ring[:, : gdn.conv.shape[0] - 1] for gdn in state.gdn_states]
-        self._saved = [pool.new_empty((capacity.snapshots, *pool.shape[1:])) for pool in self._live + histories]
-        self._pages = [cache.pages.view(torch.uint8) for cache in state.caches]
+        pairs = {name: (state.slots[name], saved) for name, saved in state.snapshots.items()}
+        # Of a ring, only the positions just before the snapshot's are saved. Everything else is saved whole.
+        self._rings = [pair for name, pair in pairs.items() if name.endswith(".input_ring")]
+        self._whole = [pair for name, pair in pairs.items() if not name.endswith(".input_ring")]
+        self._saved = list(state.snapshots.values())
+        self._pages = [pool.view(torch.uint8) for pool in state.pages.values()]
         # Pageable, so the bound is on what is in use: the system commits the memory as it is first written.
         self._host_saved = [_on_host(pool, capacity.host_snapshots) for pool in self._saved]
         self._host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
-        self.allocated_bytes = sum(pool.nbytes for pool in self._saved)
 
     def run(self, copy: CacheCopy) -> None:
         if copy.kind == CopyKind.SAVE:
@@ -39,23 +40,26 @@ class CacheTransfer:
                 CopyKind.SNAPSHOT_TO_HOST: (self._saved, self._host_saved),
                 CopyKind.SNAPSHOT_FROM_HOST: (self._host_saved, self._saved),
             }[copy.kind]
-            _copy(sources, copy.source, targets, copy.target)
+            for source, target in zip(sources, targets, strict=True):
+                target[copy.target].copy_(source[copy.source])
 
     def _save(self, slot: int, snapshot: int, position: int) -> None:
         self._commit_state(slot, position)
-        _copy(self._live, slot, self._saved, snapshot)
-        if self._state.gdn_states:
-            places = self._history_places(position)
-            for gdn, history in zip(self._state.gdn_states, self._saved[len(self._live) :], strict=True):
-                torch.index_select(gdn.input_ring[slot], 0, places, out=history[snapshot])
+        for live, saved in self._whole:
+            saved[snapshot].copy_(live[slot])
+        if self._rings:
+            history = self._history_indices(position)
+            for ring, saved in self._rings:
+                torch.index_select(ring[slot], 0, history, out=saved[snapshot])
 
     def _restore(self, snapshot: int, slot: int, position: int) -> None:
-        _copy(self._saved, snapshot, self._live, slot)
+        for live, saved in self._whole:
+            live[slot].copy_(saved[snapshot])
         self._state.slot_state.state_len[slot].fill_(position)
-        if self._state.gdn_states:
-            places = self._history_places(position)
-            for gdn, history in zip(self._state.gdn_states, self._saved[len(self._live) :], strict=True):
-                gdn.input_ring[slot].index_copy_(0, places, history[snapshot])
+        if self._rings:
+            history = self._history_indices(position)
+            for ring, saved in self._rings:
+                ring[slot].index_copy_(0, history, saved[snapshot])
 
     def _commit_state(self, slot: int, position: int) -> None:
         """Replay the slot's accepted drafts into its state, by running an empty span that starts after them."""
@@ -72,7 +76,8 @@ class CacheTransfer:
             self._ops.recurrent_delta(qkvz, ba, gdn, spans, unused_norm, 1.0)
         self._state.slot_state.state_len[slot].fill_(position)
 
-    def _history_places(self, position: int) -> Tensor:
+    def _history_indices(self, position: int) -> Tensor:
+        """With four taps and a ring of 19, position 20 keeps entries 17, 18 and 0."""
         gdn = self._state.gdn_states[0]
         history = range(position - gdn.conv.shape[0] + 1, position)
         return self._accelerator.upload([earlier % gdn.input_ring.shape[1] for earlier in history])
@@ -80,8 +85,3 @@ class CacheTransfer:
 
 def _on_host(pool: Tensor, count: int) -> Tensor:
     return torch.empty((count, *pool.shape[1:]), dtype=pool.dtype)
-
-
-def _copy(sources: list[Tensor], source: int, targets: list[Tensor], target: int) -> None:
-    for source_pool, target_pool in zip(sources, targets, strict=False):
-        target_pool[target].copy_(source_pool[source])

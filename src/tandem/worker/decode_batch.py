@@ -12,7 +12,7 @@ from tandem.kernels.metadata import CHAINED, DecodeInput, DecodeMetadata
 
 
 class DecodeBatch:
-    """`sequences` spans, `width` rows apart. The host writes the orders in one copy and reads the report in one."""
+    """`sequences` spans, `width` rows apart. The host writes the inputs in one copy and reads the result in one."""
 
     def __init__(
         self, sequences: int, width: int, depth: int, config: ModelConfig, dtype: torch.dtype, accelerator: Accelerator
@@ -25,21 +25,19 @@ class DecodeBatch:
         fields, tokens, self.masked = self._split(self._inputs)
         self.inputs = DecodeInput._make((*fields, tokens))
         self.masks = torch.zeros((rows, -(-config.vocab_size // 32)), dtype=torch.int32, device=device)
-        self.steps = torch.arange(width + 1, device=device)
         self.index = torch.arange(sequences, device=device)
-        self.offset, self.mtp_offset = self.index * width, self.index * (width + 1)
+        self.offset = self.index * width
 
         self.recv_hidden = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
         self.hidden_out = torch.zeros_like(self.recv_hidden, dtype=dtype)
         """The final hidden states on the last stage; before it, the residual stream."""
-        scratch = torch.zeros((4 + 2 * depth, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
-        self.step = DecodeMetadata._make((*scratch[:4], torch.zeros_like(tokens), torch.zeros_like(tokens)))
-        self.draft_starts, self.draft_alive = scratch[4 : 4 + depth], scratch[4 + depth :]
-        self.draft_steps = torch.arange(depth, device=device)[:, None]
+        scratch = torch.zeros((4, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
+        self.step = DecodeMetadata._make((*scratch, torch.zeros_like(tokens), torch.zeros_like(tokens)))
         self.result = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
+        """A row is: rows accepted | non-finite | `tokens` | `drafts`."""
         self.num_accepted = self.result[:, 0]
-        self.sequence = self.result[:, 2 : 3 + width]
-        """The tokens at positions start, start + 1, ...; the first `num_accepted + 1` are final."""
+        self.tokens = self.result[:, 2 : 3 + width]
+        """[sequences, width + 1]: the tokens from position `start` on. The first `num_accepted + 1` are final."""
         self.drafts = self.result[:, 3 + width :]
 
     def load(self, decodes: list[Decode], scratch_slot: int) -> None:

@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from tandem.contracts.deployment import Deployment
+from tandem.contracts.pools import PoolLayout
 from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
-from tandem.kernels.gemm import REFERENCE_GEMM
-from tandem.kernels.matrix import Matrix
+from tandem.kernels.gemm import reference_gemm
 from tandem.model.context import LayerContext
 from tandem.model.transformer import Transformer
 from tandem.model.vision import VisionTower
 from tandem.model.weights import RankWeights
 from tandem.worker.cache_transfer import CacheTransfer
-from tandem.worker.checksum import WeightChecksum, tensors_in
+from tandem.worker.checksum import WeightChecksum
 from tandem.worker.decode import DecodeRunner
 from tandem.worker.prefill import PrefillRunner
+from tandem.worker.spec.drafter import Drafter
+from tandem.worker.spec.mtp import MtpDrafter
 from tandem.worker.state import State
 
 Delivery = Callable[[], StepOutput | None]
@@ -34,88 +36,96 @@ class ModelRunner:
         groups: ParallelGroups,
         accelerator: Accelerator,
     ) -> None:
+        capacity = deployment.capacity
+        layout = PoolLayout(deployment.config, deployment.settings, context.shard, deployment.dtype)
         self.shard = context.shard
         self.accelerator = accelerator
         self._groups = groups
         self.checksum = WeightChecksum(weights, accelerator)
-        self.state = State(deployment, context.shard, weights, accelerator)
-        self.cache_transfer = CacheTransfer(deployment.capacity, self.state, context.ops, accelerator)
+        self.state = State(layout, capacity, weights, accelerator)
+        self.cache_transfer = CacheTransfer(capacity, self.state, context.ops, accelerator)
         self.model = Transformer(context, weights, self.state.layer_states, accelerator.device)
-        self.prefill = PrefillRunner(self.model, _tower(context, weights), self.state, accelerator)
-        self.decoder = DecodeRunner(self.model, self.state, deployment.capacity, accelerator)
+        self.drafter: Drafter | None = None
+        if weights.mtp:
+            self.drafter = MtpDrafter(self.model, weights.mtp, self.state, capacity, accelerator)
+        self.prefill = PrefillRunner(self.model, _tower(context, weights), self.drafter, self.state, accelerator)
+        self.decode = DecodeRunner(self.model, self.drafter, self.state, capacity, accelerator)
 
     @property
     def allocated_bytes(self) -> int:
         """Weights and pools."""
-        head = self.decoder.draft_head
-        draft_bytes = sum(tensor.nbytes for tensor in tensors_in(head.matrix)) if head else 0
-        return (
-            self.checksum.weight_bytes + draft_bytes + self.state.allocated_bytes + self.cache_transfer.allocated_bytes
-        )
+        drafter = self.drafter.allocated_bytes if self.drafter else 0
+        return self.checksum.weight_bytes + drafter + self.state.allocated_bytes
 
     def step(self, plan: StepPlan) -> Delivery:
         """Queue the plan's work without waiting for the device.
 
-        The result waits for it, then sends to the next stage or gives the step's result. Calling those in order on
+        The result waits for it, then sends to the next stage or gives the step's output. Calling those in order on
         another thread lets the next plan start meanwhile.
         """
+        self._update_state(plan)
+        if plan.chunks:
+            finish = self._prefill(plan)
+        elif plan.decodes:
+            finish = self._decode(plan)
+        else:
+            finish = self._reply(plan, lambda: [])
+        check_weights = self.checksum.begin() if plan.verify_weights else None
+        wait = self.accelerator.record_event()
+
+        def deliver() -> StepOutput | None:
+            wait()
+            if check_weights:
+                check_weights()
+            return finish()
+
+        return deliver
+
+    def _update_state(self, plan: StepPlan) -> None:
         for copy in plan.cache_copies:
             self.cache_transfer.run(copy)
         for admission in plan.admissions:
             self.state.admit(admission)
             self.prefill.forget(admission.slot)
         self.state.map_pages(plan.page_table_updates)
-        if plan.draft_vocab and self.decoder.draft_head:
-            self.decoder.draft_head.replace(plan.draft_vocab)
+        if plan.draft_vocab and self.drafter:
+            self.drafter.update_vocab(plan.draft_vocab)
 
-        out: Tensor | Callable[[], list[SeqOutput]] = list
-        if plan.chunks:
-            out = self.prefill.run(plan.chunks, self._receive(self.prefill.message_shape(plan.chunks)))
-        elif plan.decodes:
-            out = self._decode(plan)
-        if isinstance(out, Tensor):
-            out = self.accelerator.download(out)
-        check = self.checksum.begin() if plan.verify_weights else None
-        return partial(self._deliver, plan.step, self.accelerator.record_event(), check, out)
+    def _prefill(self, plan: StepPlan) -> Delivery:
+        message = None
+        if not self.shard.is_first:
+            shape = self.prefill.message_shape(plan.chunks)
+            message = torch.empty(shape, dtype=torch.float32, device=self.accelerator.device)
+            self._groups.receive(message)
+        hidden = self.prefill.run(plan.chunks, message)
+        if not self.shard.is_last:
+            return self._send(hidden)
+        return self._reply(plan, self.prefill.outputs(plan.chunks, hidden))
 
-    def _decode(self, plan: StepPlan) -> Tensor | Callable[[], list[SeqOutput]]:
-        batch = self.decoder.load(plan.decodes)
+    def _decode(self, plan: StepPlan) -> Delivery:
+        batch = self.decode.load(plan.decodes)
         if not self.shard.is_first:
             self._groups.receive(batch.recv_hidden)
-        self.decoder.run(batch, plan.depth)
-        return self.decoder.outputs(batch, plan.decodes, plan.depth) if self.shard.is_last else batch.hidden_out
+        self.decode.run(batch, plan.depth)
+        if not self.shard.is_last:
+            return self._send(batch.hidden_out)
+        return self._reply(plan, self.decode.outputs(batch, plan.decodes, plan.depth))
 
-    def _receive(self, shape: tuple[int, ...]) -> Tensor | None:
-        if self.shard.is_first:
-            return None
-        message = torch.empty(shape, dtype=torch.float32, device=self.accelerator.device)
-        self._groups.receive(message)
-        return message
+    def _send(self, hidden: Tensor) -> Delivery:
+        return partial(self._groups.send, self.accelerator.download(hidden))
 
-    def _deliver(
-        self,
-        step: int,
-        wait: Callable[[], None],
-        check: Callable[[], None] | None,
-        out: Tensor | Callable[[], list[SeqOutput]],
-    ) -> StepOutput | None:
-        wait()
-        if check:
-            check()
-        if isinstance(out, Tensor):
-            self._groups.send(out)
-        elif self.shard.is_last and self.shard.tp_rank == 0:
-            return StepOutput(step, out())
-        return None
+    def _reply(self, plan: StepPlan, read_outputs: Callable[[], list[SeqOutput]]) -> Delivery:
+        if self.shard.is_last and self.shard.tp_rank == 0:
+            return lambda: StepOutput(plan.step, read_outputs())
+        return lambda: None
 
 
 def _tower(context: LayerContext, weights: RankWeights) -> VisionTower | None:
     if weights.vision is None or context.config.vision is None:
         return None
-
-    def gemm(x: Tensor, matrix: Matrix) -> Tensor:
-        bound = REFERENCE_GEMM.bind(matrix, x.dtype)
-        assert bound is not None
-        return bound.run(x)[0]
-
-    return VisionTower(context.config.vision, weights.vision, gemm, lambda x: context.groups.all_reduce(x[None])[0])
+    return VisionTower(
+        context.config.vision,
+        weights.vision,
+        gemm=lambda x, matrix: reference_gemm(matrix).run(x)[0],
+        all_reduce=lambda x: context.groups.all_reduce(x).sum(0),
+    )

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tandem.contracts.drafter import drafter_spec
+from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Chunk, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
@@ -15,11 +17,22 @@ from tandem.model.transformer import Transformer
 from tandem.model.vision import VisionTower
 from tandem.worker.logprobs import score_tokens
 from tandem.worker.mrope import rope_positions
+from tandem.worker.spec.drafter import Drafter
 from tandem.worker.state import State
 
 
 class PrefillRunner:
-    def __init__(self, model: Transformer, tower: VisionTower | None, state: State, accelerator: Accelerator) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        tower: VisionTower | None,
+        drafter: Drafter | None,
+        state: State,
+        accelerator: Accelerator,
+    ) -> None:
+        self._drafter = drafter
+        spec = drafter_spec(model.context.config, "float32")
+        self._sends_embeddings = spec is not None and spec.reads_embeddings
         self._model = model
         self._tower = tower
         self._state = state
@@ -31,13 +44,13 @@ class PrefillRunner:
         self._features.pop(slot, None)
 
     def message_shape(self, chunks: list[Chunk]) -> tuple[int, int, int]:
-        """Stages pass on the residual stream, and with images the embeddings too, which the MTP head needs."""
+        """Stages pass on the residual stream, and with images the embeddings too, if the drafter reads them."""
         config = self._model.context.config
-        with_embeddings = config.has_mtp and any(self._images(chunk) for chunk in chunks)
+        with_embeddings = self._sends_embeddings and any(self._images(chunk) for chunk in chunks)
         return 1 + with_embeddings, sum(len(chunk.tokens) for chunk in chunks), config.hidden_size
 
-    def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor | Callable[[], list[SeqOutput]]:
-        """From the previous stage's message: this stage's, or on the last one a function that reads the outcomes."""
+    def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor:
+        """From the previous stage's message to this stage's, or on the last stage to the rows for `outputs`."""
         model, upload = self._model, self._accelerator.upload
         lengths = [len(chunk.tokens) for chunk in chunks]
         offsets = [0, *accumulate(lengths)]
@@ -54,35 +67,34 @@ class PrefillRunner:
         else:
             embeddings = message[1].to(model.context.dtype) if len(message) > 1 else None
             residual = message[0]
-        batch = Batch(spans, self._cos_sin(chunks, with_images=True))
+        batch = Batch(spans, self._cos_sin(chunks))
         self._state.slot_state.state_len.index_copy_(0, slot, start + length)
-        if model.context.shard.is_last and not model.mtp and all(chunk.logprobs is None for chunk in chunks):
-            return self._outputs(chunks, offsets, model.update_cache(residual, batch).transpose(0, 1).flatten(1))
+        if model.context.shard.is_last and not self._drafter and all(chunk.logprobs is None for chunk in chunks):
+            return model.update_cache(residual, batch)
         out = model(residual, batch)
         if not model.context.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
                 return out[None]
             return torch.stack((out, embeddings.float()))
 
-        if model.mtp:
-            earlier = out.roll(1, 0).index_copy_(0, offset, self._state.last_hidden[slot])
-            self._state.last_hidden.index_copy_(0, slot, out[offset + length - 1])
-            embeddings = model.embed(tokens) if embeddings is None else embeddings
-            model.mtp.update_cache(embeddings, earlier, Batch(spans, self._cos_sin(chunks, with_images=False)))
-        return self._outputs(chunks, offsets, out)
+        if self._drafter:
+            positions = upload(np.concatenate([np.arange(len(chunk.tokens)) + chunk.start for chunk in chunks]))
+            self._drafter.observe(spans, positions, model.embed(tokens) if embeddings is None else embeddings, out)
+        return out
 
-    def _outputs(self, chunks: list[Chunk], offsets: list[int], hidden: Tensor) -> Callable[[], list[SeqOutput]]:
+    def outputs(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[SeqOutput]]:
         """Where no log-probabilities are wanted, `hidden` may be any rows that a fault would have reached."""
         finite = self._accelerator.download(hidden.sum(1, dtype=torch.float32).isfinite())
-        readers = []
+        readers, offsets = [], [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
         for chunk, first, stop in zip(chunks, offsets, offsets[1:], strict=False):
-            scores: Callable[[], list] = list
+            scores: Callable[[], list[Logprobs]] | None = None
             if chunk.logprobs is not None:
                 following = self._accelerator.upload([*chunk.tokens[1:], chunk.next_token])
                 scores = score_tokens(self._model, self._accelerator, hidden[first:stop], following, chunk.logprobs)
             readers.append((finite[first:stop], scores))
         return lambda: [
-            SeqOutput(True, logprobs=scores()) if rows.all() else SeqOutput(False) for rows, scores in readers
+            SeqOutput(True, logprobs=scores() if scores else []) if rows.all() else SeqOutput(False)
+            for rows, scores in readers
         ]
 
     def _embed(self, tokens: Tensor, chunks: list[Chunk], offsets: list[int]) -> Tensor:
@@ -113,10 +125,8 @@ class PrefillRunner:
             if first < chunk.start + len(chunk.tokens) and chunk.start < first + rows * columns
         }
 
-    def _cos_sin(self, chunks: list[Chunk], with_images: bool) -> Tensor:
-        """The MTP head counts plain indices, whatever images there are."""
+    def _cos_sin(self, chunks: list[Chunk]) -> Tensor:
         positions = [
-            rope_positions(self._state.owners[c.slot].images if with_images else (), c.start, c.start + len(c.tokens))
-            for c in chunks
+            rope_positions(self._state.owners[c.slot].images, c.start, c.start + len(c.tokens)) for c in chunks
         ]
         return self._model.rope.cos_sin(self._accelerator.upload(np.concatenate(positions)))

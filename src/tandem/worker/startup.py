@@ -14,10 +14,11 @@ from tandem.device.communicators import open_store
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups, init_parallel_groups
 from tandem.host.probe_cache import ProbeCache
-from tandem.kernels.ops import NEEDS_HOST
+from tandem.kernels.ops import NEEDS_HOST, public_name
+from tandem.kernels.selftest.compare import describe
 from tandem.loader.load import load_rank
 from tandem.model.context import LayerContext
-from tandem.worker.autotune import Autotuner, describe
+from tandem.worker.autotune import Autotuner
 from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.warmup import Warmup
@@ -63,10 +64,16 @@ def start_rank(
     )
     autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
-    selector = KernelSelector(deployment, placement.shard, accelerator, autotuner, graphs)
-    context = LayerContext(deployment.config, placement.shard, dtype, selector.ops(), selector.bind, groups)
+    selector = KernelSelector(deployment, placement.shard, accelerator, groups, autotuner, graphs)
+    context = LayerContext(
+        deployment.config, placement.shard, dtype, selector.select_ops(), selector.select_gemm, groups
+    )
     runner = ModelRunner(deployment, context, weights, groups, accelerator)
-    if graphs and accelerator.is_card and (slow := [n for n in NEEDS_HOST if selector.names.get(n) == "torch"]):
+    if (
+        graphs
+        and accelerator.is_card
+        and (slow := [n for n in map(public_name, NEEDS_HOST) if selector.names.get(n) == "torch"])
+    ):
         autotuner.checks.append(CheckResult(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
         graphs = False
 
@@ -87,7 +94,7 @@ def start_rank(
         memory_bytes=accelerator.module.memory_allocated() if accelerator.is_card else runner.allocated_bytes,
         reserved_bytes=accelerator.reserved_bytes(),
         kernels=selector.names,
-        graphs=len(runner.decoder.graphs),
+        graphs=len(runner.decode.graphs),
         checks=autotuner.checks,
         arithmetic=selector.fingerprint,
     )
@@ -106,14 +113,14 @@ def _first_graph(
         return False
     failure = assignment.banned.get(GRAPHS)
     if failure is None:
-        report(Progress("proving graphs", trial=GRAPHS))
+        report(Progress("checking graphs", trial=GRAPHS))
         counter = torch.zeros(1, device=accelerator.device).add_(0)
         try:
             capturer.capture(lambda: counter.add_(1)).replay()
         except Exception as error:
             failure = describe(error)
         accelerator.synchronize()
-        report(Progress("proving graphs"))
+        report(Progress("checking graphs"))
     if not groups.all_max([failure is not None])[0]:
         return True
     autotuner.checks.append(

@@ -1,19 +1,21 @@
 """Everything that a rank keeps on its device for the sequences it serves, by slot and by page."""
 
+from dataclasses import fields
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from tandem.contracts.deployment import Deployment
-from tandem.contracts.shard import Shard
-from tandem.contracts.step import PAGE_TOKENS, Admission, PageTableUpdate
+from tandem.contracts.pools import SAMPLING_COLUMNS, PoolLayout, Specs
+from tandem.contracts.request import GREEDY_BELOW
+from tandem.contracts.step import Admission, Capacity, PageTableUpdate
 from tandem.device.accelerator import Accelerator
+from tandem.device.tensors import empty
 from tandem.kernels import metadata as column
-from tandem.kernels.metadata import IN_PROMPT, SETTING_COLUMNS, STOPS, GdnState, PagedKV, SamplingTables, SlotState
-from tandem.model.weights import DeltaNetWeights, RankWeights
+from tandem.kernels.metadata import IN_PROMPT, STOPS, GdnState, PagedKV, SamplingTables, SlotState
+from tandem.model.weights import DeltaNetWeights, LayerWeights, RankWeights
 from tandem.worker.mrope import text_shift
-
-_GREEDY_BELOW = 1e-5
 
 
 class State:
@@ -23,53 +25,32 @@ class State:
     own, which keeps every allocation far below the 4 GiB that Intel's drivers have had trouble with.
     """
 
-    def __init__(self, deployment: Deployment, shard: Shard, weights: RankWeights, accelerator: Accelerator) -> None:
-        config, capacity, settings = deployment.config, deployment.capacity, deployment.settings
+    def __init__(self, layout: PoolLayout, capacity: Capacity, weights: RankWeights, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._vocab_size = config.vocab_size
-        self.allocated_bytes = 0
-        self.scratch_slot = capacity.slots
-        slots, dtype = capacity.slots + 1, getattr(torch, deployment.dtype)
+        self._vocab_size = layout.config.vocab_size
+        self.scratch_slot, slots = capacity.slots, capacity.slots + 1
         self.owners: dict[int, Admission] = {}
+        self.pages = self._allocate(layout.page(), capacity.pages)
+        self.slots = self._allocate(layout.slot(capacity.max_query_len, capacity.max_model_len), slots)
+        self.snapshots = self._allocate(layout.snapshot(), capacity.snapshots)
+        for name in layout.drafter.slot_state if layout.drafter else ():
+            self.slots[name].zero_()
 
-        self.page_table = self._new(torch.int32, slots, -(-capacity.max_model_len // PAGE_TOKENS)).zero_()
-        self._counters = self._new(torch.int64, 4, slots + slots % 2).zero_()
-        next_tokens = self._new(torch.int64, slots, max(capacity.max_query_len, capacity.depths[-1] + 1)).zero_()
+        zeros = partial(torch.zeros, dtype=torch.int64, device=accelerator.device)
+        self._counters = zeros((4, slots + slots % 2))  # an even pitch keeps each row aligned to 16 bytes
+        next_tokens = zeros((slots, max(capacity.max_query_len, capacity.depths[-1] + 1)))
         self.slot_state = SlotState._make((*self._counters, next_tokens))
-        self.last_hidden = self._new(dtype, slots, config.hidden_size if shard.mtp else 0).zero_()
+        self.page_table = self.slots["page_table"].zero_()
         self.sampling = None
-        if shard.is_last:
-            self.sampling = SamplingTables(
-                floats=self._new(torch.float32, slots, SETTING_COLUMNS).zero_(),
-                integers=self._new(torch.int64, slots, SETTING_COLUMNS).zero_(),
-                token_counts=self._new(torch.int32, slots, config.vocab_size).zero_(),
-                bias=self._new(torch.float32, slots, config.vocab_size).zero_(),
-            )
+        if layout.shard.is_last:
+            self.sampling = SamplingTables(*(self.slots[f"sampling.{f.name}"].zero_() for f in fields(SamplingTables)))
+        numbered = enumerate(weights.layers, layout.shard.layers.start)
+        self.layer_states = [self._layer_state(f"layers.{index}", layer) for index, layer in numbered]
+        self.gdn_states = [state for state in self.layer_states if isinstance(state, GdnState)]
 
-        kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
-        pages = (capacity.pages, 2, shard.kv_heads.size, PAGE_TOKENS, config.head_dim)
-        self.layer_states: list[PagedKV | GdnState] = []
-        for layer in weights.layers:
-            if isinstance(mixer := layer.mixer, DeltaNetWeights):
-                assert config.deltanet is not None
-                heads, (taps, channels) = shard.value_heads.size, mixer.conv.shape
-                ring = taps - 1 + 2 * capacity.max_query_len  # history, the last step's drafts, and this step's rows
-                shape = (slots, heads, config.deltanet.value_dim, config.deltanet.key_dim)
-                state = self._new(getattr(torch, settings.state_dtype), *shape)
-                input_ring, gates = (
-                    self._new(dtype, slots, ring, channels),
-                    self._new(torch.float32, slots, ring, 2 * heads),
-                )
-                gdn = GdnState(
-                    mixer.conv, mixer.decay_rate, mixer.dt_bias, state, input_ring, gates, self.slot_state.state_len
-                )
-                self.layer_states.append(gdn)
-            else:
-                self.layer_states.append(PagedKV(self._new(kv_dtype, *pages), self.page_table))
-        if shard.mtp:
-            self.layer_states.append(PagedKV(self._new(kv_dtype, *pages), self.page_table, first_key=1))
-        self.caches = [memory for memory in self.layer_states if isinstance(memory, PagedKV)]
-        self.gdn_states = [memory for memory in self.layer_states if isinstance(memory, GdnState)]
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(pool.nbytes for pools in (self.pages, self.slots, self.snapshots) for pool in pools.values())
 
     def admit(self, admission: Admission) -> None:
         """Leaves the recurrent state alone, since a snapshot may have been restored into the slot just before."""
@@ -87,8 +68,8 @@ class State:
 
     def _set_sampling(self, tables: SamplingTables, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
-        floats, integers = [0.0] * SETTING_COLUMNS, [0] * SETTING_COLUMNS
-        floats[column.TEMPERATURE] = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0
+        floats, integers = [0.0] * SAMPLING_COLUMNS, [0] * SAMPLING_COLUMNS
+        floats[column.TEMPERATURE] = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
         floats[column.TOP_P], floats[column.MIN_P] = sampling.top_p, sampling.min_p
         floats[column.PRESENCE], floats[column.FREQUENCY] = sampling.presence_penalty, sampling.frequency_penalty
         floats[column.REPETITION] = min(max(sampling.repetition_penalty, 1e-30), 1e30)
@@ -116,7 +97,11 @@ class State:
     def _put(self, target: Tensor, values: object) -> None:
         target.copy_(self._accelerator.upload(values, target.dtype))
 
-    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._accelerator.device)
-        self.allocated_bytes += tensor.nbytes
-        return tensor
+    def _allocate(self, specs: Specs, count: int) -> dict[str, Tensor]:
+        return {name: empty(spec, self._accelerator.device, count) for name, spec in specs.items()}
+
+    def _layer_state(self, name: str, layer: LayerWeights) -> PagedKV | GdnState:
+        if not isinstance(mixer := layer.mixer, DeltaNetWeights):
+            return PagedKV(self.pages[f"{name}.kv"], self.page_table)
+        state, inputs, gates = (self.slots[f"{name}.{pool}"] for pool in ("state", "input_ring", "gate_ring"))
+        return GdnState(mixer.conv, mixer.decay_rate, mixer.dt_bias, state, inputs, gates, self.slot_state.state_len)

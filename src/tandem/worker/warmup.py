@@ -9,12 +9,21 @@ from torch import Tensor
 from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import GRAPHS, Progress
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import PAGE_TOKENS, Admission, CacheCopy, Capacity, Chunk, CopyKind, Decode, PageTableUpdate
+from tandem.contracts.step import (
+    PAGE_TOKENS,
+    Admission,
+    CacheCopy,
+    Capacity,
+    Chunk,
+    CopyKind,
+    Decode,
+    PageTableUpdate,
+    pages_for,
+)
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
-from tandem.kernels.selftest.ops import relative_error, tolerance
-from tandem.model.linear import SKINNY_ROWS
-from tandem.worker.autotune import WrongResultError, describe
+from tandem.kernels.gemm import SKINNY_ROWS
+from tandem.kernels.selftest.compare import WrongResultError, describe, relative_error, tolerance
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.model_runner import ModelRunner
 
@@ -35,13 +44,14 @@ class Warmup:
         """The largest chunk too, so that a lack of memory shows now."""
         runner, largest = self._runner, min(self._capacity.max_chunk_tokens, self._capacity.max_model_len - 1)
         self._admit(1)
-        runner.state.map_pages([PageTableUpdate(0, 0, [0] * -(-largest // PAGE_TOKENS))])
+        runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(largest))])
         for length in sorted({min(length, largest) for length in (16, SKINNY_ROWS + 1, largest)}):
-            self._report(Progress("rehearsing prefill"))
+            self._report(Progress("warming up prefill"))
             chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= SKINNY_ROWS + 1 else None)]
-            runner.prefill.run(
-                chunks, None if runner.shard.is_first else self._noise(runner.prefill.message_shape(chunks))
-            )
+            message = None if runner.shard.is_first else self._noise(runner.prefill.message_shape(chunks))
+            hidden = runner.prefill.run(chunks, message)
+            if runner.shard.is_last:
+                runner.prefill.outputs(chunks, hidden)
             runner.accelerator.synchronize()
         if self._capacity.snapshots:
             for kind in (CopyKind.SAVE, CopyKind.RESTORE):
@@ -49,23 +59,23 @@ class Warmup:
 
     def decode(self, capturer: GraphCapturer | None) -> CheckResult | None:
         """With a recorder, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
-        decoder, check = self._runner.decoder, None
-        for done, batch in enumerate(decoder.batches):
-            self._report(Progress("rehearsing decode", done, len(decoder.batches)))
+        decode_runner, check = self._runner.decode, None
+        for done, batch in enumerate(decode_runner.batches):
+            self._report(Progress("warming up decode", done, len(decode_runner.batches)))
             expected = self._run_dummy_steps(batch)
             if capturer is None:
                 continue
-            self._report(Progress("proving graphs", done, len(decoder.batches), trial=GRAPHS))
+            self._report(Progress("checking graphs", done, len(decode_runner.batches), trial=GRAPHS))
             failure = self._attempt(self._capture, capturer, batch) or self._attempt(self._compare, batch, expected)
-            self._report(Progress("proving graphs", done + 1, len(decoder.batches)))
-            check = CheckResult(GRAPHS, not failure, failure or f"{len(decoder.graphs)} graphs match eager")
+            self._report(Progress("checking graphs", done + 1, len(decode_runner.batches)))
+            check = CheckResult(GRAPHS, not failure, failure or f"{len(decode_runner.graphs)} graphs match eager")
             if failure:
-                decoder.graphs.clear()
+                decode_runner.graphs.clear()
                 capturer = None
         return check
 
     def _capture(self, capturer: GraphCapturer, batch: DecodeBatch) -> None:
-        self._runner.decoder.capture(capturer, batch)
+        self._runner.decode.capture(capturer, batch)
 
     def _compare(self, batch: DecodeBatch, expected: list[Tensor]) -> None:
         error = relative_error(self._run_dummy_steps(batch), expected)
@@ -84,22 +94,22 @@ class Warmup:
 
     def _run_dummy_steps(self, batch: DecodeBatch) -> list[Tensor]:
         """A few steps whose sequences, lengths and tokens all change, and what they produce."""
-        runner, decoder, chance = self._runner, self._runner.decoder, random.Random(0)
+        runner, decode_runner, chance = self._runner, self._runner.decode, random.Random(0)
         count = min(batch.sequences, self._capacity.slots, self._capacity.pages)
         self._admit(count)
         seen, starts = [], [0] * count
-        for turn, depth in enumerate([*(decoder.depths or [0]), max(decoder.depths, default=0)]):
+        for turn, depth in enumerate([*(decode_runner.depths or [0]), max(decode_runner.depths, default=0)]):
             decodes = []
             for slot in range(count - (turn == 1 and count > 1)):
                 tokens = [chance.randrange(self._config.vocab_size) for _ in range(chance.randint(1, batch.width))]
                 num_verified = min(len(tokens), 2)
                 decodes.append(Decode(slot, len(tokens) - num_verified, starts[slot], tokens))
                 starts[slot] += num_verified
-            decoder.load(decodes, batch)
+            decode_runner.load(decodes, batch)
             batch.recv_hidden.copy_(self._noise(batch.recv_hidden.shape, seed=turn))
             batch.hidden_out.zero_()
             batch.result.zero_()
-            decoder.run(batch, depth)
+            decode_runner.run(batch, depth)
             # Row 0 is real in every span that has room; padding rows are undefined.
             live = runner.accelerator.upload([i for i, d in enumerate(decodes) if d.start + 1 < self._limit])
             if len(live):

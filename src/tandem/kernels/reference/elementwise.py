@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def sum_splits(partial: Tensor) -> Tensor:
-    """A product's result as float32 [rows, outputs]."""
-    return partial[0].float() if partial.shape[0] == 1 else partial.sum(0, dtype=torch.float32)
+def sum_splits(partial: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A GEMM's split-K partials [splits, rows, outputs], added in float32: [rows, outputs]."""
+    return (partial[0] if partial.shape[0] == 1 else partial.sum(0, dtype=torch.float32)).to(dtype)
 
 
 def rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:

@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import FUSED_HEAD, REFERENCE_GEMM, Gemm
+from tandem.kernels.gemm import FUSED_HEAD, Gemm, reference_gemm
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.reference.elementwise import fused_add_rms_norm, gated_norm, sum_splits, swiglu
-from tandem.kernels.selftest.ops import relative_error
+from tandem.kernels.selftest.compare import relative_error
 
 _NORMED_ROWS = 67
 """The norms' references work in float32, and the pools have taken most of the card by now."""
@@ -32,8 +32,7 @@ class GemmTest:
     @cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:
         """Gate | up rows, and the product of what SwiGLU makes of them."""
-        reference = REFERENCE_GEMM.bind(self._matrix, self._dtype)
-        assert reference is not None
+        reference = reference_gemm(self._matrix)
         gate_up = self.activations(max(self._batches), 2 * self._matrix.inputs)[None]
         return gate_up, sum_splits(reference.run(swiglu(gate_up, self._dtype)))
 
@@ -42,8 +41,8 @@ class GemmTest:
         x = swiglu(gate_up, self._dtype)
         for count in self._batches:
             yield relative_error([sum_splits(gemm.run(x[:count]))], [right[:count]])
-            if gemm.from_swiglu:
-                yield relative_error([sum_splits(gemm.from_swiglu(gate_up[:, :count]))], [right[:count]])
+            if gemm.after_swiglu:
+                yield relative_error([sum_splits(gemm.after_swiglu(gate_up[:, :count]))], [right[:count]])
             if gemm.into_swiglu:
                 yield relative_error([gemm.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
         yield from self._normed_errors(gemm, x[:_NORMED_ROWS].float())
@@ -51,16 +50,16 @@ class GemmTest:
     def _normed_errors(self, gemm: Gemm, x: Tensor) -> Iterator[float]:
         """Against the norm's reference followed by the plain product."""
         partial, scale = self.activations(*x.shape)[None], self.activations(1, x.shape[1])[0].float()
-        if gemm.from_norm:
+        if gemm.after_norm:
             updated = x.clone()
             normed = fused_add_rms_norm(updated, partial, scale, _EPS, self._dtype)
             for kept in (None, torch.zeros_like(normed)):
                 residual = x.clone()
-                found = sum_splits(gemm.from_norm(residual, partial, scale, _EPS, kept))
+                found = sum_splits(gemm.after_norm(residual, partial, scale, _EPS, kept))
                 yield relative_error([found, residual], [sum_splits(gemm.run(normed)), updated])
                 if kept is not None:
                     yield relative_error([kept], [normed])
-        if gemm.from_gated_norm:
+        if gemm.after_gated_norm:
             arguments = (x.unflatten(1, (-1, FUSED_HEAD)), partial, scale[:FUSED_HEAD], _EPS)
             right = sum_splits(gemm.run(gated_norm(*arguments, self._dtype)))
-            yield relative_error([sum_splits(gemm.from_gated_norm(*arguments))], [right])
+            yield relative_error([sum_splits(gemm.after_gated_norm(*arguments))], [right])

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tandem.contracts.pools import SAMPLING_COLUMNS
+from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import (
     AttentionHeads,
@@ -25,7 +27,6 @@ from tandem.kernels.metadata import (
 )
 from tandem.kernels.reference.steps import prepare_decode
 
-_PAGE = 64
 _EPS = 1e-6
 
 
@@ -63,23 +64,6 @@ class OpTestCase:
     exact: bool = False
 
 
-def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The worst of the tensors' errors in the 2-norm; for tokens, the share that differ. NaN counts as infinite."""
-    errors = []
-    for mine, right in zip(found, expected, strict=True):
-        if mine.shape != right.shape:
-            return math.inf
-        if right.is_floating_point():
-            errors.append(float((mine.float() - right.float()).norm() / right.float().norm().clamp(min=1e-20)))
-        else:
-            errors.append(float((mine != right).float().mean()))
-    return max(math.inf if math.isnan(error) else error for error in errors)
-
-
-def tolerance(*dtypes: torch.dtype) -> float:
-    return max(1e-4, 4 * max(torch.finfo(dtype).eps for dtype in dtypes))
-
-
 class OpTestCases:
     """Each method is named after an operation, and gives the same fresh inputs every time."""
 
@@ -93,7 +77,7 @@ class OpTestCases:
         return getattr(self, operation)()
 
     def sum_splits(self) -> OpTestCase:
-        return OpTestCase((self._random(3, 5, self._shapes.hidden),))
+        return OpTestCase((self._random(3, 5, self._shapes.hidden), self._shapes.dtype))
 
     def fused_add_rms_norm(self) -> OpTestCase:
         width = self._shapes.hidden
@@ -147,7 +131,7 @@ class OpTestCases:
         count, vocab = len(settings), self._shapes.vocab
         spans, rows = self._spans(list(range(count)), [3] * count, is_decode=True)
         spans = replace(spans, slot=self._integers(list(range(count))), num_verified=self._integers([1] * count))
-        floats, integers = torch.zeros(count, column.SETTING_COLUMNS), torch.zeros(count, column.SETTING_COLUMNS).long()
+        floats, integers = torch.zeros(count, SAMPLING_COLUMNS), torch.zeros(count, SAMPLING_COLUMNS).long()
         for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
             floats[slot, : column.REPETITION + 1] = torch.tensor([temperature, top_p, min_p, 0.5, 1.5, 1.3])
             integers[slot, : column.HAS_PENALTIES + 1] = torch.tensor([top_k, 0xF0000000 + slot, slot, 3, 1 - slot % 2])
@@ -236,13 +220,13 @@ class OpTestCases:
 
     def _cache(self, spans: Spans, written: bool, first_key: int = 0) -> PagedKV:
         s = self._shapes
-        needed = [-(-(span.start + span.length) // _PAGE) for span in spans.on_host]
-        pages = self._random(sum(needed), 2, s.kv_heads, _PAGE, s.head_dim)
+        needed = [-(-(span.start + span.length) // PAGE_TOKENS) for span in spans.on_host]
+        pages = self._random(sum(needed), 2, s.kv_heads, PAGE_TOKENS, s.head_dim)
         page_table = torch.zeros((len(needed), max(needed)), dtype=torch.int32, device=self._device)
         shuffled = torch.randperm(sum(needed), generator=self._generator, device=self._device).split(needed)
         for span, own in zip(spans.on_host, shuffled, strict=True):
             page_table[span.slot, : len(own)] = own
-            pages[own[-1], :, :, (span.start + span.length - 1) % _PAGE + 1 :] = math.nan
+            pages[own[-1], :, :, (span.start + span.length - 1) % PAGE_TOKENS + 1 :] = math.nan
             pages[own[0], :, :, :first_key] = math.nan
         return PagedKV((pages if written else pages.fill_(math.nan)).to(s.kv_dtype), page_table, first_key)
 

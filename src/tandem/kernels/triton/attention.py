@@ -12,8 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
-from tandem.kernels.triton.common import Pointer, Value, dot, load_span, load_split_sum, pdl_begin, sigmoid
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.common import (
+    Pointer,
+    Value,
+    dot,
+    load_span,
+    load_split_sum,
+    pdl_begin,
+    sigmoid,
+    split_stride,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 _INITIAL_MAX = tl.constexpr(-1e30)

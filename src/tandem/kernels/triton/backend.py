@@ -49,10 +49,10 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
 
 def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     """The quickest on NVIDIA's cards come first."""
-    candidates = [GemmBackend("triton", partial(_bind_skinny, tuning), long=False)]
+    candidates = [GemmBackend("triton", partial(_bind_skinny, tuning), prefill=False)]
     if fp8_activations:
-        candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), is_decode=False, tolerance=0.04))
-    return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), is_decode=False)]
+        candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), decode=False, tolerance=0.04))
+    return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), decode=False)]
 
 
 def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
@@ -83,7 +83,7 @@ def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None
 
     return Gemm(
         partial(after, fp8_quant.plain),
-        from_swiglu=partial(after, fp8_quant.swiglu),
-        from_norm=partial(after, fp8_quant.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
-        from_gated_norm=partial(after, fp8_quant.gated_norm),
+        after_swiglu=partial(after, fp8_quant.swiglu),
+        after_norm=partial(after, fp8_quant.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
+        after_gated_norm=partial(after, fp8_quant.gated_norm),
     )

@@ -6,8 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.metadata import GdnState, Spans
-from tandem.kernels.triton.common import Pointer, Value, dot, gdn_gates, load_span, load_split_sum, pdl_begin, silu
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.common import (
+    Pointer,
+    Value,
+    dot,
+    gdn_gates,
+    load_span,
+    load_split_sum,
+    pdl_begin,
+    silu,
+    split_stride,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 _CONVOLVED_TOKENS, _CONVOLVING_WARPS = 32, 8

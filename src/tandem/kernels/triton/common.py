@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
@@ -81,3 +82,8 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
+
+
+def split_stride(partial: Tensor | None) -> int:
+    """0 where it is not used, so that the number of rows never causes another compilation."""
+    return 0 if partial is None or partial.shape[0] == 1 else partial.stride(0)

@@ -13,6 +13,7 @@ from tandem.kernels.triton.common import (
     pdl_launch_dependents,
     pdl_wait,
     silu,
+    split_stride,
 )
 from tandem.kernels.triton.tuning import Tuning
 
@@ -62,8 +63,8 @@ def sum_splits_kernel(
     )
 
 
-def sum_splits(tuning: Tuning, partial: Tensor) -> Tensor:
-    out = partial.new_empty(partial.shape[1:], dtype=torch.float32)
+def sum_splits(tuning: Tuning, partial: Tensor, dtype: torch.dtype) -> Tensor:
+    out = partial.new_empty(partial.shape[1:], dtype=dtype)
     sum_splits_kernel[(triton.cdiv(out.numel(), 256),)](
         partial, out, out.numel(), split_stride(partial), 256, partial.shape[0], **tuning.launch(4)
     )
@@ -119,8 +120,3 @@ def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: 
         heads, dim, qkvz.shape[2], 8, qkvz.shape[0], **tuning.launch(4),
     )  # fmt: skip
     return out
-
-
-def split_stride(partial: Tensor | None) -> int:
-    """0 where it is not used, so that the number of rows never causes another compilation."""
-    return 0 if partial is None or partial.shape[0] == 1 else partial.stride(0)

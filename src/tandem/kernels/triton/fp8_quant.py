@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.matrix import FP8_BLOCK, FP8_MAX
-from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, silu
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.checkpoint.quant_format import BLOCK
+from tandem.kernels.matrix import FP8_MAX
+from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, silu, split_stride
 from tandem.kernels.triton.tuning import Tuning
 
-_GROUP, _LARGEST, _ROWS = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(32)
+_GROUP, _LARGEST, _ROWS = tl.constexpr(BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(32)
 
 
 class Fp8Activations(NamedTuple):
@@ -94,7 +94,7 @@ def fused_add_rms_norm(
     (rows, width), (out, scales) = residual.shape, _buffers(residual)
     fused_add_rms_norm_quant_kernel[(len(out),)](
         residual, update, scale, out, scales, out if kept is None else kept, rows, split_stride(update), eps,
-        width, triton.next_power_of_2(width // FP8_BLOCK), len(update), kept is not None, **tuning.launch(4),
+        width, triton.next_power_of_2(width // BLOCK), len(update), kept is not None, **tuning.launch(4),
     )  # fmt: skip
     return Fp8Activations(out, scales, rows)
 
@@ -104,7 +104,7 @@ def _quantize(
 ) -> Fp8Activations:
     """`x` and `gates` are partial; if both are split, they are columns of one tensor."""
     (splits, rows, width), (out, scales) = x.shape, _buffers(x[0])
-    fp8_quant_kernel[(width // FP8_BLOCK, len(out) // _ROWS.value)](
+    fp8_quant_kernel[(width // BLOCK, len(out) // _ROWS.value)](
         x, x if gates is None else gates, x if norm is None else norm, out, scales,
         rows, split_stride(x if gates is None else gates), eps,
         width, x.stride(1), 0 if gates is None else gates.stride(1), splits, 0 if gates is None else len(gates),
@@ -115,5 +115,5 @@ def _quantize(
 
 def _buffers(like: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = triton.cdiv(len(like), _ROWS.value) * _ROWS.value, like.shape[1]
-    scales = like.new_empty((width // FP8_BLOCK, rows), dtype=torch.float32)
+    scales = like.new_empty((width // BLOCK, rows), dtype=torch.float32)
     return like.new_empty((rows, width), dtype=torch.float8_e4m3fn), scales.T

@@ -11,8 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.metadata import GdnState, Spans
-from tandem.kernels.triton.common import Pointer, Value, gdn_gates, load_span, load_split_sum, pdl_begin, silu
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.common import (
+    Pointer,
+    Value,
+    gdn_gates,
+    load_span,
+    load_split_sum,
+    pdl_begin,
+    silu,
+    split_stride,
+)
 from tandem.kernels.triton.tuning import Tuning
 
 
@@ -89,7 +97,8 @@ def _quarters(ptrs: Pointer, KEY_DIM: tl.constexpr) -> tuple:
 @triton.jit(do_not_specialize=["size"])
 def walk_tokens_kernel(
     prepared: Pointer, states: Pointer, state_lens: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, verified_counts: Pointer, size: Value, eps: Value,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, verified_counts: Pointer,
+    size: Value, eps: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from tandem.kernels.matrix import FP8_MAX
 from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
-from tandem.kernels.triton.common import Pointer, Value, load_span, load_split_sum, pdl_begin
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.common import Pointer, Value, load_span, load_split_sum, pdl_begin, split_stride
 from tandem.kernels.triton.tuning import Tuning
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def rope_and_cache_kernel(
-    qkv: Pointer, cos_sin: Pointer, q_norm: Pointer, k_norm: Pointer, queries: Pointer, pages: Pointer, page_table: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
+    qkv: Pointer, cos_sin: Pointer, q_norm: Pointer, k_norm: Pointer, queries: Pointer, pages: Pointer,
+    page_table: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     split_stride: Value, table_width: Value, eps: Value,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     PER_QUERY: tl.constexpr, NORMED: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
@@ -68,7 +67,8 @@ def rope_and_cache(
     norms = [cos_sin if norm is None else norm for norm in (shape.q_norm, shape.k_norm)]
     largest = FP8_MAX if cache.pages.dtype == torch.float8_e4m3fn else 0.0
     rope_and_cache_kernel[(triton.cdiv(spans.width, block), shape.heads + 2 * kv_heads, len(spans.slot))](
-        qkv, cos_sin, *norms, queries, cache.pages, cache.page_table, spans.slot, spans.start, spans.length, spans.offset,
+        qkv, cos_sin, *norms, queries, cache.pages, cache.page_table,
+        spans.slot, spans.start, spans.length, spans.offset,
         split_stride(qkv), cache.page_table.shape[1], shape.eps,
         shape.heads, kv_heads, dim, cos_sin.shape[1], page_tokens, 1 + shape.gated, shape.q_norm is not None, largest,
         block, qkv.shape[0], **tuning.launch(2 if spans.is_decode else 4),

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.kernels import metadata
 from tandem.kernels.metadata import SamplingRows, SamplingTables
 from tandem.kernels.reference.sampling import LARGEST_SCORE
-from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin
-from tandem.kernels.triton.elementwise import split_stride
+from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, split_stride
 from tandem.kernels.triton.tuning import Tuning
 
 _GROUP = tl.constexpr(128)
@@ -21,7 +21,7 @@ _BEST_GROUPS = tl.constexpr(64)
 _FINALISTS = tl.constexpr(128)
 _INFINITY = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(LARGEST_SCORE)
-_COLUMNS = tl.constexpr(metadata.SETTING_COLUMNS)
+_COLUMNS = tl.constexpr(SAMPLING_COLUMNS)
 _TEMPERATURE, _TOP_P = tl.constexpr(metadata.TEMPERATURE), tl.constexpr(metadata.TOP_P)
 _MIN_P, _PRESENCE = tl.constexpr(metadata.MIN_P), tl.constexpr(metadata.PRESENCE)
 _FREQUENCY, _REPETITION = tl.constexpr(metadata.FREQUENCY), tl.constexpr(metadata.REPETITION)

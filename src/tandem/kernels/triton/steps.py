@@ -88,8 +88,9 @@ def accept_drafts(
 ) -> None:
     sequences, width = step.tokens.shape
     accept_drafts_kernel[(sequences,)](
-        slot_state.position, slot_state.max_len, slot_state.next_tokens, slot, step.start, step.length, step.num_verified,
-        step.tokens, sampled, token_counts, result, width, slot_state.next_tokens.stride(0), result.stride(0),
+        slot_state.position, slot_state.max_len, slot_state.next_tokens, slot,
+        step.start, step.length, step.num_verified, step.tokens, sampled, token_counts, result,
+        width, slot_state.next_tokens.stride(0), result.stride(0),
         token_counts.shape[1], _block(width), **tuning.launch(1),
     )  # fmt: skip
 

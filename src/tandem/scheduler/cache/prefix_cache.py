@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from tandem.contracts.step import PAGE_TOKENS, CacheCopy, Capacity, CopyKind
+from tandem.contracts.step import PAGE_TOKENS, CacheCopy, Capacity, CopyKind, pages_for
 from tandem.scheduler.cache.radix_tree import Node, PrefixTree
 from tandem.scheduler.cache.snapshot_pool import Retention, Snapshot, SnapshotPool
-from tandem.scheduler.sequence import RunningSeq, Sequence, pages_for
+from tandem.scheduler.sequence import RunningSeq, Sequence
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""A small copy of the output head for drafting: low-bit, and over the draft vocabulary only."""
+
+import torch
+from torch import Tensor
+
+from tandem.checkpoint.quant_format import draft_head_format
+from tandem.contracts.shard import Range
+from tandem.contracts.step import initial_draft_vocab
+from tandem.device.accelerator import Accelerator
+from tandem.loader.quantize import quantize_rows, zero_matrix
+from tandem.model.transformer import Transformer
+
+_ROWS_AT_ONCE = 2048
+
+
+class DraftHead:
+    """Whole on every rank, so that drafting exchanges no logits."""
+
+    def __init__(self, model: Transformer, rows: int, accelerator: Accelerator) -> None:
+        context, hidden = model.context, model.context.config.hidden_size
+        self._model = model
+        self._accelerator = accelerator
+        self._format = draft_head_format(rows, hidden, on_cpu=not accelerator.is_card)
+        self.matrix = zero_matrix(self._format, rows, hidden, context.dtype, accelerator.device)
+        self.tokens = torch.full((rows,), -1, device=accelerator.device)
+        """int64 [rows]: each row's token, or -1 while the row is free."""
+        self.replace(list(enumerate(initial_draft_vocab(context.config.vocab_size, rows))))
+        self.logits = context.select_gemm(self.matrix, is_decode=True, mutable=True).run
+
+    def replace(self, changes: list[tuple[int, int]]) -> None:
+        for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):
+            rows, tokens = piece.unbind(1)
+            self.tokens[rows] = tokens
+            self._write(rows, self._model.head_rows(tokens))
+
+    def _write(self, rows: Tensor, values: Tensor) -> None:
+        fresh = zero_matrix(self._format, len(rows), values.shape[1], values.dtype, values.device)
+        quantize_rows(values, self._format).copy_into(fresh, 0, Range(0, values.shape[1]))
+        self.matrix.data[rows] = fresh.data
+        for whole, part in ((self.matrix.scales, fresh.scales), (self.matrix.zeros, fresh.zeros)):
+            if whole is not None and part is not None:
+                whole[:, rows] = part

@@ -1,0 +1,28 @@
+"""What the step asks of a drafter. `contracts/drafter.py` has the half that the planner and the cache see."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from tandem.kernels.metadata import Spans
+from tandem.worker.decode_batch import DecodeBatch
+
+
+class Drafter(Protocol):
+    """It lives on the last stage. A draft only ever saves time: nothing that a drafter does can change a result."""
+
+    @property
+    def allocated_bytes(self) -> int:
+        """Beyond the checkpoint's weights and the pools."""
+
+    def observe(self, spans: Spans, positions: Tensor, embeddings: Tensor, hidden: Tensor) -> None:
+        """Take in prefilled rows: their indices in their sequences [rows], inputs and outputs [rows, hidden]."""
+
+    def propose(self, batch: DecodeBatch, depth: int) -> None:
+        """Take in the rows that the step has just accepted, then write `depth` drafts to `batch.drafts`.
+
+        This is captured in a graph, so it must not read a tensor on the host.
+        """
+
+    def update_vocab(self, changes: list[tuple[int, int]]) -> None:
+        """Replace (row, token) entries of the draft vocabulary."""
