@@ -2,7 +2,7 @@
 """Set Tandem up in .venv, with the PyTorch build for this machine, and run it.
 
     python run.py serve MODEL [flags]   any tandem command: serve, ovms, plan, doctor, chat, bench, soak, ...
-    python run.py test                  the linter, the type checker, every test, and the kernels' build for Arc
+    python run.py test                  the linters, the type checker, every test, and the kernels' build for Arc
     python run.py test PYTEST-ARGS      only the tests that the arguments pick
     python run.py setup                 only the set-up
 
@@ -147,6 +147,7 @@ def run_tests(arguments: list[str]) -> int:
     steps = [["-m", "pytest", *arguments]]
     if not arguments:
         steps = [["-m", "ruff", "check", "."], ["-m", "ruff", "format", "--check", "."], ["-m", "mypy"]]
+        steps.append(["-c", "from importlinter.cli import lint_imports_command as lint; lint()"])
         steps.append(["-m", "pytest", "-n", "2", "--dist", "loadfile", "-rfEs"])
         if sys.platform == "linux" and platform.machine() == "x86_64":  # where Intel's Triton is published
             steps.append(["scripts/compile_battlemage.py", "--quick"])

@@ -31,13 +31,13 @@ CHUNK = 256
 
 
 def prefer_fp8(_autotuner, _subject, _context, candidates) -> int:
-    """On a small model the FP8 product may lose the race for speed, and there would be nothing to measure."""
+    """On a small model the FP8 GEMM may lose the race for speed, and there would be nothing to measure."""
     names = [candidate.name for candidate in candidates]
     return names.index("fp8 activations") if "fp8 activations" in names else 0
 
 
 def padded(bind: Callable) -> Callable:
-    """The FP8 product for matrices too narrow for it, with zeros added: so every matrix counts, as in a large model."""
+    """The FP8 GEMM for matrices too narrow for it, with zeros added: so every matrix counts, as in a large model."""
 
     def bind_padded(tuning: object, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
         if matrix.format != "fp8_block":

@@ -53,7 +53,7 @@ def read_table(path: Path) -> dict[str, list[Entry]]:
 
 
 def random_pool(entry: Entry) -> torch.Tensor:
-    """Bytes of values under which each product keeps the variance of its inputs."""
+    """Bytes of values under which each GEMM keeps the variance of its inputs."""
     generator = torch.Generator().manual_seed(zlib.crc32(entry.name.encode()))
     values = torch.randn(min(math.prod(entry.shape), POOL_ELEMENTS), generator=generator)
     if entry.dtype == "F8_E4M3":

@@ -1,4 +1,4 @@
-"""Calls the product's own launch code with shape-only tensors, as one rank of Qwen3.8-27B on a B70 would."""
+"""Calls the GEMM's own launch code with shape-only tensors, as one rank of Qwen3.8-27B on a B70 would."""
 
 import importlib
 import pkgutil
@@ -70,7 +70,7 @@ class Rank:
     def launches(self) -> Iterator[Launch]:
         yield from self._gemms()
         yield from self._layers(is_decode=False, split=False)
-        # After a Triton product the inputs are float32 partial sums; after oneDNN's, they are whole and 16-bit.
+        # After a Triton GEMM the inputs are float32 partial sums; after oneDNN's, they are whole and 16-bit.
         for split in (True,) if self.quick else (True, False):
             yield from self._layers(is_decode=True, split=split)
             yield from self._sampling(split)
@@ -153,7 +153,7 @@ class Rank:
         return metadata.Spans(*fields, width=DECODE_WIDTH if is_decode else CHUNK_TOKENS, is_decode=is_decode)
 
     def _result(self, name: str, rows: int, split: bool) -> Tensor:
-        """What the product with the matrix `name` hands to the next kernel."""
+        """What the GEMM with the matrix `name` hands to the next kernel."""
         outputs, inputs = self.shapes[name]
         matrix = matrix_of("dense" if name == "ba" else "fp8_block", outputs, inputs, self.dtype)
         splits = gemm.split_k(self.tuning, matrix) if split else 1

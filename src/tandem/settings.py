@@ -3,7 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tandem.errors import TandemError
+
 FloatName = Literal["float32", "bfloat16", "float16"]
+MAX_DRAFTS = 15
+_RANGES = {
+    "tensor_parallel_size": (1, 1024),
+    "pipeline_parallel_size": (1, 1024),
+    "num_speculative_tokens": (0, MAX_DRAFTS),
+    "max_copy_tokens": (0, MAX_DRAFTS),
+    "max_model_len": (2, 2**30),
+    "max_num_seqs": (1, 4096),
+    "max_num_batched_tokens": (1, 2**30),
+    "kv_cache_tokens": (1, 2**36),
+    "prefix_snapshots": (0, 2**20),
+    "gpu_memory_utilization": (0.001, 1),
+    "kv_cache_gb": (1e-9, 2**20),
+    "host_cache_gb": (0, 2**20),
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,12 @@ class EngineSettings:
     step_timeout: float | None = None
     canary_interval: float = 60.0
     """Seconds between canary runs; 0 turns them off."""
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
+                raise TandemError(f"--{name.replace('_', '-')} is {value}; it must be from {least:,} to {most:,}.")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""run.py's choices, with pip replaced by a recorder."""
+"""run.py's choices, with pip replaced by a capturer."""
 
 import sys
 

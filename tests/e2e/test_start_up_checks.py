@@ -76,3 +76,14 @@ def test_bad_kernels_and_a_stale_graph_are_left_out_and_a_crash_is_not_repeated(
         assert log.count("Not using swiglu") == log.count("Not using graphs") == log.count("Starting again") == 1
     with started(kernels=True) as (_, failed, log):
         assert failed["sample: triton"]["remembered"] and "Starting again" not in log
+
+
+def test_ranks_that_prefer_different_gemms_answer_rightly_apart_and_then_choose_together(started):
+    def choices(status):
+        return [rank["kernels"]["decode dense product"] for rank in status["ranks"]]
+
+    with started("--devices", "cpu,cpu", "-tp", "2", gemms="apart") as (status, failed, _):
+        assert choices(status) == ["whole", "split"] and not failed
+    # "whole" has the better worst time.
+    with started("--devices", "cpu,cpu", "-tp", "2", gemms="together") as (status, failed, _):
+        assert choices(status) == ["whole", "whole"] and not failed

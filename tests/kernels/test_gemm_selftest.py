@@ -1,4 +1,4 @@
-"""The start-up proof of a product covers every form that the layers may call."""
+"""The start-up proof of a GEMM covers every form that the layers may call."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The oneDNN products, on stand-ins that have the real operators' schemas and make the checks that their sources make.
+"""The oneDNN GEMMs, on stand-ins that have the real operators' schemas and make the checks that their sources make.
 
 The stand-ins unpack by themselves, so they also hold each layout to a second reading.
 """

@@ -92,7 +92,7 @@ def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
 
 
 @pytest.mark.parametrize("scale_type", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("inputs", "processors"), [(512, 1), (768, 2), (384, 1)], ids=["even", "split", "odd"])
+@pytest.mark.parametrize(("inputs", "num_sms"), [(512, 1), (768, 2), (384, 1)], ids=["even", "split", "odd"])
 def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, num_sms, scale_type):
     tuning = replace(NVIDIA, num_sms=num_sms, raw_nibbles=True)
     matrix = matrix_of("int4", 128, inputs, torch.float16)

@@ -1,4 +1,4 @@
-"""A product with every fused form, made of the references, for machines that have no FP8 arithmetic."""
+"""A GEMM with every fused form, made of the references, for machines that have no FP8 arithmetic."""
 
 from tandem.kernels.gemm import REFERENCE_GEMM, Gemm
 from tandem.kernels.reference.elementwise import fused_add_rms_norm, gated_norm, swiglu

@@ -27,7 +27,7 @@ def capacity(**changes):
         "needs_snapshots": True,
         "depths": (3,),
         "max_copy_tokens": 0,
-        "shortlist_rows": 128,
+        "draft_vocab_size": 128,
     } | changes
     sequences = fields["max_num_seqs"]
     shapes = ((1, max(8, fields["max_copy_tokens"] + 1)), (2, 8), (sequences, fields["depths"][0] + 1))

@@ -18,8 +18,8 @@ def environment(folder, **faults):
     return {"PYTHONPATH": path, "TANDEM_CACHE_DIR": str(Path(folder, "cache"))}
 
 
-def install(link=None, graphs=None, kernels=False):
-    """`link`: sound, corrupts, hangs, crashes, or spoilt by replay. `graphs`: sound or stale."""
+def install(link=None, graphs=None, kernels=False, gemms=None):
+    """`link`: sound, corrupts, hangs, crashes, or non-finite by replay. `graphs`: sound or stale. `gemms`: together or apart."""
     is_worker, is_trial = (module in sys.orig_argv for module in ("tandem.worker", "tandem.probes.collectives"))
     if link and not (is_worker or is_trial):
         from tandem.placement import link_probe
@@ -35,6 +35,8 @@ def install(link=None, graphs=None, kernels=False):
         _plant_rerun_graphs(stale=graphs == "stale")
     if kernels and is_worker:
         _plant_kernels()
+    if gemms and is_worker:
+        _plant_rival_gemms(together=gemms == "together")
 
 
 class RecordedGraph:
@@ -128,3 +130,31 @@ def _plant_kernels():
     }
     planted = backends.Backend("triton", ops, [GemmBackend("vendor", drops_the_last_input)])
     backends.backend_loaders = lambda *_: {"Triton": lambda: planted}
+
+
+def _plant_rival_gemms(together):
+    """Two right GEMMs whose results differ in type and splits. Each rank finds another one the faster."""
+    import torch
+
+    from tandem.device.parallel import ParallelGroups
+    from tandem.kernels import backends
+    from tandem.kernels.gemm import Gemm, GemmBackend
+    from tandem.worker.kernel_selection import KernelSelector
+
+    def whole(matrix, dtype):
+        return Gemm(lambda x: (x.double() @ matrix.data.double().T)[None])
+
+    def split(matrix, dtype):
+        halves = matrix.data.chunk(2, dim=1)
+        return Gemm(lambda x: torch.stack([a @ b.T for a, b in zip(x.chunk(2, dim=1), halves, strict=True)]))
+
+    def seconds(self, test, gemm, *_):
+        if "whole" not in (name := gemm.run.__qualname__) and "split" not in name:
+            return 9.0
+        return {"0": (1.0, 3.0), "1": (2.0, 1.0)}[os.environ["LOCAL_RANK"]]["split" in name]
+
+    rivals = backends.Backend("rivals", gemms=[GemmBackend("whole", whole), GemmBackend("split", split)])
+    backends.backend_loaders = lambda *_: {"rivals": lambda: rivals}
+    KernelSelector._time_gemm = seconds
+    if not together:
+        ParallelGroups.all_gather_object = lambda self, value: [value]

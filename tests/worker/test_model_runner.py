@@ -87,7 +87,7 @@ class Run:
         return self._decode(Decode(self.slot, len(drafts), self.position, [*self.tokens[self.position :], *drafts]))
 
     def generate(self, count):
-        """Chained decodes, which verify the MTP head's own drafts."""
+        """Device-fed decodes, which verify the MTP head's own drafts."""
         self.verify()
         while len(self.output) < count:
             self._decode(Decode(self.slot, self.rig.depth))

@@ -50,10 +50,10 @@ class Preprocessor:
         if not definition:
             return
         try:
-            self.tokenizer = Tokenizer(definition)
+            self.tokenizer = Tokenizer(definition, config.vocab_size, config.eos_token_ids)
         except Exception as error:  # the library raises nothing narrower
             raise TandemError(f"Cannot load {tokenizer_folder / 'tokenizer.json'}: {error}") from error
-        self._grammars = GrammarCompiler(definition, self.tokenizer, config.vocab_size, config.eos_token_ids)
+        self._grammars = GrammarCompiler(self.tokenizer, config.vocab_size, config.eos_token_ids)
         if source is not None:
             self._builder = PromptBuilder(
                 self.tokenizer,

@@ -11,7 +11,7 @@ from typing import Any
 
 _ESCAPE = "\u2e00"
 MARK = "\u2e01"
-"""Never occurs in shielded text, so it can flag a place in a message."""
+"""Never occurs in escaped text, so it can flag a place in a message."""
 _RESERVED = re.compile("[\u2e00-\u2e19]")
 _ESCAPED = re.compile(_ESCAPE + "([a-z])")
 

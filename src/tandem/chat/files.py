@@ -7,15 +7,9 @@ from typing import Any
 from tandem.checkpoint.files import read_optional_json
 from tandem.checkpoint.hub import fetch_descriptions
 from tandem.errors import TandemError
+from tandem.files import read_text
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise TandemError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
 def tokenizer_folder(model_folder: str, tokenizer: str | None) -> Path:
@@ -58,12 +52,12 @@ def named_tokens(folder: Path) -> dict[str, str]:
 def template_source(folder: Path, chosen: str | None) -> str | None:
     if chosen is not None:
         if os.path.isfile(chosen):
-            return _read_text(Path(chosen))
+            return read_text(Path(chosen))
         if "{{" not in chosen and "{%" not in chosen:
             raise TandemError(f"--chat-template {chosen} is not a file, nor the text of a template. Check the path.")
         return chosen
     if (folder / "chat_template.jinja").is_file():
-        return _read_text(folder / "chat_template.jinja")
+        return read_text(folder / "chat_template.jinja")
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = read_optional_json(folder / name).get("chat_template")
         if isinstance(source, list):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
+from llguidance import LLTokenizer
 
 from tandem.chat.escaping import ControlTokenEscaper
 from tandem.chat.lru import BoundedCache
@@ -15,7 +16,6 @@ from tandem.chat.lru import BoundedCache
 SEGMENT_CACHE_BYTES = 128 << 20
 _SLICE_CHARACTERS = 1 << 16
 _TAG = re.compile(r"<.+>|\[.+\]")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TooManyTokens(Exception):
@@ -25,15 +25,9 @@ class TooManyTokens(Exception):
         self.count = count
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
 class Tokenizer:
-    def __init__(self, definition: dict[str, Any]) -> None:
-        """`definition` is the content of tokenizer.json."""
+    def __init__(self, definition: dict[str, Any], vocab_size: int = 0, eos_token_ids: Sequence[int] = ()) -> None:
+        """`definition` is the content of tokenizer.json. The model's `vocab_size` may be the larger."""
         added = definition.get("added_tokens") or []
         controls = [token for token in added if token["special"] or _TAG.fullmatch(token["content"])]
         self.control_ids: dict[str, int] = {token["content"]: token["id"] for token in controls}
@@ -58,14 +52,14 @@ class Tokenizer:
         middle = framed.index(self._anchor_id)
         self._frame: tuple[list[int], list[int]] = (framed[:middle], framed[middle + 1 :])
 
-        self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in json.dumps(definition.get("decoder")) else None
+        self.vocabulary = LLTokenizer(
+            json.dumps(definition), n_vocab=max(vocab_size, self.size), eos_token=list(eos_token_ids) or None
+        )
+        """Every token's bytes, as grammars need them."""
+        self.prepends_space = self.vocabulary.decode_bytes(self._run("a")).startswith(b" ")
+        """SentencePiece spells a text's first word with a space that is not part of it."""
         self._bytes: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
         self._segments: BoundedCache[tuple[str, bool, bool], array[int]] = BoundedCache(SEGMENT_CACHE_BYTES)
-
-    @property
-    def prepends_space(self) -> bool:
-        """SentencePiece spells a text's first word with a space that is not part of it."""
-        return self._alphabet is None
 
     def encode(self, text: str, *, add_special_tokens: bool = False, limit: int | None = None) -> list[int]:
         """Of raw text, in which control tokens count as such."""
@@ -133,18 +127,8 @@ class Tokenizer:
         """Empty for the padding ids past the vocabulary."""
         known = self._bytes.get(token)
         if known is None:
-            known = self._bytes[token] = self._spell(token)
+            known = self._bytes[token] = self.vocabulary.decode_bytes([token]) if token < self.size else b""
         return known
-
-    def _spell(self, token: int) -> bytes:
-        name = (token != self._anchor_id and self._plain.id_to_token(token)) or ""
-        if self._alphabet is not None:
-            if all(character in self._alphabet for character in name):
-                return bytes(self._alphabet[character] for character in name)
-            return name.encode()
-        if byte := _BYTE_TOKEN.fullmatch(name):
-            return bytes.fromhex(byte[1])
-        return name.replace("\u2581", " ").encode()
 
     def decode(self, tokens: Iterable[int]) -> str:
         text = b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

@@ -17,6 +17,8 @@ from rich.console import Console
 
 from tandem.cli.flags.parser import FlagParser
 from tandem.errors import TandemError
+from tandem.qualify.client import base_url
+from tandem.qualify.reply import Assembler, Reply, error_message
 
 _HELP = "/image FILE attaches a picture, /think on|off switches thinking, /clear starts over, /exit leaves."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -56,11 +58,9 @@ def main(argv: list[str]) -> int:
 
 
 def _api_base(text: str) -> httpx.URL:
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise TandemError(f"{text!r} is not a URL: {error}.") from None
-    return url if url.path.strip("/") else url.copy_with(path="/v1")
+    """Unlike the qualifying commands, this one writes no report, so its URL may hold a password."""
+    scheme, userinfo, rest = re.fullmatch(r"(\w+://)?(?:([^/]*)@)?(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+    return httpx.URL(base_url(f"{scheme or 'http://'}{rest}")).copy_with(userinfo=(userinfo or "").encode())
 
 
 def _plain(text: str) -> str:
@@ -126,29 +126,25 @@ class _Chat:
         content = [*self._images, {"type": "text", "text": text}] if self._images else text
         messages, self._images = [*self._messages, {"role": "user", "content": content}], []
         body = self.fields | {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        answer, thinking, finish, usage, first = "", "", None, None, 0.0
+        reply = Reply()
+        assembler = Assembler(reply, streamed=True)
         with self._request("POST", "chat/completions", body) as response:
-            for chunk in _events(response):
-                usage = chunk.get("usage") or usage
-                for choice in chunk.get("choices") or []:
-                    delta, finish = choice.get("delta") or {}, choice.get("finish_reason") or finish
-                    if thought := delta.get("reasoning") or delta.get("reasoning_content"):
-                        thinking += thought
-                        self._aside(thought)
-                    if piece := delta.get("content"):
-                        if thinking and not answer:
-                            self._aside("\n\n")
-                        answer += piece
-                        print(_plain(piece), end="", flush=True)
-                    if not first and (thinking or answer):
-                        first = time.monotonic()
+            for data in response.iter_bytes():
+                thought, said = len(reply.reasoning), len(reply.text)
+                assembler.feed(data, time.monotonic())
+                self._aside(reply.reasoning[thought:])
+                if reply.reasoning and reply.text and not said:
+                    self._aside("\n\n")
+                print(_plain(reply.text[said:]), end="", flush=True)
         print(flush=True)
-        if finish is None:
+        if reply.failure:
+            raise TandemError(f"The server gave up: {_plain(reply.failure.detail)}")
+        if reply.finish_reason is None:
             raise TandemError("The stream ended before the answer did.")
-        reply = {"role": "assistant", "content": answer} | ({"reasoning_content": thinking} if thinking else {})
-        self._messages = [*messages, reply]
-        if usage:
-            self._aside(_figures(usage, time.monotonic() - first if first else 0.0, finish))
+        thinking = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+        self._messages = [*messages, {"role": "assistant", "content": reply.text} | thinking]
+        if reply.completion_tokens is not None:
+            self._aside(_figures(reply))
 
     def _attach(self, path: Path) -> None:
         try:
@@ -170,7 +166,9 @@ class _Chat:
             ) as reply:
                 if not reply.is_success:
                     cure = " Give the key with --api-key." if reply.status_code == 401 else ""
-                    raise TandemError(f"The server answered {reply.status_code}: {_message(reply.read())}{cure}")
+                    raise TandemError(
+                        f"The server answered {reply.status_code}: {_plain(error_message(reply.read()))}{cure}"
+                    )
                 yield reply
         except httpx.HTTPError as error:
             raise TandemError(f"No answer from {where} ({_plain(str(error))}). Is the server running?") from None
@@ -178,33 +176,12 @@ class _Chat:
             raise TandemError(f"{where} does not answer in the OpenAI API's form. Check the URL.") from None
 
 
-def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
-    # Cut as bytes: httpx's own lines also end at U+2028, which JSON may hold unescaped.
-    pending = b""
-    for data in response.iter_bytes():
-        *lines, pending = (pending + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
-                chunk = json.loads(payload)
-                if chunk.get("error"):
-                    raise TandemError(f"The server gave up: {_message(payload)}")
-                yield chunk
-
-
-def _message(body: bytes) -> str:
-    try:
-        return _plain(str(json.loads(body)["error"]["message"]))
-    except (ValueError, LookupError, TypeError):
-        return _plain(body[:300].decode(errors="replace"))
-
-
-def _figures(usage: dict[str, Any], seconds: float, finish: str) -> str:
-    tokens = usage.get("completion_tokens") or 0
-    parts = [f"{tokens} tokens"]
-    if tokens > 1 and seconds > 0:
-        parts.append(f"{(tokens - 1) / seconds:.1f} tok/s")
-    if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
-        parts.append(f"{cached} of {usage.get('prompt_tokens')} prompt tokens cached")
-    if finish == "length":
+def _figures(reply: Reply) -> str:
+    parts = [f"{reply.completion_tokens} tokens"]
+    if reply.decode_rate:
+        parts.append(f"{reply.decode_rate:.1f} tok/s")
+    if reply.cached_tokens:
+        parts.append(f"{reply.cached_tokens} of {reply.prompt_tokens} prompt tokens cached")
+    if reply.finish_reason == "length":
         parts.append("cut off at the token limit")
     return f"[{', '.join(parts)}]\n"

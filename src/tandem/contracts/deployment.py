@@ -54,7 +54,7 @@ class Deployment(Struct, frozen=True):
     link: str
     """What carries tensor-parallel sums: `device` (NCCL or XCCL), `host` (gloo), or `none` with one rank."""
     link_in_graphs: bool
-    """The device link may be captured inside graphs; otherwise graphs pause around each exchange."""
+    """The device link may be captured inside graphs; otherwise graphs break around each exchange."""
     reason: str
     """Why this layout and link, in a sentence."""
     checks: tuple[CheckResult, ...] = ()

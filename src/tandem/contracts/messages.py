@@ -1,7 +1,7 @@
 """What the front end and a worker say to each other.
 
 A worker starts as `python -m tandem.worker HOST PORT RANK` with its card's mask and a one-time secret in
-its environment. It connects, says Hello, gets its Assignment, reports Progress until Ready, and then takes Plans.
+its environment. It connects, says Hello, gets its Assignment, reports Progress until Ready, and then takes StepPlans.
 It exits as soon as the connection closes.
 """
 
@@ -59,7 +59,7 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """A worker's last words."""
+    """A worker's error output."""
 
     message: str
     permanent: bool = False

@@ -1,10 +1,10 @@
-"""One step's orders, the same for every rank, and the step's result.
+"""One step's plan, the same for every rank, and the step's output.
 
 Ranks carry out plans strictly in order, and each plan in the order of its fields. So a page, slot or snapshot that
 is freed may be handed out again by the very next plan, even while earlier plans are in flight.
 
 A sequence's *position* is how many of its tokens have been through the model. A plan holds chunks or decodes, never
-both: decode rows then always meet the same kernels, and their results do not depend on their company.
+both: decode rows then always meet the same kernels, and their results are batch-invariant.
 """
 
 from enum import IntEnum
@@ -112,12 +112,12 @@ class Chunk(Struct, frozen=True):
 
 
 class Decode(Struct, frozen=True, array_like=True):
-    """A short span that ends in sampling. It needs pages for its own positions and `StepPlan.depth + 1` more.
+    """A few tokens that end in sampling. It needs pages for its own positions and `StepPlan.depth + 1` more.
 
-    *Given* (`tokens` not empty): the host knows the position. `tokens` are the sequence's remaining known tokens
+    *Host-fed* (`tokens` not empty): the host knows the position. `tokens` are the sequence's remaining known tokens
     (at least one, no image placeholder), then `drafts` guesses from anywhere.
 
-    *Chained* (`tokens` empty; only with one pipeline stage): goes on from the slot's previous decode, which may still
+    *Device-fed* (`tokens` empty; only with one pipeline stage): goes on from the slot's previous decode, which may still
     be in flight, with the token that it sampled and the first `drafts` of its drafts. If that decode met a stop token
     or the limit, or was not finite, this one changes nothing and returns no tokens.
 
@@ -129,7 +129,7 @@ class Decode(Struct, frozen=True, array_like=True):
     start: int = 0
     tokens: list[int] = []
     masks: list[bytes | None] = []
-    """For a given decode: nothing, or `drafts + 1` masks as `Constraint.masks` makes them."""
+    """For a host-fed decode: nothing, or `drafts + 1` masks as `Constraint.masks` makes them."""
 
     @property
     def query_len(self) -> int:
@@ -155,7 +155,7 @@ class SeqOutput(Struct, frozen=True, array_like=True):
     """Of one chunk or decode."""
 
     finite: bool
-    """False: the slot's state and the pages that this span wrote are spoilt, and there are no tokens."""
+    """False: the slot's state and the pages that this span wrote are non-finite, and there are no tokens."""
     tokens: list[int] = []
     """The accepted drafts, then one more. Cut after a stop token."""
     drafts: list[int] = []

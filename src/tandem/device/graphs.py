@@ -1,7 +1,7 @@
-"""Recording device work once and replaying it.
+"""Capturing device work once and replaying it, as piecewise graphs.
 
-An exchange that cannot be captured, such as one over the host link, pauses the recording: the graph becomes
-segments with the exchange between them. So tensor parallel keeps its graphs on any link.
+Work that cannot be captured, such as an exchange that waits on the host, is a graph break: the graph becomes segments
+with that work between them. So tensor parallel keeps its graphs on any link.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class Graph:
 class GraphCapturer:
     """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand.
 
-    The pool goes with the last of them, and nothing can be recorded after that.
+    The pool goes with the last of them, and nothing can be captured after that.
     """
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -75,13 +75,13 @@ class GraphCapturer:
             if collecting:
                 gc.enable()
 
-    def graph_break(self, exchange: Callable[[], None]) -> None:
-        """Run `exchange` now or, while recording, at this point of every replay. It must work in place."""
+    def graph_break(self, eager_op: Callable[[], None]) -> None:
+        """Run `eager_op` now or, while capturing, at this point of every replay. It must work in place."""
         if not self._segments:
-            exchange()
+            eager_op()
             return
         self._segments[-1].capture_end()
-        self._eager_ops.append(exchange)
+        self._eager_ops.append(eager_op)
         self._begin_segment()
 
     def _begin_segment(self) -> None:

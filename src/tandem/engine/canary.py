@@ -1,6 +1,7 @@
 """A fixed probe that runs through the live graphs, links and drafts, and must give what it gave at start-up."""
 
 import math
+import time
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -13,7 +14,13 @@ _PROMPT_TOKENS = 24
 _MAX_POSITIONS = 48
 
 Probe = Generator[StepPlan, list[SeqOutput], "CanaryResult | None"]
-"""Yields plans and is sent their outcomes. Returns None if one of them was not finite."""
+"""Yields plans and is sent their outputs. Returns None if one of them was not finite."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str | None
+    non_finite: bool
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,53 @@ class CanaryResult:
         return "its drafts changed" if self.drafts != baseline.drafts else None
 
 
+class Canary:
+    """One run at a time, step by step, held to the first run's result."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.runs = self.failures = 0
+        self.due = math.inf
+        """When the next run should start."""
+        self._deployment = deployment
+        self._baseline: CanaryResult | None = None
+        self._probe: Probe | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._probe is not None
+
+    def start(self) -> StepPlan:
+        self.due, self._probe = math.inf, probe(self._deployment)
+        return next(self._probe)
+
+    def advance(self, outputs: list[SeqOutput]) -> StepPlan | Verdict:
+        """Takes the outputs of the last plan."""
+        assert self._probe is not None
+        try:
+            return self._probe.send(outputs)
+        except StopIteration as end:
+            self._probe = None
+            return self._judge(end.value)
+
+    def cancel(self) -> None:
+        self.due, self._probe = math.inf, None
+
+    def forget_baseline(self) -> None:
+        self._baseline = None
+
+    def _judge(self, result: CanaryResult | None) -> Verdict:
+        self.runs += 1
+        baseline = self._baseline = self._baseline or result
+        problem = result.difference(baseline) if result and baseline else "it met non-finite values"
+        if problem:
+            self.failures += 1
+        else:
+            self.due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
+        return Verdict(problem, non_finite=result is None)
+
+
 def probe(deployment: Deployment) -> Probe:
-    """The steps have the same shapes every time and no company, so rounding cannot differ between runs."""
+    """The steps have the same shapes every time and run alone, so rounding cannot differ between runs."""
     capacity, vocab_size = deployment.capacity, deployment.config.vocab_size
     slot, page = capacity.slots - 1, capacity.pages - 1
     max_len = min(_MAX_POSITIONS, capacity.max_model_len)
@@ -59,7 +111,7 @@ def probe(deployment: Deployment) -> Probe:
     if not all(output.finite for output in decoded):
         return None
 
-    # Only a step's first row is free of its drafts, and those follow the shortlist, which follows the traffic.
+    # Only a step's first row is free of its drafts, and those follow the draft vocabulary, which follows the traffic.
     rows = [output.logprobs[0] for output in decoded]
     logprobs = tuple(value for row in rows for value in (row.chosen, *(value for _, value in row.top)))
     fixed_drafts = tuple(first.drafts) if capacity.draft_vocab_size >= vocab_size else ()

@@ -1,4 +1,4 @@
-"""The engine's thread: feeds plans to the crew, takes results, runs the canary and recovers from faults.
+"""The engine's thread: feeds plans to the worker group, takes results, runs the canary and recovers from faults.
 
 Other threads reach it only through `post`. It sleeps until an event comes or a deadline falls due.
 """
@@ -18,22 +18,16 @@ from msgspec.structs import replace
 
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import GRAPHS, Ready
-from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
-from tandem.engine import canary
+from tandem.contracts.step import StepOutput, StepPlan
+from tandem.engine.canary import Canary, Verdict
 from tandem.engine.faults import Fault
+from tandem.engine.restart_policy import RestartPolicy
 from tandem.engine.supervisor import Supervisor
 from tandem.engine.worker_group import WorkerGroup
-from tandem.errors import TandemError
 from tandem.scheduler.grammar import GrammarMasks
 from tandem.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tandem")
-
-_MAX_FAULTS_IN_A_ROW = 8
-_MAX_STARTS_WITHOUT_CANARY = 3
-_STABLE_SECONDS = 120.0
-"""Workers that lasted this long, or produced a token, did not fail "in a row"."""
-_NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
 
 
 class EngineCore:
@@ -47,7 +41,8 @@ class EngineCore:
         self.unhealthy_reason: str | None = "The workers are starting."
         self.readies: list[Ready] = []
         self.started = False
-        self.restarts = self.canary_runs = self.canary_failures = 0
+        self.restarts = 0
+        self.canary = Canary(deployment)
         self._deployment = deployment
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
@@ -55,14 +50,7 @@ class EngineCore:
         self._step = 0
         self._in_flight: deque[Callable[[StepOutput], None]] = deque()
         self._step_deadline = math.inf
-        self._faults_in_a_row = 0
-        self._starts_since_canary_passed = 0
-        self._tokens_at_start, self._ready_at = 0, 0.0
-        self._non_finite: deque[float] = deque(maxlen=_NON_FINITE_LIMIT)
-
-        self._canary_baseline: canary.CanaryResult | None = None
-        self._probe: canary.Probe | None = None
-        self._canary_due = math.inf
+        self._policy = RestartPolicy()
         self._canary_passed = False
         """No plan starts while this is false: the canary must pass first."""
 
@@ -78,7 +66,7 @@ class EngineCore:
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it. Raises TandemError to give up for good."""
-        wake_at = min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf)
+        wake_at = min(self._step_deadline, self.canary.due, self.scheduler.decodes.wait_until or math.inf)
         try:
             event = self._events.get(timeout=None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
         except queue.Empty:
@@ -89,7 +77,7 @@ class EngineCore:
         self.scheduler.decodes.wait_until = None
         if time.monotonic() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
-        if self._group and time.monotonic() >= self._canary_due:
+        if self._group and time.monotonic() >= self.canary.due:
             self._start_canary()
         while self._canary_passed and (plan := self.scheduler.next_plan(self._step)):
             self._send(plan, self._complete)
@@ -135,76 +123,52 @@ class EngineCore:
 
     def _step_down(self, spans: int) -> bool:
         """Count non-finite spans. Once they keep coming under graphs, ban graphs and say so."""
-        now = time.monotonic()
-        self._non_finite.extend([now] * spans)
-        frequent = len(self._non_finite) == _NON_FINITE_LIMIT and now - self._non_finite[0] < _NON_FINITE_SECONDS
+        frequent = self._policy.count_non_finite(spans)
         if not frequent or GRAPHS in self.supervisor.banned or not any(ready.graphs for ready in self.readies):
             return False
         log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
         self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
-        self._starts_since_canary_passed = 0
+        self._policy.allow_new_starts()
         return True
 
     def _start_canary(self) -> None:
-        self._canary_due = math.inf
-        if self._probe is None:
-            self._probe = canary.probe(self._deployment)
-            self._send_probe(next(self._probe))
+        if not self.canary.running:
+            self._advance_canary(self.canary.start())
 
-    def _send_probe(self, plan: StepPlan) -> None:
-        self._send(replace(plan, step=self._step), lambda result: self._advance_probe(result.outputs))
-
-    def _advance_probe(self, outputs: list[SeqOutput]) -> None:
-        assert self._probe is not None
-        try:
-            self._send_probe(self._probe.send(outputs))
-        except StopIteration as end:
-            self._probe = None
-            self._judge(end.value)
-
-    def _judge(self, result: canary.CanaryResult | None) -> None:
-        self.canary_runs += 1
-        record = self._canary_baseline = self._canary_baseline or result
-        problem = result.difference(record) if result and record else "it met non-finite values"
-        if problem:
-            self.canary_failures += 1
-            if result is None:
+    def _advance_canary(self, next_step: StepPlan | Verdict) -> None:
+        if isinstance(next_step, StepPlan):
+            plan = replace(next_step, step=self._step)
+            self._send(plan, lambda result: self._advance_canary(self.canary.advance(result.outputs)))
+        elif next_step.problem:
+            if next_step.non_finite:
                 self._step_down(1)
-            self._recover(Fault(f"the canary failed: {problem}", crash_score=0))
-            return
-        if self.unhealthy_reason and self.started:
-            log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
-        self._starts_since_canary_passed = 0
-        self._canary_due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
-        self._canary_passed = self.started = True
-        self.unhealthy_reason = None
+            self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0))
+        else:
+            if self.unhealthy_reason and self.started:
+                log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
+            self._policy.allow_new_starts()
+            self._canary_passed = self.started = True
+            self.unhealthy_reason = None
 
     def _alarmed(self, group: WorkerGroup) -> None:
         if group is self._group:
             self.unhealthy_reason = "A worker has failed; restarting."
             fault = group.fault()
-            if self._probe and any(record.failure for record in group.ranks):  # The audit of the weights fails so.
-                self.canary_failures += 1
+            if self.canary.running and any(rank.failure for rank in group.ranks):  # The weights' checksum fails so.
+                self.canary.failures += 1
                 fault = dataclasses.replace(fault, crash_score=0)
             self._recover(fault)
 
     def _recover(self, fault: Fault) -> None:
         self.unhealthy_reason = f"Restarting the workers: {fault.reason}"
         log.error("Restarting the workers: %s", fault)
-        self._group, self._probe, self._canary_passed = None, None, False
+        self._group, self._canary_passed, self._step_deadline = None, False, math.inf
         self._in_flight.clear()
-        self._step_deadline = self._canary_due = math.inf
-        produced = self.scheduler.tokens_produced > self._tokens_at_start
+        self.canary.cancel()
         explained = self.scheduler.restart(fault.crash_score)
-        stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
-        self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
-        if (
-            self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW
-            or self._starts_since_canary_passed >= _MAX_STARTS_WITHOUT_CANARY
-        ):
-            raise TandemError(f"The workers keep failing: {fault}")
+        delay = self._policy.backoff(fault, self.scheduler.tokens_produced, explained)
         self.restarts += 1
-        self._replace_workers(min(0.25 * (2 ** (self._faults_in_a_row - 1) - 1), 30.0))
+        self._replace_workers(delay)
 
     def _replace_workers(self, delay: float) -> None:
         started: Future[WorkerGroup] = Future()
@@ -219,12 +183,11 @@ class EngineCore:
         threading.Thread(target=start_workers, name="tandem-supervisor", daemon=True).start()
 
     def _take_workers(self, group: WorkerGroup) -> None:
-        readies = [record.ready for record in group.ranks if record.ready]
+        readies = [rank.ready for rank in group.ranks if rank.ready]
         if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
-            self._canary_baseline = None  # Other kernels round differently.
+            self.canary.forget_baseline()  # Other kernels round differently.
         self._group, self.readies, self._step = group, readies, 0
-        self._starts_since_canary_passed += 1
-        self._tokens_at_start, self._ready_at = self.scheduler.tokens_produced, time.monotonic()
+        self._policy.workers_ready(self.scheduler.tokens_produced)
         group.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, group)))
         self._start_canary()
 

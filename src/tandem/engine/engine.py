@@ -27,7 +27,7 @@ class AsyncEngine:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
         self.failure: Future[str] = Future()
-        """Set to the last words when the engine gives up for good."""
+        """Set to the error output when the engine gives up for good."""
         self._core = EngineCore(deployment)
         self._thread = threading.Thread(target=self._run, name="tandem-engine", daemon=True)
         self._arrivals: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
@@ -104,7 +104,7 @@ class AsyncEngine:
             "restarts": core.restarts,
             "banned": core.supervisor.banned,
             "step_timeout": core.supervisor.step_timeout,
-            "canary": {"runs": core.canary_runs, "failures": core.canary_failures},
+            "canary": {"runs": core.canary.runs, "failures": core.canary.failures},
             "pools": {name: stats[name] for name in pools},
         }
 
@@ -174,8 +174,8 @@ class AsyncEngine:
             preemptions=run_queue.preemptions,
             corrupted_requests=scheduler.corrupted_requests,
             restarts=core.restarts,
-            canary_runs=core.canary_runs,
-            canary_failures=core.canary_failures,
+            canary_runs=core.canary.runs,
+            canary_failures=core.canary.failures,
             acceptance_collapses=scheduler.decodes.depths.collapses,
             step_tokens=tuple(sorted(scheduler.step_tokens.items())),
         )

@@ -37,9 +37,9 @@ class RankStatus:
 
 
 def diagnose(failed: list[RankStatus]) -> Fault:
-    """`failed` are in the order that their trouble was noticed.
+    """`failed` are in the order that their failure was noticed.
 
-    When one rank goes, the others fail on their links to it, and may be heard first. Those have time for last words.
+    When one rank goes, the others fail on their links to it, and may be heard first. Those have time for error output.
     """
     status = min(failed, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
     if failure := status.failure:

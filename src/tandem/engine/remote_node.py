@@ -12,9 +12,8 @@ from tandem.contracts.messages import SECRET_VARIABLE
 from tandem.errors import TandemError
 from tandem.host import cluster
 from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
-from tandem.host.env import worker_environment
 from tandem.host.wire import Wire
-from tandem.host.worker_process import WorkerProcess
+from tandem.host.worker_process import WorkerProcess, spawn_local_workers
 from tandem.placement.devices import local_cards
 from tandem.settings import EngineSettings
 
@@ -61,18 +60,15 @@ def _serve_master(wire: Wire, join: Join, settings: EngineSettings) -> Shutdown 
     workers: list[WorkerProcess] = []
     try:
         wire.send(join)
-        while isinstance(order := wire.receive(), StartWorkers):
-            interface = cluster.interface_variables(wire.connection.getsockname()[0])
-            for placement in order.deployment.placements:
-                if placement.node == settings.node_rank:
-                    rank = placement.shard.rank
-                    log.info("Starting rank %d on %s", rank, placement.card.device)
-                    environment = interface | worker_environment(order.deployment, placement)
-                    environment[SECRET_VARIABLE] = order.secret
-                    report = functools.partial(_report_exit, wire, rank)
-                    workers.append(WorkerProcess(settings.master_addr, settings.master_port, rank, environment, report))
-        assert isinstance(order, Shutdown)
-        return order
+        while isinstance(message := wire.receive(), StartWorkers):
+            log.info("Starting this node's ranks")
+            variables = cluster.interface_variables(wire.connection.getsockname()[0]) | {
+                SECRET_VARIABLE: message.secret
+            }
+            master, on_exit = (settings.master_addr, settings.master_port), functools.partial(_report_exit, wire)
+            workers.extend(spawn_local_workers(message.deployment, settings.node_rank, master, variables, on_exit))
+        assert isinstance(message, Shutdown)
+        return message
     except OSError as error:
         if workers:
             log.warning("Lost the master (%s); stopping this node's workers and joining again", error)

@@ -1,4 +1,4 @@
-"""One start of every rank. A crew is never mended: after any fault it is stopped, and a new one takes its place."""
+"""One start of every rank. A worker group is never mended: after any fault it is stopped, and a new one takes its place."""
 
 import contextlib
 import functools
@@ -32,9 +32,8 @@ from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankStatus, diagnose
 from tandem.host import cluster
 from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
-from tandem.host.env import worker_environment
 from tandem.host.wire import Wire, frame
-from tandem.host.worker_process import WorkerProcess
+from tandem.host.worker_process import WorkerProcess, spawn_local_workers
 
 log = logging.getLogger("tandem")
 
@@ -78,13 +77,8 @@ class WorkerGroup:
             if self._stopped:
                 return
             _in_background(self._accept)
-            for placement in self._deployment.placements:
-                if placement.node == 0:
-                    rank = placement.shard.rank
-                    environment = interface | worker_environment(self._deployment, placement)
-                    environment[SECRET_VARIABLE] = self._secret
-                    on_exit = functools.partial(self._exited, rank)
-                    self._processes.append(WorkerProcess(host, port, rank, environment, on_exit))
+            variables = interface | {SECRET_VARIABLE: self._secret}
+            self._processes.extend(spawn_local_workers(self._deployment, 0, (host, port), variables, self._exited))
 
     def send(self, plan: StepPlan) -> None:
         data = frame(plan)
@@ -92,7 +86,7 @@ class WorkerGroup:
             outbox.put(data)
 
     def fault(self) -> Fault:
-        """What set off the alarm. Waits a moment for exit codes and last words."""
+        """What set off the alarm. Waits a moment for exit codes and error output."""
         time.sleep(_ERROR_OUTPUT_SECONDS)
         with self._lock:
             return diagnose(self._failed) if self._failed else Fault("the workers were stopped")
@@ -209,4 +203,4 @@ def _pump(outbox: "queue.SimpleQueue[bytes | None]", wire: Wire) -> None:
 
 
 def _in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="tandem-crew", daemon=True).start()
+    threading.Thread(target=work, name="tandem-workers", daemon=True).start()

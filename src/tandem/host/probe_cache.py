@@ -11,8 +11,6 @@ import logging
 import os
 import platform
 import shutil
-import time
-import uuid
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -22,6 +20,7 @@ import platformdirs
 
 from tandem import __version__
 from tandem.contracts.deployment import DeviceInfo
+from tandem.files import write_atomically
 
 VERSION = 1
 CACHE_VARIABLE = "TANDEM_CACHE_DIR"
@@ -97,7 +96,8 @@ class ProbeCache:
     def _write(self, file: Path, name: str, value: Any) -> None:
         text = json.dumps({"version": VERSION, "name": name, "value": value}, indent=1)
         try:
-            _replace(file, text)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, text)
             self._unsaved.pop(file, None)
         except OSError as error:
             if not self._unsaved:
@@ -107,21 +107,3 @@ class ProbeCache:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _replace(file: Path, text: str) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())  # The next thing to run may freeze the machine.
-        for _ in range(10):
-            try:
-                return os.replace(draft, file)
-            except PermissionError:  # Windows, while another process reads the file.
-                time.sleep(0.02)
-        return os.replace(draft, file)
-    finally:
-        draft.unlink(missing_ok=True)

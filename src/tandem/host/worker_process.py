@@ -1,4 +1,4 @@
-"""One worker process on this machine: started so that it cannot outlive us, and watched for its last words."""
+"""One worker process on this machine: started so that it cannot outlive us, and watched for its error output."""
 
 import contextlib
 import ctypes
@@ -9,9 +9,14 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
+
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.messages import SECRET_VARIABLE
+from tandem.host.env import worker_environment
 
 log = logging.getLogger("tandem")
 
@@ -83,6 +88,21 @@ class WorkerProcess:
             while line := output.readline(2000):
                 self._tail.append(line.decode("utf-8", "replace").rstrip())
                 log.debug("rank %d: %s", self._rank, self._tail[-1])
+
+
+def spawn_local_workers(
+    deployment: Deployment,
+    node: int,
+    master: tuple[str, int],
+    variables: dict[str, str],
+    on_exit: Callable[[int, int, str], None],
+) -> Iterator[WorkerProcess]:
+    """Start this machine's ranks, one by one. `on_exit` gets the rank, the exit code and the end of the output."""
+    for placement in deployment.placements:
+        if placement.node == node:
+            rank, environment = placement.shard.rank, variables | worker_environment(deployment, placement)
+            environment[SECRET_VARIABLE] = variables[SECRET_VARIABLE]
+            yield WorkerProcess(*master, rank, environment, partial(on_exit, rank))
 
 
 def _isolation_options() -> dict[str, Any]:

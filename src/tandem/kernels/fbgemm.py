@@ -1,7 +1,7 @@
 """Float32 arithmetic that reads half the bytes, for CPU ranks whose checkpoint has 16-bit weights.
 
 FBGEMM multiplies float32 activations by float16 weights. Scaled by a power of two, 16-bit weights fit those without
-rounding. Its layout is its own, so unlike a card's products this one keeps a second, half-size copy.
+rounding. Its layout is its own, so unlike a card's GEMMs this one keeps a second, half-size copy.
 """
 
 import math
@@ -14,7 +14,7 @@ from tandem.kernels.matrix import Matrix
 
 _LEAST_ELEMENTS = 2**18
 _LEAST_INPUTS = 512
-"""Smaller products cost more to call than to read."""
+"""Smaller GEMMs cost more to call than to read."""
 
 
 def gemms(planned_bytes: int) -> list[GemmBackend]:

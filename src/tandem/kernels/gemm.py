@@ -1,4 +1,4 @@
-"""The ways to multiply activations by a weight matrix. Start-up proves and times them, and the best one serves."""
+"""The ways to multiply activations by a weight matrix. Start-up checks and times them, and the best one serves."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Gemm:
     after_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
-    """`run`, straight after another product of the same input, at the same time as which it may work."""
+    """`run`, straight after another GEMM of the same input, at the same time as which it may work."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class GemmBackend:
 
 
 def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
-    """The library's product over the real weights, a bounded piece at a time."""
+    """The library's GEMM over the real weights, a bounded piece at a time."""
     piece = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
     if piece >= matrix.outputs:
         return F.linear(x, unpack(x.dtype, slice(0, matrix.outputs)))[None]

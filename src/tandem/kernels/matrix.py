@@ -1,4 +1,4 @@
-"""A weight matrix as it lies on the device. Each format has one layout, which all of its products share."""
+"""A weight matrix as it lies on the device. Each format has one layout, which all of its GEMMs share."""
 
 from dataclasses import dataclass
 from functools import cache

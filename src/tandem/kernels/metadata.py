@@ -1,6 +1,6 @@
 """The bundles of tensors that kernels take.
 
-A product's result is *partial*: [splits, rows, outputs], still to be summed over its first dimension. The kernel
+A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be summed over its first dimension. The kernel
 that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
 """
 
@@ -41,7 +41,7 @@ class Spans:
     width: int
     """No span is longer."""
     is_decode: bool
-    """Decode spans. This, never a shape, picks the recurrent delta rule, split attention and the skinny product."""
+    """This, never a shape, picks the recurrent delta rule, split attention and the skinny GEMM."""
 
     @cached_property
     def on_host(self) -> list[Span]:
@@ -128,7 +128,7 @@ class SamplingRows:
     masked: Tensor | None = None
     """int64 [rows]: which rows have a mask."""
     columns: Tensor | None = None
-    """int64 [logits' width]: the token of each column, or -1, when the logits cover only a shortlist."""
+    """int64 [logits' width]: the token of each column, or -1, when the logits cover only a draft vocabulary."""
 
 
 class SlotState(NamedTuple):
@@ -145,7 +145,7 @@ class SlotState(NamedTuple):
     """[slots, widest step]: the token at `position`, then the drafts."""
 
 
-CHAINED = -1
+DEVICE_FED = -1
 
 
 class DecodeInput(NamedTuple):
@@ -153,7 +153,7 @@ class DecodeInput(NamedTuple):
 
     slot: Tensor
     start: Tensor
-    """CHAINED takes the position and the tokens from the ledger, which the host has not seen yet."""
+    """CHAINED takes the position and the tokens from the slot state, which the host has not seen yet."""
     length: Tensor
     num_verified: Tensor
     tokens: Tensor
@@ -161,7 +161,7 @@ class DecodeInput(NamedTuple):
 
 
 class DecodeMetadata(NamedTuple):
-    """The orders, completed from the ledger and cut to each sequence's limit."""
+    """The inputs, completed from the slot state and cut to each sequence's limit."""
 
     start: Tensor
     room: Tensor

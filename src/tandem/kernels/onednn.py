@@ -1,4 +1,4 @@
-"""oneDNN's products for Intel cards. Each reads a matrix's data where it lies, with only small tensors beside it."""
+"""oneDNN's GEMMs for Intel cards. Each reads a matrix's data where it lies, with only small tensors beside it."""
 
 import importlib
 import logging
@@ -37,7 +37,7 @@ def _bind_int4(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
 
 
 def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
-    """PyTorch's own INT8 product is many times slower than its INT4 one, so the bytes are read as INT4 [N, 2K].
+    """PyTorch's own INT8 GEMM is many times slower than its INT4 one, so the bytes are read as INT4 [N, 2K].
 
     A byte is low + 16 * high, so each input x meets its two nibbles as (x / 16, x), under 16 times the scale. oneDNN
     takes one zero z4 from both nibbles, which is 17 * z4 from the byte. What is left of the true zero is at most 8,

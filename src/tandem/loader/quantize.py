@@ -40,7 +40,7 @@ class RowBlock:
         return values.mul_(self.scales[:, groups])
 
     def copy_into(self, target: Matrix, row: int, columns: Range) -> None:
-        """Writes `columns` to the rows of `target` from `row` on. Its encoding is this one's, cut."""
+        """Writes `columns` to the rows of `target` from `row` on. Its format is this one's, cut."""
         rows = slice(row, row + len(self.data))
         if target.scales is None or self.scales is None:
             target.data[rows] = self.values(columns)

@@ -53,7 +53,7 @@ def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlo
 def random_rows(part: ParamSlice, role: Role, rows: Range, device: torch.device) -> RowBlock:
     """Values that depend on the parameter's name and their place alone, so every layout gets the same model.
 
-    `rows` lies within one piece. Products keep the variance of their inputs, which keeps float16 far from its limit.
+    `rows` lies within one piece. GEMMs keep the variance of their inputs, which keeps float16 far from its limit.
     """
     step = piece_rows(part.width)
     first = rows.start // step * step

@@ -14,7 +14,6 @@ from tandem.errors import TandemError
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE, Footprint
 from tandem.settings import EngineSettings
 
-MAX_DRAFTS = 15
 SHORTEST_CONTEXT = 1024
 """A default context shorter than this counts as not fitting."""
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -83,23 +82,7 @@ def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: i
     return tuple(sorted(shapes))
 
 
-def check_settings(config: ModelConfig, settings: EngineSettings) -> None:
-    ranges = {
-        "num_speculative_tokens": (0, MAX_DRAFTS),
-        "max_copy_tokens": (0, MAX_DRAFTS),
-        "max_model_len": (2, 2**30),
-        "max_num_seqs": (1, 4096),
-        "max_num_batched_tokens": (1, 2**30),
-        "kv_cache_tokens": (1, 2**36),
-        "prefix_snapshots": (0, 2**20),
-        "gpu_memory_utilization": (0.001, 1),
-        "kv_cache_gb": (1e-9, 2**20),
-        "host_cache_gb": (0, 2**20),
-    }
-    for name, (least, most) in ranges.items():
-        value = getattr(settings, name)
-        if value is not None and not least <= value <= most:
-            raise TandemError(f"--{name.replace('_', '-')} is {value}; it must be from {least:,} to {most:,}.")
+def check_context_length(config: ModelConfig, settings: EngineSettings) -> None:
     if (settings.max_model_len or 0) > config.max_positions and not settings.allow_long_max_model_len:
         raise TandemError(
             f"--max-model-len {settings.max_model_len:,} is more than the {config.max_positions:,} positions that the "

@@ -1,4 +1,4 @@
-"""Finds the cards without touching one: the drivers are asked in disposable processes."""
+"""Finds the cards without touching one: the drivers are asked in isolated processes."""
 
 import importlib.util
 import logging

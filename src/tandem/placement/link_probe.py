@@ -1,4 +1,4 @@
-"""Proves the device link (NCCL or XCCL) in disposable processes before a server depends on it.
+"""Checks the device link (NCCL or XCCL) in isolated processes before a server depends on it.
 
 Whether two cards can exchange data depends on the board, the kernel and the driver. A link that cannot may corrupt
 sums silently, hang, or freeze the machine, so each attempt is recorded before it starts.
@@ -105,7 +105,7 @@ def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
             for rank, card in enumerate(cards)
         ]
         results = run_jobs(jobs, TIMEOUT_SECONDS, together=True)
-    # A rank reports the name of each part as it begins, and a Finding at the end.
+    # A rank reports the name of each part as it begins, and a LinkResult at the end.
     link_results = [msgspec.convert(end.reports[-1], LinkResult) for end in results if _has_result(end.reports)]
     if wrong := [link_result for link_result in link_results if link_result.error]:
         return wrong[0]

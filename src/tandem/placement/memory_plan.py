@@ -14,7 +14,7 @@ from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
-from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_settings, choose_capacity, fits
+from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_context_length, choose_capacity, fits
 from tandem.placement.footprint import Footprint
 from tandem.settings import EngineSettings, FloatName
 
@@ -117,7 +117,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """`cards` and `nodes` are by rank. Raises DoesNotFit, or TandemError for a layout or setting that cannot be."""
     check_layout(checkpoint.config, tp, pp)
-    check_settings(checkpoint.config, settings)
+    check_context_length(checkpoint.config, settings)
     if len(cards) != tp * pp:
         raise TandemError(f"{tp} tensor-parallel ranks in {pp} stages need {tp * pp} devices, not {len(cards)}.")
     places = list(zip(nodes or [0] * len(cards), cards, strict=True))
@@ -245,7 +245,7 @@ def _advice(
     capacity: Capacity,
     budgets: Sequence[Budget],
 ) -> str:
-    """Plans again with one thing changed at a time, and names the changes that work."""
+    """StepPlans again with one thing changed at a time, and names the changes that work."""
     on_cpu = budgets[0].device == "cpu"
 
     def attempt(changed: EngineSettings, places: _Places = places, tp: int = tp) -> Capacity | None:

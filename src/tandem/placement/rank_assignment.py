@@ -54,9 +54,6 @@ def assign_ranks(settings: EngineSettings, devices_by_node: list[list[DeviceInfo
 
 def _asked_sizes(settings: EngineSettings) -> tuple[int | None, int | None]:
     tp, pp = settings.tensor_parallel_size, settings.pipeline_parallel_size
-    for flag, size in (("--tensor-parallel-size", tp), ("--pipeline-parallel-size", pp)):
-        if size is not None and not 1 <= size <= 1024:
-            raise TandemError(f"{flag} is {size}; it must be from 1 to 1024.")
     if partition := settings.layer_partition:
         if pp not in (None, len(partition)):
             raise TandemError(f"The layer partition has {len(partition)} entries, but -pp is {pp}. Make them agree.")

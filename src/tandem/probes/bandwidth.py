@@ -1,4 +1,4 @@
-"""The disposable process that measures how fast a card reads its memory, and how fast the host reaches it."""
+"""The isolated process that measures how fast a card reads its memory, and how fast the host reaches it."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""One disposable rank of a link probe. It uses the server's own mesh and graphs.
+"""One isolated rank of a link probe. It uses the server's own parallel groups and graphs.
 
 Every rank can work out what every other one sends, so each checks its results without trusting any link. The values
 are small integers, whose sums are exact in every float type.
@@ -45,7 +45,7 @@ class Tester:
         self._random = torch.Generator().manual_seed(stage)
 
     def check_eagerly(self, rows: int) -> None:
-        # Products hand over float32 partial sums as well as ones in the activations' type.
+        # GEMMs hand over float32 partial sums as well as ones in the activations' type.
         for dtype in dict.fromkeys((self._dtype, torch.float32)):
             Collectives(self, rows, dtype).check()
 

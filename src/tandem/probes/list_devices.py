@@ -1,4 +1,4 @@
-"""The disposable process that asks the drivers which cards there are."""
+"""The isolated process that asks the drivers which cards there are."""
 
 import ctypes
 import sys

@@ -1,7 +1,6 @@
 """Stored files. Each names its format and version, and one from a newer Tandem is refused."""
 
 import json
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tandem.errors import TandemError
+from tandem.files import write_atomically
 
 VERSION = 1
 T = TypeVar("T")
@@ -36,15 +36,8 @@ def make_folder(folder: Path) -> None:
         raise TandemError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --out.") from error
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replaces the file at once, so that a kill leaves the old one or the new one."""
-    draft = path.with_name(path.name + ".part")
-    draft.write_text(text, "utf-8", "backslashreplace", newline="\n")
-    os.replace(draft, path)
-
-
 def save(path: Path, kind: str, value: Any) -> None:
-    write_text(path, json.dumps(header(kind) | msgspec.to_builtins(value), indent=1, ensure_ascii=False) + "\n")
+    write_atomically(path, json.dumps(header(kind) | msgspec.to_builtins(value), indent=1, ensure_ascii=False) + "\n")
 
 
 def load(path: Path, kind: str, shape: type[T]) -> T:

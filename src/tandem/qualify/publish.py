@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tandem import __version__
+from tandem.files import write_atomically
 from tandem.qualify import formats
 from tandem.qualify.document import Block, Code, Document, Heading, Table, to_html, to_markdown
 from tandem.qualify.launcher import launcher_script
@@ -35,11 +36,11 @@ def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document],
     document = layout(result)
     formats.make_folder(folder)
     formats.save(folder / f"{kind}.json", kind, result)
-    formats.write_text(folder / f"{kind}.md", to_markdown(document))
-    formats.write_text(folder / f"{kind}.html", to_html(document))
+    write_atomically(folder / f"{kind}.md", to_markdown(document))
+    write_atomically(folder / f"{kind}.html", to_html(document))
     server: ServerFacts | None = getattr(result, "server", None)
     if server and (script := launcher_script(server.status)):
-        formats.write_text(folder / "launcher.sh", script)
+        write_atomically(folder / "launcher.sh", script)
         (folder / "launcher.sh").chmod(0o755)
     return document
 

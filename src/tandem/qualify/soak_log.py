@@ -11,6 +11,7 @@ import msgspec
 import psutil
 
 from tandem.errors import TandemError
+from tandem.files import write_atomically
 from tandem.qualify import formats
 from tandem.qualify.judge import Baseline
 from tandem.qualify.reply import Call, Fault, Reply
@@ -126,7 +127,7 @@ class SoakLog:
                 raise TandemError(f"Process {start.pid} is soaking into {self.folder}. Stop it, or use another --out.")
         formats.make_folder(self.folder)
         if not self.path.exists() or not self.path.stat().st_size:
-            formats.write_text(self.path, json.dumps(formats.header("soak-log")) + "\n")
+            write_atomically(self.path, json.dumps(formats.header("soak-log")) + "\n")
         elif not self.path.read_bytes().endswith(b"\n"):
             self._write("")
 
@@ -171,7 +172,7 @@ def save_incident(folder: Path, number: int, fault: Fault, call: Call, reply: Re
     """Writes the exchange, and beside it the bare request for curl. Returns the first's path within `folder`."""
     name = f"incidents/{prefix}{number:04d}-{fault.kind.replace(' ', '-')}"
     formats.make_folder(folder / "incidents")
-    formats.write_text(folder / f"{name}.request.json", json.dumps(reply.sent))
+    write_atomically(folder / f"{name}.request.json", json.dumps(reply.sent))
     record = {
         "at": formats.timestamp(),
         "kind": fault.kind,

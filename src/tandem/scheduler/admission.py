@@ -10,7 +10,7 @@ from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.sequence import RunningSeq, Sequence
 
 ISOLATE_AT = 4
-"""Requests under this much suspicion of killing workers run one at a time, so that the next death names one."""
+"""Requests with this crash score run one at a time, so that the next death names one."""
 _MIN_UNFINISHED_TOKENS = 256
 """The fewest tokens worth a snapshot when a request leaves early."""
 
@@ -48,7 +48,7 @@ class RunQueue:
             self.changed = True
 
     def admit(self) -> list[RunningSeq]:
-        """Seat waiting requests in order, until one does not fit."""
+        """Admit waiting requests in order, until one does not fit."""
         if not self.changed:
             return []
         self.changed = False
@@ -75,13 +75,13 @@ class RunQueue:
         return seqs
 
     def grow(self, seq: RunningSeq, positions: int) -> bool:
-        """Give a seat pages for that many positions, preempting from the back. False: it cannot run this step."""
+        """Give a sequence pages for that many positions, preempting from the back. False: it cannot run this step."""
         missing = pages_for(min(positions, seq.sequence.max_len - 1)) - len(seq.pages)
         if missing <= 0:
             return True
         while self.cache.available < missing:
             victim = self.running[-1]
-            # Entries let go of their pages within a step or two. The last seat loses nothing by waiting where it is.
+            # Pending inserts free their pages within a step or two. The last sequence loses nothing by waiting.
             if self._pending_inserts or victim is seq:
                 return False
             self.preemptions += 1
@@ -109,7 +109,7 @@ class RunQueue:
         self.changed = True
 
     def save_at_point(self, seq: RunningSeq) -> None:
-        """Call once the plan with a seat's chunk is made: the save belongs in the plan after it."""
+        """Call once the plan with a sequence's chunk is made: the save belongs in the plan after it."""
         if seq.num_scheduled in seq.snapshot_points and not self._save(
             seq, seq.num_scheduled, seq.snapshot_points.pop(seq.num_scheduled)
         ):
@@ -117,7 +117,7 @@ class RunQueue:
             self.changed = True
 
     def commit_inserts(self) -> None:
-        """Publish the entries whose steps have come back finite, and drop those of spoilt seats."""
+        """Publish the inserts whose steps have come back finite, and drop those of non-finite sequences."""
         still_pending = []
         for insert in self._pending_inserts:
             if insert.seq.non_finite:

@@ -84,7 +84,7 @@ class DecodePlanner:
             return self._host_fed(seq, copy if from_ngram else seq.drafts[:room], room, from_ngram)
         drafts = min(seq.depth, query_len - 1)
         if from_ngram or (sequence.grammar and length + seq.tokens_in_flight + drafts >= sequence.grammar.free_until):
-            self._lockstep = True  # The next decode must be given, so everyone waits for the result.
+            self._lockstep = True  # The next decode must be host-fed, so everyone waits for the result.
             return None
         return ScheduledDecode(seq, Decode(seq.slot, drafts))
 

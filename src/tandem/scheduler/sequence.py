@@ -1,4 +1,4 @@
-"""A request's life in the scheduler. A Sequence outlives preemptions and restarts; a Seat is one stay in a slot."""
+"""A request's life in the scheduler. A Sequence outlives preemptions and restarts; a RunningSeq is one stay in a slot."""
 
 import hashlib
 from array import array
@@ -36,7 +36,7 @@ class Sequence:
         """It has met a non-finite step, so it keeps away from the cache and gets no third try."""
         self.crash_score = 0
         self.cleared_at = 0
-        """Suspicion of killing workers lapses on reaching this position."""
+        """The crash score is cleared on reaching this position."""
 
     @property
     def has_output(self) -> bool:
@@ -53,7 +53,7 @@ class Sequence:
     def tail_start(self, max_query_len: int) -> int:
         """Where chunks end and the first decode starts.
 
-        The two use different kernels, so this depends on the request alone, never on the cache or on company.
+        The two use different kernels, so this depends on the request alone, never on the cache or the batch.
         """
         last = len(self.tokens) - 1
         if self.has_output or self.scores_prompt or not self.request.boundaries:
@@ -74,7 +74,7 @@ class RunningSeq:
     snapshot_points: dict[int, Retention]
     """Positions ahead where a chunk must end, so that the state there can be cached."""
     pending_snapshots: set[int] = field(init=False)
-    """Stops that have not reached the cache yet."""
+    """Snapshot points that have not reached the cache yet."""
     num_scheduled: int = field(init=False)
     """Where the last planned chunk ends."""
     num_computed: int = field(init=False)

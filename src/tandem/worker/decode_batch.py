@@ -8,7 +8,7 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
-from tandem.kernels.metadata import CHAINED, DecodeInput, DecodeMetadata
+from tandem.kernels.metadata import DEVICE_FED, DecodeInput, DecodeMetadata
 
 
 class DecodeBatch:
@@ -47,7 +47,7 @@ class DecodeBatch:
         fields, tokens, masked = self._split(inputs)
         fields[0] = scratch_slot
         fields[:, : len(decodes)] = np.transpose(
-            [(d.slot, d.start if d.tokens else CHAINED, d.query_len, d.query_len - d.drafts) for d in decodes]
+            [(d.slot, d.start if d.tokens else DEVICE_FED, d.query_len, d.query_len - d.drafts) for d in decodes]
         )
         masks: dict[int, bytes] = {}
         for index, decode in enumerate(decodes):

@@ -1,4 +1,4 @@
-"""Rotary positions of prompts with images: an image spans as many positions as its longer side has tokens."""
+"""M-RoPE positions of prompts with images: an image spans as many positions as its longer side has tokens."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ def text_shift(images: Sequence[Grid]) -> int:
 
 
 def rope_positions(images: Sequence[Grid], start: int, stop: int) -> NDArray[np.int64]:
-    """[stop - start, time|height|width]."""
+    """[stop - start, time|height|width].
+
+    A 2 x 3 image at index 5 has times 5, heights 5 5 5 6 6 6 and widths 5 6 7 5 6 7. Index 11 then has position 8.
+    """
     indices = np.arange(start, stop, dtype=np.int64)
     positions = np.repeat(indices[:, None], 3, axis=1)
     for first, rows, columns in images:

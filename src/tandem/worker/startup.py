@@ -1,4 +1,4 @@
-"""From an assignment to a proved rank."""
+"""From an assignment to a checked, warm rank."""
 
 import gc
 import os

@@ -60,11 +60,11 @@ class State:
             self._set_sampling(self.sampling, admission)
 
     def map_pages(self, runs: list[PageTableUpdate]) -> None:
-        width = self.page_table.shape[1]
+        width = self.page_table.shape[1]  # entry i of slot s lies at s * width + i
         entries = {run.slot * width + run.first + index: page for run in runs for index, page in enumerate(run.pages)}
         if entries:
-            places, pages = self._accelerator.upload([list(entries), list(entries.values())])
-            self.page_table.view(-1).index_copy_(0, places, pages.int())
+            indices, pages = self._accelerator.upload([list(entries), list(entries.values())])
+            self.page_table.view(-1).index_copy_(0, indices, pages.int())
 
     def _set_sampling(self, tables: SamplingTables, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling

@@ -1,4 +1,4 @@
-"""Running every kind of step once before serving, so that nothing compiles later, and proving the graphs."""
+"""Running every kind of step once before serving, so that nothing compiles later, and checking the graphs."""
 
 import random
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from tandem.worker.model_runner import ModelRunner
 
 
 class Warmup:
-    """Uses slots and pages freely, since nobody owns them yet. Each stage rehearses alone, on made-up input."""
+    """Uses slots and pages freely, since nobody owns them yet. Each stage warms up alone, on made-up input."""
 
     def __init__(
         self, runner: ModelRunner, groups: ParallelGroups, capacity: Capacity, report: Callable[[Progress], None]
@@ -58,7 +58,7 @@ class Warmup:
                 runner.cache_transfer.run(CacheCopy(kind, 0, 0, largest))
 
     def decode(self, capturer: GraphCapturer | None) -> CheckResult | None:
-        """With a recorder, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
+        """With a capturer, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
         decode_runner, check = self._runner.decode, None
         for done, batch in enumerate(decode_runner.batches):
             self._report(Progress("warming up decode", done, len(decode_runner.batches)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, grammar_from
 
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.constraint import ControlTokenIds
@@ -29,7 +29,7 @@ class OutputFormat:
 
 
 class GrammarCompiler:
-    def __init__(self, definition: dict[str, Any], tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
         controls = {name: token for name, token in tokenizer.control_ids.items() if token < vocab_size}
         blank_line = tokenizer.encode("\n\n")
         self.control_ids = ControlTokenIds(
@@ -41,15 +41,8 @@ class GrammarCompiler:
             blank_line[0] if len(blank_line) == 1 else None,
         )
         self._call_end = controls.get("</tool_call>")
-        self._vocabulary: LLTokenizer | None = None
-        self._unavailable = ""
+        self._vocabulary = tokenizer.vocabulary
         self._precheck = GrammarPrecheck()
-        try:
-            self._vocabulary = LLTokenizer(
-                json.dumps(definition), n_vocab=max(vocab_size, tokenizer.size), eos_token=list(ends) or None
-            )
-        except ValueError as error:
-            self._unavailable = str(error)
 
     def compile(
         self,
@@ -100,8 +93,6 @@ class GrammarCompiler:
             raise RequestError(f"The schema or grammar in `{param}` cannot be used: {problem}.", param=param)
 
     def _matcher(self, grammar: str, param: str) -> LLMatcher:
-        if self._vocabulary is None:
-            raise RequestError(f"Grammars do not work with this tokenizer: {self._unavailable}", param=param)
         self._check_harmless(grammar, param)
         try:
             matcher = LLMatcher(self._vocabulary, grammar, log_level=0)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
 from tandem.chat.images.fetch import VIDEO_REFUSAL, fetch_image_bytes
 from tandem.contracts.model_config import VisionConfig
@@ -16,16 +16,6 @@ from tandem.settings import ServerSettings
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_ASPECT_RATIO = 200
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""By EXIF orientation."""
 
 
 @dataclass(frozen=True)
@@ -73,25 +63,18 @@ def _decode(content: bytes, max_pixels: int) -> Image.Image:
                     f"One side may be at most {MAX_ASPECT_RATIO} times the other; crop or pad it."
                 )
             image.load()
-            turn = _turn(image)
-            return _as_seen(image) if turn is None else _as_seen(image).transpose(turn)
+            with contextlib.suppress(Exception):  # Viewers show an image with damaged EXIF data as it is stored.
+                ImageOps.exif_transpose(image, in_place=True)
+            return _as_seen(image)
     except RequestError:
         raise
     except Image.DecompressionBombError as error:
         raise RequestError(too_large) from error
     except Image.UnidentifiedImageError as error:
-        is_mp4 = content[4:8] == b"ftyp" and content[8:10] not in (b"he", b"av", b"mi")  # Those are HEIC and AVIF.
-        if is_mp4 or content.startswith(b"\x1a\x45\xdf\xa3") or content[8:12] == b"AVI ":
-            raise RequestError(VIDEO_REFUSAL) from error
-        raise RequestError("The image is not a PNG, JPEG, WebP or GIF file. Convert it to one of those.") from error
+        message = f"The image is not a PNG, JPEG, WebP or GIF file. Convert it to one of those. {VIDEO_REFUSAL}"
+        raise RequestError(message) from error
     except Exception as error:  # Decoders report damage with errors of many types.
         raise RequestError(f"The image's file is damaged or cut off ({error}).") from error
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    with contextlib.suppress(Exception):  # Viewers show an image with damaged EXIF data as it is stored.
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

@@ -21,11 +21,11 @@ from tandem.cli.ovms.files import (
     read_graph,
     read_model_list,
     read_saved,
-    read_text,
     write_saved,
 )
 from tandem.cli.serve import serve
 from tandem.errors import TandemError
+from tandem.files import read_text
 
 logger = logging.getLogger(__name__)
 

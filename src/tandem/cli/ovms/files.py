@@ -1,30 +1,18 @@
 """The files of an OVMS set-up: its graph.pbtxt and config.json, which are only read, and Tandem's saved flags."""
 
-import codecs
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import TandemError
+from tandem.files import read_text, write_atomically
 
 SAVED_NAME = "tandem-ovms.json"
 SAVED_VERSION = 1
 GRAPH_NAME = "graph.pbtxt"
 
 _TOKEN = re.compile(r"""\#[^\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[{}\[\]:]|[^\s{}\[\]:,;"'#]+|["']""")
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows PowerShell writes."""
-    try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise TandemError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise TandemError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
 
 
 def read_graph(path: Path) -> dict[str, str]:
@@ -81,10 +69,8 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def write_saved(path: Path, flags: dict[str, Any]) -> None:
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
     try:
-        draft.write_text(json.dumps({"version": SAVED_VERSION, "flags": flags}, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        write_atomically(path, json.dumps({"version": SAVED_VERSION, "flags": flags}, indent=2) + "\n")
     except OSError as error:
         raise TandemError(f"Cannot write {path}: {error.strerror}. Give the flags on the serving line.") from None
 

@@ -1,4 +1,4 @@
-"""The gated delta rule with its convolution: token by token for short spans, in chunks for long ones."""
+"""The gated delta rule with its convolution: token by token for decode, in chunks for prefill."""
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +19,9 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
         state_len, stop = state_lens[span.slot], span.start + span.length
         if state_len >= stop:
             continue
-        places = torch.arange(span.start, stop, device=out.device) % ring
-        gdn.input_ring[span.slot, places] = inputs[span.rows]
-        gdn.gate_ring[span.slot, places] = gates[span.rows]
+        indices = torch.arange(span.start, stop, device=out.device) % ring
+        gdn.input_ring[span.slot, indices] = inputs[span.rows]
+        gdn.gate_ring[span.slot, indices] = gates[span.rows]
         window = _read_ring(gdn, span.slot, state_len - taps + 1, stop)
         replayed = gdn.gate_ring[span.slot, torch.arange(state_len, stop, device=out.device) % ring]
         q, k, v, beta, log_decay = _prepare(window, replayed, gdn)
@@ -39,7 +39,7 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
 
 
 def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tensor:
-    """float32 [rows, value_heads, value_dim], for spans without drafts whose slots are settled up to their start."""
+    """float32 [rows, value_heads, value_dim], for spans without drafts whose slots hold the state up to their start."""
     inputs, gates, out = _unpack(qkvz, ba, gdn)
     history = gdn.conv.shape[0] - 1
     for span in spans.on_host:
@@ -89,15 +89,15 @@ def _prepare(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor, Tens
 
 
 def _read_ring(gdn: GdnState, slot: int, start: int, stop: int) -> Tensor:
-    places = torch.arange(max(start, 0), stop, device=gdn.input_ring.device) % gdn.input_ring.shape[1]
-    kept = gdn.input_ring[slot, places]
+    indices = torch.arange(max(start, 0), stop, device=gdn.input_ring.device) % gdn.input_ring.shape[1]
+    kept = gdn.input_ring[slot, indices]
     return F.pad(kept, (0, 0, -start, 0)) if start < 0 else kept
 
 
 def _keep_history(gdn: GdnState, span: Span, last_inputs: Tensor) -> None:
     stop = span.start + span.length
-    places = torch.arange(stop - last_inputs.shape[0], stop, device=last_inputs.device) % gdn.input_ring.shape[1]
-    gdn.input_ring[span.slot, places] = last_inputs
+    indices = torch.arange(stop - last_inputs.shape[0], stop, device=last_inputs.device) % gdn.input_ring.shape[1]
+    gdn.input_ring[span.slot, indices] = last_inputs
 
 
 def _initial_state(gdn: GdnState, slot: int, position: int) -> Tensor:

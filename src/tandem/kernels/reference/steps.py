@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from tandem.kernels.metadata import CHAINED, STOPS, DecodeInput, DecodeMetadata, SlotState
+from tandem.kernels.metadata import DEVICE_FED, STOPS, DecodeInput, DecodeMetadata, SlotState
 
 
 def prepare_decode(slot_state: SlotState, inputs: DecodeInput, step: DecodeMetadata) -> None:
-    """Fill `step` from the orders and, where they are chained, from what the last step left."""
-    slot, chained, width = inputs.slot, inputs.start == CHAINED, inputs.tokens.shape[1]
-    torch.where(chained, slot_state.position[slot], inputs.start, out=step.start)
-    torch.where(chained[:, None], slot_state.next_tokens[slot, :width], inputs.tokens, out=step.tokens)
+    """Fill `step` from the inputs and, where they are device-fed, from what the last step left."""
+    slot, device_fed, width = inputs.slot, inputs.start == DEVICE_FED, inputs.tokens.shape[1]
+    torch.where(device_fed, slot_state.position[slot], inputs.start, out=step.start)
+    torch.where(device_fed[:, None], slot_state.next_tokens[slot, :width], inputs.tokens, out=step.tokens)
     torch.clamp(slot_state.max_len[slot] - 1 - step.start, min=0, out=step.room)
     torch.minimum(inputs.length, step.room, out=step.length)
     torch.minimum(inputs.num_verified, step.length, out=step.num_verified)
@@ -27,17 +27,20 @@ def accept_drafts(
 
     Row i's sample belongs after its token. A row of `result` begins: how many rows were taken, whether any was not
     finite, and the tokens from the span's start on.
+
+    With tokens [a, b, c, d], of which only a is verified, and samples [b, c, x, y]: b and c were right and d was not.
+    Three rows are accepted, the tokens become [a, b, c, x], and the next step starts from x.
     """
     tokens, width = step.tokens, step.tokens.shape[1]
     after, non_finite = torch.arange(1, width + 1, device=slot.device), (sampled < 0).any(1)
-    following, open_ended = tokens.roll(-1, 1), after >= step.num_verified[:, None]
-    produced = torch.where(open_ended, sampled.clamp(min=0), following)
-    places = produced.add(slot[:, None], alpha=token_counts.shape[1])
-    stops = (token_counts.view(-1)[places] & STOPS).bool() & open_ended
+    following, is_sampled = tokens.roll(-1, 1), after >= step.num_verified[:, None]
+    produced = torch.where(is_sampled, sampled.clamp(min=0), following)
+    indices = produced.add(slot[:, None], alpha=token_counts.shape[1])
+    stops = (token_counts.view(-1)[indices] & STOPS).bool() & is_sampled
     ends = stops | (produced != following) | (after >= step.length[:, None])
     num_accepted = torch.minimum(ends.to(torch.uint8).argmax(1) + 1, step.length)
-    emitted = open_ended & (after <= num_accepted[:, None])
-    token_counts.view(-1).index_add_(0, places.flatten(), emitted.flatten().int())
+    emitted = is_sampled & (after <= num_accepted[:, None])
+    token_counts.view(-1).index_add_(0, indices.flatten(), emitted.flatten().int())
 
     result[:, : 3 + width] = torch.cat((num_accepted[:, None], non_finite[:, None], tokens[:, :1], produced), dim=1)
     slot_state.position.index_copy_(0, slot, step.start + num_accepted)

@@ -1,4 +1,4 @@
-"""Holding a product, and each of its fused forms, to the real weights."""
+"""Holding a GEMM, and each of its fused forms, to the real weights."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -31,7 +31,7 @@ class GemmTest:
 
     @cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:
-        """Gate | up rows, and the product of what SwiGLU makes of them."""
+        """Gate | up rows, and the GEMM of what SwiGLU makes of them."""
         reference = reference_gemm(self._matrix)
         gate_up = self.activations(max(self._batches), 2 * self._matrix.inputs)[None]
         return gate_up, sum_splits(reference.run(swiglu(gate_up, self._dtype)))
@@ -48,17 +48,17 @@ class GemmTest:
         yield from self._normed_errors(gemm, x[:_NORMED_ROWS].float())
 
     def _normed_errors(self, gemm: Gemm, x: Tensor) -> Iterator[float]:
-        """Against the norm's reference followed by the plain product."""
+        """Against the norm's reference followed by the plain GEMM."""
         partial, scale = self.activations(*x.shape)[None], self.activations(1, x.shape[1])[0].float()
         if gemm.after_norm:
             updated = x.clone()
             normed = fused_add_rms_norm(updated, partial, scale, _EPS, self._dtype)
-            for kept in (None, torch.zeros_like(normed)):
+            for normed_out in (None, torch.zeros_like(normed)):
                 residual = x.clone()
-                found = sum_splits(gemm.after_norm(residual, partial, scale, _EPS, kept))
+                found = sum_splits(gemm.after_norm(residual, partial, scale, _EPS, normed_out))
                 yield relative_error([found, residual], [sum_splits(gemm.run(normed)), updated])
-                if kept is not None:
-                    yield relative_error([kept], [normed])
+                if normed_out is not None:
+                    yield relative_error([normed_out], [normed])
         if gemm.after_gated_norm:
             arguments = (x.unflatten(1, (-1, FUSED_HEAD)), partial, scale[:FUSED_HEAD], _EPS)
             right = sum_splits(gemm.run(gated_norm(*arguments, self._dtype)))

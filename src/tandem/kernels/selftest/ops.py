@@ -167,11 +167,11 @@ class OpTestCases:
         )
 
     def _step(self) -> tuple[SlotState, DecodeInput, DecodeMetadata]:
-        """Chained and given spans of every length, some at or past their limit."""
+        """Device-fed and given spans of every length, some at or past their limit."""
         count, width, below = 64, 5, self._below
         slot_state = SlotState(below(9, count), below(9, count), below(30, count), -below(9, count), below(4, count, 8))
         slots, length = torch.arange(count, device=self._device).flip(0), below(width + 1, count)
-        start = torch.where(below(2, count) > 0, column.CHAINED, below(9, count))
+        start = torch.where(below(2, count) > 0, column.DEVICE_FED, below(9, count))
         inputs = DecodeInput(slots, start, length, length.minimum(1 + below(2, count)), below(4, count, width))
         return slot_state, inputs, DecodeMetadata(*below(9, 4, count), *below(9, 2, count, width))
 

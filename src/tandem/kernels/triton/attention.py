@@ -1,7 +1,7 @@
 """Paged attention. A tile's rows are tokens times grouped heads, so they all share each read of the cache.
 
-Short spans split the keys over many programs. Keys go to splits by position alone, and a key that a row cannot see
-changes nothing, so a row's result does not depend on the drafts after it or on the other sequences.
+Decode splits the keys over many programs (flash-decoding). Keys go to splits by position alone, and a key that a row
+cannot see changes nothing, so a row's result does not depend on the drafts after it or on the other sequences.
 """
 
 import math
@@ -66,7 +66,7 @@ def _attend_block_transposed(
 ) -> tuple:  # fmt: skip
     """`_attend_block` with `acc` as [dims, rows], and the queries read PIECE dims at a time.
 
-    Intel's compiler deals only the rows of chained products to its warps, and a whole head does not fit in one
+    Intel's compiler deals only the rows of chained GEMMs to its warps, and a whole head does not fit in one
     warp's registers. This way round it deals keys and dims.
     """
     page = tl.load(table_row + first // PAGE).to(tl.int64)
@@ -93,7 +93,7 @@ def decode_attention_kernel(
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     table_width: Value, first_key: Value, row_tiles: Value,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PIECE: tl.constexpr, PARTS: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PIECE: tl.constexpr, KV_SPLITS: tl.constexpr, RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
@@ -107,14 +107,14 @@ def decode_attention_kernel(
     live = tokens < length
     rows = ((offset + tokens) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
     q = tl.load(queries + rows[:, None] * DIM + dims[None, :], mask=live[:, None], other=0.0)
-    for part in range(tl.program_id(0), tl.minimum(PARTS, tl.cdiv(stop, RUN)), tl.num_programs(0)):
+    for split in range(tl.program_id(0), tl.minimum(KV_SPLITS, tl.cdiv(stop, RUN)), tl.num_programs(0)):
         m_i = tl.full((ROWS,), _INITIAL_MAX, tl.float32)
         l_i, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
         if PIECE > 0:
             acc = tl.trans(acc)
-        rest = tl.minimum(tl.maximum(stop % (PARTS * RUN) - part * RUN, 0), RUN)
-        for dealt in range(0, stop // (PARTS * RUN) * RUN + rest, KEYS):
-            first = (dealt // RUN * PARTS + part) * RUN + dealt % RUN
+        rest = tl.minimum(tl.maximum(stop % (KV_SPLITS * RUN) - split * RUN, 0), RUN)
+        for dealt in range(0, stop // (KV_SPLITS * RUN) * RUN + rest, KEYS):
+            first = (dealt // RUN * KV_SPLITS + split) * RUN + dealt % RUN
             kv_base, table_row = pages + kv_head * PAGE * DIM, page_table + slot * table_width
             if PIECE > 0:
                 m_i, l_i, acc = _attend_block_transposed(
@@ -129,7 +129,7 @@ def decode_attention_kernel(
         if PIECE > 0:
             acc = tl.trans(acc)
         l_i = tl.where(l_i == 0, 1.0, l_i)
-        ptrs = rows * PARTS + part
+        ptrs = rows * KV_SPLITS + split
         tl.store(split_lse + ptrs, m_i + tl.log2(l_i), mask=live)
         tl.store(split_out + ptrs[:, None] * DIM + dims[None, :], acc * (1.0 / l_i)[:, None], mask=live[:, None])
 
@@ -138,7 +138,7 @@ def decode_attention_kernel(
 def merge_splits_kernel(
     split_out: Pointer, split_lse: Pointer, qkv: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value,
-    HEADS: tl.constexpr, DIM: tl.constexpr, QKV: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, QKV: tl.constexpr, GATED: tl.constexpr, KV_SPLITS: tl.constexpr,
     RUN: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     _, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
@@ -147,10 +147,12 @@ def merge_splits_kernel(
     if token >= length:
         return
     dims = tl.program_id(0) % (DIM // BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    row, parts = (offset + token) * HEADS + head, tl.arange(0, PARTS)
-    seen = parts * RUN <= start + token
-    logs = tl.load(split_lse + row * PARTS + parts, mask=seen, other=float("-inf"))
-    values = tl.load(split_out + (row * PARTS + parts)[:, None] * DIM + dims[None, :], mask=seen[:, None], other=0.0)
+    row, splits = (offset + token) * HEADS + head, tl.arange(0, KV_SPLITS)
+    seen = splits * RUN <= start + token
+    logs = tl.load(split_lse + row * KV_SPLITS + splits, mask=seen, other=float("-inf"))
+    values = tl.load(
+        split_out + (row * KV_SPLITS + splits)[:, None] * DIM + dims[None, :], mask=seen[:, None], other=0.0
+    )
     p = tl.exp2(logs - tl.max(logs))
     mixed = tl.sum(values * p[:, None], 0) / tl.sum(p)
     if GATED:
@@ -213,24 +215,24 @@ def decode_attention(
     tuning: Tuning, queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans
 ) -> Tensor:
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
-    tile, parts, group = tuning.decode_attention, tuning.attention_splits, shape.heads // kv_heads
+    tile, splits, group = tuning.decode_attention, tuning.attention_splits, shape.heads // kv_heads
     tile_rows = 16 if spans.width * group <= 16 and not tuning.attention_piece else tile.rows
     sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile_rows)
-    split_out = queries.new_empty((*queries.shape[:2], parts, dim), dtype=torch.float32)
+    split_out = queries.new_empty((*queries.shape[:2], splits, dim), dtype=torch.float32)
     split_lse = queries.new_empty(split_out.shape[:3], dtype=torch.float32)
     where = (spans.slot, spans.start, spans.length, spans.offset)
     # In a large batch one program takes several parts in turn, rather than launching thousands that find no keys.
-    programs = min(parts, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * row_tiles))
+    programs = min(splits, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * row_tiles))
     decode_attention_kernel[(programs, kv_heads * row_tiles, sequences)](
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
         cache.page_table.shape[1], cache.first_key, row_tiles,
         _scale(dim), group, kv_heads, dim, page_tokens, tile_rows, tile.columns, min(dim, tuning.attention_piece),
-        parts, tuning.attention_run, **tuning.launch(tile.warps, tile.stages, matrix=True),
+        splits, tuning.attention_run, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     out, block = torch.empty_like(queries), min(dim, 64)
     merge_splits_kernel[(shape.heads * dim // block, spans.width, sequences)](
         split_out, split_lse, qkv, out, *where, split_stride(qkv),
-        shape.heads, dim, qkv.shape[2], shape.gated, parts, tuning.attention_run, block, qkv.shape[0],
+        shape.heads, dim, qkv.shape[2], shape.gated, splits, tuning.attention_run, block, qkv.shape[0],
         **tuning.launch(4),
     )  # fmt: skip
     return out.flatten(1)

@@ -70,7 +70,7 @@ def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Ge
 
 
 def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
-    """The library's FP8 product, with a scale for each row and 128 inputs, as the official checkpoint intends."""
+    """The library's FP8 GEMM, with a scale for each row and 128 inputs, as the official checkpoint intends."""
     if matrix.format != "fp8_block" or matrix.scales is None or dtype == torch.float32:
         return None
     if matrix.inputs % FP8_GEMM_K_MULTIPLE:

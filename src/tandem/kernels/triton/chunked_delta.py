@@ -1,4 +1,4 @@
-"""The delta rule for long spans: convolve, solve each chunk's triangular system, then walk the chunks in order."""
+"""The delta rule for prefill: convolve, solve each chunk's triangular system, then walk the chunks in order."""
 
 import torch
 import triton
@@ -83,15 +83,15 @@ def solve_chunks_kernel(
     a = load_split_sum(ba + rows * 2 * HEADS + HEADS + head, live, gate_stride, GATE_SPLITS)
     beta, log_decay = gdn_gates(b, a, tl.load(decay_rates + head), tl.load(dt_biases + head))
     elapsed = tl.cumsum(tl.where(live, log_decay, 0.0), 0)
-    record = (_first_chunk(offset, CHUNK) + tl.program_id(1)) * HEADS + head
-    tl.store(decays + record * 2 * CHUNK + lanes, tl.exp(elapsed))
-    tl.store(decays + (record * 2 + 1) * CHUNK + lanes, tl.exp(tl.min(elapsed) - elapsed))
+    chunk_index = (_first_chunk(offset, CHUNK) + tl.program_id(1)) * HEADS + head
+    tl.store(decays + chunk_index * 2 * CHUNK + lanes, tl.exp(elapsed))
+    tl.store(decays + (chunk_index * 2 + 1) * CHUNK + lanes, tl.exp(tl.min(elapsed) - elapsed))
     ptrs = qkv + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     q = tl.load(ptrs, mask=live[:, None], other=0.0)
     k = tl.load(ptrs + KEY_HEADS * KEY_DIM, mask=live[:, None], other=0.0)
     later, earlier, nothing = lanes[:, None], lanes[None, :], tl.zeros((CHUNK, CHUNK), tl.float32)
     between = tl.exp(tl.where(later >= earlier, elapsed[:, None] - elapsed[None, :], float("-inf")))
-    square = squares + record * 2 * CHUNK * CHUNK + (later * CHUNK + earlier)
+    square = squares + chunk_index * 2 * CHUNK * CHUNK + (later * CHUNK + earlier)
     tl.store(square + CHUNK * CHUNK, dot(q, tl.trans(k), nothing) * between)
     coupling = tl.where(later > earlier, dot(k, tl.trans(k), nothing) * between * beta[:, None], 0.0)
 
@@ -122,7 +122,7 @@ def _walk_chunk(
 ) -> Value:  # fmt: skip
     """Pointers are at the chunk's first row. Tiles are [value, token], so the state is always the left operand.
 
-    Registers are short. Where tiles are STAGED in shared memory, it does not spill with 64-bit offsets and a product of
+    Registers are short. Where tiles are STAGED in shared memory, it does not spill with 64-bit offsets and a GEMM of
     their own for the values; on Intel it does not spill without them.
     """
     BLOCK: tl.constexpr = state.shape[0]
@@ -165,8 +165,8 @@ def walk_chunks_kernel(
     state = tl.load(cells, mask=start > 0, other=0.0).to(tl.float32)
     q_at = qkv + offset * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
     v_at = qkv + offset * CHANNELS + 2 * KEY_HEADS * KEY_DIM + head * DIM + block_start
-    record = _first_chunk(offset, CHUNK) * HEADS + head
-    squares, decays = squares + record * 2 * CHUNK * CHUNK, decays + record * 2 * CHUNK
+    chunk_index = _first_chunk(offset, CHUNK) * HEADS + head
+    squares, decays = squares + chunk_index * 2 * CHUNK * CHUNK, decays + chunk_index * 2 * CHUNK
     out += (offset * HEADS + head) * DIM + block_start
     # Few programs share the card and each is a long chain, so only the last chunk pays for masks. The compiler fetches
     # tiles ahead, but not a single number: that is a turn ahead by hand.

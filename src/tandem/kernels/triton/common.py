@@ -1,4 +1,7 @@
-"""Pieces that the kernels share."""
+"""Pieces that the kernels share.
+
+PDL is NVIDIA's programmatic dependent launch: a kernel starts while the one before it runs, and waits where it must.
+"""
 
 from typing import TypeAlias
 
@@ -41,7 +44,7 @@ def prefetch(pointers: Pointer) -> None:
 
 @triton.jit
 def load_split_sum(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: tl.constexpr) -> Value:
-    """A product's result: its partial sums added in order, as float32."""
+    """A GEMM's result: its partial sums added in order, as float32."""
     acc = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
         acc += tl.load(pointers + split * split_stride, mask=mask, other=0.0).to(tl.float32)

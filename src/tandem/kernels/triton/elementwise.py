@@ -55,7 +55,7 @@ def sum_splits_kernel(
     partial: Pointer, out: Pointer, count: Value, split_stride: Value,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_launch_dependents(PDL)  # a norm follows, and the product before this has seen the residual written
+    pdl_launch_dependents(PDL)  # a norm follows, and the GEMM before this has seen the residual written
     pdl_wait(PDL)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(

@@ -1,4 +1,4 @@
-"""Activations rounded to FP8 for the library's product, by the kernel that makes them wherever that saves a pass."""
+"""Activations rounded to FP8 for the library's GEMM, by the kernel that makes them wherever that saves a pass."""
 
 from typing import NamedTuple
 
@@ -68,9 +68,9 @@ def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: 
 
 @triton.jit(do_not_specialize=["rows"])
 def fused_add_rms_norm_quant_kernel(
-    residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, scales: Pointer, kept: Pointer,
+    residual: Pointer, update: Pointer, scale: Pointer, out: Pointer, scales: Pointer, normed_out: Pointer,
     rows: Value, split_stride: Value, eps: Value,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, KEEP: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPLITS: tl.constexpr, STORE_NORMED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
@@ -83,18 +83,18 @@ def fused_add_rms_norm_quant_kernel(
     weights = tl.load(scale + columns, mask=inside, other=0.0)
     tl.store(residual + row * WIDTH + columns, x, mask=live)
     normed = x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * weights
-    if KEEP:
-        tl.store(kept + row * WIDTH + columns, normed, mask=live)
+    if STORE_NORMED:
+        tl.store(normed_out + row * WIDTH + columns, normed, mask=live)
     _store_fp8(normed, out + row * WIDTH + columns, scales + groups * tl.num_programs(0) + row, inside)
 
 
 def fused_add_rms_norm(
-    tuning: Tuning, residual: Tensor, update: Tensor, scale: Tensor, eps: float, kept: Tensor | None
+    tuning: Tuning, residual: Tensor, update: Tensor, scale: Tensor, eps: float, normed_out: Tensor | None
 ) -> Fp8Activations:
     (rows, width), (out, scales) = residual.shape, _buffers(residual)
     fused_add_rms_norm_quant_kernel[(len(out),)](
-        residual, update, scale, out, scales, out if kept is None else kept, rows, split_stride(update), eps,
-        width, triton.next_power_of_2(width // BLOCK), len(update), kept is not None, **tuning.launch(4),
+        residual, update, scale, out, scales, out if normed_out is None else normed_out, rows, split_stride(update), eps,
+        width, triton.next_power_of_2(width // BLOCK), len(update), normed_out is not None, **tuning.launch(4),
     )  # fmt: skip
     return Fp8Activations(out, scales, rows)
 

@@ -1,7 +1,7 @@
-"""The skinny product of a few activation rows with packed weights, and unpacking for the library's product.
+"""The skinny GEMM of a few activation rows with packed weights, and unpacking for the library's GEMM.
 
 The weight tile is the left operand, so the batch is the narrow side of the matrix unit. The split of the inputs
-depends on the matrix alone, so a row's sum is the same in any company.
+depends on the matrix alone (split-K), so results are batch-invariant.
 """
 
 import torch
@@ -147,9 +147,9 @@ def gemm_kernel(
         PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
         lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
         prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
-    if not ALONGSIDE:  # otherwise the product before this one has waited for the same input
+    if not ALONGSIDE:  # otherwise the GEMM before this one has waited for the same input
         pdl_wait(PDL)
-    if not SWIGLU:  # a product that started now would crowd onto whichever processors came free first
+    if not SWIGLU:  # a GEMM that started now would crowd onto whichever processors came free first
         pdl_launch_dependents(PDL)
 
     batch = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)

@@ -1,4 +1,4 @@
-"""NVIDIA's product of a few float16 rows with INT4 weights, where the general one is bound by unpacking.
+"""NVIDIA's GEMM of a few float16 rows with INT4 weights, where the general one is bound by unpacking.
 
 A nibble masked out of its word is already a float16: a subnormal one, which these matrix units take as it is. So
 unpacking costs five instructions for eight weights. Each warp takes a group of inputs of its own, which makes the
@@ -76,7 +76,7 @@ def gemm_w4a16_kernel(
     if PDL:
         prefetch(weight_rows)
     pdl_wait(PDL)
-    if not SWIGLU:  # as in the general product
+    if not SWIGLU:  # as in the general GEMM
         pdl_launch_dependents(PDL)
 
     acc = tl.zeros((_WARPS, _OUTPUTS, BATCH), tl.float32)

@@ -29,7 +29,7 @@ def _raw(
     ring: Pointer, fresh: Pointer, position: Value, start: Value, size: Value, split_stride: Value,
     RING_PITCH: tl.constexpr, FRESH_PITCH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """A position's input, from the ring or from this step's product, rounded as the ring holds it."""
+    """A position's input, from the ring or from this step's GEMM, rounded as the ring holds it."""
     old = tl.load(ring + (position + size) % size * RING_PITCH, mask=(position >= 0) & (position < start), other=0.0)
     new = load_split_sum(fresh + (position - start) * FRESH_PITCH, position >= start, split_stride, SPLITS)
     return tl.where(position < start, old, new.to(old.dtype)).to(tl.float32)

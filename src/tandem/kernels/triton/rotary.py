@@ -34,8 +34,8 @@ def rope_and_cache_kernel(
         rotates = live & (dims < 2 * PAIRS)
         partner_dims = (dims + PAIRS) % (2 * PAIRS)
         partner = load_split_sum(source + partner_dims, rotates, split_stride, SPLITS)
-        turn = cos_sin + (rows * PAIRS + dims % PAIRS) * 2
-        cos, sin = tl.load(turn, mask=rotates, other=1.0), tl.load(turn + 1, mask=rotates, other=0.0)
+        angle = cos_sin + (rows * PAIRS + dims % PAIRS) * 2
+        cos, sin = tl.load(angle, mask=rotates, other=1.0), tl.load(angle + 1, mask=rotates, other=0.0)
         if NORMED:
             norm = q_norm if head < HEADS else k_norm
             inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]

@@ -62,19 +62,19 @@ def score_kernel(
             allowed = (words >> (tokens % 32)) & 1 != 0
             allowed &= columns < COUNT
     if tl.load(integers + _HAS_PENALTIES) != 0:
-        mark = tl.load(token_counts + slot * VOCAB + tokens, mask=allowed, other=0)
+        counts = tl.load(token_counts + slot * VOCAB + tokens, mask=allowed, other=0)
         score += tl.load(bias + slot * VOCAB + tokens, mask=allowed, other=0.0)
-        uses = mark & (_STOPS - 1)
+        uses = counts & (_STOPS - 1)
         if not DRAFT_VOCAB:
             for draft in range(tl.load(verified_counts + span), step + 1):
                 uses += (tokens == tl.load(inputs + span * width + draft)).to(tl.int32)
         repetition = tl.load(floats + _REPETITION)
         repeated = tl.where(score > 0, score / repetition, score * repetition)
-        score = tl.where((uses > 0) | (mark & _IN_PROMPT != 0), repeated, score)
+        score = tl.where((uses > 0) | (counts & _IN_PROMPT != 0), repeated, score)
         score -= tl.load(floats + _FREQUENCY) * uses + tl.where(uses > 0, tl.load(floats + _PRESENCE), 0.0)
         score = tl.minimum(tl.maximum(score, -_LARGEST), _LARGEST)
         if (tl.load(starts + span) + step + 1 < tl.load(integers + _FIRST_STOP)) & (masked == 0):
-            allowed &= mark & _STOPS == 0
+            allowed &= counts & _STOPS == 0
     temperature = tl.load(floats + _TEMPERATURE)
     score = tl.where(allowed, score / tl.where(temperature > 0, temperature, 1.0), -_INFINITY)
     score = tl.where(finite, score, _INFINITY)  # a fault outscores everything, which is how the next kernel sees it
@@ -211,13 +211,13 @@ def pick_kernel(
         if top_p < 1:
             nucleus = _highest_level(scores, top_p * whole_mass, top, GROUPS * _GROUP, BLOCK, True)
             cut = tl.minimum(tl.maximum(cut, nucleus), _rank_bits(top))
-        record = tl.full((), -_INFINITY, tl.float32)
+        best_score = tl.full((), -_INFINITY, tl.float32)
         for block_start in range(0, GROUPS * _GROUP, BLOCK):
             block = block_start + tl.arange(0, BLOCK)
             values = tl.load(scores + block, mask=block < GROUPS * _GROUP, other=-_INFINITY)
             alive = (_rank_bits(values) >= cut) & (values >= floor) & (values > -_INFINITY)
-            best, holder = _best(values, alive, block, draft_vocab, first, second, noisy, DRAFT_VOCAB)
-            token, record = tl.where(best > record, holder, token), tl.maximum(best, record)
+            best, best_token = _best(values, alive, block, draft_vocab, first, second, noisy, DRAFT_VOCAB)
+            token, best_score = tl.where(best > best_score, best_token, token), tl.maximum(best, best_score)
     tl.store(out + row, token)
 
 

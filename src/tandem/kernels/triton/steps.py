@@ -9,29 +9,29 @@ from tandem.kernels.metadata import DecodeInput, DecodeMetadata, SlotState
 from tandem.kernels.triton.common import Pointer, Value, pdl_wait
 from tandem.kernels.triton.tuning import Tuning
 
-_CHAINED, _STOPS = tl.constexpr(metadata.CHAINED), tl.constexpr(metadata.STOPS)
+_DEVICE_FED, _STOPS = tl.constexpr(metadata.DEVICE_FED), tl.constexpr(metadata.STOPS)
 
 
 @triton.jit(do_not_specialize=["width", "next_pitch"])
 def prepare_decode_kernel(
     state_len: Pointer, position: Pointer, max_len: Pointer, rope_shift: Pointer, next_tokens: Pointer,
-    slots: Pointer, given_starts: Pointer, given_lengths: Pointer, given_verified: Pointer, given_tokens: Pointer,
+    slots: Pointer, host_starts: Pointer, host_lengths: Pointer, host_verified: Pointer, host_tokens: Pointer,
     starts: Pointer, rooms: Pointer, lengths: Pointer, verified_counts: Pointer, tokens: Pointer, positions: Pointer,
     width: Value, next_pitch: Value, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     span, rows = tl.program_id(0), tl.arange(0, BLOCK)
-    slot, start, inside = tl.load(slots + span), tl.load(given_starts + span), rows < width
-    chained = tl.load(next_tokens + slot * next_pitch + rows, mask=inside)
-    given = tl.load(given_tokens + span * width + rows, mask=inside)
-    tl.store(tokens + span * width + rows, tl.where(start == _CHAINED, chained, given), mask=inside)
-    start = tl.where(start == _CHAINED, tl.load(position + slot), start)
+    slot, start, inside = tl.load(slots + span), tl.load(host_starts + span), rows < width
+    device_fed = tl.load(next_tokens + slot * next_pitch + rows, mask=inside)
+    host_fed = tl.load(host_tokens + span * width + rows, mask=inside)
+    tl.store(tokens + span * width + rows, tl.where(start == _DEVICE_FED, device_fed, host_fed), mask=inside)
+    start = tl.where(start == _DEVICE_FED, tl.load(position + slot), start)
     room = tl.maximum(tl.load(max_len + slot) - 1 - start, 0)
-    length = tl.minimum(tl.load(given_lengths + span), room)
+    length = tl.minimum(tl.load(host_lengths + span), room)
     tl.store(starts + span, start)
     tl.store(rooms + span, room)
     tl.store(lengths + span, length)
-    tl.store(verified_counts + span, tl.minimum(tl.load(given_verified + span), length))
+    tl.store(verified_counts + span, tl.minimum(tl.load(host_verified + span), length))
     tl.store(positions + span * width + rows, start + tl.load(rope_shift + slot) + rows, mask=inside)
     tl.store(state_len + slot, tl.minimum(tl.load(state_len + slot), start))
 
@@ -55,12 +55,12 @@ def accept_drafts_kernel(
     slot, length, inside, after = tl.load(slots + span), tl.load(lengths + span), rows < width, rows + 1
     first, following = tl.load(tokens + span * width), tl.load(tokens + span * width + after % width)
     picked = tl.load(sampled + span * width + rows, mask=inside, other=0)
-    open_ended = inside & (after >= tl.load(verified_counts + span))
-    produced = tl.where(open_ended, tl.maximum(picked, 0), following)
+    is_sampled = inside & (after >= tl.load(verified_counts + span))
+    produced = tl.where(is_sampled, tl.maximum(picked, 0), following)
     ptrs = token_counts + slot * VOCAB + produced
-    stops = tl.load(ptrs, mask=open_ended, other=0) & _STOPS != 0
+    stops = tl.load(ptrs, mask=is_sampled, other=0) & _STOPS != 0
     num_accepted = tl.minimum(tl.min(tl.where(stops | (produced != following), after, BLOCK)), length)
-    emitted = open_ended & (after <= num_accepted)
+    emitted = is_sampled & (after <= num_accepted)
     tl.atomic_add(ptrs, 1, mask=emitted, sem="relaxed")
 
     non_finite, stopped = tl.min(picked) < 0, tl.max((stops & emitted).to(tl.int32)) > 0

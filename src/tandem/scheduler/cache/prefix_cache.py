@@ -111,7 +111,7 @@ class PrefixCache:
         return pages
 
     def save(self, seq: RunningSeq, length: int, retention: Retention) -> PendingInsert | None:
-        """Save a seat that stands at `length`, if there is room."""
+        """Save a sequence that stands at `length`, if there is room."""
         needs_copy = length % PAGE_TOKENS != 0 and not seq.released
         if needs_copy and not self.available:
             return None

@@ -1,4 +1,4 @@
-"""Where a prompt's state is worth caching. Each stop ends a chunk, so it costs one more pass over the weights."""
+"""Where a prompt's state is worth caching. Each point ends a chunk, so it costs one more pass over the weights."""
 
 from collections.abc import Iterable
 
@@ -8,11 +8,11 @@ from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.sequence import RunningSeq, Sequence
 
 _BOUNDARY_GAP = 16
-"""A message boundary this near the stop before it is served well enough by that stop."""
+"""A message boundary this near the point before it is served well enough by that point."""
 _SHARING_GAP = 32
-"""The fewest shared tokens that are worth a stop of their own, or a wait."""
+"""The fewest shared tokens that are worth a point of their own, or a wait."""
 _BRANCH_STEP = 16
-"""Two prompts often agree for a few tokens past their shared text by chance, so partings are rounded down."""
+"""Two prompts often agree for a few tokens past their shared text by chance, so branch points are rounded down."""
 
 
 def choose_snapshot_points(
@@ -41,7 +41,7 @@ def find_prefix_producer(
 ) -> tuple[tuple[RunningSeq, int] | None, int]:
     """A running request that will cache more of this prompt, with that length; and how far it follows any other.
 
-    Gives the leader a stop where the two part, if it has not passed there yet.
+    Gives the producer a point where the two part, if it has not passed there yet.
     """
     best: tuple[RunningSeq, int] | None = None
     seen = hit.seen
@@ -62,7 +62,7 @@ def find_prefix_producer(
 
 
 def _branch_point(shared: int, snapshot_points: list[int]) -> int:
-    """A new stop for `shared` common tokens, or 0 if one of `snapshot_points` is near enough."""
+    """A new point for `shared` common tokens, or 0 if one of `snapshot_points` is near enough."""
     branch_point = shared - shared % _BRANCH_STEP
     return (
         branch_point

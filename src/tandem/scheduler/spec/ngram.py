@@ -1,4 +1,4 @@
-"""Drafts copied from earlier in the context, for answers that repeat it (an agent rewriting a file)."""
+"""N-gram drafts (prompt lookup): copied from the context, for answers that repeat it, as when a file is rewritten."""
 
 import itertools
 import operator
