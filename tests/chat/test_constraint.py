@@ -172,6 +172,6 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused(options):
 
 def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
     assert accepts(constraint("choice", [f"label {number}" for number in range(1000)]), "label 777")
-    monkeypatch.setattr(precheck, "TRIAL_SECONDS", 0.001)
+    monkeypatch.setattr(precheck, "TIMEOUT_SECONDS", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         constraint("choice", [f"other {number}" for number in range(1000)])

@@ -55,10 +55,15 @@ def start(switches):
         def start(**settings):
             engine = engines.enter_context(contextlib.closing(AsyncEngine(deployment(**settings))))
             engine.start()
+            assert worker_processes()  # or the check for leaks below could never fail
             return engine
 
         yield start
-    assert not [child for child in psutil.Process().children() if "tandem.worker" in child.cmdline()]
+    assert not worker_processes()
+
+
+def worker_processes():
+    return [child for child in psutil.Process().children() if "tandem.worker" in child.cmdline()]
 
 
 def workers(engine):

@@ -17,8 +17,8 @@ carry_out(work)
 """
 PARENT = """
 import os, sys
-from tandem.host.isolated import Job, run_jobs
-run_jobs([Job("stuck_job", sys.argv[1], os.environ)], 600)
+from tandem.host.isolated import IsolatedJob, run_jobs
+run_jobs([IsolatedJob("stuck_job", sys.argv[1], os.environ)], 600)
 """
 
 

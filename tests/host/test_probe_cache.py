@@ -80,8 +80,8 @@ def test_an_unwritable_folder_keeps_records_for_this_run(cache, caplog):
 def test_processes_writing_at_once_lose_nothing_and_never_show_half_a_record():
     program = """
 import sys
-from tandem.host.probe_cache import Records
-store = Records([])
+from tandem.host.probe_cache import ProbeCache
+store = ProbeCache([])
 for turn in range(20):
     store.ban(f"{sys.argv[1]}{turn}", "crashed")
     store.put("shared", [sys.argv[1]] * 5000)

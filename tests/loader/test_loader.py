@@ -90,7 +90,7 @@ def test_reading_in_small_pieces_changes_nothing(converted, format, monkeypatch)
     whole = load_all(folder, 2)[2]
     original, heights = read.read_rows, []
     monkeypatch.setattr(quantize, "PIECE_ELEMENTS", 1)
-    monkeypatch.setattr("tandem.loader.load.read_band", lambda *args: heights.append(args[1].size) or original(*args))
+    monkeypatch.setattr("tandem.loader.load.read_rows", lambda *args: heights.append(args[1].size) or original(*args))
     assert_same_values(load_all(folder, 2)[2], whole)
     assert max(heights) == 128
 

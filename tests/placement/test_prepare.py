@@ -52,7 +52,7 @@ def machine(folder, monkeypatch, tmp_path):
     monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(devices, "find_cards", lambda: machine.cards)
     monkeypatch.setattr(devices, "named_cards", machine.named)
-    monkeypatch.setattr(link_probe, "run_trial", machine.run_link_test)
+    monkeypatch.setattr(link_probe, "run_link_test", machine.run_link_test)
     monkeypatch.setattr(link_probe, "sys", type("Linux", (), {"platform": "linux"}))
     return machine
 

@@ -19,7 +19,10 @@ def environment(folder, **faults):
 
 
 def install(link=None, graphs=None, kernels=False, gemms=None):
-    """`link`: sound, corrupts, hangs, crashes, or non-finite by replay. `graphs`: sound or stale. `gemms`: together or apart."""
+    """`link`: sound, corrupts, hangs, crashes, or non-finite by replay. `graphs`: sound or stale.
+
+    `gemms`: chosen together or apart.
+    """
     is_worker, is_trial = (module in sys.orig_argv for module in ("tandem.worker", "tandem.probes.collectives"))
     if link and not (is_worker or is_trial):
         from tandem.placement import link_probe

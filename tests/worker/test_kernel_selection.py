@@ -1,5 +1,8 @@
 """A timing taken on a busy card must not cost the graphs, or results that are the same in any batch."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -11,6 +14,7 @@ from tandem.kernels import backends
 from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import Ops
+from tandem.placement import link_probe
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.autotune import Autotuner
@@ -53,12 +57,16 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture
 def choose(deployment, tmp_path_factory, monkeypatch):
-    def choice(card, graphs):
+    def choice(card, graphs, files=()):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
+        cache = ProbeCache([placement.card])
+        cache.path.mkdir(parents=True)
+        for name, content in dict(files).items():
+            (cache.path / name).write_text(json.dumps(content), encoding="utf-8")
         monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
         groups = ParallelGroups(placement.shard, GraphCapturer(card))
-        autotuner = Autotuner(card, groups, ProbeCache([placement.card]), {}, lambda _: None)
+        autotuner = Autotuner(card, groups, cache, cache.banned(), lambda _: None)
         return KernelSelector(deployment, placement.shard, card, groups, autotuner, graphs)
 
     return choice
@@ -90,3 +98,17 @@ def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fi
         assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)
         fingerprints.add(choice.fingerprint)
     assert len(fingerprints) == 2
+
+
+def test_what_the_first_release_remembered_still_holds(choose, deployment, monkeypatch):
+    """Its files name as winners kernels that would lose today's race, and ban one that would win."""
+    files = json.loads(Path(__file__).with_name("probe_cache_v1.json").read_text(encoding="utf-8"))
+    choice = choose(BusyCard(), graphs=False, files=files)
+    choice.select_ops()
+    choice.select_gemm(Matrix("dense", torch.randn(32, 64)), is_decode=True)
+    assert choice.names["swiglu"] == choice.names["decode dense product"] == "triton"
+    assert choice.names["rotate_and_store"] == "torch"
+
+    monkeypatch.setattr(link_probe, "link_variables", lambda _: {})
+    link = link_probe.probe_link([deployment.placements[0].card] * 2, link_probe.LinkTest("device", 2, 64, "bfloat16"))
+    assert (link.error, link.remembered) == ("rank 1 hung for 90 s while connecting", True)

@@ -117,11 +117,11 @@ class Decode(Struct, frozen=True, array_like=True):
     *Host-fed* (`tokens` not empty): the host knows the position. `tokens` are the sequence's remaining known tokens
     (at least one, no image placeholder), then `drafts` guesses from anywhere.
 
-    *Device-fed* (`tokens` empty; only with one pipeline stage): goes on from the slot's previous decode, which may still
-    be in flight, with the token that it sampled and the first `drafts` of its drafts. If that decode met a stop token
-    or the limit, or was not finite, this one changes nothing and returns no tokens.
+    *Device-fed* (`tokens` empty; only with one pipeline stage): goes on from the slot's previous decode, which may
+    still be in flight, with the token that it sampled and the first `drafts` of its drafts. If that decode met a stop
+    token or `max_len`, or was not finite, this one changes nothing and returns no tokens.
 
-    Ranks drop drafts that would pass the limit.
+    Ranks drop drafts that would pass `max_len`.
     """
 
     slot: int

@@ -38,7 +38,7 @@ class Supervisor:
         self._has_started = False
 
     def start_workers(self, delay: float) -> WorkerGroup:
-        """Replace the worker group, and block until the new one is ready. Raises TandemError when that seems hopeless."""
+        """Replace the worker group, and block until it is ready. Raises TandemError when that seems hopeless."""
         failures, last_trial = 0, None
         for trial, reason in self.banned.items() if self._group is None else ():
             log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)

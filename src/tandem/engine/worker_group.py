@@ -1,4 +1,4 @@
-"""One start of every rank. A worker group is never mended: after any fault it is stopped, and a new one takes its place."""
+"""One start of every rank. A group is never mended: after any fault it is stopped and replaced."""
 
 import contextlib
 import functools

@@ -1,7 +1,7 @@
 """The bundles of tensors that kernels take.
 
-A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be summed over its first dimension. The kernel
-that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
+A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be summed over its first dimension. The
+kernel that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A request's life in the scheduler. A Sequence outlives preemptions and restarts; a RunningSeq is one stay in a slot."""
+"""A request in the scheduler. A Sequence outlives preemptions and restarts; a RunningSeq is one stay in a slot."""
 
 import hashlib
 from array import array

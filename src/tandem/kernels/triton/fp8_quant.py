@@ -93,7 +93,8 @@ def fused_add_rms_norm(
 ) -> Fp8Activations:
     (rows, width), (out, scales) = residual.shape, _buffers(residual)
     fused_add_rms_norm_quant_kernel[(len(out),)](
-        residual, update, scale, out, scales, out if normed_out is None else normed_out, rows, split_stride(update), eps,
+        residual, update, scale, out, scales, out if normed_out is None else normed_out,
+        rows, split_stride(update), eps,
         width, triton.next_power_of_2(width // BLOCK), len(update), normed_out is not None, **tuning.launch(4),
     )  # fmt: skip
     return Fp8Activations(out, scales, rows)
