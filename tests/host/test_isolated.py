@@ -7,13 +7,13 @@ from tests.support.waiting import until
 
 JOB = """
 import os, pathlib, time
-from tandem.host.isolated import carry_out
+from tandem.host.isolated import job_main
 
 def work(file, report):
     pathlib.Path(file).write_text(f"{os.getpid()}.")
     time.sleep(600)
 
-carry_out(work)
+job_main(work)
 """
 PARENT = """
 import os, sys

@@ -37,8 +37,8 @@ class Machine:
         link_result = self.graphs if test.graphs else self.eager
         return link_result() if callable(link_result) else link_result
 
-    def named(self, devices):
-        return [devices.cpu_card() if name == "cpu" else self.cards[int(name[-1])] for name in devices]
+    def named(self, names):
+        return [devices.cpu_card() if name == "cpu" else self.cards[int(name[-1])] for name in names]
 
     def prepare(self, tp=None, pp=None, devices=None, **more):
         sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
