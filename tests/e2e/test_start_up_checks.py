@@ -1,6 +1,7 @@
 """A real server on a faulty stand-in for a card: each fault is caught before it serves, and the answers stay right."""
 
 import contextlib
+import shutil
 
 import pytest
 
@@ -78,12 +79,13 @@ def test_bad_kernels_and_a_stale_graph_are_left_out_and_a_crash_is_not_repeated(
         assert failed["sample: triton"]["remembered"] and "Starting again" not in log
 
 
-def test_ranks_that_prefer_different_gemms_answer_rightly_apart_and_then_choose_together(started):
+def test_ranks_that_prefer_different_gemms_answer_rightly_apart_and_then_choose_together(started, tmp_path):
     def choices(status):
         return [rank["kernels"]["decode dense product"] for rank in status["ranks"]]
 
     with started("--devices", "cpu,cpu", "-tp", "2", gemms="apart") as (status, failed, _):
         assert choices(status) == ["whole", "split"] and not failed
+    shutil.rmtree(tmp_path / "cache")
     # "whole" has the better worst time.
     with started("--devices", "cpu,cpu", "-tp", "2", gemms="together") as (status, failed, _):
         assert choices(status) == ["whole", "whole"] and not failed

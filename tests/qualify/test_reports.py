@@ -144,4 +144,9 @@ def test_the_commands_need_no_torch_and_no_other_part_of_tandem():
     script = "import sys, tandem.cli.qualify_commands; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "torch" not in modules
-    assert {name.split(".")[1] for name in modules if name.startswith("tandem.")} == {"cli", "errors", "qualify"}
+    assert {name.split(".")[1] for name in modules if name.startswith("tandem.")} == {
+        "cli",
+        "errors",
+        "files",
+        "qualify",
+    }
