@@ -94,7 +94,7 @@ class ScriptedGeneration:
 
     async def _updates(self):
         request, script = self.request, self.script
-        scheduled_at = time.monotonic()
+        scheduled_at = time.perf_counter()
         await asyncio.sleep(script.stall)
         step = []
         for count, token in enumerate(self._tokens(), 1):

@@ -99,7 +99,7 @@ class ActiveRequest:
                     choice.prompt_logprobs = choice.prompt_logprobs or update.prompt_logprobs
                     continue
                 previous_token_at = choice.last_token_at
-                delta = choice.take(update, time.monotonic())
+                delta = choice.take(update, time.perf_counter())
                 self._metrics.updated(delta, update, previous_token_at or self.arrived_at)
                 if (earlier := self._waiting.setdefault(choice.index, delta)) is not delta:
                     earlier.absorb(delta)

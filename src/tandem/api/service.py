@@ -79,7 +79,7 @@ class Service:
         writer: Callable[[Body, ActiveRequest], Writer],
     ) -> Response:
         """The whole course of a request, for a dialect given by how it reads a body and writes a reply."""
-        arrived_at = time.monotonic()
+        arrived_at = time.perf_counter()
         stream = False
 
         def prepare(body: Body) -> tuple[Body, str, list[ChoiceRequest]]:
@@ -122,7 +122,7 @@ class Service:
                 active.prompt_tokens,
                 active.cached_tokens,
                 active.generated,
-                time.monotonic() - active.arrived_at,
+                time.perf_counter() - active.arrived_at,
                 "error" if active.error else first.finish_reason or "abort",
             )
 

@@ -131,7 +131,7 @@ class _Chat:
         with self._request("POST", "chat/completions", body) as response:
             for data in response.iter_bytes():
                 thought, said = len(reply.reasoning), len(reply.text)
-                assembler.feed(data, time.monotonic())
+                assembler.feed(data, time.perf_counter())
                 self._aside(reply.reasoning[thought:])
                 if reply.reasoning and reply.text and not said:
                     self._aside("\n\n")

@@ -104,6 +104,6 @@ class Update:
     """The first `accepted` of `tokens` were drafts."""
     cached_tokens: int = 0
     scheduled_at: float = 0.0
-    """time.monotonic() when the request left the queue."""
+    """time.perf_counter() when the request left the queue."""
     finish_reason: FinishReason | None = None
     error: str | None = None

@@ -77,7 +77,7 @@ class Canary:
         if problem:
             self.failures += 1
         else:
-            self.due = time.monotonic() + (self._deployment.settings.canary_interval or math.inf)
+            self.due = time.perf_counter() + (self._deployment.settings.canary_interval or math.inf)
         return Verdict(problem, non_finite=result is None)
 
 

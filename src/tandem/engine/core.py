@@ -68,16 +68,16 @@ class EngineCore:
         """Wait for something to happen, and deal with it. Raises TandemError to give up for good."""
         wake_at = min(self._step_deadline, self.canary.due, self.scheduler.decodes.wait_until or math.inf)
         try:
-            event = self._events.get(timeout=None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
+            event = self._events.get(timeout=None if wake_at == math.inf else max(wake_at - time.perf_counter(), 0))
         except queue.Empty:
             pass
         else:
             event()
         self.run_posted()
         self.scheduler.decodes.wait_until = None
-        if time.monotonic() >= self._step_deadline:
+        if time.perf_counter() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
-        if self._group and time.monotonic() >= self.canary.due:
+        if self._group and time.perf_counter() >= self.canary.due:
             self._start_canary()
         while self._canary_passed and (plan := self.scheduler.next_plan(self._step)):
             self._send(plan, self._complete)
@@ -94,7 +94,7 @@ class EngineCore:
     def _send(self, plan: StepPlan, on_result: Callable[[StepOutput], None]) -> None:
         assert self._group is not None
         if not self._in_flight:
-            self._step_deadline = time.monotonic() + self.supervisor.step_timeout
+            self._step_deadline = time.perf_counter() + self.supervisor.step_timeout
         self._in_flight.append(on_result)
         self._step += 1
         self._group.send(plan)
@@ -106,7 +106,7 @@ class EngineCore:
             self._recover(Fault(f"the workers answered step {result.step} out of turn", crash_score=0))
             return
         on_result = self._in_flight.popleft()
-        self._step_deadline = time.monotonic() + self.supervisor.step_timeout if self._in_flight else math.inf
+        self._step_deadline = time.perf_counter() + self.supervisor.step_timeout if self._in_flight else math.inf
         on_result(result)
 
     def _complete(self, result: StepOutput) -> None:

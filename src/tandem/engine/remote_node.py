@@ -38,12 +38,12 @@ def run_node(settings: EngineSettings) -> int:
 
 
 def _connect(settings: EngineSettings) -> Wire:
-    deadline = time.monotonic() + cluster.MEETING_SECONDS
+    deadline = time.perf_counter() + cluster.MEETING_SECONDS
     while True:
         try:
             connection = socket.create_connection((settings.master_addr, settings.master_port), timeout=3)
         except OSError as error:
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise TandemError(
                     f"Cannot reach the master at {settings.master_addr}:{settings.master_port} ({error}). "
                     "Check --master-addr, --master-port and the firewall."

@@ -22,7 +22,7 @@ class RestartPolicy:
 
     def workers_ready(self, tokens_produced: int) -> None:
         self._starts_without_canary += 1
-        self._tokens_at_start, self._ready_at = tokens_produced, time.monotonic()
+        self._tokens_at_start, self._ready_at = tokens_produced, time.perf_counter()
 
     def allow_new_starts(self) -> None:
         """The canary has passed, or the next start will differ from those that failed it."""
@@ -31,7 +31,7 @@ class RestartPolicy:
     def backoff(self, fault: Fault, tokens_produced: int, explained: bool) -> float:
         """Seconds to wait before the next start. `explained`: a request was to blame. Raises TandemError to give up."""
         produced = tokens_produced > self._tokens_at_start
-        stable = produced or explained or time.monotonic() - self._ready_at > _STABLE_SECONDS
+        stable = produced or explained or time.perf_counter() - self._ready_at > _STABLE_SECONDS
         self._faults_in_a_row = 1 if stable else self._faults_in_a_row + 1
         if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW or self._starts_without_canary >= _MAX_STARTS_WITHOUT_CANARY:
             raise TandemError(f"The workers keep failing: {fault}")
@@ -39,6 +39,6 @@ class RestartPolicy:
 
     def count_non_finite(self, spans: int) -> bool:
         """Whether they now come too often to be chance."""
-        now = time.monotonic()
+        now = time.perf_counter()
         self._non_finite.extend([now] * spans)
         return len(self._non_finite) == _NON_FINITE_LIMIT and now - self._non_finite[0] < _NON_FINITE_SECONDS

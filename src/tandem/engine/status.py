@@ -27,7 +27,7 @@ class LoadDisplay:
     def __init__(self, deployment: Deployment) -> None:
         console = Console(stderr=True)
         self._names = [_name(placement) for placement in deployment.placements]
-        self._logged_at = time.monotonic()
+        self._logged_at = time.perf_counter()
         text = TextColumn("{task.description}", markup=False)
         self._bars = Progress(
             text, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), console=console, transient=True
@@ -38,7 +38,7 @@ class LoadDisplay:
             self._bars.start()
 
     def show(self, ranks: list[RankStatus]) -> None:
-        due = not self._on_terminal and time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS
+        due = not self._on_terminal and time.perf_counter() - self._logged_at > _LOG_EVERY_SECONDS
         for name, task, status in zip(self._names, self._tasks, ranks, strict=True):
             if not (progress := status.progress):
                 continue
@@ -46,7 +46,7 @@ class LoadDisplay:
             self._bars.update(task, description=text, completed=progress.done, total=progress.total or 1)
             if due:
                 log.info("%s%s", text, f" ({progress.done / progress.total:.0%})" if progress.total else "")
-                self._logged_at = time.monotonic()
+                self._logged_at = time.perf_counter()
 
     def close(self) -> None:
         if self._on_terminal:

@@ -82,7 +82,7 @@ class Supervisor:
     def _await_ready(self, group: WorkerGroup) -> Fault | None:
         rejoining = min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
         meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
-        meeting_ends = time.monotonic() + meeting
+        meeting_ends = time.perf_counter() + meeting
         with contextlib.closing(LoadDisplay(self._deployment)) as display:
             while not all(status.ready for status in group.ranks) or group.alarm.done():
                 if group.alarm.done():
@@ -91,7 +91,7 @@ class Supervisor:
                 trying = next((status for status in group.ranks if status.trial), None)
                 timeout = _TRIAL_SECONDS if trying else max(_SILENCE_SECONDS, self.step_timeout)
                 if missing := group.missing_nodes:
-                    timeout = meeting_ends - time.monotonic()
+                    timeout = meeting_ends - time.perf_counter()
                 if group.news.wait(timeout):
                     group.news.clear()
                 elif missing:

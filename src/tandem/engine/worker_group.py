@@ -108,8 +108,8 @@ class WorkerGroup:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
             self._listener.close()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        if not all([process.wait(deadline - time.monotonic()) for process in self._processes]):  # noqa: C419
+        deadline = time.perf_counter() + _EXIT_SECONDS
+        if not all([process.wait(deadline - time.perf_counter()) for process in self._processes]):  # noqa: C419
             log.error("A worker is stuck in the driver and cannot be killed. Its card may need a reboot.")
         shutil.rmtree(self._scratch, ignore_errors=True)
 

@@ -68,12 +68,12 @@ def listen(settings: EngineSettings) -> socket.socket:
 def remote_cards(settings: EngineSettings) -> list[list[DeviceInfo]]:
     """Wait for nodes 1, 2, ... and return their cards."""
     cards: dict[int, list[DeviceInfo]] = {}
-    deadline = time.monotonic() + MEETING_SECONDS
+    deadline = time.perf_counter() + MEETING_SECONDS
     log.info("Waiting for %d more node(s) on %s:%d", settings.nnodes - 1, settings.master_addr, settings.master_port)
     with listen(settings) as listener:
         listener.settimeout(1)  # Windows delivers no Ctrl-C during accept().
         while missing := [node for node in range(1, settings.nnodes) if node not in cards]:
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise TandemError(f"Node {missing[0]} did not connect. Start it with --node-rank {missing[0]}.")
             with contextlib.suppress(OSError), contextlib.closing(Wire(listener.accept()[0], Join)) as wire:
                 wire.connection.settimeout(GREETING_SECONDS)

@@ -97,14 +97,14 @@ def _start(job: IsolatedJob, folder: Path) -> subprocess.Popen[bytes]:
 
 def _wait(processes: list[subprocess.Popen[bytes]], folders: list[Path], timeout: float, together: bool) -> float:
     """Returns the seconds of silence after which it gave up, or 0."""
-    written, heard_at = [0] * len(folders), time.monotonic()
+    written, heard_at = [0] * len(folders), time.perf_counter()
     while True:
         codes = [process.poll() for process in processes]
         if None not in codes or (together and any(codes)):
             return 0
         if (sizes := [(folder / "reports").stat().st_size for folder in folders]) != written:
-            written, heard_at = sizes, time.monotonic()
-        if time.monotonic() - heard_at > (allowed := timeout if all(written) else START_SECONDS):
+            written, heard_at = sizes, time.perf_counter()
+        if time.perf_counter() - heard_at > (allowed := timeout if all(written) else START_SECONDS):
             return allowed
         time.sleep(0.05)
 

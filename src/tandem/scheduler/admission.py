@@ -164,7 +164,7 @@ class RunQueue:
         bisect.insort(self.running, seq, key=lambda other: other.sequence.order)
 
         if not sequence.scheduled_at:
-            sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), hit.length
+            sequence.scheduled_at, sequence.cached_tokens = time.perf_counter(), hit.length
         elif not sequence.has_output:
             sequence.cached_tokens = min(sequence.cached_tokens, hit.length)
         history = list(sequence.tokens) if request.sampling.penalizes else []

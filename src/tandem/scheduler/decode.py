@@ -98,7 +98,7 @@ class DecodePlanner:
                 self._refuse(sequence, error)
                 return None
             if allowed is None:
-                if grammar.deadline > time.monotonic():
+                if grammar.deadline > time.perf_counter():
                     self.wait_until = min(grammar.deadline, self.wait_until or math.inf)
                 return None
             drafts = allowed.drafts[:room]

@@ -37,7 +37,7 @@ class GrammarRunner:
         if self._job is None or (self._job.done() and self._job.result().length < len(tokens)):
             fresh, length = tokens[self._taken :], len(tokens)
             self._taken = length
-            self.deadline = time.monotonic() + TIMEOUT_SECONDS
+            self.deadline = time.perf_counter() + TIMEOUT_SECONDS
             self._job = run(lambda: self._compute_masks(fresh, length, drafts))
         if not self._job.done():
             return None

@@ -30,7 +30,7 @@ class OvmsMetrics:
     def closed(self, stream: bool, arrived_at: float, first_token_at: float, failed: bool) -> None:
         self.current.dec()
         self.errors[stream].inc(failed)
-        self._processing[stream].observe((time.monotonic() - arrived_at) * 1e6)
+        self._processing[stream].observe((time.perf_counter() - arrived_at) * 1e6)
         if first_token_at:
             self._latency[stream].observe((first_token_at - arrived_at) * 1e6)
 

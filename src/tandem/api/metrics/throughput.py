@@ -33,7 +33,7 @@ def throughput_line(before: Totals, now: Totals, stats: EngineStats, seconds: fl
 
 async def log_throughput(engine: Engine, totals: Totals) -> None:
     while True:
-        before, since = replace(totals), time.monotonic()
+        before, since = replace(totals), time.perf_counter()
         await asyncio.sleep(INTERVAL_SECONDS)
-        if line := throughput_line(before, totals, engine.stats(), time.monotonic() - since):
+        if line := throughput_line(before, totals, engine.stats(), time.perf_counter() - since):
             log.info("%s", line)
