@@ -32,3 +32,9 @@ class BoundedCache(Generic[Key, Value]):
     def discard(self, key: Key) -> None:
         with self._lock:
             self._entries.pop(key, None)
+
+    def trim(self, size: int) -> None:
+        """Forgets the least recently used until at most `size` bytes are left."""
+        with self._lock:
+            while self._entries.currsize > max(size, 0):
+                self._entries.popitem()
