@@ -26,6 +26,8 @@ LAYOUTS = {"one rank": (), "TP2": ("-tp", "2"), "PP2": ("-pp", "2")}
 MODELS = {
     "mini-fp8": ("text,reasoning,tools,vision", "mini-fp8"),
     "mini-int8-ov": ("text,vision", "mini-int8-ov"),
+    "mini-int4-ov": ("text", "mini-int4-ov"),
+    "mini-awq-int4": ("text", "mini-awq-int4"),
     "mini-gptq-int4": ("text", "mini-gptq-int4"),
     "mini-ct-int4": ("text", "mini-ct-int4"),
     "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),

@@ -108,11 +108,11 @@ def test_the_tensors_decide_about_the_draft_head_the_tower_and_tying(scratch):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"bits": 3}, "3-bit"),
         ({"checkpoint_format": "marlin"}, "marlin"),
-        ({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}, "auto_awq"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:llm_awq"}, "llm_awq"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "[64, 64]"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "rotated"),
         (
@@ -192,7 +192,7 @@ def test_a_hub_snapshot_of_links_with_an_unlisted_draft_head_loads(scratch, tmp_
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('element_type="u8"', 'element_type="u4"', "u4"),
+        ('element_type="u8"', 'element_type="nf4"', "nf4"),
         ("down_proj._openvino_orig_weight/zero_point", "down_proj/awq_mul", "no known weight"),
         ("post_attention_layernorm/aten::mul", "post_attention_layernorm/other", "no known weight"),
         ("<net", '<!DOCTYPE net [<!ENTITY a "b">]><net', "DOCTYPE"),

@@ -16,6 +16,8 @@ pytestmark = needs_shared
 LAYOUTS = {"one": (), "tp2": ("-tp", 2), "pp2": ("-pp", 2), "tp2pp2": ("-tp", 2, "-pp", 2)}
 PACKED = {
     "int8-ov": ("mini-int8-ov",),
+    "int4-ov": ("mini-int4-ov",),
+    "awq-int4": ("mini-awq-int4",),
     "gptq-int4": ("mini-gptq-int4",),
     "ct-int4": ("mini-ct-int4",),
     "on-load-fp8": ("mini-bf16", "--quantization", "fp8"),

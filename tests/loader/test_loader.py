@@ -84,18 +84,21 @@ def test_each_format_loads_exactly_and_stays_packed(converted, format, tp, pp):
     assert (ranks[0].layers[0].down.format == "dense") == breaks_blocks
 
 
-@pytest.mark.parametrize("format", ["fp8", "gptq-asymmetric", "ct-int4-asymmetric", "ct-int8-packed", "openvino"])
+@pytest.mark.parametrize(
+    "format", ["fp8", "gptq-asymmetric", "awq", "ct-int4-asymmetric", "ct-int8-packed", "openvino", "openvino-int4"]
+)
 def test_reading_in_small_pieces_changes_nothing(converted, format, monkeypatch):
     folder, _ = converted(format)
     whole = load_all(folder, 2)[2]
     original, heights = read.read_rows, []
     monkeypatch.setattr(quantize, "PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(read, "_SHORT_ROW_BYTES", 0)
     monkeypatch.setattr("tandem.loader.load.read_rows", lambda *args: heights.append(args[1].size) or original(*args))
     assert_same_values(load_all(folder, 2)[2], whole)
     assert max(heights) == 128
 
 
-@pytest.mark.parametrize("format", ["gptq", "ct-int4", "fp8"])
+@pytest.mark.parametrize("format", ["gptq", "awq", "ct-int4", "fp8"])
 def test_short_last_groups_and_packed_tables_load_exactly(tmp_path, format):
     source = write_checkpoint(tmp_path / "source", layers=2, hidden_size=192, intermediate_size=320, vocab_size=389)
     everything = r".*(_proj|in_proj_\w+|lm_head|embed_tokens|fc)\.weight"
@@ -182,7 +185,10 @@ def test_progress_rises_to_the_bytes_loaded(plain):
 
 
 @needs_shared
-@pytest.mark.parametrize(("name", "bound"), [("fp8", 0.04), ("int8-ov", 0.02), ("gptq-int4", 0.15), ("ct-int4", 0.15)])
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("fp8", 0.04), ("int8-ov", 0.02), *((name, 0.15) for name in ("gptq-int4", "ct-int4", "awq-int4", "int4-ov"))],
+)
 def test_files_from_the_real_quantisers_are_used_whole_and_match_their_original(name, bound):
     checkpoint, plan, ranks = load_all(SHARED / "models" / f"mini-{name}", 2)
     assert checkpoint.config.has_mtp and checkpoint.config.vision and not checkpoint.catalog.skipped

@@ -32,6 +32,8 @@ QUANTIZATION_CONFIGS = {
     "gptq-int8": _gptq(bits=8, sym=False, group_size=-1),
     "auto-round": _auto_round(sym=True, packing_format="auto_round:auto_gptq"),
     "auto-round-asymmetric": _auto_round(sym=False, packing_format="auto_round"),
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True},
+    "auto-round-awq": _auto_round(sym=True, packing_format="auto_round:auto_awq"),
     "ct-int4": _compressed("pack-quantized", num_bits=4, type="int", symmetric=True, group_size=128),
     "ct-int4-asymmetric": _compressed("pack-quantized", num_bits=4, type="int", symmetric=False, group_size=32),
     "ct-int8-packed": _compressed("pack-quantized", num_bits=8, type="int", symmetric=False, group_size=64),
@@ -40,8 +42,13 @@ QUANTIZATION_CONFIGS = {
     "ct-fp8": _compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "ct-fp8-block": _compressed("float-quantized", num_bits=8, type="float", block_structure=[128, 128]),
 }
-FORMATS = (*QUANTIZATION_CONFIGS, "openvino")
-"""`openvino` needs a checkpoint with a vision tower, as the exporter does."""
+OPENVINO_SCHEMES = {
+    "openvino": {"bits": 8, "group_size": -1, "sym": False},
+    "openvino-int4": {"bits": 4, "group_size": 64, "sym": False},
+    "openvino-int4-symmetric": {"bits": 4, "group_size": -1, "sym": True},
+}
+"""These need a checkpoint with a vision tower, as the exporter does."""
+FORMATS = (*QUANTIZATION_CONFIGS, *OPENVINO_SCHEMES)
 
 _PROJECTION = r".*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight"
 
@@ -56,8 +63,8 @@ def convert_checkpoint(source, target, format, *, quantized=_PROJECTION):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     tensors = load_file(Path(source) / "model.safetensors")
     values = {name: tensor.float() for name, tensor in tensors.items()}
-    if format == "openvino":
-        _write_openvino(target, values)
+    if format in OPENVINO_SCHEMES:
+        _write_openvino(target, values, OPENVINO_SCHEMES[format])
     else:
         config = QUANTIZATION_CONFIGS[format]
         for name in [name for name in tensors if re.fullmatch(quantized, name)]:
@@ -86,7 +93,9 @@ def _pack(weight, config):
         return _pack_compressed(weight, config["format"], config["config_groups"]["group_0"]["weights"])
     bits, group = config["bits"], config["group_size"] if config["group_size"] > 0 else weight.shape[1]
     negative = config["quant_method"] == "auto-round" and config["sym"]
-    codes, scales, zeros, values = _round(weight, bits, group, config["sym"], torch.float16, negative)
+    codes, scales, zeros, values = _round(weight, bits, group, config.get("sym"), torch.float16, negative)
+    if "awq" in config.get("packing_format", config["quant_method"]):
+        return {"qweight": _awq_words(codes.T), "qzeros": _awq_words(zeros.T), "scales": scales.T}, values
     less_one = config.get("checkpoint_format") != "gptq_v2" and config.get("packing_format") != "auto_round"
     packed = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T - int(less_one), bits), "scales": scales.T}
     if config["quant_method"] == "gptq":
@@ -140,6 +149,13 @@ def _words(codes, bits):
     return torch.from_numpy((words % 2**32).astype(np.uint32).view(np.int32))
 
 
+def _awq_words(codes):
+    """Output j of eight goes to the nibble (0, 4, 1, 5, 2, 6, 3, 7)[j]."""
+    padded = np.pad(codes.numpy(), ((0, 0), (0, -codes.shape[1] % 8)))
+    words = sum(padded[:, j::8] * 16**nibble for j, nibble in enumerate((0, 4, 1, 5, 2, 6, 3, 7)))
+    return torch.from_numpy(words.astype(np.uint32).view(np.int32))
+
+
 class _Graph:
     """The constants of one OpenVINO part, each with the operation that it feeds."""
 
@@ -150,31 +166,37 @@ class _Graph:
         self.constant(None, torch.tensor([True]))  # One byte, so that every later offset is odd.
         self.constant(None, torch.tensor(1e-6))
 
-    def constant(self, name, tensor, consumer="Convert"):
+    def constant(self, name, tensor, consumer="Convert", bits=8):
         number = len(self.layers)
         kinds = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "i8", "bool": "boolean"}
+        kind, content = kinds[str(tensor.dtype).removeprefix("torch.")], tensor.flatten().view(torch.uint8).numpy()
+        if bits == 4:
+            nibbles = np.pad(content & 15, (0, len(content) % 2))
+            kind, content = kind.replace("8", "4"), nibbles[0::2] + 16 * nibbles[1::2]
         data = {
-            "element_type": kinds[str(tensor.dtype).removeprefix("torch.")],
+            "element_type": kind,
             "shape": ", ".join(map(str, tensor.shape)),
             "offset": str(len(self.content)),
-            "size": str(tensor.nbytes),
+            "size": str(len(content)),
         }
-        self.content += tensor.flatten().view(torch.uint8).numpy().tobytes()
+        self.content += content.tobytes()
         name = name or f"Constant_{number}"
         layer = ElementTree.SubElement(self.layers, "layer", id=str(number), name=name, type="Const")
         ElementTree.SubElement(layer, "data", data)
         ElementTree.SubElement(self.layers, "layer", id=str(number + 1), name=consumer, type="Multiply")
         ElementTree.SubElement(self.edges, "edge", {"from-layer": str(number), "to-layer": str(number + 1)})
 
-    def quantized(self, name, weight, signed):
+    def quantized(self, name, weight, signed, bits=8, group=-1):
         """Returns the real values."""
         rows = weight.flatten(1)
-        codes, scales, zeros, values = _round(rows, 8, rows.shape[1], signed, torch.float16)
-        by_row = (-1,) + (1,) * (weight.dim() - 1)
-        self.constant(name, ((codes - 128).to(torch.int8) if signed else codes.to(torch.uint8)).view(weight.shape))
-        self.constant(f"{name}/scale", scales.view(by_row))
+        codes, scales, zeros, values = _round(rows, bits, group if group > 0 else rows.shape[1], signed, torch.float16)
+        shape = (len(rows), rows.shape[1] // group, group) if group > 0 else weight.shape
+        by_group = (len(rows), -1) + (1,) * (len(shape) - 2)
+        codes = (codes - 2 ** (bits - 1)).to(torch.int8) if signed else codes.to(torch.uint8)
+        self.constant(name, codes.view(shape), bits=bits)
+        self.constant(f"{name}/scale", scales.view(by_group))
         if not signed:
-            self.constant(f"{name}/zero_point", zeros.to(torch.uint8).view(by_row))
+            self.constant(f"{name}/zero_point", zeros.to(torch.uint8).view(by_group), bits=bits)
         return values
 
 
@@ -188,7 +210,7 @@ _OPENVINO_PARTS = (
 )
 
 
-def _write_openvino(folder, values):
+def _write_openvino(folder, values, scheme):
     """Replaces each of `values` with what was stored."""
     graphs = {}
     for name, value in values.items():
@@ -199,6 +221,8 @@ def _write_openvino(folder, values):
         if module.endswith("conv1d"):
             own = f"__module.{module.removesuffix('.conv1d')}/aten::_convolution/Reshape"
             values[name] = graph.quantized(own, value[:, None], signed).view(value.shape)
+        elif value.dim() > 1 and not signed and "lm_head" not in module:
+            values[name] = graph.quantized(own, value, scheme["sym"], scheme["bits"], scheme["group_size"])
         elif value.dim() > 1:
             values[name] = graph.quantized("self.proj.weight" if module == "proj" else own, value, signed).view(
                 value.shape
@@ -222,4 +246,5 @@ def _write_openvino(folder, values):
     for part, graph in graphs.items():
         ElementTree.ElementTree(graph.root).write(folder / f"openvino_{part}.xml")
         (folder / f"openvino_{part}.bin").write_bytes(graph.content)
-    (folder / "openvino_config.json").write_text('{"dtype": "int8"}', encoding="utf-8")
+    settings = {"quantization_config": {"quantization_configs": {"lm_model": scheme, "mtp_model": scheme}}}
+    (folder / "openvino_config.json").write_text(json.dumps(settings), encoding="utf-8")

@@ -19,6 +19,8 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("F64", "I64", "U64"), 8),
 }
 FLOAT_TYPES = ("BF16", "F16", "F32")
+NIBBLE_TYPES = ("U4", "I4")
+"""OpenVINO's: two values to a byte, the low nibble first, with no padding between rows."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -34,7 +36,8 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+        count = math.prod(self.shape)
+        return -(-count // 2) if self.dtype in NIBBLE_TYPES else count * ELEMENT_BYTES[self.dtype]
 
     def read_bytes(self, start: int = 0, count: int | None = None) -> bytes:
         with self.path.open("rb") as file:

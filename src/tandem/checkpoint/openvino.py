@@ -26,7 +26,7 @@ PREFIXES = {
 }
 """By file, what its modules' names lack."""
 
-_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "u8": "U8", "i8": "I8"}
+_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "u8": "U8", "i8": "I8", "u4": "U4", "i4": "I4"}
 _INDEX_TYPES = ("i64", "i32", "boolean")
 _LARGEST_OPERAND = 64
 """Anonymous constants of up to this many elements are operands of the graph's arithmetic: epsilons, exponents."""
@@ -102,13 +102,15 @@ def _parameter_names(own: str, consumers: list[str]) -> set[str]:
 
 
 def _plain_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Without the axes of length 1 that the graph adds for broadcasting."""
+    """Without the axes that the graph adds for broadcasting."""
     if not shape:
         return shape
     if name.endswith(tuple(_COMPANIONS.values())):
         return shape[0], math.prod(shape[1:])
     if name.endswith("conv1d.weight"):
         return shape[0], 1, math.prod(shape[1:])
+    if name.endswith("weight") and len(shape) == 3 and "norm" not in name:
+        return shape[0], shape[1] * shape[2]  # [outputs, groups, group size]
     is_vector = re.search(r"(norm[^.]*\.weight|bias|A_log)$", name)
     return (math.prod(shape),) if is_vector else shape
 
@@ -117,8 +119,8 @@ def _stored(layer: _Layer, path: Path, weights: Path) -> StoredTensor:
     element_type = layer.data.get("element_type", "(none)")
     if element_type not in _TYPES:
         raise TandemError(
-            f"{path}: the constant {layer.name} has the type {element_type}. Only int8 and 16-bit OpenVINO exports "
-            "are supported; for 4 bits use a GPTQ, AutoRound or compressed-tensors checkpoint."
+            f"{path}: the constant {layer.name} has the type {element_type}. Only int4, int8 and 16-bit OpenVINO "
+            "exports are supported. Export the model again with `--weight-format int4`."
         )
     try:
         shape = tuple(int(length) for length in layer.data["shape"].split(",") if length.strip())

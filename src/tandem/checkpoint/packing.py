@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from tandem.checkpoint.files import FLOAT_TYPES, StoredTensor
+from tandem.checkpoint.files import FLOAT_TYPES, NIBBLE_TYPES, StoredTensor
 from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
 from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat
 
@@ -22,11 +22,12 @@ class StoredWeight:
     plain    [N, K]     [N, S], [N/128, K/128] or one number  [N, S]
     words    [N, K/P]   [N, S] or one number                  [N/P, S]
     gptq     [K/P, N]   [S, N]                                [S, N/P], less `zero_offset`
+    awq      [K, N/8]   [S, N]                                [S, N/8]; a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7
 
     Without zeros, integers are symmetric about the middle of their range.
     """
 
-    packing: Literal["plain", "words", "gptq"]
+    packing: Literal["plain", "words", "gptq", "awq"]
     quant: QuantFormat
     data: StoredTensor
     scales: StoredTensor | None = None
@@ -38,13 +39,14 @@ def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], quant_confi
     """Removes from `tensors` those that make up the parameter `name`. None if it is not there."""
     module = name.removesuffix(".weight")
     if len(shape) == 2 and f"{module}.qweight" in tensors:
-        return _take_gptq(tensors, module, shape[0], shape[1], quant_config)
+        take = _take_awq if quant_config.method == "awq" else _take_gptq
+        return take(tensors, module, shape[0], shape[1], quant_config)
     if len(shape) == 2 and f"{module}.weight_packed" in tensors:
         return _take_words(tensors, module, shape[0], shape[1], quant_config)
     if name not in tensors:
         return None
     data = tensors.pop(name)
-    _expect(data, (*FLOAT_TYPES, "F8_E4M3", "I8", "U8"), shape)
+    _expect(data, (*FLOAT_TYPES, "F8_E4M3", "I8", "U8", *NIBBLE_TYPES), shape)
     if data.dtype in FLOAT_TYPES:
         return StoredWeight("plain", DENSE, data)
     outputs, inputs = shape[0], math.prod(shape[1:])
@@ -57,21 +59,47 @@ def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], quant_confi
     if zeros:
         _expect(zeros, (data.dtype,), scales.shape)
     _check_order(tensors.pop(f"{module}.weight_g_idx", None), data, inputs, group, quant_config)
-    return StoredWeight("plain", QuantFormat("int8", group), data, scales, zeros)
+    if data.dtype in NIBBLE_TYPES and inputs % 2:
+        raise data.error(f"has 4-bit values in rows of odd length ({inputs}), which is not supported.")
+    quant = _integer_format(8 if data.dtype in NIBBLE_TYPES else 4, group, scales)
+    return StoredWeight("plain", quant, data, scales, zeros)
+
+
+def _take_awq(tensors: Tensors, module: str, outputs: int, inputs: int, quant_config: QuantConfig) -> StoredWeight:
+    data = tensors.pop(f"{module}.qweight")
+    _expect(data, ("I32",), (inputs, -(-outputs // 8)))
+    if inputs % 2:
+        raise data.error(f"has 4-bit values for an odd number of inputs ({inputs}), which is not supported.")
+    scales, zeros, group = _take_column_groups(tensors, module, data, outputs, inputs, 8, quant_config)
+    return StoredWeight("awq", _integer_format(8, group, scales), data, scales, zeros)
 
 
 def _take_gptq(tensors: Tensors, module: str, outputs: int, inputs: int, quant_config: QuantConfig) -> StoredWeight:
     data = tensors.pop(f"{module}.qweight")
     if quant_config.method != "gptq":
-        raise data.error(f"is packed, but config.json has no GPTQ or AutoRound quantization_config. {SUPPORTED}")
+        raise data.error(f"is packed, but config.json has no GPTQ, AWQ or AutoRound quantization_config. {SUPPORTED}")
     per_word = 4 if data.shape == (-(-inputs // 4), outputs) else 8
     _expect(data, ("I32",), (-(-inputs // per_word), outputs))
+    scales, zeros, group = _take_column_groups(tensors, module, data, outputs, inputs, per_word, quant_config)
+    return StoredWeight("gptq", _integer_format(per_word, group, scales), data, scales, zeros, quant_config.zero_offset)
+
+
+def _take_column_groups(
+    tensors: Tensors,
+    module: str,
+    data: StoredTensor,
+    outputs: int,
+    inputs: int,
+    per_word: int,
+    quant_config: QuantConfig,
+) -> tuple[StoredTensor, StoredTensor, int]:
+    """The scales, zeros and group size of a GPTQ or AWQ matrix."""
     scales, zeros = (_companion(tensors, f"{module}.{name}", data) for name in ("scales", "qzeros"))
     group = _group(scales, scales.shape[0] if scales.shape else 0, inputs, quant_config)
     _expect(scales, FLOAT_TYPES, (-(-inputs // group), outputs))
     _expect(zeros, ("I32",), (scales.shape[0], -(-outputs // per_word)))
     _check_order(tensors.pop(f"{module}.g_idx", None), data, inputs, group, quant_config)
-    return StoredWeight("gptq", _integer_format(per_word, group, scales), data, scales, zeros, quant_config.zero_offset)
+    return scales, zeros, group
 
 
 def _take_words(tensors: Tensors, module: str, outputs: int, inputs: int, quant_config: QuantConfig) -> StoredWeight:
@@ -111,9 +139,8 @@ def _companion(tensors: Tensors, name: str, data: StoredTensor) -> StoredTensor:
 
 def _zeros(tensors: Tensors, module: str, data: StoredTensor, quant_config: QuantConfig) -> StoredTensor | None:
     name = f"{module}.weight_zero_point"
-    return (
-        _companion(tensors, name, data) if name in tensors or data.dtype == "U8" or not quant_config.symmetric else None
-    )
+    expected = data.dtype in ("U8", "U4") or not quant_config.symmetric
+    return _companion(tensors, name, data) if name in tensors or expected else None
 
 
 def _fp8_format(scales: StoredTensor, outputs: int, inputs: int) -> QuantFormat:

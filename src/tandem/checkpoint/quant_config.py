@@ -16,13 +16,13 @@ from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat, Quantizati
 from tandem.checkpoint.safetensors_index import short_name
 from tandem.errors import TandemError
 
-SUPPORTED = "Use 16-bit weights, FP8, GPTQ, AutoRound, compressed-tensors or OpenVINO int8."
+SUPPORTED = "Use 16-bit weights, FP8, GPTQ, AWQ, AutoRound, compressed-tensors or OpenVINO."
 
 
 @dataclass(frozen=True)
 class QuantConfig:
     method: str = ""
-    """fp8, gptq, compressed-tensors, openvino, or empty for 16-bit weights."""
+    """fp8, gptq, awq, compressed-tensors, openvino, or empty for 16-bit weights."""
     quantization: Quantization | None = None
     group: int = 0
     """0: one scale for a whole row."""
@@ -71,6 +71,7 @@ class _Fields(Struct):
     format: str = ""
     packing_format: str = ""
     backend: str = ""
+    version: str = "gemm"
     dynamic: dict[str, Any] = {}
     extra_config: dict[str, dict[str, Any]] = {}
     config_groups: dict[str, _Group] = {}
@@ -94,7 +95,13 @@ def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
         return QuantConfig()
     fields = validated(given, _Fields, f"{origin}, quantization_config")
     method = fields.quant_method.lower().replace("_", "-").removeprefix("intel/")
-    readers = {"fp8": _fp8, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}
+    readers = {
+        "fp8": _fp8,
+        "gptq": _gptq,
+        "awq": _awq,
+        "auto-round": _auto_round,
+        "compressed-tensors": _compressed_tensors,
+    }
     try:
         if method not in readers:
             raise _Unsupported(f"the quantisation method {fields.quant_method or '(unnamed)'}")
@@ -135,11 +142,26 @@ def _gptq(fields: _Fields) -> QuantConfig:
     )
 
 
+def _awq(fields: _Fields) -> QuantConfig:
+    layout = (fields.checkpoint_format or fields.format or fields.version).lower()
+    if layout not in ("gemm", "awq") or "llm" in fields.backend:
+        raise _Unsupported(f"the AWQ layout {fields.backend if layout == 'gemm' else layout}")
+    return _awq_gemm(fields)
+
+
+def _awq_gemm(fields: _Fields) -> QuantConfig:
+    if fields.bits != 4:
+        raise _Unsupported(f"{fields.bits}-bit AWQ")
+    return QuantConfig("awq", "int4", max(fields.group_size, 0))
+
+
 def _auto_round(fields: _Fields) -> QuantConfig:
     packing = fields.packing_format or fields.backend or "auto_round:auto_gptq"
     if fields.data_type not in ("int", "int_sym", "int_asym"):
         raise _Unsupported(f"AutoRound's data type {fields.data_type}")
-    if "awq" in packing or not ("gptq" in packing or packing == "auto_round"):
+    if packing.endswith("auto_awq"):
+        return _awq_gemm(fields)
+    if not ("gptq" in packing or packing == "auto_round"):
         raise _Unsupported(f"AutoRound's packing {packing}")
     offset = int("gptq" in packing and "gptqmodel" not in packing)
     return QuantConfig("gptq", _integer_type(fields.bits), max(fields.group_size, 0), offset)

@@ -2,11 +2,12 @@
 
 import math
 import zlib
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.files import ELEMENT_BYTES, StoredTensor
+from tandem.checkpoint.files import ELEMENT_BYTES, NIBBLE_TYPES, StoredTensor
 from tandem.checkpoint.packing import StoredWeight
 from tandem.checkpoint.params import ParamSlice, Role
 from tandem.checkpoint.quant_format import BLOCK, DENSE
@@ -15,6 +16,10 @@ from tandem.loader.quantize import RowBlock, piece_rows
 
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 """The one-byte types are read as uint8."""
+_SIGN_BITS = {"I8": (0x80, 0x80), "I4": (0x88, 0x08)}
+"""Of a byte of data, and of a zero. Flipping a value's top bit adds half its range."""
+_SHORT_ROW_BYTES = 16384
+"""Reading a row this short whole costs less than seeking in it."""
 
 
 def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlock:
@@ -32,6 +37,17 @@ def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlo
         # Quantisers subtract the offset from whole words, so a zero of 0 borrows from its neighbour.
         offset = weight.zero_offset * (0x11111111 if bits == 4 else 0x01010101)
         zeros = _unpack(_read(weight.zeros, columns=words).long() + offset, bits)[:, : rows.size].T
+    elif weight.packing == "awq":
+        assert weight.zeros is not None
+        codes = _awq_codes(_read(weight.data, columns=words).to(device))[:, : rows.size]
+        data = (codes[0::2] | codes[1::2] << 4).T
+        scales = _read(weight.scales, columns=rows).T
+        zeros = _awq_codes(_read(weight.zeros, columns=words))[:, : rows.size].T
+    elif weight.data.dtype in NIBBLE_TYPES:
+        data = _read_nibbles(weight.data, rows).view(rows.size, -1).to(device)
+        scales = _read_by_row(weight.scales, rows)
+        if weight.zeros:
+            zeros = _split(_read_nibbles(weight.zeros, rows))[: scales.numel()].view(scales.shape)
     else:
         data = _as_bytes(_read(weight.data, rows).to(device))
         if quant.format == "fp8_block":
@@ -43,8 +59,8 @@ def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlo
             zeros = _unpack(_read(weight.zeros, words).long().T, bits)[:, : rows.size].T
         elif weight.zeros:
             zeros = _read_by_row(weight.zeros, rows)
-    if weight.data.dtype == "I8":  # Flipping the top bit adds 128.
-        data, zeros = data ^ 128, None if zeros is None else zeros ^ 128
+    if signs := _SIGN_BITS.get(weight.data.dtype):
+        data, zeros = data ^ signs[0], None if zeros is None else zeros ^ signs[1]
     if zeros is None and quant.quantization != "fp8":
         zeros = torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
     return RowBlock(quant, data, scales.to(device), None if zeros is None else zeros.to(device))
@@ -72,6 +88,8 @@ def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None
     element = ELEMENT_BYTES[tensor.dtype]
     width = math.prod(tensor.shape[1:])
     rows, columns = rows or Range(0, math.prod(tensor.shape[:1])), columns or Range(0, width)
+    if columns.size < width and width * element <= _SHORT_ROW_BYTES:
+        return _read(tensor, rows)[:, slice(*columns)].contiguous()
     result = torch.empty(rows.size, columns.size * element, dtype=torch.uint8)
     runs = result.numpy().reshape(1, -1) if columns.size == width else result.numpy()
     try:
@@ -88,6 +106,23 @@ def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None
 def _read_by_row(tensor: StoredTensor, rows: Range) -> Tensor:
     """[rows, groups], also where one number serves the whole matrix."""
     return _read(tensor).repeat(rows.size, 1) if math.prod(tensor.shape) == 1 else _read(tensor, rows)
+
+
+def _read_nibbles(tensor: StoredTensor, rows: Range) -> Tensor:
+    """The bytes that hold `rows`, which start at an even row."""
+    width = math.prod(tensor.shape[1:])
+    flat = replace(tensor, dtype="U8", shape=(tensor.nbytes,))
+    return _read(flat, Range(rows.start * width // 2, -(-rows.stop * width // 2))).flatten()
+
+
+def _split(packed: Tensor) -> Tensor:
+    """uint8 [..., n] to its nibbles [..., 2n], the low one first."""
+    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+
+
+def _awq_codes(words: Tensor) -> Tensor:
+    """int32 [K, N/8] to uint8 [K, N]. A word's first four nibbles are the even outputs, and the rest the odd ones."""
+    return _split(_as_bytes(words)).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
 
 
 def _as_bytes(matrix: Tensor) -> Tensor:
