@@ -25,15 +25,16 @@ from tests.support.simulation import EvenAfter, expected, produced, request, tex
 from tests.support.waiting import until
 
 
-def deployment(stages=2, **settings):
+def deployment(stages=2, tp=1, **settings):
     rope = RopeConfig((1.0,), (0,))
     config = ModelConfig("qwen3_5", ("attention",) * stages, VOCAB, 8, 8, 1, 1, 8, True, 0, rope, 999, False, True, ())
     placements = tuple(
         Placement(
-            Shard(stage, stages, 0, 1, Range(stage, stage + 1), *[Range(0, 1)] * 6, True, False),
+            Shard(stage, stages, tp_rank, tp, Range(stage, stage + 1), *[Range(0, 1)] * 6, True, False),
             DeviceInfo("cpu", "CPU", 1),
         )
         for stage in range(stages)
+        for tp_rank in range(tp)
     )
     return Deployment(
         EngineSettings("m", **settings), "m", config, "float32", capacity(), placements, "host", False, ""
@@ -173,6 +174,14 @@ def test_the_canary_catches_drift_on_an_idle_server(start, switches):
     until(lambda: engine.stats().restarts == 1 and not engine.unhealthy_reason())
     assert engine.stats().canary_failures == 1
     assert_right(engine, request(text(20)))
+
+
+@pytest.mark.parametrize(("rank", "what"), [(0, "tokens"), (1, "drafts")])
+def test_ranks_that_disagree_are_replaced_before_a_token_of_that_step_is_sent(start, switches, rank, what, caplog):
+    engine = start(stages=1, tp=2)
+    switch = switches / f"other-{what}-{workers(engine)[rank].pid}"
+    assert_right(engine, request(text(50), 200), on_update=lambda so_far: len(so_far) == 3 and switch.touch())
+    assert engine.stats().restarts == 1 and "ranks 0 and 1 disagree" in caplog.text
 
 
 def test_a_request_that_is_never_finite_fails_without_a_restart(start):

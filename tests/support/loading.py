@@ -32,7 +32,7 @@ def leaves(value, path=""):
     if value is None:
         return {}
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = {name: field for name, field in vars(value).items() if name != "sources"}
     children = value.items() if isinstance(value, dict) else enumerate(value)
     return {name: leaf for key, child in children for name, leaf in leaves(child, f"{path}.{key}").items()}
 

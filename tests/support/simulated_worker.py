@@ -44,7 +44,7 @@ def main(switches):
     kernels = {"product": "plain" if "fancy kernel" in assignment.banned else "fancy"}
     wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, []))
 
-    simulated = SimulatedRank(assignment.deployment.capacity, len(placements))
+    simulated = SimulatedRank(assignment.deployment.capacity, assignment.deployment.pp_size)
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
     while True:
         plan = wire.receive()
@@ -55,7 +55,12 @@ def main(switches):
             drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outputs]
             result = replace(result, outputs=drifted)
         time.sleep(0.002)
-        if int(rank) == len(placements) - 1:
+        if switch(f"other-tokens-{os.getpid()}"):
+            wrong = [replace(one, tokens=[token ^ 1 for token in one.tokens]) for one in result.outputs]
+            result = replace(result, outputs=wrong)
+        if switch(f"other-drafts-{os.getpid()}"):
+            result = replace(result, outputs=[replace(one, drafts=[*one.drafts, 1]) for one in result.outputs])
+        if placements[int(rank)].shard.is_last:
             wire.send(result)
 
 

@@ -56,6 +56,8 @@ class Ready(Struct, frozen=True, tag=True):
     checks: list[CheckResult]
     arithmetic: str = ""
     """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
+    weights: list[tuple[str, int]] = []
+    """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -163,7 +163,7 @@ class SeqOutput(Struct, frozen=True, array_like=True):
 
 
 class StepOutput(Struct, frozen=True, tag=True):
-    """One for every plan, in order, from the first rank of the last stage."""
+    """One for every plan, in order, from each rank of the last stage."""
 
     step: int
     outputs: list[SeqOutput]

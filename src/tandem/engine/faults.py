@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass
 
 from tandem.contracts.messages import Failure, Progress, Ready
+from tandem.contracts.step import StepOutput
 
 _KILLED = -9
 
@@ -52,6 +53,18 @@ def diagnose(failed: list[RankStatus]) -> Fault:
     # SIGKILL mostly comes from outside, so it says less about the requests.
     crash_score = 1 if status.exit_code in (_KILLED, None) else 2
     return Fault(f"rank {status.rank} {_ending(status.exit_code)}", status.output, False, status.trial, crash_score)
+
+
+def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:
+    """`outputs` are by rank. Log-probabilities are left out: no later step builds on them."""
+    (first, expected), *others = (
+        (rank, (output.step, [(one.finite, one.tokens, one.drafts) for one in output.outputs]))
+        for rank, output in outputs.items()
+    )
+    for rank, found in others:
+        if found != expected:
+            return Fault(f"ranks {first} and {rank} disagree on a step's tokens or drafts", crash_score=1)
+    return None
 
 
 def _ending(code: int | None) -> str:

@@ -11,6 +11,7 @@ import socket
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -29,7 +30,7 @@ from tandem.contracts.messages import (
     Rendezvous,
 )
 from tandem.contracts.step import StepOutput, StepPlan
-from tandem.engine.faults import Fault, RankStatus, diagnose
+from tandem.engine.faults import Fault, RankStatus, diagnose, disagreement
 from tandem.host import cluster
 from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
 from tandem.host.wire import Wire, frame
@@ -62,6 +63,8 @@ class WorkerGroup:
         self._nodes: dict[int, tuple[Wire, str]] = {}
         # Each rank has its own sending thread, so a frozen one with a full socket blocks nobody.
         self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in self.ranks]
+        self._outputs = {one.shard.rank: deque[StepOutput]() for one in deployment.placements if one.shard.is_last}
+        self._disagreement: Fault | None = None
         self._listener = cluster.listen(deployment.settings)
         self._scratch = Path(tempfile.mkdtemp(prefix="tandem-"))
         self._rendezvous = self._choose_rendezvous()
@@ -89,7 +92,7 @@ class WorkerGroup:
         """What set off the alarm. Waits a moment for exit codes and error output."""
         time.sleep(_ERROR_OUTPUT_SECONDS)
         with self._lock:
-            return diagnose(self._failed) if self._failed else Fault("the workers were stopped")
+            return diagnose(self._failed) if self._failed else self._disagreement or Fault("the workers were stopped")
 
     def stop(self, shutdown: Shutdown | None = None) -> None:
         """Kill every rank, and wait until this machine's have let go of their cards."""
@@ -152,7 +155,7 @@ class WorkerGroup:
             _in_background(functools.partial(_pump, self._outboxes[status.rank], wire))
             while not isinstance(message := wire.receive(), Failure):
                 if isinstance(message, StepOutput):
-                    self._on_result(self, message)
+                    self._take_output(status, message)
                     continue
                 if isinstance(message, Progress):
                     status.progress = message
@@ -162,6 +165,19 @@ class WorkerGroup:
             status.failure = message
         finally:
             self._mark_failed(status)
+
+    def _take_output(self, status: RankStatus, output: StepOutput) -> None:
+        """Each rank of the last stage samples and drafts for itself, so a step counts once all have said the same."""
+        with self._lock:
+            self._outputs[status.rank].append(output)
+            if self._disagreement or not all(self._outputs.values()):
+                return
+            outputs = {rank: waiting.popleft() for rank, waiting in self._outputs.items()}
+            self._disagreement = disagreement(outputs)
+            if self._disagreement:
+                self._raise_alarm()
+            else:
+                self._on_result(self, outputs[min(outputs)])
 
     def _serve_node(self, wire: Wire, join: Join) -> None:
         with self._lock:

@@ -53,7 +53,14 @@ def load_rank(
         head=loaded["embedding" if config.tied_head else "head"] if shard.is_last else None,
         mtp=mtp,
         vision=vision or None,
+        sources=tuple((_files(catalog, param), loaded[key]) for key, param in params.items()),
     )
+
+
+def _files(catalog: Catalog, param: FusedParam) -> str:
+    stored = [weight for part in param.parts if (weight := catalog.stored.get(part.name))]
+    paths = {str(tensor.path) for weight in stored for tensor in (weight.data, weight.scales, weight.zeros) if tensor}
+    return " or ".join(sorted(paths))
 
 
 def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
@@ -64,7 +71,7 @@ def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
     if kind == "attention":
         mixer = AttentionWeights(**take("qkv", "out", "q_norm", "k_norm"))
     else:
-        conv = loaded[f"{layer}.conv"].T.contiguous()
+        conv = loaded[f"{layer}.conv"] = loaded[f"{layer}.conv"].T.contiguous()
         mixer = DeltaNetWeights(conv=conv, **take("qkvz", "ba", "decay_rate", "dt_bias", "norm", "out"))
     return LayerWeights(mixer=mixer, **take("mixer_norm", "mlp_norm", "gate_up", "down"))
 

@@ -64,3 +64,5 @@ class RankWeights:
     """On the last stage. The same object as `embedding` when they are tied."""
     mtp: MtpWeights | None
     vision: dict[str, Tensor | Matrix] | None
+    sources: tuple[tuple[str, Weight | Tensor], ...] = ()
+    """The same weights again, each with the file that it was read from."""

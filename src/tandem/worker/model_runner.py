@@ -115,7 +115,7 @@ class ModelRunner:
         return partial(self._groups.send, self.accelerator.download(hidden))
 
     def _reply(self, plan: StepPlan, read_outputs: Callable[[], list[SeqOutput]]) -> Delivery:
-        if self.shard.is_last and self.shard.tp_rank == 0:
+        if self.shard.is_last:
             return lambda: StepOutput(plan.step, read_outputs())
         return lambda: None
 

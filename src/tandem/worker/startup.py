@@ -97,6 +97,7 @@ def start_rank(
         graphs=len(runner.decode.graphs),
         checks=autotuner.checks,
         arithmetic=selector.fingerprint,
+        weights=runner.checksum.digest,
     )
 
 
