@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -21,3 +22,13 @@ def private_probe_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         yield
+
+
+@pytest.fixture
+def open_files():
+    """Room for a test that holds a thousand sockets or two."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))

@@ -1,13 +1,11 @@
 """uvicorn, stopped on Tandem's terms: the first signal drains, the second aborts, and a failed engine is an error."""
 
 import asyncio
-import contextlib
 import ipaddress
 import logging
 import signal
 import socket
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +13,7 @@ import uvicorn
 
 from tandem.cli.launch import Launch
 from tandem.cli.listener import open_to_clients
+from tandem.connections import BoundedServer
 from tandem.errors import TandemError
 
 if TYPE_CHECKING:
@@ -33,8 +32,9 @@ def answer_until_stopped(
     library_log.handlers = logging.getLogger("tandem").handlers
     config = uvicorn.Config(
         app,
+        ws="none",
         log_config=None,
-        log_level="warning",
+        log_level="error",  # Its warnings are a line for each malformed request, which has had its 400.
         access_log=False,
         server_header=False,
         # Longer than clients keep idle connections, so that none is closed just as a request is sent on it.
@@ -53,17 +53,13 @@ def answer_until_stopped(
     return 130 if server.aborted else 0
 
 
-class _Server(uvicorn.Server):
+class _Server(BoundedServer):
     def __init__(self, config: uvicorn.Config, engine: "AsyncEngine", launch: Launch) -> None:
         super().__init__(config)
         self._engine = engine
         self._launch = launch
         self._signals = 0
         self._drain: threading.Thread | None = None
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
     def count_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals += 1

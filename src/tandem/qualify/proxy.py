@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import json
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import httpx
 import uvicorn
 
+from tandem.connections import BoundedServer
 from tandem.errors import TandemError
 from tandem.qualify.client import Endpoint, broken_connection
 from tandem.qualify.reply import CHAT, RAW, Assembler, Call, Fault, Reply, error_message
@@ -24,17 +25,15 @@ _PER_HOP = frozenset(
 )
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Ctrl-C is the soak's to handle.
+class _Server(BoundedServer):
+    files_per_connection = 2  # the client's, and the one to the server
 
 
 @contextlib.asynccontextmanager
 async def serving(endpoint: Endpoint, port: int, observe: Observer) -> AsyncIterator[str]:
     """Listens on the loopback interface, and yields the base URL for clients."""
     try:
-        listener = socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", port), backlog=2048)
     except OSError as error:
         raise TandemError(f"Cannot listen on port {port}: {error.strerror}. Choose another --proxy port.") from error
     config = uvicorn.Config(
