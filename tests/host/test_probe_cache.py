@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -91,3 +92,17 @@ assert "torch" not in sys.modules
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(ProbeCache([]).banned()) == 60
+
+
+def test_a_record_that_is_being_replaced_is_waited_for(monkeypatch, caplog):
+    store = ProbeCache([ARC])
+    store.put("link", 1)
+    refusals, read = [PermissionError(13, "Permission denied")] * 3, Path.read_bytes
+
+    def as_on_windows(path):
+        if refusals:
+            raise refusals.pop()
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", as_on_windows)
+    assert (store.get("link"), refusals, caplog.text) == (1, [], "")

@@ -20,7 +20,7 @@ import platformdirs
 
 from tandem import __version__
 from tandem.contracts.deployment import DeviceInfo
-from tandem.files import write_atomically
+from tandem.files import read_bytes, write_atomically
 
 VERSION = 1
 CACHE_VARIABLE = "TANDEM_CACHE_DIR"
@@ -83,7 +83,7 @@ class ProbeCache:
         if file in self._unsaved:
             return self._unsaved[file]
         try:
-            stored = json.loads(file.read_text(encoding="utf-8"))
+            stored = json.loads(read_bytes(file))
             if stored["version"] != VERSION:
                 raise ValueError(f"its format is version {stored['version']}, and this Tandem reads {VERSION}")
             return str(stored["name"]), stored["value"]
