@@ -104,7 +104,9 @@ class Environment:
     def try_install(self, *arguments: str, hide_errors: bool = False) -> bool:
         command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
         errors = subprocess.DEVNULL if hide_errors else None
-        return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, stderr=errors) == 0
+        # Into a Windows pipe, pip prints a traceback for each line with a folder name that the code page lacks.
+        variables = {"PYTHONIOENCODING": ":backslashreplace", **os.environ}
+        return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, stderr=errors, env=variables) == 0
 
     def install(self, *arguments: str) -> None:
         if not self.try_install(*arguments):
@@ -177,6 +179,8 @@ def main(arguments: list[str]) -> int:
             if shutil.which(name):
                 sys.exit(f"run.py: Tandem needs Python 3.11 or newer. Run this with {name}.")
         sys.exit(f"run.py: Tandem needs Python 3.11 or newer, and this is {platform.python_version()}.")
+    if WINDOWS and sys.version_info < (3, 12, 4) and not str(ROOT).isascii():  # it reads .pth files in the code page
+        sys.exit(f"run.py: this Python cannot import from {ROOT}. Use Python 3.12.4 or newer, or a path in ASCII.")
     if arguments == ["setup"]:
         say(f"ready in {set_up(tests=False).folder}")
         return 0

@@ -1,4 +1,5 @@
 import json
+import logging
 import shlex
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from tandem.cli.ovms.command import parse_ovms
 from tandem.errors import TandemError
 from tandem.placement import devices
+from tests.support.shell import run_in_shell
 
 GRAPH = """\
 input_stream: "HTTP_REQUEST_PAYLOAD:input"
@@ -194,3 +196,15 @@ def test_bad_lines_are_refused_and_save_nothing(folder, line, message):
     with pytest.raises(TandemError, match=message):
         ovms(folder, line)
     assert not list(folder.iterdir())
+
+
+def test_printed_commands_can_be_pasted_into_this_systems_shell(tmp_path, caplog):
+    folder = tmp_path / "Übung's (new) models & 100%PATH%"
+    folder.mkdir()
+    with caplog.at_level(logging.INFO, "tandem"):
+        ovms(folder, "--configure --target_device CPU")
+    pasted = run_in_shell(caplog.messages[-1].partition("Serve them with: ")[2], tmp_path)
+    assert pasted["arguments"] == ["ovms", "--model_path", str(folder)]
+    launch = ovms(folder, """--model_name 'a "b" c'""")
+    (same,) = [note.removeprefix("The same launch: ") for note in launch.notes if "The same launch" in note]
+    assert run_in_shell(same, tmp_path)["arguments"] == list(launch.server.launch_arguments)

@@ -14,12 +14,14 @@ from tandem.errors import TandemError
 from tandem.qualify import formats
 from tandem.qualify.bench import BenchResult
 from tandem.qualify.compare import Comparison
+from tandem.qualify.launcher import launcher_scripts
 from tandem.qualify.qualification import Qualification
 from tandem.qualify.redact import redact
 from tandem.qualify.soak_log import SoakLog
 from tandem.qualify.soak_report import SoakResult, summarise
 from tandem.qualify.units import parse_span
 from tests.qualify.mock import Mock
+from tests.support.shell import run_in_shell
 
 SAMPLES = Path(__file__).parent / "samples"
 SMALL = ["--prompt-tokens", "100", "--output-tokens", "8", "--runs", "1"]
@@ -73,6 +75,35 @@ def test_the_launcher_passes_every_value_literally(report, tmp_path):
         *("/my home/hf", "0,1", "serve", "/my home/my models/q", "--served-model-name", AWKWARD),
         *("--master-addr=here", "--max-num-batched-tokens", "8192", "--host", "0.0.0.0", "-x"),
     ]
+
+
+FROM_WINDOWS = {
+    "versions": {"system": "Windows 11"},
+    "launch_arguments": ["serve", "~\\my models\\Übung\\", "--name", 'a "b & c" 9%PATH% !x! ^', "--host=LAN_ADDRESS"],
+    "environment": {"HF_HOME": "~\\hf", "CCL_X": 'a&b "c&d" 5%'},
+}
+
+
+def test_a_server_on_windows_also_gets_a_launcher_for_cmd():
+    assert launcher_scripts(FROM_WINDOWS)["launcher.cmd"].split("\r\n")[-6:] == [
+        'set "CCL_X=a&b "c^&d" 5%%"',
+        r'set "HF_HOME=%USERPROFILE%\hf"',
+        r'tandem "serve" "%USERPROFILE%\my models\Übung\\" ^',
+        '  "--name" "a ""b & c"" 9%%PATH%% !x! ^" ^',
+        '  "--host=%LAN_ADDRESS%" %*',
+        "",
+    ]
+    broken = launcher_scripts(FROM_WINDOWS | {"launch_arguments": ["serve", "a\ncalc"]})["launcher.cmd"]
+    assert "calc" not in broken and "line break" in broken
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs cmd")
+def test_the_launcher_for_cmd_passes_every_value_literally(tmp_path):
+    (tmp_path / "launcher.cmd").write_bytes(launcher_scripts(FROM_WINDOWS)["launcher.cmd"].encode())
+    got = run_in_shell("launcher.cmd -x", tmp_path, USERPROFILE="C:\\A & B", LAN_ADDRESS="here")
+    model, name = "C:\\A & B\\my models\\Übung\\", FROM_WINDOWS["launch_arguments"][3]
+    assert got["arguments"] == ["serve", model, "--name", name, "--host=here", "-x"]
+    assert (got["environment"]["HF_HOME"], got["environment"]["CCL_X"]) == ("C:\\A & B\\hf", 'a&b "c&d" 5%')
 
 
 @pytest.mark.parametrize(
@@ -146,6 +177,7 @@ def test_the_commands_need_no_torch_and_no_other_part_of_tandem():
     assert "torch" not in modules
     assert {name.split(".")[1] for name in modules if name.startswith("tandem.")} == {
         "cli",
+        "connections",
         "errors",
         "files",
         "qualify",

@@ -1,11 +1,11 @@
 """The report of `tandem doctor` as plain text."""
 
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from tandem.cli.shell import tandem_command
 from tandem.contracts.tensor_spec import GIB
 from tandem.placement.link_probe import LinkResult
 
@@ -15,7 +15,7 @@ _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host":
 def as_text(report: dict[str, Any]) -> str:
     engine, machine = report["engine"] or {}, report["machine"]
     sections = {
-        "Launch": [shlex.join(["tandem", *report["launch_arguments"]])],
+        "Launch": [tandem_command(report["launch_arguments"])],
         "Machine": [
             f"{machine['cores']} cores, {machine['memory_bytes'] / GIB:.0f} GiB of RAM",
             ", ".join(f"{name} {version}" for name, version in report["versions"].items()),

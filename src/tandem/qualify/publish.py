@@ -11,7 +11,7 @@ from tandem import __version__
 from tandem.files import write_atomically
 from tandem.qualify import formats
 from tandem.qualify.document import Block, Code, Document, Heading, Table, to_html, to_markdown
-from tandem.qualify.launcher import launcher_script
+from tandem.qualify.launcher import launcher_scripts
 from tandem.qualify.redact import redact
 from tandem.qualify.server import ServerFacts
 
@@ -39,9 +39,9 @@ def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document],
     write_atomically(folder / f"{kind}.md", to_markdown(document))
     write_atomically(folder / f"{kind}.html", to_html(document))
     server: ServerFacts | None = getattr(result, "server", None)
-    if server and (script := launcher_script(server.status)):
-        write_atomically(folder / "launcher.sh", script)
-        (folder / "launcher.sh").chmod(0o755)
+    for name, script in launcher_scripts(server.status if server else {}).items():
+        write_atomically(folder / name, script)
+        (folder / name).chmod(0o755)
     return document
 
 
@@ -54,8 +54,8 @@ def server_blocks(server: ServerFacts, title: str = "Server") -> list[Block]:
     for name, heading in _STATUS_TABLES.items():
         if table := _tabulate(server.status.get(name), across=name == "ranks"):
             blocks += [Heading(heading), table]
-    if script := launcher_script(server.status):
-        blocks += [Heading("launcher.sh"), Code(script)]
+    for name, script in launcher_scripts(server.status).items():
+        blocks += [Heading(name), Code(script.replace("\r\n", "\n"))]
     return blocks
 
 

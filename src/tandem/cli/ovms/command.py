@@ -24,6 +24,7 @@ from tandem.cli.ovms.files import (
     write_saved,
 )
 from tandem.cli.serve import serve
+from tandem.cli.shell import tandem_command
 from tandem.errors import TandemError
 from tandem.files import read_text
 
@@ -160,7 +161,8 @@ def _save(given: Given, model: _Model) -> None:
     if path.exists() and not given.get("--overwrite_models") and read_saved(path) != flags:
         raise TandemError(f"{path} already holds other settings. Add --overwrite_models to replace them.")
     write_saved(path, flags)
-    logger.info("Saved the settings in %s. Serve them with: tandem ovms --model_path %s", path, model.location)
+    command = tandem_command(["ovms", "--model_path", model.location])
+    logger.info("Saved the settings in %s. Serve them with: %s", path, command)
     spent = {flag.name for flag in (*ovms_flags.MODEL, *ovms_flags.DRAFT, *ovms_flags.UNNEEDED)}
     if unsaved := [name for name in given if name not in flags and name not in spent]:
         logger.warning("Not saved, so give them on the serving line: %s", ", ".join(unsaved))
@@ -240,7 +242,7 @@ def _translate(parser: FlagParser, given: Given, model: _Model, environment: Map
 
     serve_parser = launch_parser("tandem ovms", "")
     launch = parse_launch(serve_parser, spell(serve_parser, line | own) + _secrets(given, environment), environment)
-    notes = [f"The same launch: tandem {' '.join(launch.server.launch_arguments)}", *unneeded_notes(unneeded)]
+    notes = [f"The same launch: {tandem_command(launch.server.launch_arguments)}", *unneeded_notes(unneeded)]
     return dataclasses.replace(launch, notes=(*notes, *launch.notes))
 
 
