@@ -30,8 +30,6 @@ _GRACE_SECONDS = 1.0
 """A full server gives a client this long to send its request, or to read its refusal."""
 _REFUSALS_AT_ONCE = 16
 _WARNING_SECONDS = 60.0
-_PEER_GONE = (64, 1236, 10057)
-"""Windows's ERROR_NETNAME_DELETED, ERROR_CONNECTION_ABORTED and WSAENOTCONN, which are no ConnectionError."""
 
 
 def connection_limit(files_each: int = 1) -> int:
@@ -62,7 +60,7 @@ class BoundedServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets is not None
         await super().startup([])
-        asyncio.get_running_loop().set_exception_handler(_log_unless_peer_gone)
+        asyncio.get_running_loop().set_exception_handler(_log_unless_accept)
         self._spawn(self._accept(sockets[0]))
         self._spawn(self._close_silent())
 
@@ -84,7 +82,7 @@ class BoundedServer(uvicorn.Server):
             try:
                 accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
-                if not _peer_gone(error):
+                if not _client_left(error):
                     self._warn(f"Cannot accept connections, and will keep trying: {error}")
                     await asyncio.sleep(0.1)
                 continue
@@ -234,11 +232,12 @@ def _error_response(status: HTTPStatus, message: str) -> bytes:
     return f"{head}\r\nretry-after: 2\r\nconnection: close\r\n\r\n{body}".encode()
 
 
-def _peer_gone(error: BaseException | None) -> bool:
-    return isinstance(error, ConnectionError) or getattr(error, "winerror", None) in _PEER_GONE
+def _client_left(error: OSError) -> bool:
+    """Windows has many codes for it, all below those of Winsock, which are about the listener or the machine."""
+    return isinstance(error, ConnectionError) or 0 < (getattr(error, "winerror", None) or 0) < 10000
 
 
-def _log_unless_peer_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def _log_unless_accept(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """On Windows, asyncio reports each failed accept a second time, from a task of its own."""
-    if not _peer_gone(context.get("exception")):
+    if "accept_coro" not in repr(context.get("future")):
         loop.default_exception_handler(context)
