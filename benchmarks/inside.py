@@ -11,12 +11,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
-from benchmarks.lone_rank import admit, lone_rank
+from benchmarks.lone_rank import admit, lone_rank, prepare_unprobed
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.engine import canary
-from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.model_runner import ModelRunner
 
@@ -83,7 +82,7 @@ def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, con
         num_speculative_tokens=drafts, max_num_seqs=streams, max_model_len=context + 1024,
         kv_cache_tokens=streams * (context + 1088), enable_prefix_caching=False, language_model_only=True,
     )  # fmt: skip
-    deployment = prepare(settings)
+    deployment = prepare_unprobed(settings)
     runner = lone_rank(deployment)
     for slot in range(streams):
         prompt = random_prompt(context)

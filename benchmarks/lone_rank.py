@@ -1,35 +1,98 @@
 """One rank in this process, driven by hand-made plans."""
 
-import torch
+import mmap
+from unittest.mock import patch
 
-from tandem.contracts.deployment import Deployment
-from tandem.contracts.messages import Assignment, Rendezvous
+import torch
+from msgspec.structs import replace
+
+from tandem.contracts.deployment import Deployment, Transports
+from tandem.contracts.messages import Assignment
 from tandem.contracts.request import Sampling
-from tandem.contracts.step import PAGE_TOKENS, Admission, PageTableUpdate, StepPlan
+from tandem.contracts.step import Admission, PageTableUpdate, StepPlan, pages_for
+from tandem.device.links import connect
 from tandem.device.parallel import ParallelGroups
+from tandem.host.mailbox import Mailbox
+from tandem.placement import prepare
+from tandem.placement.link_choice import unprobed
+from tandem.settings import EngineSettings
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.startup import start_rank
 
+_FAR_AHEAD = 2**30
 
-class _NoExchange:
-    """Leaves out the link and nothing else: the rank still adds up its own partial sums for it."""
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
+class NoExchange:
+    """Leaves out the link and nothing else: the rank still adds up its own partials for it."""
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        return x[None]
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        return x.expand(2, *x.shape)
+
+    def check(self) -> None:
         pass
 
-    def all_gather(self, out: torch.Tensor, part: torch.Tensor) -> None:
-        out.copy_(part)
+
+class _Echo:
+    """A store in which the absent peer always says what this rank said."""
+
+    def put(self, key: str, text: str) -> None:
+        self._last = text
+
+    def get(self, key: str) -> str:
+        return self._last
+
+
+class _PromptMailbox(Mailbox):
+    """Its peer has always published already, and sends zeros."""
+
+    def publish_and_wait(self, nbytes: int) -> None:
+        self._sizes[:, 1] = nbytes
+        self.counters.set(1, self.count + 1)
+        super().publish_and_wait(nbytes)
+
+
+def prepare_unprobed(settings: EngineSettings) -> Deployment:
+    with patch.object(prepare, "choose_link", lambda settings, *_: unprobed(settings, "")):
+        return prepare.prepare(settings)
 
 
 def lone_rank(deployment: Deployment) -> ModelRunner:
     """Rank 0 of the deployment, with its peers left out."""
-    shard = deployment.placements[0].shard
-    link = _NoExchange() if shard.tp_size > 1 else None
-    assignment = Assignment(deployment, Rendezvous())
-    return start_rank(assignment, 0, lambda _, capturer: ParallelGroups(shard, capturer, link, True), lambda _: None)[0]
+
+    def alone(self: connect.Connector, *_: object) -> ParallelGroups:
+        return ParallelGroups(self.shard, self.accelerator, link=NoExchange() if self.shard.tp_size > 1 else None)
+
+    with patch.object(connect.Connector, "connect", alone):
+        return start_rank(Assignment(deployment), 0, _Echo(), "", lambda _: None)[0]
 
 
-def admit(rank: ModelRunner, slot: int, prompt_length: int, limit: int, sampling: Sampling) -> None:
-    pages = -(-limit // PAGE_TOKENS)
-    run = PageTableUpdate(slot, 0, list(range(slot * pages, (slot + 1) * pages)))
-    rank.step(StepPlan(0, admissions=[Admission(slot, sampling, prompt_length, limit)], page_table_updates=[run]))()
+def rank_with_prompt_peer(deployment: Deployment) -> ModelRunner:
+    """Rank 0 of two, on the real polling link, whose other end answers at once. Every transfer takes place."""
+    polling_link = connect.Connector._polling_link
+
+    def answered(*arguments: object) -> object:
+        link = polling_link(*arguments)
+        link.buffers.flags[1] = _FAR_AHEAD
+        return link
+
+    with (
+        patch.object(connect, "Mailbox", _PromptMailbox),
+        patch.object(connect, "share", lambda _, size: mmap.mmap(-1, -(-size // 2**16) * 2**16)),
+        patch.object(connect.Connector, "_polling_link", answered),
+    ):
+        assignment = Assignment(replace(deployment, transports=Transports("shm-polling", "shm")))
+        runner, ready = start_rank(assignment, 0, _Echo(), "", lambda _: None)
+    if failed := [check for check in ready.checks if not check.passed]:
+        raise RuntimeError(f"the rank did not start cleanly: {failed}")
+    return runner
+
+
+def admit(runner: ModelRunner, slot: int, prompt_length: int, max_len: int, sampling: Sampling) -> None:
+    pages = pages_for(max_len)
+    table = PageTableUpdate(slot, 0, list(range(slot * pages, (slot + 1) * pages)))
+    runner.step(
+        StepPlan(0, admissions=[Admission(slot, sampling, prompt_length, max_len)], page_table_updates=[table])
+    )()

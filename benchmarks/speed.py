@@ -20,7 +20,7 @@ from tandem.settings import EngineSettings
 from tests.support.server import serve
 
 OUTPUT = 589
-PARTS = ("plain", "drafts", "long", "int4", "baseline", "inside")
+PARTS = ("plain", "drafts", "long", "int4", "two_ranks", "exchange", "baseline", "inside")
 
 
 class Speed:
@@ -91,6 +91,26 @@ class Speed:
             runs = [client.one(server.url, random_prompt(PROMPT), OUTPUT) for _ in range(self._repeats)]
             rate = statistics.median(run.decode_rate for run in runs)
             self._rate("One stream, drafts off, INT4 weights", rate, 1, PROMPT + OUTPUT // 2, quantization="int4")
+
+    def two_ranks(self) -> None:
+        flags = ("--devices", f"{self._device},{self._device}", "-tp", 2, "--num-speculative-tokens", 3)
+        with self._serve(*flags, "--max-num-seqs", 1, "--max-model-len", 16384, "--kv-cache-tokens", 16384) as server:
+            runs = [client.one(server.url, random_prompt(PROMPT), 40) for _ in range(self._repeats)]
+            prefill = PROMPT / statistics.median(run.first_token_seconds for run in runs)
+            step = statistics.median(run.decode_seconds / (run.drafted / 3) for run in runs)
+            self._table.row(f"TP2, both ranks on the card: prefill of {PROMPT:,} tokens", f"{prefill:,.0f} tok/s", "")
+            self._table.row("TP2, both ranks on the card: a step with 3 drafts", f"{step * 1000:.1f} ms", "")
+
+    def exchange(self) -> None:
+        found = run_apart("exchange", self._model, "--device", self._device)
+        none = found["none"]
+        for name, waiter in (("polling", "card"), ("shm", "CPU")):
+            added = (found[name]["step_ms"] - none["step_ms"]) / found["exchanges"] * 1000
+            steps = f"{found[name]['step_ms']:.2f} ms against {none['step_ms']:.2f}"
+            self._table.row(f"An exchange with a prompt peer, when the {waiter} waits", f"{added:.1f} us ({steps})", "")
+        seconds = found["shm"]["prefill_seconds"]
+        ratio = f"{seconds / none['prefill_seconds']:.2f} times ({seconds * 1000:.0f} ms)"
+        self._table.row("That rank's prefill, against no exchange", ratio, "")
 
     def baseline(self) -> None:
         found = run_apart("baseline", self._model, "--dummy", "--device", self._device)

@@ -14,7 +14,7 @@ from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton import backend, gemm, tuning
+from tandem.kernels.triton import all_gather, backend, gemm, tuning
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
@@ -75,6 +75,7 @@ class Rank:
             yield from self._layers(is_decode=True, split=split)
             yield from self._sampling(split)
         yield from self._bookkeeping()
+        yield from self._polling()
 
     def _gemms(self) -> Iterator[Launch]:
         for form in FORMATS:
@@ -147,6 +148,11 @@ class Rank:
         inputs, token_counts = metadata.DecodeInput(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
         yield Launch("", True, partial(self.ops["prepare_decode"], slot_state, inputs, step))
         yield Launch("", True, partial(self.ops["accept_drafts"], slot_state, each, step, rows, token_counts, rows))
+
+    def _polling(self) -> Iterator[Launch]:
+        words = shaped(all_gather.buffer_words(2, 1 << 20), dtype=torch.int32)
+        buffers, x = all_gather.PollingBuffers.over(words, 0, 2, words.device), shaped(2 * HIDDEN, dtype=torch.int32)
+        yield Launch("", True, partial(all_gather.all_gather, self.tuning, x, buffers, 1000))
 
     def _spans(self, is_decode: bool) -> metadata.Spans:
         fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]

@@ -38,7 +38,7 @@ class EngineSettings:
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
     layer_partition: tuple[int, ...] | None = None
-    link: Literal["auto", "device", "host"] = "auto"
+    link: Literal["auto", "device", "host", "shm-polling", "shm", "shm-staged", "gloo"] = "auto"
     nnodes: int = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"

@@ -37,7 +37,7 @@ def started(folder, tmp_path):
 
 
 def test_a_sound_link_and_sound_graphs_are_used(started):
-    with started("--devices", "cpu,cpu", link="sound", graphs="sound") as (status, failed, _):
+    with started("--devices", "cpu,cpu", "-tp", "2", link="sound", graphs="sound") as (status, failed, _):
         assert (status["tensor_parallel_size"], status["link"], status["link_in_graphs"]) == (2, "device", True)
         assert status["graphs"] > 0 and not failed
 

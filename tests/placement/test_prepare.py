@@ -6,9 +6,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from tandem.contracts.deployment import DeviceInfo
+from tandem.contracts.deployment import DeviceInfo, Transports
 from tandem.errors import TandemError
 from tandem.host import cluster
+from tandem.host.env import worker_environment
 from tandem.host.probe_cache import clear_probe_cache
 from tandem.placement import devices, link_probe, prepare
 from tandem.placement.link_probe import LinkResult
@@ -19,7 +20,15 @@ GIB = 2**30
 ARCS = [
     DeviceInfo(f"xpu:{index}", "Arc Pro B70", 32 * GIB, mask={"ZE_AFFINITY_MASK": str(index)}) for index in range(4)
 ]
-GOOD, BAD = LinkResult(latency_us=40, gigabytes_per_second=9), LinkResult("an eager all-reduce gave 3 wrong values")
+
+
+def measured(latency_us, rate=9):
+    """On a card that reads the small test model as slowly as a B70 reads a large one."""
+    return LinkResult(latency_us=latency_us, gigabytes_per_second=rate, memory_gigabytes_per_second=0.04)
+
+
+GOOD, BAD = measured(40), LinkResult("an eager all-reduce gave 3 wrong values")
+SLOW = measured(5000)
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +40,16 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.cards, self.trials = folder, ARCS[:2], []
         self.eager = self.graphs = GOOD
+        self.hosts = dict.fromkeys(("shm", "shm-staged", "gloo"), SLOW) | {"shm-polling": measured(6000)}
+        self.host_trials, self.working_setting = [], None
 
     def run_link_test(self, cards, test):
+        if test.link != "device":
+            self.host_trials.append(test.link)
+            return self.hosts[test.link]
         self.trials.append(test)
+        if self.working_setting not in (None, test.setting):
+            return BAD
         link_result = self.graphs if test.graphs else self.eager
         return link_result() if callable(link_result) else link_result
 
@@ -66,8 +82,8 @@ def test_two_cards_with_a_proved_link_get_tensor_parallel(machine):
     deployment = machine.prepare()
     assert outline(deployment) == (2, 1, "device", True)
     assert [placement.card for placement in deployment.placements] == ARCS[:2]
-    assert [check.passed for check in deployment.checks] == [True, True]
-    assert "proved" in deployment.reason
+    assert [check.passed for check in deployment.checks if "device" in check.subject] == [True, True]
+    assert "predicted at" in deployment.reason and "device takes 40 us" in deployment.reason
 
 
 def test_a_link_that_fails_only_in_graphs_is_used_outside_them(machine):
@@ -84,12 +100,12 @@ def test_a_failed_link_steps_down_as_far_as_the_flags_allow(machine):
     machine.eager = BAD
     chosen = machine.prepare()
     assert outline(chosen) == (1, 2, "host", False)
-    assert BAD.error in chosen.reason and not chosen.checks[0].passed
+    assert BAD.error in chosen.reason and not any(c.passed for c in chosen.checks if "device" in c.subject)
     assert outline(machine.prepare(tp=2)) == (2, 1, "host", False)
     for tp in (None, 2):
         with pytest.raises(TandemError, match=r"--link device cannot be honoured.*wrong values.*--forget"):
             machine.prepare(tp=tp, link="device")
-    assert len(machine.trials) == 1
+    assert [test.setting for test in machine.trials] == ["default", "tcp", "peers visible", "ring"]
 
 
 def test_a_result_holds_until_it_is_forgotten_or_a_link_setting_changes(machine, monkeypatch):
@@ -138,16 +154,61 @@ def test_an_interrupt_or_a_full_card_is_not_held_against_the_link(machine):
         ({"devices": "xpu:0,xpu:1", "tp": 1}, (1, 2), "as asked"),
     ],
 )
-def test_the_host_link_needs_no_probe(machine, flags, expected, why):
+def test_the_device_link_is_probed_only_where_it_could_serve(machine, flags, expected, why):
     deployment = machine.prepare(**flags)
     assert outline(deployment) == (*expected, "host", False)
     assert why in deployment.reason and not machine.trials
 
 
-def test_windows_gets_a_pipeline(machine, monkeypatch):
+@pytest.mark.parametrize(
+    ("results", "layout", "transports"),
+    [
+        ({}, (1, 2, "host", False), ("shm", "shm")),
+        ({"shm": measured(60), "shm-polling": measured(20)}, (2, 1, "host", True), ("shm-polling", "shm")),
+        ({"shm": measured(60), "shm-polling": measured(300)}, (2, 1, "host", False), ("shm", "shm")),
+        ({"shm": measured(60), "shm-polling": BAD}, (2, 1, "host", False), ("shm", "shm")),
+        ({"shm": BAD, "shm-staged": measured(60)}, (2, 1, "host", False), ("shm-staged", "shm-staged")),
+        ({"shm": BAD, "shm-staged": BAD}, (1, 2, "host", False), ("gloo", "gloo")),
+    ],
+)
+def test_windows_gets_the_fastest_exact_host_link_and_the_faster_layout(
+    machine, monkeypatch, results, layout, transports
+):
     monkeypatch.setattr(link_probe.sys, "platform", "win32")
+    machine.hosts |= results
     deployment = machine.prepare()
-    assert outline(deployment) == (1, 2, "host", False) and "Windows" in deployment.reason
+    assert outline(deployment) == layout and "Windows" in deployment.reason and not machine.trials
+    assert (deployment.transports.decode, deployment.transports.host) == transports
+    fastest = min(link.step_ms for link in deployment.link_measurements if link.step_ms)
+    assert (fastest <= deployment.pipeline_step_ms) == (layout[0] == 2)
+
+
+@pytest.mark.parametrize(("rate", "overlap"), [(9, True), (200, False)])
+def test_the_device_link_must_earn_decode_and_prefill_separately(machine, rate, overlap):
+    machine.eager = machine.graphs = measured(40, rate)
+    assert machine.prepare().transports == Transports("device", "shm", overlap)
+    clear_probe_cache()
+    machine.hosts["shm-polling"] = measured(15)
+    assert machine.prepare().transports == Transports("shm-polling", "shm", True)
+    assert machine.prepare(link="device").transports.decode == "device"
+
+
+@pytest.mark.parametrize(("setting", "in_graphs"), [("tcp", True), ("peers visible", True), ("ring", False)])
+def test_the_workers_get_the_setting_under_which_xccl_passed(machine, setting, in_graphs):
+    machine.working_setting = setting
+    deployment = machine.prepare()
+    assert outline(deployment) == (2, 1, "device", in_graphs)
+    environment = worker_environment(deployment, deployment.placements[1])
+    assert (environment["FI_PROVIDER"], environment.get("CCL_ALLREDUCE") == "ring") == ("tcp", setting == "ring")
+    cards = (environment["ZE_AFFINITY_MASK"], environment.get("ONEAPI_DEVICE_SELECTOR"))
+    assert cards == (("0,1", "level_zero:1") if setting == "peers visible" else ("1", None))
+
+
+def test_a_named_transport_is_used_or_refused(machine):
+    assert machine.prepare(tp=2, link="shm-staged").transports.decode == "shm-staged"
+    machine.hosts["shm-polling"] = BAD
+    with pytest.raises(TandemError, match=r"--link shm-polling cannot be honoured.*wrong values"):
+        machine.prepare(tp=2, link="shm-polling")
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ def environment(folder, **faults):
     return {"PYTHONPATH": path, "TANDEM_CACHE_DIR": str(Path(folder, "cache"))}
 
 
-def install(link=None, graphs=None, kernels=False, gemms=None):
-    """`link`: sound, corrupts, hangs, crashes, or non-finite by replay. `graphs`: sound or stale.
+def install(link=None, graphs=None, kernels=False, gemms=None, polling=False, shared_memory=True):
+    """`link`: sound, corrupts, hangs, crashes, or spoilt by replay. `graphs`: sound or stale.
 
-    `gemms`: chosen together or apart.
+    `gemms`: chosen together or apart. `polling` runs that link's kernel in Triton's interpreter.
     """
     is_worker, is_trial = (module in sys.orig_argv for module in ("tandem.worker", "tandem.probes.collectives"))
     if link and not (is_worker or is_trial):
@@ -32,12 +32,24 @@ def install(link=None, graphs=None, kernels=False, gemms=None):
             link_probe.TIMEOUT_SECONDS = 2
     if link and (is_worker or is_trial):
         _plant_link(link)
+    if link and not (is_worker or is_trial):
+        _plant_fast_device_link()
     if is_trial:
         _plant_recorded_graphs()
     if graphs and is_worker:
         _plant_rerun_graphs(stale=graphs == "stale")
     if kernels and is_worker:
         _plant_kernels()
+    if polling and is_worker:
+        from tandem.kernels import backends
+        from tandem.kernels.triton.tuning import Tuning
+
+        backends.triton_tuning = lambda kind: Tuning(1)
+        _plant_patient_polling()
+    if not shared_memory and is_worker and os.environ["LOCAL_RANK"] == "1":
+        from tandem.host import shared_memory
+
+        shared_memory._attach = lambda name, size: open(name + "-refused")  # noqa: SIM115
     if gemms and is_worker:
         _plant_rival_gemms(together=gemms == "together")
 
@@ -95,9 +107,9 @@ def _plant_rerun_graphs(stale):
 
 
 def _plant_link(fault):
-    from tandem.device.communicators import DeviceLink
+    from tandem.device.links.distributed import DeviceLink
 
-    all_reduce = DeviceLink.all_reduce
+    all_reduce = DeviceLink.reduce_in_place
 
     def faulty_reduce(self, tensor):
         is_prefill = len(tensor) > 64
@@ -109,7 +121,7 @@ def _plant_link(fault):
         if (fault == "corrupts" and is_prefill) or (fault == "spoilt by replay" and RecordedGraph.replays):
             tensor[-1, -1] += 1
 
-    DeviceLink.all_reduce = faulty_reduce
+    DeviceLink.reduce_in_place = faulty_reduce
 
 
 def _plant_kernels():
@@ -161,3 +173,18 @@ def _plant_rival_gemms(together):
     KernelSelector._time_gemm = seconds
     if not together:
         ParallelGroups.all_gather_object = lambda self, value: [value]
+
+
+def _plant_patient_polling():
+    from tandem.device.links import polling
+
+    polling.TIMEOUT_SECONDS = 120.0  # the interpreter is slow, and the other rank may have no core
+
+
+def _plant_fast_device_link():
+    """Only the device link is really probed. The others pass, and are slow."""
+    from tandem.placement import link_probe
+
+    run = link_probe.run_link_test
+    slow = link_probe.LinkResult(latency_us=1e7, gigabytes_per_second=1e-6, memory_gigabytes_per_second=1e-3)
+    link_probe.run_link_test = lambda cards, test: run(cards, test) if test.link == "device" else slow

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tandem.device.accelerator import Accelerator
-from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels import backends
@@ -65,7 +64,7 @@ def choose(deployment, tmp_path_factory, monkeypatch):
         for name, content in dict(files).items():
             (cache.path / name).write_text(json.dumps(content), encoding="utf-8")
         monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
-        groups = ParallelGroups(placement.shard, GraphCapturer(card))
+        groups = ParallelGroups(placement.shard, card)
         autotuner = Autotuner(card, groups, cache, cache.banned(), lambda _: None)
         return KernelSelector(deployment, placement.shard, card, groups, autotuner, graphs)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ from tandem.host.isolated import IsolatedJob, run_jobs
 from tandem.host.probe_cache import clear_probe_cache, software_versions
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
+from tandem.placement.link_choice import choose_link
 from tandem.qualify.redact import ADDRESS, redact
 
 REPORT_VERSION = 1
@@ -130,13 +132,15 @@ def _measure_card(card: DeviceInfo) -> dict[str, Any]:
 
 
 def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> list[dict[str, Any]]:
-    """Both links, whichever is in use, since the choice between layouts turns on them."""
+    """Every link, whichever is in use. A start has remembered those that it probed."""
     tp = deployment.tp_size
     if tp == 1 or len(cards) % tp:
         cards, tp = cards[:2], 2
-    test = link_probe.LinkTest("host", tp, deployment.config.hidden_size, deployment.dtype)
-    log.info("Measuring the host link")
-    link_results = {"host": link_probe.run_link_test(cards, test)}
-    if deployment.settings.link != "host" and not link_probe.device_link_obstacle(cards):
-        link_results["device"] = link_probe.probe_link(cards, msgspec.structs.replace(test, link="device"))
-    return [{"link": name, **msgspec.to_builtins(link_result)} for name, link_result in link_results.items()]
+    test = link_probe.LinkTest("shm", tp, deployment.config.hidden_size, deployment.dtype)
+    settings = dataclasses.replace(deployment.settings, nnodes=1)
+    choice = choose_link(settings, cards, test, len(deployment.config.layers))
+    test = msgspec.structs.replace(test, link=choice.transports.decode)
+    return [
+        {"link": "device" if test.link == "device" else "host", "name": test.subject, **msgspec.to_builtins(result)}
+        for test, result in choice.probed or [(test, link_probe.run_link_test(cards, test))]
+    ]

@@ -47,8 +47,8 @@ def _card(card: dict[str, Any]) -> Iterator[str]:
     yield f"  {rates or 'the measurement ' + str(card['trouble'])}"
 
 
-def _link(link: str, **link_result: Any) -> str:
-    proof = msgspec.convert(link_result, LinkResult).check_result(f"{link} link")
+def _link(link: str, name: str, **link_result: Any) -> str:
+    proof = msgspec.convert(link_result, LinkResult).check_result(name)
     return _proof(proof.subject, proof.passed, proof.detail, proof.remembered)
 
 

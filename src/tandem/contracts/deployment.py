@@ -1,11 +1,15 @@
 """Every choice that is made before a weight is loaded."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import Capacity
 from tandem.settings import EngineSettings, FloatName
+
+Transport = Literal["device", "shm-polling", "shm", "shm-staged", "gloo"]
 
 
 class DeviceInfo(Struct, frozen=True):
@@ -33,6 +37,31 @@ class CheckResult(Struct, frozen=True):
     remembered: bool = False
 
 
+class Transports(Struct, frozen=True):
+    """How ranks exchange tensors. docs/architecture.md describes each transport."""
+
+    decode: Transport = "shm"
+    host: Transport = "shm"
+    """`shm`, `shm-staged` or `gloo`: for pipeline messages, overlapped prefill, and whatever `decode` leaves to it."""
+    overlap: bool = True
+    """A prefill exchanges through the host, behind its compute."""
+    device_setting: str = "default"
+    """Which of `host.env.XCCL_SETTINGS` the device link works under."""
+
+
+class LinkMeasurement(Struct, frozen=True):
+    """One probe's figures, as `/status` and `tandem doctor` show them."""
+
+    transport: Transport
+    setting: str
+    in_graphs: bool
+    trouble: str | None
+    latency_us: float | None
+    gigabytes_per_second: float | None
+    step_ms: float | None
+    """Predicted for one stream's tensor-parallel decode step with this link."""
+
+
 class Placement(Struct, frozen=True):
     shard: Shard
     card: DeviceInfo
@@ -52,12 +81,16 @@ class Deployment(Struct, frozen=True):
     placements: tuple[Placement, ...]
     """By rank."""
     link: str
-    """What carries tensor-parallel sums: `device` (NCCL or XCCL), `host` (gloo), or `none` with one rank."""
+    """`device` (NCCL or XCCL), `host` (through host memory), or `none` with one rank. `transports` has the rest."""
     link_in_graphs: bool
-    """The device link may be captured inside graphs; otherwise graphs break around each exchange."""
+    """Exchanges are captured inside graphs; otherwise graphs break around each one."""
     reason: str
     """Why this layout and link, in a sentence."""
     checks: tuple[CheckResult, ...] = ()
+    transports: Transports = Transports()
+    link_measurements: tuple[LinkMeasurement, ...] = ()
+    pipeline_step_ms: float | None = None
+    """Predicted for one stream's decode step as a pipeline, where that was weighed against tensor parallel."""
 
     @property
     def tp_size(self) -> int:

@@ -7,7 +7,7 @@ It exits as soon as the connection closes.
 
 from msgspec import Struct
 
-from tandem.contracts.deployment import CheckResult, Deployment
+from tandem.contracts.deployment import CheckResult, Deployment, Transport
 from tandem.contracts.step import StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
@@ -20,17 +20,15 @@ class Hello(Struct, frozen=True, tag=True):
     secret: str
 
 
-class Rendezvous(Struct, frozen=True):
-    """Where the ranks of one start find each other: a fresh file on one machine, else a TCP store kept by rank 0."""
+class Publish(Struct, frozen=True, tag=True):
+    """From one rank to all, through the front end, while they start."""
 
-    file: str = ""
-    host: str = "127.0.0.1"
-    port: int = 0
+    key: str
+    text: str
 
 
 class Assignment(Struct, frozen=True, tag=True):
     deployment: Deployment
-    rendezvous: Rendezvous
     banned: dict[str, str] = {}
     """Trials that must not be repeated, each with the reason. Banning `graphs` makes the worker run eagerly."""
 
@@ -56,6 +54,8 @@ class Ready(Struct, frozen=True, tag=True):
     checks: list[CheckResult]
     arithmetic: str = ""
     """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
+    transport: Transport | None = None
+    """What carries this rank's decode exchanges. It differs from the deployment's if that did not open."""
     weights: list[tuple[str, int]] = []
     """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
 
@@ -68,5 +68,5 @@ class Failure(Struct, frozen=True, tag=True):
     """Starting again cannot help: a bad checkpoint, too little memory."""
 
 
-ToWorker = Assignment | StepPlan
-FromWorker = Hello | Progress | Ready | StepOutput | Failure
+ToWorker = Assignment | Publish | StepPlan
+FromWorker = Hello | Publish | Progress | Ready | StepOutput | Failure

@@ -1,11 +1,16 @@
 """The one place in a rank that tells CUDA from XPU from CPU. A rank sees only its own card, as device 0."""
 
+import mmap
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tandem.device import level_zero
+
+_PORTABLE_AND_MAPPED = 3
 
 
 class Accelerator:
@@ -14,6 +19,7 @@ class Accelerator:
         self.is_card = kind != "cpu"
         self.device = torch.device(kind, 0) if self.is_card else torch.device("cpu")
         self.module: Any = getattr(torch, kind)
+        self._registered: list[mmap.mmap] = []
         if self.is_card:
             self.module.set_device(0)
 
@@ -47,6 +53,21 @@ class Accelerator:
     def synchronize(self) -> None:
         if self.is_card:
             self.module.synchronize()
+
+    def synchronize_stream(self) -> None:
+        """Waits for the current stream alone. On XPU, waiting for the device means asking 96 queues."""
+        if self.is_card:
+            self.module.current_stream().synchronize()
+
+    def register(self, memory: mmap.mmap) -> None:
+        """Let the card's copy engines and kernels reach this host memory, at the same address, from now on."""
+        self._registered.append(memory)
+        address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+        if self.kind == "cuda":
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), _PORTABLE_AND_MAPPED))
+        elif self.kind == "xpu":
+            torch.zeros(1, device=self.device)  # torch must have opened the driver in its own way first
+            level_zero.import_host_memory(address, len(memory))
 
     def record_event(self) -> Callable[[], None]:
         """A function that waits, on any thread, for the work queued so far."""

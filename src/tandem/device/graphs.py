@@ -14,7 +14,14 @@ from tandem.device.accelerator import Accelerator
 
 
 class Graph:
-    def __init__(self, accelerator: Accelerator, segments: list[Any], eager_ops: list[Callable[[], None]]) -> None:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        segments: list[Any],
+        eager_ops: list[Callable[[], object]],
+        prelude: list[Callable[[], None]],
+    ) -> None:
+        self._prelude = prelude
         self._accelerator = accelerator
         self._segments = segments
         self._eager_ops = eager_ops
@@ -27,6 +34,8 @@ class Graph:
             for segment in self._segments:
                 segment.instantiate()
         self._replays += 1
+        for call in self._prelude:
+            call()
         for segment, eager_op in zip(self._segments, self._eager_ops, strict=False):
             segment.replay()
             eager_op()
@@ -44,11 +53,16 @@ class GraphCapturer:
         self._pool: Any = None
         self._stream: Any = None
         self._segments: list[Any] = []
-        self._eager_ops: list[Callable[[], None]] = []
+        self._eager_ops: list[Callable[[], object]] = []
+        self._prelude: list[Callable[[], None]] = []
 
     @property
     def available(self) -> bool:
         return self._accelerator.new_graph() is not None
+
+    @property
+    def capturing(self) -> bool:
+        return bool(self._segments)
 
     def capture(self, work: Callable[[], object]) -> Graph:
         """`work` must have run once already, so that nothing compiles now. It does not take effect."""
@@ -69,13 +83,13 @@ class GraphCapturer:
                         self._segments[-1].capture_end()
                     raise
                 self._segments[-1].capture_end()
-            return Graph(self._accelerator, self._segments, self._eager_ops)
+            return Graph(self._accelerator, self._segments, self._eager_ops, self._prelude)
         finally:
-            self._segments, self._eager_ops = [], []
+            self._segments, self._eager_ops, self._prelude = [], [], []
             if collecting:
                 gc.enable()
 
-    def graph_break(self, eager_op: Callable[[], None]) -> None:
+    def graph_break(self, eager_op: Callable[[], object]) -> None:
         """Run `eager_op` now or, while capturing, at this point of every replay. It must work in place."""
         if not self._segments:
             eager_op()
@@ -83,6 +97,13 @@ class GraphCapturer:
         self._segments[-1].capture_end()
         self._eager_ops.append(eager_op)
         self._begin_segment()
+
+    def before_replay(self, call: Callable[[], None]) -> None:
+        """Call now or, while capturing, once before every replay."""
+        if not self._segments:
+            call()
+        elif call not in self._prelude:
+            self._prelude.append(call)
 
     def _begin_segment(self) -> None:
         self._segments.append(self._accelerator.new_graph())

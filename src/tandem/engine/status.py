@@ -54,6 +54,13 @@ class LoadDisplay:
 
 
 def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
+    for link in deployment.link_measurements:
+        if link.trouble is None:
+            step = f", for a predicted step of {link.step_ms:g} ms" if link.step_ms else ""
+            how = " in graphs" * link.in_graphs
+            log.info(
+                "Link %s%s: %.0f us, %.1f GB/s%s", link.transport, how, link.latency_us, link.gigabytes_per_second, step
+            )
     log.info("%s", deployment.reason)
     for placement, ready in zip(deployment.placements, readies, strict=True):
         layers = placement.shard.layers
@@ -86,6 +93,9 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
         "pipeline_parallel_size": deployment.pp_size,
         "link": deployment.link,
         "link_in_graphs": deployment.link_in_graphs,
+        "transport": next((ready.transport for ready in readies), None),
+        "link_measurements": msgspec.to_builtins(deployment.link_measurements),
+        "pipeline_step_ms": deployment.pipeline_step_ms,
         "reason": deployment.reason,
         "kernels": _kernels(readies),
         "graphs": min((ready.graphs for ready in readies), default=0),

@@ -6,15 +6,12 @@ import hmac
 import logging
 import queue
 import secrets
-import shutil
 import socket
-import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -26,8 +23,8 @@ from tandem.contracts.messages import (
     FromWorker,
     Hello,
     Progress,
+    Publish,
     Ready,
-    Rendezvous,
 )
 from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankStatus, diagnose, disagreement
@@ -66,8 +63,6 @@ class WorkerGroup:
         self._outputs = {one.shard.rank: deque[StepOutput]() for one in deployment.placements if one.shard.is_last}
         self._disagreement: Fault | None = None
         self._listener = cluster.listen(deployment.settings)
-        self._scratch = Path(tempfile.mkdtemp(prefix="tandem-"))
-        self._rendezvous = self._choose_rendezvous()
 
     @property
     def missing_nodes(self) -> list[int]:
@@ -83,8 +78,8 @@ class WorkerGroup:
             variables = interface | {SECRET_VARIABLE: self._secret}
             self._processes.extend(spawn_local_workers(self._deployment, 0, (host, port), variables, self._exited))
 
-    def send(self, plan: StepPlan) -> None:
-        data = frame(plan)
+    def send(self, message: StepPlan | Publish) -> None:
+        data = frame(message)
         for outbox in self._outboxes:
             outbox.put(data)
 
@@ -114,14 +109,6 @@ class WorkerGroup:
         deadline = time.perf_counter() + _EXIT_SECONDS
         if not all([process.wait(deadline - time.perf_counter()) for process in self._processes]):  # noqa: C419
             log.error("A worker is stuck in the driver and cannot be killed. Its card may need a reboot.")
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _choose_rendezvous(self) -> Rendezvous:
-        if self._deployment.settings.nnodes == 1:
-            return Rendezvous(file=str(self._scratch / "rendezvous"))
-        host = self._listener.getsockname()[0]
-        with socket.create_server((host, 0), family=self._listener.family) as probe:
-            return Rendezvous(host=host, port=probe.getsockname()[1])
 
     def _accept(self) -> None:
         while not self._stopped:
@@ -151,11 +138,14 @@ class WorkerGroup:
         if node := deployment.placements[status.rank].node:
             deployment = replace(deployment, folder=self._nodes[node][1])
         try:
-            wire.send(Assignment(deployment, self._rendezvous, self._banned))
+            wire.send(Assignment(deployment, self._banned))
             _in_background(functools.partial(_pump, self._outboxes[status.rank], wire))
             while not isinstance(message := wire.receive(), Failure):
                 if isinstance(message, StepOutput):
                     self._take_output(status, message)
+                    continue
+                if isinstance(message, Publish):
+                    self.send(message)
                     continue
                 if isinstance(message, Progress):
                     status.progress = message

@@ -5,7 +5,7 @@ Apart from the mask, every value here is only a default: what the user has set w
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import psutil
 
@@ -20,6 +20,16 @@ ONECCL_DEFAULTS = {
     "CCL_SYCL_ALLTOALL_TMP_BUF": "1",
     "CCL_ATL_TRANSPORT": "ofi",  # The default expects ranks that an MPI launcher started.
 }
+_OVER_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "CCL_KVS_IFACE": "lo"}
+XCCL_SETTINGS = {
+    "default": {},
+    "tcp": _OVER_TCP,
+    # The driver then mirrors allocations in host RAM, so this comes late. It is what reported graphed runs used.
+    "peers visible": _OVER_TCP | {"CCL_TOPO_P2P_ACCESS": "1"},
+    # Turns off oneCCL's SYCL kernels, whose all-reduce hangs on some hosts, and with them capture in graphs.
+    "ring": _OVER_TCP | {"CCL_ALLREDUCE": "ring"},
+}
+"""What XCCL is probed under, in turn, on top of ONECCL_DEFAULTS."""
 _LINK_PREFIXES = ("CCL_", "FI_", "NCCL_", "GLOO_", "SYCL_", "UR_L0_", "ZE_", "PYTORCH_")
 _HOST_THREADS = 4
 """For a rank on a card: its CPU only converts weights while loading and launches kernels."""
@@ -27,9 +37,22 @@ _HOST_THREADS = 4
 
 def worker_environment(deployment: Deployment, placement: Placement) -> dict[str, str]:
     """The whole environment of a rank. Call it on the machine where the rank will run."""
-    neighbours = [other.shard.rank for other in deployment.placements if other.node == placement.node]
-    local_rank = neighbours.index(placement.shard.rank)
-    return rank_environment(placement.card, local_rank, len(neighbours), one_machine=deployment.settings.nnodes == 1)
+    neighbours = [other for other in deployment.placements if other.node == placement.node]
+    local_rank, one_machine = neighbours.index(placement), deployment.settings.nnodes == 1
+    environment = rank_environment(placement.card, local_rank, len(neighbours), one_machine=one_machine)
+    cards = [other.card for other in neighbours]
+    return with_xccl_setting(environment, deployment.transports.device_setting, placement.card, cards)
+
+
+def with_xccl_setting(
+    environment: dict[str, str], setting: str, card: DeviceInfo, cards: Sequence[DeviceInfo]
+) -> dict[str, str]:
+    environment = XCCL_SETTINGS[setting] | environment
+    if setting == "peers visible":  # to Level Zero, and so to oneCCL; PyTorch still sees one card, as device 0
+        masks = sorted({other.mask["ZE_AFFINITY_MASK"] for other in cards}, key=float)
+        environment["ZE_AFFINITY_MASK"] = ",".join(masks)
+        environment["ONEAPI_DEVICE_SELECTOR"] = f"level_zero:{masks.index(card.mask['ZE_AFFINITY_MASK'])}"
+    return environment
 
 
 def rank_environment(

@@ -9,6 +9,7 @@ import torch
 
 from tandem.kernels import fbgemm, onednn
 from tandem.kernels.gemm import GemmBackend
+from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,20 @@ def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dic
     return {"oneDNN": lambda: Backend("onednn", gemms=onednn.gemms()), **triton} if kind == "xpu" else dict(triton)
 
 
-def _triton(kind: str, fp8_activations: bool) -> Backend:
+def triton_tuning(kind: str) -> Tuning:
+    """For this process's card. Raises where Triton is not installed."""
     import triton
-
-    from tandem.kernels.triton import backend, tuning
 
     card = getattr(torch, kind).get_device_properties(0)
     if kind == "cuda":
-        tiles = tuning.for_nvidia(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
-    else:
-        by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
-        tiles = tuning.for_intel(card.gpu_subslice_count, "256" if by_number else "large")
-    has_fp8_arithmetic = kind == "cuda" and card.major == 9
-    return Backend("triton", backend.ops(tiles), backend.gemms(tiles, fp8_activations and has_fp8_arithmetic))
+        return for_nvidia(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
+    by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+    return for_intel(card.gpu_subslice_count, "256" if by_number else "large")
+
+
+def _triton(kind: str, fp8_activations: bool) -> Backend:
+    from tandem.kernels.triton import backend
+
+    tuning = triton_tuning(kind)
+    has_fp8_arithmetic = kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
+    return Backend("triton", backend.ops(tuning), backend.gemms(tuning, fp8_activations and has_fp8_arithmetic))

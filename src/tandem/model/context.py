@@ -1,5 +1,6 @@
 """What the layers are built from, and what they are given besides their input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +20,13 @@ class Collectives(Protocol):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """[rows, width] to partials [any, rows, width] that add up to the sum over the ranks."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether there is `start_all_reduce`."""
+
+    def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        """`all_reduce`, beside other work. Call the results in order."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[rows, width] to [rows, ranks * width]."""
@@ -43,6 +51,9 @@ class LayerContext:
         if self.shard.tp_size == 1:
             return partials
         return self.groups.all_reduce(self._to_wire(partials, wire_dtype(self.dtype)))
+
+    def start_all_reduce(self, partials: Tensor) -> Callable[[], Tensor]:
+        return self.groups.start_all_reduce(self._to_wire(partials, wire_dtype(self.dtype)))
 
     def all_gather(self, partials: Tensor) -> Tensor:
         """A column-parallel GEMM's partials [splits, rows, width], as partials of all the ranks' columns."""

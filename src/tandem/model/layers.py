@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tandem.kernels.metadata import AttentionHeads, GdnState, PagedKV
 from tandem.model.context import Batch, LayerContext
+from tandem.model.forward_pass import ForwardPass
 from tandem.model.linear import Linear
 from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights
 
@@ -64,7 +65,6 @@ class Mlp:
 
 class DecoderLayer:
     def __init__(self, context: LayerContext, weights: LayerWeights, state: PagedKV | GdnState) -> None:
-        self._all_reduce = context.all_reduce
         self._mlp = Mlp(context, weights)
         self._mixer: Attention | GatedDeltaNet
         if isinstance(weights.mixer, AttentionWeights) and isinstance(state, PagedKV):
@@ -74,10 +74,10 @@ class DecoderLayer:
         else:
             raise TypeError("a layer's weights and its state are of different kinds")
 
-    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Takes the previous layer's update, and returns its own."""
-        update = self._all_reduce(self._mixer(residual, update, batch))
-        return self._all_reduce(self._mlp(residual, update, batch))
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> ForwardPass:
+        """Takes the previous layer's update, and returns its own. Each `yield` is an all-reduce."""
+        update = yield self._mixer(residual, update, batch)
+        return (yield self._mlp(residual, update, batch))
 
     def update_cache(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Only bring the layer's state up to date. Returns partials that are finite if what it stored is."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tandem.kernels.metadata import PagedKV
 from tandem.kernels.reference.elementwise import sum_splits
+from tandem.model import forward_pass
 from tandem.model.context import Batch, LayerContext
 from tandem.model.layers import DecoderLayer
 from tandem.model.linear import Linear
@@ -25,7 +26,8 @@ class MtpHead:
     def __call__(self, embeddings: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         """Hidden states from which the model's own head predicts each row's next token."""
         residual = self._combine(embeddings, previous_hidden, batch)
-        return self._context.norm(residual, self._layer(residual, None, batch), self._weights.norm)
+        update = forward_pass.run(self._context, self._layer(residual, None, batch))
+        return self._context.norm(residual, update, self._weights.norm)
 
     def update_cache(self, embeddings: Tensor, previous_hidden: Tensor, batch: Batch) -> None:
         """Only keep the cache up to date. With a single layer that needs neither attention nor the MLP."""

@@ -9,6 +9,7 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import GdnState, PagedKV
 from tandem.kernels.reference.elementwise import sum_splits
 from tandem.model.context import Batch, LayerContext
+from tandem.model.forward_pass import ForwardPass
 from tandem.model.layers import DecoderLayer
 from tandem.model.linear import Linear
 from tandem.model.rope import Rope
@@ -33,20 +34,20 @@ class Transformer:
         """The output head's rows for these tokens: [rows, hidden]."""
         return self._lookup(self._weights.head, tokens)
 
-    def __call__(self, residual: Tensor, batch: Batch) -> Tensor:
+    def forward(self, residual: Tensor, batch: Batch) -> ForwardPass:
         """[rows, hidden]: the final hidden states on the last stage; before it, the float32 residual stream."""
         update = None
         for layer in self._layers:
-            update = layer(residual, update, batch)
+            update = yield from layer(residual, update, batch)
         if self._weights.final_norm is not None:
             return self.context.norm(residual, update, self._weights.final_norm)
         return residual if update is None else residual.add_(sum_splits(update))
 
-    def update_cache(self, residual: Tensor, batch: Batch) -> Tensor:
+    def update_cache(self, residual: Tensor, batch: Batch) -> ForwardPass:
         """For rows whose hidden states nobody reads, which spares most of the last layer. [rows, any], to check."""
         update = None
         for layer in self._layers[:-1]:
-            update = layer(residual, update, batch)
+            update = yield from layer(residual, update, batch)
         return self._layers[-1].update_cache(residual, update, batch).transpose(0, 1).flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:

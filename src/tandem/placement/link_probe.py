@@ -1,4 +1,4 @@
-"""Checks the device link (NCCL or XCCL) in isolated processes before a server depends on it.
+"""Checks and times a link in isolated processes before a server depends on it.
 
 Whether two cards can exchange data depends on the board, the kernel and the driver. A link that cannot may corrupt
 sums silently, hang, or freeze the machine, so each attempt is recorded before it starts.
@@ -9,42 +9,49 @@ import logging
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tandem.contracts.deployment import CheckResult, DeviceInfo
-from tandem.host.env import link_variables, rank_environment
+from tandem.contracts.deployment import CheckResult, DeviceInfo, Transport
+from tandem.host.env import link_variables, rank_environment, with_xccl_setting
 from tandem.host.isolated import IsolatedJob, run_jobs
 from tandem.host.probe_cache import HOW_TO_FORGET, ProbeCache
 from tandem.settings import FloatName
 
 TIMEOUT_SECONDS = 90.0
-"""For each part of a trial; the first exchange includes building the link's kernels."""
+"""For each part of a test; the first exchange includes building the link's kernels."""
+NEVER_FINISHED = "an earlier probe never finished, and may have wedged a card"
 
 log = logging.getLogger(__name__)
 
 
 class LinkTest(Struct, frozen=True):
-    link: Literal["device", "host"]
+    link: Transport
     tp_size: int
     hidden_size: int
     dtype: FloatName
     graphs: bool = False
     """Exchanges are also captured in a graph, whose replays alternate with eager ones."""
+    setting: str = "default"
+    """One of `XCCL_SETTINGS`."""
+
+    @property
+    def subject(self) -> str:
+        setting = "" if self.setting == "default" else f" ({self.setting})"
+        return f"{self.link} link{setting}{' in graphs' * self.graphs}"
 
 
 class LinkTestRank(Struct, frozen=True):
-    """For one process of a trial."""
+    """For one process of a test."""
 
     test: LinkTest
     rank: int
     ranks: int
     kind: str
-    rendezvous_file: str
+    folder: str
+    """Where the ranks meet."""
 
 
 class LinkResult(Struct, frozen=True):
@@ -54,6 +61,10 @@ class LinkResult(Struct, frozen=True):
     gigabytes_per_second: float | None = None
     """Of a prefill chunk's all-reduce."""
     remembered: bool = False
+    gather_us: float | None = None
+    """Of one decode step's all-gather of logits."""
+    memory_gigabytes_per_second: float | None = None
+    """How fast the card reads its own memory."""
 
     def check_result(self, subject: str) -> CheckResult:
         if self.error:
@@ -77,12 +88,13 @@ def device_link_obstacle(cards: Sequence[DeviceInfo]) -> str | None:
 def probe_link(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     """The remembered result of `test` on these cards under today's link settings, else a fresh one."""
     cache = ProbeCache(cards)
-    variables = link_variables(rank_environment(cards[0], 0, len(cards)))
-    name = "link " + json.dumps([msgspec.to_builtins(test), [card.device for card in cards], variables])
+    variables = link_variables(_environment(cards, 0, test))
+    fields = {name: value for name, value in msgspec.to_builtins(test).items() if name != "setting"}  # see variables
+    name = "link " + json.dumps([fields, [card.device for card in cards], variables])
     if (earlier := _recall(cache, name)) is not None:
         return replace(earlier, remembered=True)
-    log.info("Trying the %s link%s", test.link, " inside graphs" if test.graphs else "")
-    cache.put(name, msgspec.to_builtins(LinkResult("an earlier probe never finished, and may have wedged a card")))
+    log.info("Trying the %s", test.subject)
+    cache.put(name, msgspec.to_builtins(LinkResult(NEVER_FINISHED)))
     try:
         link_result = run_link_test(cards, test)
     except BaseException:  # Such as Ctrl-C, which says nothing about the link.
@@ -95,12 +107,11 @@ def probe_link(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
 
 def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
-        file = str(Path(scratch, "rendezvous"))
         jobs = [
             IsolatedJob(
                 "tandem.probes.collectives",
-                msgspec.to_builtins(LinkTestRank(test, rank, len(cards), card.kind, file)),
-                rank_environment(card, rank, len(cards)),
+                msgspec.to_builtins(LinkTestRank(test, rank, len(cards), card.kind, scratch)),
+                _environment(cards, rank, test),
             )
             for rank, card in enumerate(cards)
         ]
@@ -114,6 +125,10 @@ def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
             part = next((report for report in reversed(result.reports) if isinstance(report, str)), "starting")
             return LinkResult(f"rank {rank} {result.error or 'stopped'} while {part}")
     return link_results[0]
+
+
+def _environment(cards: Sequence[DeviceInfo], rank: int, test: LinkTest) -> dict[str, str]:
+    return with_xccl_setting(rank_environment(cards[rank], rank, len(cards)), test.setting, cards[rank], cards)
 
 
 def _has_result(reports: list[object]) -> bool:

@@ -3,32 +3,33 @@
 import logging
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
-from tandem.contracts.deployment import CheckResult, Deployment, DeviceInfo, Placement
+from tandem.contracts.deployment import Deployment, DeviceInfo, LinkMeasurement, Placement, Transports
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
+from tandem.placement.link_choice import LinkChoice, choose_link, unprobed
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, PlannedCard, plan_memory
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.settings import EngineSettings
 
 _ALIKE = 0.8
 """Tensor parallel loads every card alike, so by default the smallest must be this share of the largest."""
+_UNLIKE = "the cards differ in size"
 _FREE_MEMORY_MARGIN = GIB // 2
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Link:
-    name: str
-    why: str
-    in_graphs: bool = False
-    checks: tuple[CheckResult, ...] = ()
+class _Layout:
+    plan: MemoryPlan
+    link: LinkChoice
+    reason: str
+    measurements: tuple[LinkMeasurement, ...] = ()
+    pipeline_step_ms: float | None = None
 
 
 def prepare(settings: EngineSettings) -> Deployment:
@@ -43,9 +44,10 @@ def prepare(settings: EngineSettings) -> Deployment:
         devices_by_node += remote_cards(settings)
     ranks = assign_ranks(settings, devices_by_node)
     if ranks.layout is None:
-        plan, link, reason = _choose_layout(checkpoint, settings, ranks)
+        layout = _choose_layout(checkpoint, settings, ranks)
     else:
-        plan, link, reason = _follow_layout(checkpoint, settings, ranks, *ranks.layout)
+        layout = _follow_layout(checkpoint, settings, ranks, *ranks.layout)
+    plan, link = layout.plan, layout.link
     for note in plan.notes:
         log.info("%s", note)
     return Deployment(
@@ -58,83 +60,90 @@ def prepare(settings: EngineSettings) -> Deployment:
             Placement(rank.shard, card, node, rank_threads(card, ranks.nodes.count(node)), rank.planned_bytes)
             for rank, card, node in zip(plan.ranks, ranks.cards, ranks.nodes, strict=True)
         ),
-        link=link.name,
+        link=link.link if len(plan.ranks) > 1 else "none",
         link_in_graphs=link.in_graphs,
-        reason=reason,
+        reason=layout.reason,
         checks=link.checks,
+        transports=link.transports,
+        link_measurements=layout.measurements,
+        pipeline_step_ms=layout.pipeline_step_ms,
     )
 
 
 def _follow_layout(
     checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int
-) -> tuple[MemoryPlan, _Link, str]:
+) -> _Layout:
     plan = _plan(checkpoint, settings, ranks, tp, pp)
     if tp * pp == 1:
-        return plan, _Link("none", ""), f"One rank on {ranks.cards[0].device}."
+        return _Layout(plan, unprobed(settings, ""), f"One rank on {ranks.cards[0].device}.")
     if tp == 1:
-        return plan, _Link("host", ""), f"Pipeline parallel over {pp} ranks as asked; stages use the host link."
-    link = _choose_link(checkpoint, settings, ranks, plan)
+        reason = f"Pipeline parallel over {pp} ranks as asked; stages use the host link."
+        return _Layout(plan, unprobed(settings, ""), reason)
+    link = _probe(checkpoint, settings, ranks, plan)
     stages = f" in each of {pp} pipeline stages" if pp > 1 else ""
-    return plan, link, f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.name} link: {link.why}."
+    reason = f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.link} link: {link.why}."
+    return _Layout(plan, link, reason, link.measurements(plan.step_bytes, len(checkpoint.config.layers)))
 
 
-def _choose_layout(
-    checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment
-) -> tuple[MemoryPlan, _Link, str]:
-    """Tensor parallel is the faster, but only over the device link: it makes two exchanges in every layer."""
-    count, sizes = len(ranks.cards), [card.memory_bytes for card in ranks.cards]
-    tensor_plan, link = None, _Link("host", "the cards differ in size")
-    if settings.link == "device" or min(sizes) >= _ALIKE * max(sizes):
-        try:
-            tensor_plan = _plan(checkpoint, settings, ranks, count, 1)
-        except TandemError as error:
-            if settings.link == "device":
-                raise
-            how = "fit" if isinstance(error, DoesNotFit) else "divide"
-            link = _Link("host", f"the model does not {how} as {count} tensor-parallel ranks")
-    if tensor_plan:
-        link = _choose_link(checkpoint, settings, ranks, tensor_plan)
-        if link.name == "device":
-            return tensor_plan, link, f"Tensor parallel over {count} cards, because {link.why}."
+def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> _Layout:
+    """Tensor parallel reads the weights on all cards at once, but makes two exchanges in every layer."""
+    count, layers = len(ranks.cards), len(checkpoint.config.layers)
+    tensor_plan, pipeline_plan, why = None, None, _against_tensor_parallel(settings, ranks)
     try:
-        plan = _plan(checkpoint, settings, ranks, 1, count)
+        tensor_plan = None if why == _UNLIKE else _plan(checkpoint, settings, ranks, count, 1)
+    except TandemError as error:
+        if settings.link == "device":
+            raise
+        how = "fit" if isinstance(error, DoesNotFit) else "divide"
+        why = f"the model does not {how} as {count} tensor-parallel ranks"
+    try:
+        pipeline_plan = None if settings.link == "device" else _plan(checkpoint, settings, ranks, 1, count)
     except TandemError:
         if tensor_plan is None:
             raise
-        reason = f"Tensor parallel over {count} ranks, since a pipeline does not fit, on the host link: {link.why}."
-        return tensor_plan, link, reason
-    return plan, link, f"Pipeline parallel over {count} ranks, because {link.why}."
+    if pipeline_plan and why:
+        return _Layout(pipeline_plan, unprobed(settings, ""), f"Pipeline parallel over {count} ranks, because {why}.")
 
-
-def _choose_link(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> _Link:
-    if settings.link == "host":
-        return _Link("host", "--link host was given")
-    if settings.nnodes > 1:
-        if settings.link == "device" and ranks.cards[0].kind != "cpu":
-            return _Link("device", "--link device was given, and a link between machines is not probed")
-        link = _Link("host", "the ranks are on several machines")
-    elif obstacle := link_probe.device_link_obstacle(ranks.cards):
-        link = _Link("host", obstacle)
-    else:
-        test = link_probe.LinkTest("device", plan.shards[0].tp_size, checkpoint.config.hidden_size, plan.dtype)
-        link = _check_link(ranks.cards, test, graphs=not settings.enforce_eager)
-    if settings.link == "device" and link.name != "device":
-        raise TandemError(f"--link device cannot be honoured: {link.why}. Leave it out to use the host link.")
-    return link
-
-
-def _check_link(cards: tuple[DeviceInfo, ...], test: link_probe.LinkTest, graphs: bool) -> _Link:
-    eager = link_probe.probe_link(cards, test).check_result("device link")
-    if not eager.passed:
-        return _Link("host", f"the device link failed its probe: {eager.detail}", checks=(eager,))
-    link = _Link("device", "the device link is proved", checks=(eager,))
-    if not graphs:
-        return link
-    captured = link_probe.probe_link(cards, msgspec.structs.replace(test, graphs=True)).check_result(
-        "device link in graphs"
+    assert tensor_plan is not None
+    link = _probe(checkpoint, settings, ranks, tensor_plan)
+    measurements = link.measurements(tensor_plan.step_bytes, layers)
+    if pipeline_plan is None:
+        since = "" if settings.link == "device" else ", since a pipeline does not fit,"
+        reason = f"Tensor parallel over {count} ranks{since} on the {link.link} link: {link.why}."
+        return _Layout(tensor_plan, link, reason, measurements)
+    tensor_ms = link.chosen and link.step_ms(tensor_plan.step_bytes, layers, link.chosen)
+    pipeline_ms = link.step_ms(pipeline_plan.step_bytes, layers, None)
+    figures = link.why
+    if tensor_ms and pipeline_ms:
+        figures = (
+            f"a step is predicted at {tensor_ms:g} ms as tensor parallel and {pipeline_ms:g} as a pipeline ({figures})"
+        )
+        if tensor_ms <= pipeline_ms:
+            reason = f"Tensor parallel over {count} cards, because {figures}."
+            return _Layout(tensor_plan, link, reason, measurements, pipeline_ms)
+    link = replace(link, transports=Transports(link.transports.host, link.transports.host), in_graphs=False)
+    return _Layout(
+        pipeline_plan, link, f"Pipeline parallel over {count} ranks, because {figures}.", measurements, pipeline_ms
     )
-    why = link.why if captured.passed else f"{link.why}, though only outside graphs"
-    return replace(link, why=why, in_graphs=captured.passed, checks=(eager, captured))
+
+
+def _against_tensor_parallel(settings: EngineSettings, ranks: RankAssignment) -> str | None:
+    """Why a pipeline is better here, whatever a probe would find."""
+    sizes = [card.memory_bytes for card in ranks.cards]
+    if settings.link == "device":
+        return None
+    if min(sizes) < _ALIKE * max(sizes):
+        return _UNLIKE
+    if settings.nnodes > 1:
+        return "the ranks are on several machines"
+    if len({card.device for card in ranks.cards}) < len(ranks.cards) and link_probe.device_link_obstacle(ranks.cards):
+        return "CPU ranks share one memory" if ranks.cards[0].kind == "cpu" else "the ranks share a card"
+    return None
+
+
+def _probe(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> LinkChoice:
+    test = link_probe.LinkTest("device", plan.shards[0].tp_size, checkpoint.config.hidden_size, plan.dtype)
+    return choose_link(settings, ranks.cards, test, len(checkpoint.config.layers))
 
 
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int) -> MemoryPlan:

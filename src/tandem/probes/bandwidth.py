@@ -9,9 +9,8 @@ _ROW = 8192
 _PIECE_BYTES = 128 << 20
 
 
-def measure(kind: str, report: Report) -> None:
-    """Reports GB/s. A matrix-vector product reads memory the way a decode step does."""
-    accelerator = Accelerator(kind)
+def read_bandwidth(accelerator: Accelerator) -> float:
+    """Bytes a second. A GEMV reads memory the way a decode step does."""
     dtype, size = (torch.float16, 8 * _PIECE_BYTES) if accelerator.is_card else (torch.float32, 2 * _PIECE_BYTES)
     # Random values, since a card may compress memory that holds a pattern.
     weights = torch.rand((size // dtype.itemsize // _ROW, _ROW), dtype=dtype, device=accelerator.device)
@@ -21,9 +20,15 @@ def measure(kind: str, report: Report) -> None:
         for _ in range(4):
             torch.nn.functional.linear(vector, weights)
 
-    figures = {"memory": 4 * size / accelerator.seconds(read)}
+    return 4 * size / accelerator.seconds(read)
+
+
+def measure(kind: str, report: Report) -> None:
+    """Reports GB/s."""
+    accelerator = Accelerator(kind)
+    figures = {"memory": read_bandwidth(accelerator)}
     if accelerator.is_card:
-        piece = weights.view(torch.uint8).flatten()[:_PIECE_BYTES]
+        piece = torch.randint(256, (_PIECE_BYTES,), dtype=torch.uint8, device=accelerator.device)
         host = accelerator.pinned_empty(piece.shape, piece.dtype)
         figures["to_host"] = _PIECE_BYTES / accelerator.seconds(lambda: host.copy_(piece, non_blocking=True))
         figures["from_host"] = _PIECE_BYTES / accelerator.seconds(lambda: piece.copy_(host, non_blocking=True))

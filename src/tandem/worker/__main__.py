@@ -14,8 +14,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, ToWorker
+from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Publish, ToWorker
 from tandem.errors import TandemError
+from tandem.host.rendezvous import RelayedStore
 from tandem.host.wire import Wire
 
 
@@ -23,24 +24,26 @@ def main(host: str, port: str, index: str) -> None:
     wire = Wire(socket.create_connection((host, int(port))), ToWorker)
     wire.send(Hello(int(index), os.environ.pop(SECRET_VARIABLE, "")))
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(wire, inbox), daemon=True).start()
-    _or_die(wire, lambda: _serve(wire, inbox, int(index)))
+    store = RelayedStore(wire.send)
+    threading.Thread(target=_listen, args=(wire, inbox, store), daemon=True).start()
+    _or_die(wire, lambda: _serve(wire, inbox, store, int(index)))
 
 
-def _listen(wire: Wire, inbox: queue.SimpleQueue) -> NoReturn:
+def _listen(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore) -> NoReturn:
     with contextlib.suppress(OSError):
         while True:
-            inbox.put(wire.receive())
+            message = wire.receive()
+            (store.receive if isinstance(message, Publish) else inbox.put)(message)
     os._exit(0)
 
 
-def _serve(wire: Wire, inbox: queue.SimpleQueue, index: int) -> None:
+def _serve(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore, index: int) -> None:
     import torch  # only now, so that Hello does not wait for it
 
-    from tandem.worker.startup import joining, start_rank
+    from tandem.worker.startup import start_rank
 
     assignment = inbox.get()
-    runner, ready = start_rank(assignment, index, joining(assignment, index, wire.connection), wire.send)
+    runner, ready = start_rank(assignment, index, store, wire.connection.getsockname()[0], wire.send)
     deliveries: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
 
     def deliver() -> None:

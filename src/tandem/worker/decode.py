@@ -15,6 +15,7 @@ from tandem.contracts.step import Capacity, Decode, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import Graph, GraphCapturer
 from tandem.kernels.metadata import SamplingRows, Spans
+from tandem.model import forward_pass
 from tandem.model.context import Batch
 from tandem.model.transformer import Transformer
 from tandem.worker.decode_batch import DecodeBatch
@@ -94,7 +95,8 @@ class DecodeRunner:
         ops.prepare_decode(state.slot_state, batch.inputs, step)
         spans = Spans(slot, step.start, step.length, batch.offset, step.num_verified, batch.width, is_decode=True)
         residual = model.embed(step.tokens.flatten()).float() if model.context.shard.is_first else batch.recv_hidden
-        batch.hidden_out.copy_(model(residual, Batch(spans, model.rope.cos_sin(step.positions.flatten()))))
+        forward = model.forward(residual, Batch(spans, model.rope.cos_sin(step.positions.flatten())))
+        batch.hidden_out.copy_(forward_pass.run(model.context, forward))
         state.slot_state.state_len.index_copy_(0, slot, step.start + step.num_verified)
         if state.sampling is not None:
             rows = SamplingRows(spans, step.tokens, batch.masks, batch.masked)

@@ -75,6 +75,7 @@ class ModelRunner:
 
         def deliver() -> StepOutput | None:
             wait()
+            self._groups.check()
             if check_weights:
                 check_weights()
             return finish()

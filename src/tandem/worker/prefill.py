@@ -12,10 +12,14 @@ from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Chunk, SeqOutput
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.metadata import Spans
+from tandem.model import forward_pass
 from tandem.model.context import Batch
+from tandem.model.forward_pass import ForwardPass
 from tandem.model.transformer import Transformer
 from tandem.model.vision import VisionTower
+from tandem.worker import microbatch
 from tandem.worker.logprobs import score_tokens
+from tandem.worker.microbatch import Piece
 from tandem.worker.mrope import rope_positions
 from tandem.worker.spec.drafter import Drafter
 from tandem.worker.state import State
@@ -52,12 +56,8 @@ class PrefillRunner:
     def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor:
         """From the previous stage's message to this stage's, or on the last stage to the rows for `outputs`."""
         model, upload = self._model, self._accelerator.upload
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        offsets = [0, *accumulate(lengths)]
-        fields = [[chunk.slot for chunk in chunks], [chunk.start for chunk in chunks], lengths, offsets[:-1]]
-        # An even width keeps each field aligned; a kernel would compile again for one that is not.
-        slot, start, length, offset = upload([field + [0] * (len(chunks) % 2) for field in fields])[:, : len(chunks)]
-        spans = Spans(slot, start, length, offset, length, max(lengths), is_decode=False)
+        offsets = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
+        spans = self._spans(microbatch.split(chunks, overlap=False)[0])
         tokens = upload(np.concatenate([chunk.tokens for chunk in chunks]))
 
         embeddings: Tensor | None
@@ -67,11 +67,10 @@ class PrefillRunner:
         else:
             embeddings = message[1].to(model.context.dtype) if len(message) > 1 else None
             residual = message[0]
-        batch = Batch(spans, self._cos_sin(chunks))
-        self._state.slot_state.state_len.index_copy_(0, slot, start + length)
+        self._state.slot_state.state_len.index_copy_(0, spans.slot, spans.start + spans.length)
         if model.context.shard.is_last and not self._drafter and all(chunk.logprobs is None for chunk in chunks):
-            return model.update_cache(residual, batch)
-        out = model(residual, batch)
+            return self._forward(model.update_cache, chunks, spans, residual)
+        out = self._forward(model.forward, chunks, spans, residual)
         if not model.context.shard.is_last:
             if embeddings is None or self.message_shape(chunks)[0] == 1:
                 return out[None]
@@ -96,6 +95,25 @@ class PrefillRunner:
             SeqOutput(True, logprobs=scores() if scores else []) if rows.all() else SeqOutput(False)
             for rows, scores in readers
         ]
+
+    def _forward(
+        self, forward: Callable[[Tensor, Batch], ForwardPass], chunks: list[Chunk], spans: Spans, residual: Tensor
+    ) -> Tensor:
+        context, cos_sin = self._model.context, self._cos_sin(chunks)
+        microbatches = microbatch.split(chunks, context.groups.overlaps)
+        if len(microbatches) == 1:
+            return forward_pass.run(context, forward(residual, Batch(spans, cos_sin)))
+        rows = [sum(piece.length for piece in pieces) for pieces in microbatches]
+        batches = map(Batch, map(self._spans, microbatches), cos_sin.split(rows))
+        return torch.cat(forward_pass.interleave(context, list(map(forward, residual.split(rows), batches))))
+
+    def _spans(self, pieces: list[Piece]) -> Spans:
+        slots, starts, lengths = map(list, zip(*pieces, strict=True))
+        fields = [slots, starts, lengths, [0, *accumulate(lengths)][:-1]]
+        # An even width keeps each field aligned; a kernel would compile again for one that is not.
+        padded = self._accelerator.upload([field + [0] * (len(pieces) % 2) for field in fields])
+        slot, start, length, offset = padded[:, : len(pieces)]
+        return Spans(slot, start, length, offset, length, max(lengths), is_decode=False)
 
     def _embed(self, tokens: Tensor, chunks: list[Chunk], offsets: list[int]) -> Tensor:
         embeddings = self._model.embed(tokens)

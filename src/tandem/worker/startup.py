@@ -2,7 +2,6 @@
 
 import gc
 import os
-import socket
 from collections.abc import Callable
 
 import torch
@@ -10,51 +9,44 @@ import torch
 from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import GRAPHS, Assignment, Progress, Ready
 from tandem.device.accelerator import Accelerator
-from tandem.device.communicators import open_store
 from tandem.device.graphs import GraphCapturer
-from tandem.device.parallel import ParallelGroups, init_parallel_groups
+from tandem.device.links.connect import Connector
+from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
+from tandem.host.rendezvous import Store
 from tandem.kernels.ops import NEEDS_HOST, public_name
 from tandem.kernels.selftest.compare import describe
 from tandem.loader.load import load_rank
 from tandem.model.context import LayerContext
 from tandem.worker.autotune import Autotuner
 from tandem.worker.kernel_selection import KernelSelector
+from tandem.worker.microbatch import max_microbatch_rows
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.warmup import Warmup
 
-GroupsFactory = Callable[[Accelerator, GraphCapturer], ParallelGroups]
+_LINK_TIMEOUT_SECONDS = 600.0
+"""One rank may rightly wait long while another compiles. The supervisor notices a hung step much sooner."""
 _BYTES_PER_THREAD = 128 << 20
 """With less to read than this, threads spend longer waiting for each other than they save."""
 
 
-def joining(assignment: Assignment, index: int, connection: socket.socket) -> GroupsFactory:
-    """The other ranks reach this one at the address by which it reaches the front end."""
-    deployment = assignment.deployment
-
-    def join(accelerator: Accelerator, capturer: GraphCapturer) -> ParallelGroups:
-        shard, ranks = deployment.placements[index].shard, len(deployment.placements)
-        if ranks == 1:
-            return ParallelGroups(shard, capturer)
-        store, address = open_store(assignment.rendezvous, index, ranks), connection.getsockname()[0]
-        return init_parallel_groups(
-            shard, accelerator, capturer, store, address, deployment.link, deployment.link_in_graphs
-        )
-
-    return join
-
-
 @torch.inference_mode()
 def start_rank(
-    assignment: Assignment, index: int, make_groups: GroupsFactory, report: Callable[[Progress], None]
+    assignment: Assignment, index: int, store: Store, address: str, report: Callable[[Progress], None]
 ) -> tuple[ModelRunner, Ready]:
+    """The other ranks reach this one at `address`, by which it reaches the front end."""
     deployment = assignment.deployment
     placement, settings, dtype = deployment.placements[index], deployment.settings, getattr(torch, deployment.dtype)
     torch.set_num_threads(placement.threads)
     accelerator = Accelerator(placement.card.kind)
     capturer = GraphCapturer(accelerator)
     report(Progress("meeting the other ranks"))
-    groups = make_groups(accelerator, capturer)
+    prefill_bytes = (
+        max_microbatch_rows(deployment.capacity.max_chunk_tokens) * deployment.config.hidden_size * dtype.itemsize
+    )
+    timeout = max(_LINK_TIMEOUT_SECONDS, settings.step_timeout or 0)
+    connector = Connector(placement.shard, accelerator, capturer, store, address, prefill_bytes, timeout)
+    groups = connector.connect(deployment.transports, deployment.link_in_graphs)
 
     def loaded(done: int, total: int) -> None:
         report(Progress("loading weights", done, total))
@@ -95,7 +87,8 @@ def start_rank(
         reserved_bytes=accelerator.reserved_bytes(),
         kernels=selector.names,
         graphs=len(runner.decode.graphs),
-        checks=autotuner.checks,
+        checks=connector.checks + autotuner.checks,
+        transport=connector.transport,
         arithmetic=selector.fingerprint,
         weights=runner.checksum.digest,
     )

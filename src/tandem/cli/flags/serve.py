@@ -67,7 +67,11 @@ SPLIT = (
     Flag("--tensor-parallel-size -tp N", integer(1), "Ranks that share each layer"),
     Flag("--pipeline-parallel-size -pp N", integer(1), "Stages that each hold a run of layers"),
     Flag("--layer-partition LIST", layer_counts, "Layers in each stage, such as 34,30. Default: balanced by bytes"),
-    Flag("--link LINK", choice("auto", "device", "host"), "auto, device (XCCL or NCCL) or host (through host memory)"),
+    Flag(
+        "--link LINK",
+        choice("auto", "device", "host", "shm-polling", "shm", "shm-staged", "gloo"),
+        "auto, device (XCCL or NCCL) or host (the fastest of shm-polling, shm, shm-staged and gloo, or name one)",
+    ),
     Flag("--nnodes N", integer(1), "Machines that take part"),
     Flag("--node-rank N", integer(0), "This machine's number. Machine 0 serves HTTP"),
     Flag("--master-addr HOST", word, "Machine 0's address, on a network that you trust"),

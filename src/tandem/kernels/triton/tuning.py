@@ -46,6 +46,8 @@ class Tuning:
     """For kernels where one program takes a whole hidden state or a whole row of logits."""
     ptx: bool = False
     """Inline PTX may be used."""
+    isa: str = ""
+    """`ptx` or `visa`: the assembly in which fences and uncached accesses are written. The interpreter has none."""
     raw_nibbles: bool = False
     """INT4 weights go to the matrix unit as subnormal numbers."""
     pdl: bool = False
@@ -75,6 +77,7 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
         solve_registers=168,
         ptx=True,
+        isa="ptx",
         raw_nibbles=True,
         pdl=generation >= 9,
     )
@@ -99,5 +102,6 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         chunked=Tile(64, 32, warps=8),
         score_warps=16,
         row_warps=16,
+        isa="visa",
         large_registers=large_registers,
     )

@@ -1,0 +1,55 @@
+"""What exchanges add to one tensor-parallel rank's work, when its peer answers at once. Prints JSON."""
+
+import argparse
+import json
+
+import torch
+
+from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
+from benchmarks.inside import step_milliseconds
+from benchmarks.lone_rank import NoExchange, admit, prepare_unprobed, rank_with_prompt_peer
+from tandem.contracts.request import Sampling
+from tandem.contracts.step import Chunk, Decode, StepPlan
+from tandem.settings import EngineSettings
+from tandem.worker.warmup import Warmup
+
+DRAFTS = 3
+
+
+@torch.inference_mode()
+def measure(model: str, device: str) -> dict:
+    settings = EngineSettings(
+        model, load_format="dummy", devices=(device,) * 2, tensor_parallel_size=2, num_speculative_tokens=DRAFTS,
+        max_num_seqs=1, max_model_len=PROMPT + 1024, kv_cache_tokens=PROMPT + 1088, enable_prefix_caching=False,
+        language_model_only=True,
+    )  # fmt: skip
+    deployment = prepare_unprobed(settings)
+    runner = rank_with_prompt_peer(deployment)
+    groups, prompt = runner._groups, random_prompt(PROMPT)
+    polling, host = groups._link, groups._prefill_link
+    found: dict = {"exchanges": 2 * len(deployment.config.layers) + 2 + 3 * DRAFTS}
+    kept = []  # the capturer's memory pool goes with its last graph
+    for name, link, prefill_link in (("polling", polling, host), ("shm", host, host), ("none", NoExchange(), None)):
+        groups._link, groups._prefill_link = link, prefill_link
+        if name != "polling":
+            kept.append(runner.decode.graphs)
+            runner.decode.graphs = {}
+            Warmup(runner, groups, deployment.capacity, lambda _: None).decode(host._capturer)
+        admit(runner, 0, PROMPT, PROMPT + 1024, Sampling(**DEFAULT_SAMPLING))
+        chunk = StepPlan(0, chunks=[Chunk(0, 0, prompt[:-1])])
+        prefill = runner.accelerator.seconds(lambda chunk=chunk: runner.step(chunk)(), repeats=3)
+        runner.step(StepPlan(0, decodes=[Decode(0, 0, PROMPT - 1, prompt[-1:])], depth=DRAFTS))()
+        step = step_milliseconds(runner, StepPlan(0, decodes=[Decode(0, DRAFTS)], depth=DRAFTS))
+        found[name] = {"prefill_seconds": prefill, "step_ms": step, "graphs": len(runner.decode.graphs)}
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--device", default="cuda:0")
+    print(json.dumps(measure(**vars(parser.parse_args()))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The ways that ranks exchange tensors."""
