@@ -81,7 +81,7 @@ def test_tool_choice_is_enforced(api):
     assert names(both, tool_choice={"type": "function", "function": {"name": "flip"}}) == (["flip"], "tool_calls")
     assert names(both, parallel_tool_calls=False) == (["roll"], "tool_calls")
     assert names(both, tool_choice="none") == ([], "stop")
-    assert "roll" not in api.engine.prompt
+    assert api.engine.request.prompt == api.engine.generations[-2].request.prompt
     assert api.engine.request.sampling.logit_bias == ((api.engine.encode("<tool_call>")[0], -100),)
 
 

@@ -1,8 +1,9 @@
 """The request fields that every dialect takes. A null counts as absent; unknown fields are ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields as struct_fields
 
 from tandem.chat.grammar.compiler import OutputFormat
 from tandem.errors import RequestError
@@ -45,6 +46,9 @@ class StructuredOutputs(Struct):
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
     grammar: str | None = None
     structural_tag: Any = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
 
 
 class ImageSizes(Struct):
@@ -53,7 +57,44 @@ class ImageSizes(Struct):
     size: dict[str, Positive] | None = None
 
 
-class GenerationFields(SamplingDefaults, kw_only=True):
+class UnsupportedFields(SamplingDefaults, kw_only=True):
+    """Fields of vLLM and llama.cpp that would change the answer. Each is refused unless it is empty or its default."""
+
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    guided_whitespace_pattern: Any = None
+    logits_processors: Any = None
+    logprob_token_ids: Any = None
+    prompt_embeds: Any = None
+    repetition_detection: Any = None
+    structural_tag: Any = None
+    use_beam_search: Any = None
+    vllm_xargs: Any = None
+
+    adaptive_target: Any = -1
+    dry_multiplier: Any = None
+    dynatemp_range: Any = None
+    grammar_lazy: Any = None
+    grammar_triggers: Any = None
+    lora: Any = None
+    min_keep: Any = 1
+    mirostat: Any = None
+    n_indent: Any = None
+    samplers: Any = None
+    t_max_predict_ms: Any = -1
+    tfs_z: Any = 1
+    top_n_sigma: Any = -1
+    typ_p: Any = 1
+    typical_p: Any = 1
+    xtc_probability: Any = None
+
+
+_UNSUPPORTED = {
+    field.name: field.default for field in struct_fields(UnsupportedFields)[len(SamplingDefaults.__struct_fields__) :]
+}
+
+
+class GenerationFields(UnsupportedFields, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     seed: int | None = None
@@ -65,6 +106,7 @@ class GenerationFields(SamplingDefaults, kw_only=True):
     logit_bias: Annotated[dict[str, float], Meta(max_length=MAX_BIASES)] | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: CountOrOff | None = None
+    truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
@@ -77,6 +119,26 @@ class GenerationFields(SamplingDefaults, kw_only=True):
     mm_processor_kwargs: ImageSizes | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
+    # llama.cpp's names.
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repeat_last_n: int | None = None
+    thinking_budget_tokens: CountOrOff | None = None
+
+    def __post_init__(self) -> None:
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+        if self.thinking_token_budget is None:
+            self.thinking_token_budget = self.thinking_budget_tokens
+
+    def refuse_unsupported(self) -> None:
+        asked = [name for name, default in _UNSUPPORTED.items() if (getattr(self, name) or default) != default]
+        penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1)
+        if penalizes and self.repeat_last_n not in (None, -1):
+            asked.append("repeat_last_n")
+        if asked:
+            message = f"`{asked[0]}` is not supported, and ignoring it would change the answer. Leave it out."
+            raise RequestError(message, param=asked[0])
 
 
 class JsonSchemaFormat(Struct):
@@ -93,8 +155,9 @@ class ResponseFormat(Struct):
 
 def output_format(fields: GenerationFields, given: ResponseFormat | None, param: str) -> OutputFormat | None:
     structured = fields.structured_outputs or StructuredOutputs()
-    if structured.structural_tag is not None:
-        raise RequestError("`structural_tag` is not supported. Use `grammar`.", param="structured_outputs")
+    for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
+        if getattr(structured, name):
+            raise RequestError(f"`{name}` is not supported. Use `grammar`.", param="structured_outputs")
     candidates = [
         OutputFormat("json", _schema_of(given, param), param),
         OutputFormat("json", {"type": "object"} if structured.json_object else None, "structured_outputs"),
@@ -106,6 +169,8 @@ def output_format(fields: GenerationFields, given: ResponseFormat | None, param:
         OutputFormat("regex", fields.guided_regex, "guided_regex"),
         OutputFormat("choice", fields.guided_choice, "guided_choice"),
         OutputFormat("grammar", fields.guided_grammar, "guided_grammar"),
+        OutputFormat("grammar", fields.grammar or None, "grammar"),
+        OutputFormat("json", fields.json_schema, "json_schema"),
     ]
     asked = [candidate for candidate in candidates if candidate.value is not None]
     if len(asked) > 1:

@@ -1,5 +1,6 @@
-"""Turns an `GenerateRequest` into orders for the engine. Everything here may block, so it runs off the event loop."""
+"""Turns a `GenerateRequest` into orders for the engine. Everything here may block, so it runs off the event loop."""
 
+import logging
 from dataclasses import replace
 
 from llguidance import LLMatcher
@@ -8,6 +9,7 @@ from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
 from tandem.api.request import ChoiceRequest, GenerateRequest
 from tandem.api.sampling import SamplingPolicy, check_token_ids, choice_seed
 from tandem.chat import files
+from tandem.chat.attachments import FileReader, with_text_parts, without_unreadable_images
 from tandem.chat.conversation import Conversation, ToolChoice
 from tandem.chat.effort import template_arguments
 from tandem.chat.grammar.compiler import GrammarCompiler
@@ -16,15 +18,21 @@ from tandem.chat.images.cache import ImageCache
 from tandem.chat.images.decode import LoadedImage
 from tandem.chat.output.detokenizer import OutputOptions
 from tandem.chat.prompt import Prompt, PromptBuilder
-from tandem.chat.template import ChatTemplate
+from tandem.chat.template import CallFormat, ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.request import Request, Sampling
 from tandem.errors import RequestError, TandemError
 from tandem.settings import ServerSettings
 
+log = logging.getLogger(__name__)
+
 MAX_TOKENIZED = 2_000_000
 """For texts that need not fit the context: those to be counted, or truncated."""
+
+
+def _with_arguments(conversation: Conversation, fields: GenerationFields) -> Conversation:
+    return replace(conversation, template_kwargs=conversation.template_kwargs | (fields.chat_template_kwargs or {}))
 
 
 class Preprocessor:
@@ -34,6 +42,7 @@ class Preprocessor:
         self._max_model_len = max_model_len
         self._policy = SamplingPolicy(folder, config, settings)
         self.image_cache = ImageCache(settings)
+        self._files = FileReader(2 * max_model_len)  # about half of the context, in English
         self.cache_epoch = 0
         """Part of every cache salt: raising it makes all that is cached unreachable."""
         self.tokenizer: Tokenizer | None = None
@@ -42,6 +51,7 @@ class Preprocessor:
 
         tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
         source = files.template_source(tokenizer_folder, settings.chat_template)
+        self.tokenizer_info = files.tokenizer_info(tokenizer_folder, source)
         definition = files.tokenizer_definition(tokenizer_folder)
         try:
             template_arguments(settings.default_chat_template_kwargs, None, {})
@@ -57,7 +67,7 @@ class Preprocessor:
         if source is not None:
             self._builder = PromptBuilder(
                 self.tokenizer,
-                ChatTemplate(source, files.named_tokens(tokenizer_folder)),
+                ChatTemplate(source, files.named_tokens(tokenizer_folder), self.tokenizer.escaper),
                 settings.default_chat_template_kwargs,
                 config.vision.image_token_id if config.vision else None,
                 settings.max_images,
@@ -73,6 +83,7 @@ class Preprocessor:
     def choice_requests(self, generate: GenerateRequest) -> list[ChoiceRequest]:
         if not 0 < len(generate.prompts) * generate.n <= MAX_CHOICES:
             raise RequestError(f"The number of prompts times `n` must be from 1 to {MAX_CHOICES}.", param="n")
+        generate.fields.refuse_unsupported()
         sampling = self._policy.resolve(generate.fields, generate.logprobs)
         return [
             choice_request
@@ -100,7 +111,7 @@ class Preprocessor:
         conversation = source if isinstance(source, Conversation) else None
         options = self._options(fields, conversation, prompt)
         matcher = self._matcher(generate, conversation, options)
-        if conversation and conversation.tools and not options.tools:
+        if conversation and conversation.tool_choice.mode == "none" and conversation.available_tools:
             sampling = self._without_calls(sampling)
         budget = None if fields.thinking_token_budget == -1 else fields.thinking_token_budget
         salt = fields.cache_salt or ""
@@ -145,13 +156,21 @@ class Preprocessor:
             raise RequestError("A request cannot bring a template. Start with --chat-template.", param="chat_template")
         if self._builder is None:
             raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
-        conversation = replace(source, template_kwargs=source.template_kwargs | (fields.chat_template_kwargs or {}))
+        conversation = with_text_parts(_with_arguments(source, fields), self._files, self._call_format(source, fields))
 
         def load(url: str) -> LoadedImage:
             image = self._image(url, fields.mm_processor_kwargs)
             return image if with_pixels else replace(image, pixels=b"")
 
-        return self._builder.build(conversation, load, limit)
+        try:
+            return self._builder.build(conversation, load, limit)
+        except RequestError:
+            mended = without_unreadable_images(
+                conversation, load if self._config.vision else None, self._settings.max_images
+            )
+            if mended == conversation:
+                raise
+        return self._builder.build(mended, load, limit)
 
     def _image(self, url: str, sizes: ImageSizes | None) -> LoadedImage:
         vision = self._config.vision
@@ -178,9 +197,12 @@ class Preprocessor:
             keep = max(1, self._max_model_len - (generate.max_tokens or 1))
         if not keep or len(prompt.tokens) <= keep:
             return prompt
-        cut = len(prompt.tokens) - keep
+        keeps_start = generate.fields.truncation_side == "right"
+        cut = keep if keeps_start else len(prompt.tokens) - keep
         if any(image.start < cut < image.stop for image in prompt.images):
             raise RequestError("Truncating the prompt would cut an image in two.", param="truncate_prompt_tokens")
+        if keeps_start:
+            return Prompt(prompt.tokens[:cut], tuple(image for image in prompt.images if image.stop <= cut))
         images = tuple(replace(image, start=image.start - cut) for image in prompt.images if image.start >= cut)
         return Prompt(prompt.tokens[cut:], images, (), prompt.thinking)
 
@@ -217,11 +239,16 @@ class Preprocessor:
         return replace(
             options,
             thinking=prompt.thinking,
-            tools=conversation.offered_tools,
-            call_format=self._builder.template.call_format,
+            tools=() if conversation.tool_choice.mode == "none" else conversation.available_tools,
+            call_format=self._call_format(conversation, fields),
             single_call=not conversation.tool_choice.parallel,
             starts_text=not conversation.continue_final_message,
         )
+
+    def _call_format(self, conversation: Conversation, fields: GenerationFields) -> CallFormat | None:
+        if self._builder is None or not conversation.available_tools:
+            return None
+        return self._builder.template.call_format(self._builder.arguments(_with_arguments(conversation, fields)))
 
     def _matcher(
         self, generate: GenerateRequest, conversation: Conversation | None, options: OutputOptions
@@ -231,6 +258,11 @@ class Preprocessor:
             raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")
         if not {tool.name for tool in options.tools}.issuperset(choice.names):
             raise RequestError("`tool_choice` names a tool that is not in `tools`.", param="tool_choice")
+        if options.tools and self._builder and not self._builder.template.takes_tools:
+            if choice.mode == "required":
+                message = "This model's chat template cannot show it tools. Start with another --chat-template."
+                raise RequestError(message, param="tool_choice")
+            log.warning("The request's tools are left out: the chat template cannot show them to the model.")
         if generate.output:
             self.need_tokenizer()
         if self._grammars is None:
@@ -242,7 +274,7 @@ class Preprocessor:
         return matcher
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
-        """A history full of calls tempts the model to make one, even when it is shown no tools."""
+        """The tools stay in the prompt, which keeps its cached prefix."""
         call_start = self._grammars.control_ids.call_start if self._grammars else None
         if call_start is None:
             return sampling

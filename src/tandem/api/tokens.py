@@ -20,7 +20,6 @@ router = APIRouter()
 class TokenizeRequest(ChatFields, kw_only=True):
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
-    add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
 
@@ -58,6 +57,12 @@ async def detokenize(request: Request, service: ServiceDep) -> Response:
         return json_response({"prompt": service.preprocessor.need_tokenizer().decode(body.tokens)})
 
     return await service.with_body(request, DetokenizeRequest, work)
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: ServiceDep) -> Response:
+    service.preprocessor.need_tokenizer()
+    return json_response(service.preprocessor.tokenizer_info)
 
 
 @router.post("/v3/tokenize", openapi_extra=described(OvmsTokenizeRequest))

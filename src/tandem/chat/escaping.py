@@ -35,7 +35,10 @@ class ControlTokenEscaper:
             return [self.escape(item) for item in value]
         return value
 
-    def unescape(self, text: str) -> str:
+    def restore_openers(self, text: str) -> str:
         for opener, stand_in in self._stand_ins:
-            text = text.replace(stand_in, opener)
-        return _ESCAPED.sub(lambda found: chr(ord(found[1]) - ord("a") + ord(_ESCAPE)), text)
+            text = str.replace(text, stand_in, opener)  # Jinja's Markup would escape the opener
+        return text
+
+    def unescape(self, text: str) -> str:
+        return _ESCAPED.sub(lambda found: chr(ord(found[1]) - ord("a") + ord(_ESCAPE)), self.restore_openers(text))

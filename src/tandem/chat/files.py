@@ -49,6 +49,13 @@ def named_tokens(folder: Path) -> dict[str, str]:
     return {name: value for name, value in named.items() if isinstance(value, str)}
 
 
+def tokenizer_info(folder: Path, template: str | None) -> dict[str, Any]:
+    """The tokenizer's settings, as vLLM's `/tokenizer_info` gives them."""
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    shown = {name: value for name, value in settings.items() if not name.endswith(("_file", "_path"))}
+    return {"tokenizer_class": "PreTrainedTokenizerFast"} | shown | named_tokens(folder) | {"chat_template": template}
+
+
 def template_source(folder: Path, chosen: str | None) -> str | None:
     if chosen is not None:
         if os.path.isfile(chosen):

@@ -62,7 +62,7 @@ def render(
     turns = [_turn(message, template, escaper) for message in messages]
     if conversation.continue_final_message:
         _mark_continuation(turns[-1])
-    if not any(message.role == "user" for message in messages):
+    if not any(map(_is_question, messages)):
         turns.insert(int(messages[0].role == "system"), {"role": "user", "content": _ABSENT_USER})
     if not template.takes_later_system:
         for turn, message in zip(turns[::-1], messages[:0:-1], strict=False):
@@ -70,7 +70,7 @@ def render(
                 text = "\n".join(part for part in message.parts if isinstance(part, str))
                 turn |= {"role": "user", "content": _SYSTEM_OPENS + escaper.escape(text).strip() + _SYSTEM_CLOSES}
 
-    tools = [escaper.escape(tool.definition()) for tool in conversation.offered_tools] or None
+    tools = [escaper.escape(tool.definition()) for tool in conversation.listed_tools] or None
     generation_prompt = conversation.add_generation_prompt and not conversation.continue_final_message
     text = template.render(turns, tools, generation_prompt, arguments)
     if MARK not in text:
@@ -79,6 +79,12 @@ def render(
     text = text.replace(opening + _ABSENT_USER + template.user_closing, "").replace(_ABSENT_USER, "")
     text = text.replace(opening + _SYSTEM_OPENS, opening.replace("user", "system"))
     return text.replace(_SYSTEM_OPENS, "").replace(_SYSTEM_CLOSES, "").partition(_CONTINUE_HERE)[0]
+
+
+def _is_question(message: Message) -> bool:
+    """Qwen's templates take a user turn inside these tags for a tool's result."""
+    first = message.parts[0] if message.parts else None
+    return message.role == "user" and not (isinstance(first, str) and first.lstrip().startswith("<tool_response>"))
 
 
 def _turn(message: Message, template: ChatTemplate, escaper: ControlTokenEscaper) -> dict[str, Any]:

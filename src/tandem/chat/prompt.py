@@ -44,12 +44,7 @@ class PromptBuilder:
         messages = history.normalize(conversation.messages, template.thinks)
         urls = [part.url for message in messages for part in message.parts if isinstance(part, ImageRef)]
         self._check_images(len(urls))
-        arguments = template_arguments(
-            self.default_arguments,
-            conversation.effort,
-            escaper.escape(conversation.template_kwargs),
-            template.highest_effort,
-        )
+        arguments = self.arguments(conversation)
         text = history.render(template, escaper, conversation, messages, arguments)
 
         suffix = template.generation_suffix(arguments)
@@ -68,6 +63,10 @@ class PromptBuilder:
             tuple(sorted({boundary for boundary in boundaries if 0 < boundary < len(tokens)})),
             self._thinking(text, suffix if opens_turn else None),
         )
+
+    def arguments(self, conversation: Conversation) -> dict[str, Any]:
+        given = self.tokenizer.escaper.escape(conversation.template_kwargs)
+        return template_arguments(self.default_arguments, conversation.effort, given, self.template.highest_effort)
 
     def _check_images(self, count: int) -> None:
         if count and self.image_token is None:

@@ -1,13 +1,13 @@
 """A checkpoint's chat template, run in a sandbox, and what trial renderings reveal about it."""
 
-import json
 import re
 from datetime import datetime
 from typing import Any, Literal, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tandem.chat.escaping import ControlTokenEscaper
+from tandem.chat.template_sandbox import TemplateSandbox
 from tandem.errors import RequestError, TandemError
 
 CallFormat = Literal["xml", "json"]
@@ -15,27 +15,17 @@ CallFormat = Literal["xml", "json"]
 _QUESTION = {"role": "user", "content": "tandem-question"}
 _ANSWER = {"role": "assistant", "content": "tandem-answer"}
 _FOLLOW_UP = {"role": "user", "content": "tandem-follow-up"}
+_TOOL = {"type": "function", "function": {"name": "tandem_tool", "description": "", "parameters": {"properties": {}}}}
+_CALL = {"id": "tandemcal", "type": "function", "function": {"name": "tandem_call", "arguments": {}}}
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    if ensure_ascii:  # the shield's stand-ins must stay as they are
-        text = re.sub(r"\\\\|\\u(2e0[0-9a-f])", lambda found: chr(int(found[1], 16)) if found[1] else found[0], text)
-    return text
-
-
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
+    def __init__(self, source: str, named_tokens: dict[str, str], escaper: ControlTokenEscaper) -> None:
+        environment = TemplateSandbox(escaper)
         environment.globals |= named_tokens | {
             "raise_exception": _raise_exception,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
@@ -44,16 +34,17 @@ class ChatTemplate:
         source = re.sub(r"(\{%-?\s*)generation(?=\s*-?%\})", r"\1if true", source)
         source = re.sub(r"(\{%-?\s*)endgeneration(?=\s*-?%\})", r"\1endif", source)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.load(source)
         except jinja2.TemplateSyntaxError as error:
             raise TandemError(
                 f"The chat template has an error on line {error.lineno}: {error.message} Pass another with "
                 "--chat-template."
             ) from error
 
-        self.call_format: CallFormat | None = None
+        self._mentioned_format: CallFormat | None = None
         if "<tool_call>" in source:
-            self.call_format = "xml" if "<function=" in source else "json"
+            self._mentioned_format = "xml" if "<function=" in source else "json"
+        self.takes_tools = "tandem_tool" in self._try([_QUESTION], tools=[_TOOL])
         self.thinks = "</think>" in source
         self.highest_effort = "xhigh" if "xhigh" in source else "high"
         later_system = self._try([_QUESTION, {"role": "system", "content": "tandem-rule"}])
@@ -78,8 +69,17 @@ class ChatTemplate:
         closed, opened = self._try([_QUESTION], False, arguments), self._try([_QUESTION], True, arguments)
         return opened[len(closed) :] if opened.startswith(closed) else ""
 
-    def _try(self, messages: list[Any], generation_prompt: bool = False, arguments: Any = None) -> str:
+    def call_format(self, arguments: dict[str, Any]) -> CallFormat | None:
+        """Some templates offer both, and an argument chooses."""
+        text = self._try([_QUESTION, _ANSWER | {"tool_calls": [_CALL]}], False, arguments, [_TOOL])
+        if self._mentioned_format and "tandem_call" in text:
+            return "xml" if "<function=tandem_call" in text else "json"
+        return self._mentioned_format
+
+    def _try(
+        self, messages: list[Any], generation_prompt: bool = False, arguments: Any = None, tools: Any = None
+    ) -> str:
         try:
-            return self.render(messages, None, generation_prompt, arguments or {})
+            return self.render(messages, tools, generation_prompt, arguments or {})
         except RequestError:
             return ""

@@ -12,6 +12,7 @@ from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatFields, ChatRequest, read_batch, read_chat
 from tandem.api.openai.common import OpenAIWriter
+from tandem.api.openai.content import custom_input
 from tandem.api.service import Service, ServiceDep
 from tandem.api.streaming import event
 
@@ -26,6 +27,7 @@ class ChatWriter(OpenAIWriter):
     def __init__(self, service: Service, body: ChatFields, active: ActiveRequest) -> None:
         super().__init__(service, body, active)
         self._calls = [0] * len(active.choices)
+        self._custom = {tool.custom.name for tool in body.tools or [] if tool.custom}
         self._echo = ""
         if body.echo and isinstance(body, ChatRequest) and body.messages[-1].role == "assistant":
             content = body.messages[-1].content
@@ -46,10 +48,18 @@ class ChatWriter(OpenAIWriter):
             message = {"reasoning": None, "reasoning_content": None, "tool_calls": []} | message
             if not message["content"] and message["tool_calls"]:
                 message["content"] = None
+            message["tool_calls"] = [self._in_declared_type(call) for call in message["tool_calls"]]
         written: dict[str, Any] = {"delta" if streaming else "message": message}
         if delta.logprobs:
             written["logprobs"] = {"content": self._logprobs.for_chat(delta.tokens, delta.logprobs)}
         return written
+
+    def _in_declared_type(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Chunks have no form for a custom call, so there it stays a function of `input`."""
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if name not in self._custom:
+            return call
+        return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
     def _message(self, delta: Delta, streaming: bool) -> dict[str, Any]:
         index = delta.choice.index

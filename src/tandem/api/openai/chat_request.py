@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tandem.api.fields import MAX_CHOICES, MAX_TOOLS, LogprobCount, Positive, ToolName, output_format
+from tandem.api.fields import MAX_CHOICES, MAX_TOOLS, CountOrOff, LogprobCount, ToolName, output_format
 from tandem.api.openai.common import OpenAIFields, refuse_unsupported
-from tandem.api.openai.content import Content, read_content, thinking_in
+from tandem.api.openai.content import Content, custom_tool, read_content, thinking_in
 from tandem.api.request import GenerateRequest
-from tandem.chat.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice, read_arguments
+from tandem.chat.conversation import Conversation, LeftOut, Message, Role, Tool, ToolCall, ToolChoice, read_arguments
 from tandem.errors import RequestError
 
 ROLES: dict[str, Role] = {
@@ -24,19 +24,25 @@ ROLES: dict[str, Role] = {
 class CalledFunction(Struct):
     name: str | None = None
     arguments: Any = None
+    input: Any = None
+    """Of a custom tool."""
 
 
 class ChatToolCall(Struct):
-    function: CalledFunction
+    type: str | None = None
+    function: CalledFunction | None = None
+    custom: CalledFunction | None = None
     id: str | None = None
 
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ChatToolCall] | None = None
+    function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
 
@@ -45,11 +51,14 @@ class ChatFunction(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    format: dict[str, Any] | None = None
+    """Of a custom tool."""
 
 
 class ChatTool(Struct):
-    function: ChatFunction
-    type: Literal["function"] = "function"
+    function: ChatFunction | None = None
+    custom: ChatFunction | None = None
+    type: str = "function"
 
 
 class AllowedTools(Struct):
@@ -57,8 +66,7 @@ class AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class ChatToolChoice(Struct):
-    function: ChatFunction | None = None
+class ChatToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
@@ -67,14 +75,17 @@ class ReasoningOptions(Struct):
 
 
 class ChatFields(OpenAIFields, kw_only=True):
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
+    max_tokens: CountOrOff | None = None
+    max_completion_tokens: CountOrOff | None = None
     logprobs: bool | None = None
     top_logprobs: LogprobCount | None = None
     tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     functions: list[Any] | None = None
+    audio: Any = None
+    web_search_options: Any = None
+    documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     reasoning: ReasoningOptions | None = None
     output_config: ReasoningOptions | None = None
@@ -103,53 +114,71 @@ def _ask(body: ChatFields, histories: list[list[ChatMessage]]) -> GenerateReques
     refuse_unsupported(body)
     if body.functions:
         raise RequestError("`functions` is not supported. Send them as `tools`.", param="functions")
+    for name in ("audio", "web_search_options"):
+        if getattr(body, name) is not None:
+            raise RequestError(f"`{name}` is not supported. Leave it out.", param=name)
+    max_tokens = body.token_limit(body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens)
+    if max_tokens == 0:
+        raise RequestError("`max_tokens` must be at least 1, or -1 for no limit.", param="max_tokens")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
     return GenerateRequest(
         body,
         [read_conversation(body, messages) for messages in histories],
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens=max_tokens,
         n=body.n or 1,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
         output=output_format(body, body.response_format, "response_format"),
+        add_special_tokens=bool(body.add_special_tokens),
     )
 
 
 def read_conversation(body: ChatFields, messages: list[ChatMessage]) -> Conversation:
     efforts = [body.reasoning_effort, *(options.effort for options in (body.reasoning, body.output_config) if options)]
-    functions = [tool.function for tool in body.tools or []]
     return Conversation(
-        [_message(message, f"messages[{index}].content") for index, message in enumerate(messages)],
-        tuple(Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions),
+        [_message(message) for message in messages],
+        _tools(body.tools or []),
         _tool_choice(body),
         next((effort for effort in efforts if effort is not None), None),
-        {"enable_thinking": body.enable_thinking},
+        {"enable_thinking": body.enable_thinking, "documents": body.documents},
         body.add_generation_prompt is not False,
         bool(body.continue_final_message),
     )
 
 
-def _message(message: ChatMessage, param: str) -> Message:
-    return Message(
-        ROLES[message.role],
-        read_content(message.content, param),
-        message.reasoning_content or message.reasoning or thinking_in(message.content),
-        [
-            ToolCall(call.id or "", call.function.name or "", read_arguments(call.function.arguments))
-            for call in message.tool_calls or []
-        ],
-        message.tool_call_id or "",
-    )
+def _tools(given: list[ChatTool]) -> tuple[Tool, ...]:
+    tools = []
+    for tool in given:
+        if function := tool.function:
+            tools.append(Tool(function.name, function.description, function.parameters, bool(function.strict)))
+        elif custom := tool.custom:
+            tools.append(custom_tool(custom.name, custom.description, (custom.format or {}).get("grammar")))
+        elif tool.type in ("function", "custom"):
+            raise RequestError(f"A tool of type {tool.type} needs a `{tool.type}` with its `name`.", param="tools")
+    return tuple(tools)
+
+
+def _message(given: ChatMessage) -> Message:
+    reasoning = given.reasoning_content or given.reasoning or thinking_in(given.content)
+    parts = read_content(given.content or given.refusal, may_refuse=True)
+    message = Message(ROLES[given.role], parts, reasoning, call_id=given.tool_call_id or "")
+    for call in given.tool_calls or ([ChatToolCall(function=given.function_call)] if given.function_call else []):
+        if called := call.function or call.custom:
+            arguments = read_arguments(called.arguments) if call.function else {"input": called.input or ""}
+            message.calls.append(ToolCall(call.id or "", called.name or "", arguments))
+        else:
+            parts.append(LeftOut(call.type or "tool_call"))
+    return message
 
 
 def _tool_choice(body: ChatFields) -> ToolChoice:
     given, parallel = body.tool_choice or "auto", body.parallel_tool_calls is not False
     if isinstance(given, str):
         return ToolChoice(given, (), parallel)
-    if given.function:
-        return ToolChoice("required", (given.function.name,), parallel=False)
+    if named := given.function or given.custom:
+        return ToolChoice("required", (named.name,), parallel=False)
     if given.allowed_tools:
-        names = tuple(tool.function.name for tool in given.allowed_tools.tools)
+        names = tuple(tool.name for tool in _tools(given.allowed_tools.tools))
         return ToolChoice(given.allowed_tools.mode if names else "none", names, parallel)
     raise RequestError("`tool_choice` needs a `function` with its `name`.", param="tool_choice")

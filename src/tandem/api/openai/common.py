@@ -9,7 +9,7 @@ from tandem.api import usage
 from tandem.api.active_request import ActiveRequest
 from tandem.api.choice import Delta
 from tandem.api.errors import openai_error
-from tandem.api.fields import MAX_CHOICES, GenerationFields, LogprobCount, ResponseFormat
+from tandem.api.fields import MAX_CHOICES, CountOrOff, GenerationFields, LogprobCount, ResponseFormat
 from tandem.api.logprobs import LogprobWriter
 from tandem.api.service import Service
 from tandem.api.streaming import event
@@ -26,9 +26,9 @@ class StreamOptions(Struct):
 class OpenAIFields(GenerationFields, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
-    use_beam_search: bool | None = None
-    bad_words: list[str] | None = None
-    allowed_token_ids: list[int] | None = None
+    n_cmpl: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    n_predict: CountOrOff | None = None
+    add_special_tokens: bool | None = None
     echo: bool | None = None
     prompt_logprobs: LogprobCount | None = None
     return_token_ids: bool | None = None
@@ -36,14 +36,19 @@ class OpenAIFields(GenerationFields, kw_only=True):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.n = self.n or self.n_cmpl
+
+    def token_limit(self, given: int | None) -> int | None:
+        """llama.cpp's `n_predict` comes first, and -1 is no limit."""
+        limit = given if self.n_predict is None else self.n_predict
+        return None if limit == -1 else limit
+
 
 def refuse_unsupported(body: OpenAIFields) -> None:
-    """Ignoring these would change the answer."""
-    if body.use_beam_search or (body.best_of or 1) > (body.n or 1):
-        raise RequestError("Beam search and `best_of` are not supported. Use `n` and choose.", param="best_of")
-    if body.bad_words or body.allowed_token_ids:
-        param = "bad_words" if body.bad_words else "allowed_token_ids"
-        raise RequestError(f"`{param}` is not supported. Use `logit_bias` or `structured_outputs`.", param=param)
+    if (body.best_of or 1) > (body.n or 1):
+        raise RequestError("`best_of` is not supported. Use `n` and choose.", param="best_of")
 
 
 class OpenAIWriter(ABC):

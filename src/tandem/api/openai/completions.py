@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
-from tandem.api.fields import Count, LogprobCount, output_format
+from tandem.api.fields import CountOrOff, LogprobCount, output_format
 from tandem.api.openai.common import OpenAIFields, OpenAIWriter, refuse_unsupported
 from tandem.api.request import GenerateRequest
 from tandem.api.service import Service, ServiceDep
@@ -22,10 +22,9 @@ router = APIRouter()
 
 class CompletionRequest(OpenAIFields, kw_only=True):
     prompt: str | list[int | str | list[int]]
-    max_tokens: Count | None = DEFAULT_MAX_TOKENS
+    max_tokens: CountOrOff | None = DEFAULT_MAX_TOKENS
     logprobs: LogprobCount | None = None
     suffix: str | None = None
-    add_special_tokens: bool | None = None
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
@@ -40,13 +39,14 @@ def _read(body: CompletionRequest) -> GenerateRequest:
     refuse_unsupported(body)
     if body.suffix:
         raise RequestError("`suffix` is not supported. Write the model's fill-in tokens in the prompt.", param="suffix")
-    if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+    max_tokens = body.token_limit(body.max_tokens)
+    if max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
         raise RequestError("`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")
     scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
     return GenerateRequest(
         body,
         _prompts(body.prompt),
-        max_tokens=body.max_tokens,
+        max_tokens=max_tokens,
         n=body.n or 1,
         logprobs=body.logprobs,
         prompt_logprobs=max(scored, default=None),

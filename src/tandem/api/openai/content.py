@@ -1,54 +1,67 @@
-"""Message content as OpenAI's two dialects spell it."""
+"""Message content and custom tools, as OpenAI's two dialects spell them."""
 
+import json
 from typing import Any
 
-from msgspec import Struct
+from tandem.chat.conversation import FileRef, ImageRef, LeftOut, Part, Tool, read_arguments, text_of
 
-from tandem.chat.conversation import ImageRef, Part
-from tandem.errors import RequestError
+Content = str | list[dict[str, Any] | str] | None
 
-
-class ImageUrl(Struct):
-    url: str
+_THINKING = ("thinking", "reasoning")
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class ContentPart(Struct):
-    type: str = ""
-    text: str | None = None
-    refusal: str | None = None
-    thinking: Any = None
-    image_url: ImageUrl | str | None = None
+def read_content(content: Any, may_refuse: bool = False) -> list[Part]:
+    """`may_refuse` lets audio and video be a 400 in the user's newest message."""
+    given = content if isinstance(content, list) else [content or ""]
+    return [part for each in given for part in _parts(each, may_refuse)]
 
 
-Content = str | list[ContentPart | str] | None
-
-
-def unsupported_part(kind: str, param: str) -> RequestError:
+def _parts(part: Any, may_refuse: bool) -> list[Part]:
+    if not isinstance(part, dict):
+        return [part if isinstance(part, str) else json.dumps(part)]
+    kind = text_of(part.get("type"))
+    match part:
+        case _ if kind in _THINKING:
+            return []
+        case {"image_url": str(url) | {"url": str(url)}}:
+            return [ImageRef(url)]
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return [text]
+        case {"file": {"file_data": str(data)} as file} | ({"file_data": str(data)} as file):
+            return _file(text_of(file.get("filename")), data)
+        case _ if kind in ("text", "input_text", "output_text", "refusal"):
+            return [""]
+    refusal = None
     if "video" in kind:
-        return RequestError("Video input is not supported. Send single frames as images.", param=param)
-    return RequestError(f"Content of type `{kind[:64]}` is not supported. Send text and images.", param=param)
+        refusal = "Video input is not supported. Send single frames as images."
+    elif "audio" in kind:
+        refusal = f"Content of type `{kind[:64]}` is not supported. Send text, images and PDFs."
+    elif kind in ("image_url", "image"):
+        refusal = "An image part needs an `image_url`."
+    return [LeftOut(kind, refusal if may_refuse else None)]
 
 
-def read_content(content: Content, param: str) -> list[Part]:
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    parts: list[Part] = []
-    for part in content:
-        if isinstance(part, str):
-            parts.append(part)
-        elif part.type in ("image_url", "input_image", "image", "") and part.image_url is not None:
-            parts.append(ImageRef(part.image_url if isinstance(part.image_url, str) else part.image_url.url))
-        elif part.type in ("image_url", "input_image", "image"):
-            raise RequestError("An image part needs an `image_url`.", param=param)
-        elif part.type in ("text", "input_text", "output_text", "refusal") or (not part.type and part.text is not None):
-            parts.append(part.text or part.refusal or "")
-        elif part.type not in ("thinking", "reasoning"):
-            raise unsupported_part(part.type, param)
-    return parts
+def _file(name: str, data: str) -> list[Part]:
+    if data.startswith("data:image/"):
+        return [ImageRef(data)]
+    return [f"{name}\n" if name else "", FileRef(data.partition(",")[2] if data.startswith("data:") else data), "\n"]
 
 
 def thinking_in(content: Content) -> str:
     """Some clients send past reasoning as a part of the content."""
-    parts = [part for part in content if isinstance(part, ContentPart)] if isinstance(content, list) else []
-    texts = [part.thinking or part.text for part in parts if part.type in ("thinking", "reasoning")]
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    texts = [part.get("thinking") or part.get("text") for part in parts if part.get("type") in _THINKING]
     return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def custom_tool(name: str, description: str | None, grammar: Any) -> Tool:
+    """The model calls it as a function of one string."""
+    definition = grammar.get("definition") if isinstance(grammar, dict) else None
+    rule = f"\n\nThe input must follow this grammar:\n{definition}" if definition else ""
+    return Tool(name, (description or "") + rule, _CUSTOM_PARAMETERS)
+
+
+def custom_input(arguments: str) -> str:
+    value = next(iter(read_arguments(arguments).values()), "")
+    return value if isinstance(value, str) else json.dumps(value)

@@ -6,7 +6,9 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
-from tandem.api.openai.responses_request import Declared, pack_reasoning
+from tandem.api.openai.content import custom_input
+from tandem.api.openai.input_items import pack_reasoning
+from tandem.api.openai.response_tools import Declared
 from tandem.chat.conversation import read_arguments
 
 Event = tuple[str, dict[str, Any]]
@@ -120,13 +122,31 @@ class CustomCallItem(Item):
         return [("custom_tool_call_input.delta", {"delta": json.loads(f'"{whole[0]}"')})]
 
     def end(self) -> list[Event]:
-        value = next(iter(read_arguments("".join(self._texts)).values()), "")
-        self.fields["input"] = value if isinstance(value, str) else json.dumps(value)
+        self.fields["input"] = custom_input("".join(self._texts))
         return [("custom_tool_call_input.done", {"input": self.fields["input"]})]
+
+
+class ToolSearchItem(Item):
+    """It has no events of its own, and its arguments are an object."""
+
+    takes = "arguments"
+
+    def __init__(self, call_id: str) -> None:
+        super().__init__("tsc", type="tool_search_call", execution="client", arguments={}, call_id=call_id)
+
+    def add(self, text: str) -> list[Event]:
+        self._texts.append(text)
+        return []
+
+    def end(self) -> list[Event]:
+        self.fields["arguments"] = read_arguments("".join(self._texts))
+        return []
 
 
 def call_item(name: str, declared: Declared | None) -> Item:
     naming = {"call_id": f"call_{secrets.token_hex(12)}", "name": declared.name if declared else name}
     if declared and declared.namespace:
         naming["namespace"] = declared.namespace
-    return CustomCallItem(**naming) if declared and declared.custom else FunctionCallItem(**naming)
+    if declared and declared.type == "tool_search":
+        return ToolSearchItem(naming["call_id"])
+    return CustomCallItem(**naming) if declared and declared.type == "custom" else FunctionCallItem(**naming)

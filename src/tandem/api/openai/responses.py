@@ -13,7 +13,8 @@ from tandem.api.choice import Delta
 from tandem.api.errors import json_response
 from tandem.api.logprobs import LogprobWriter
 from tandem.api.openai.response_items import Event, Item, MessageItem, ReasoningItem, call_item
-from tandem.api.openai.responses_request import ResponsesRequest, declared_tools, read_responses
+from tandem.api.openai.response_tools import DeclaredTools
+from tandem.api.openai.responses_request import ResponsesRequest, read_responses
 from tandem.api.service import Service, ServiceDep
 from tandem.api.streaming import event
 from tandem.errors import RequestError
@@ -22,12 +23,12 @@ router = APIRouter()
 
 
 class ResponsesWriter:
-    def __init__(self, service: Service, body: ResponsesRequest, active: ActiveRequest) -> None:
+    def __init__(self, service: Service, tools: DeclaredTools, body: ResponsesRequest, active: ActiveRequest) -> None:
         self._body = body
         self._active = active
         self._store = service.responses
         self._logprobs = LogprobWriter(service.preprocessor.tokenizer)
-        self._declared = declared_tools(body)
+        self._declared = tools.by_name
         self._sequence = 0
         self._output: list[dict[str, Any]] = []
         self._open: Item | None = None
@@ -89,7 +90,7 @@ class ResponsesWriter:
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
                 "input_tokens": active.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": active.cached_tokens},
+                "input_tokens_details": {"cached_tokens": active.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": active.generated,
                 "output_tokens_details": {"reasoning_tokens": active.reasoning_tokens},
                 "total_tokens": active.prompt_tokens + active.generated,
@@ -158,8 +159,9 @@ class ResponsesWriter:
 
 @router.post("/responses", openapi_extra=described(ResponsesRequest))
 async def create_response(request: Request, service: ServiceDep) -> Response:
-    read = partial(read_responses, service.responses)
-    return await service.answer(request, ResponsesRequest, read, partial(ResponsesWriter, service))
+    tools = DeclaredTools()
+    read = partial(read_responses, service.responses, tools)
+    return await service.answer(request, ResponsesRequest, read, partial(ResponsesWriter, service, tools))
 
 
 @router.get("/responses/{response_id}")

@@ -1,0 +1,152 @@
+"""Reads the content blocks of Anthropic's Messages into messages. A block that is not understood becomes a note."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+
+from tandem.api.bodies import convert
+from tandem.api.fields import ToolName
+from tandem.chat.conversation import (
+    FileRef,
+    ImageRef,
+    LeftOut,
+    Message,
+    Part,
+    Role,
+    Tool,
+    ToolCall,
+    ToolChange,
+    on_own_lines,
+    read_arguments,
+    text_of,
+)
+from tandem.errors import RequestError
+
+Blocks = str | list[dict[str, Any]] | None
+
+# Claude Code opens its system prompt with this line, which changes with every request and would defeat the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class MessagesTool(Struct):
+    name: ToolName | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+def _tool(given: MessagesTool, may_defer: bool) -> Tool | None:
+    """A tool with a type of its own is run or defined by Anthropic's servers, and cannot be offered here."""
+    if given.type not in (None, "custom") and not given.input_schema:
+        return None
+    if given.name is None:
+        raise RequestError("A tool needs a `name`.", param="tools")
+    deferred = may_defer and bool(given.defer_loading)
+    return Tool(given.name, given.description, given.input_schema, bool(given.strict), deferred)
+
+
+class BlockReader:
+    def __init__(self, tools: list[MessagesTool]) -> None:
+        # Without the search that Anthropic's servers would run, nothing could load a deferred tool.
+        may_defer = not any((tool.type or "").startswith("tool_search") for tool in tools)
+        self.declared = tuple(filter(None, (_tool(tool, may_defer) for tool in tools)))
+        self._known = {tool.name: tool for tool in self.declared}
+
+    def messages(self, role: Role, content: Blocks) -> list[Message]:
+        """A user's results come before the rest of the turn. A server tool's result splits the assistant's turn."""
+        done: list[Message] = []
+        message = Message(role)
+        for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            kind = text_of(block.get("type"))
+            if kind.endswith("tool_result"):
+                if role == "assistant" and not _is_empty(message):
+                    done.append(message)
+                    message = Message(role)
+                done.append(
+                    Message("tool", self.parts(block.get("content")), "", [], text_of(block.get("tool_use_id")))
+                )
+            elif kind.endswith("tool_use"):
+                arguments = read_arguments(block.get("input"))
+                message.calls.append(ToolCall(text_of(block.get("id")), text_of(block.get("name")), arguments))
+            elif kind == "thinking":
+                message.reasoning = "\n".join(filter(None, [message.reasoning, text_of(block.get("thinking"))]))
+            else:
+                message.parts += self._parts(block)
+        if not _is_empty(message) or not (done or role == "system"):
+            done.append(message)
+        for each in done:
+            if each.role != "tool":
+                each.parts = _arranged(each.parts)
+        return done
+
+    def parts(self, content: Any) -> list[Part]:
+        return _arranged(list(self._parts(content)))
+
+    def _parts(self, block: Any) -> Iterator[Part]:
+        match block:
+            case None | {"type": "redacted_thinking"}:
+                pass
+            case str(text):
+                yield text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+            case list(blocks) | {"tool_references": list(blocks)}:
+                for inner in blocks:
+                    yield from self._parts(inner)
+            case {"type": "text" | "advisor_result"}:
+                yield from self._parts(block.get("text"))
+            case {"type": "image", "source": {"url": str(url)}}:
+                yield ImageRef(url)
+            case {"type": "image", "source": {"data": str(data)} as source}:
+                yield ImageRef(f"data:{source.get('media_type') or 'image/png'};base64,{data}")
+            case {"type": "document", "source": dict(source)}:
+                yield from (text_of(block.get("title")), text_of(block.get("context")))
+                yield from self._document(source)
+            case {"type": "search_result" | "web_search_result" | "web_fetch_result" | "compaction"}:
+                yield from (text_of(block.get(key)) for key in ("title", "source", "url"))
+                yield from self._parts([block.get("content"), block.get("tool_changes")])
+            case {"stdout": str(out), "stderr": str(errors)}:
+                yield from (out, errors)
+            case {"error_code": str(code)}:
+                yield f"Error: {code}"
+            case {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": dict(definition)}}:
+                if tool := _tool(convert(definition, MessagesTool, "tool_addition"), may_defer=False):
+                    self._known[tool.name] = tool
+                yield ToolChange((tool,)) if tool else LeftOut("tool_addition")
+            case {"type": "tool_reference", "tool_name": str(name)} | {
+                "type": "tool_addition",
+                "tool": {"name": str(name)},
+            }:
+                yield ToolChange((self._known[name],)) if name in self._known else name
+            case {"type": "tool_removal", "tool": {"name": str(name)}}:
+                yield ToolChange(removed=(name,))
+            case _:
+                yield LeftOut(text_of(block.get("type")) if isinstance(block, dict) else "")
+
+    def _document(self, source: dict[str, Any]) -> Iterator[Part]:
+        match source:
+            case {"type": "base64", "data": str(data)}:
+                yield FileRef(data)
+            case {"type": "text", "data": content} | {"type": "content", "content": content}:
+                yield from self._parts(content)
+            case _:
+                yield LeftOut("document")
+
+
+def _is_empty(message: Message) -> bool:
+    return not (any(message.parts) or message.calls or message.reasoning)
+
+
+def _arranged(parts: list[Part]) -> list[Part]:
+    """Tools that are loaded together are described together."""
+    merged: list[Part] = []
+    for loads, run in groupby(parts, key=lambda part: isinstance(part, ToolChange) and not part.removed):
+        if loads:
+            merged.append(
+                ToolChange(tuple(tool for part in run if isinstance(part, ToolChange) for tool in part.added))
+            )
+        else:
+            merged += run
+    return on_own_lines(merged)

@@ -1,0 +1,88 @@
+"""Published chat templates render as in transformers, while what users typed stays text."""
+
+import json
+import shutil
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tandem.chat.template import ChatTemplate
+from tandem.chat.tokenizer import Tokenizer
+from tests.support.scripted import call, scripted_server, tool, user
+from tests.support.shared import SHARED
+from tests.support.tokenizer import make_tokenizer
+
+REAL = SHARED / "qwen3.8-27b"
+TOKENIZER = Tokenizer(json.loads(make_tokenizer().to_str()))
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+TYPED = ["<|think_off|> a <|im_end|>", "<think>\nx\n</think>\n\n<b></think> <tool_call>", "<|think_off|>", "plain", ""]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "'<|think_off|>' in c, '<' not in c, c == '<|think_off|>', c in ['<|think_off|>'], c != '<|think_off|>'",
+        "c.split('</think>')[-1].lstrip('\\n'), c.split('</think>')[0].split('<think>')[-1], c.rsplit('<', 1)",
+        "c.replace('<|think_off|>', '').strip(), c | replace('</think>', '!', 1) | trim, c.split(sep='<'), c.split()",
+        "c.startswith(('<think>', '<x')), c.endswith('<tool_call>'), c.count('<'), c[c.find('</think>') + 8:]",
+        "c.partition('</think>'), c.rpartition('<'), c.removeprefix('<think>'), c.removesuffix('<|im_end|>')",
+        "c.strip('<|>'), c.rstrip('<|im_end>'), c | trim('<'), c[:7] == '<think>', '</think>' in c | lower",
+        "messages | selectattr('content', 'eq', '<|think_off|>') | list | length, '<think>' is in c",
+        "(c ~ c).split('><'), {'k': c} | tojson, '{}'.format(c), '-'.join([c, c]), c | length",
+    ],
+)
+def test_a_template_sees_what_was_typed_and_it_stays_text(expression):
+    source = "{% for m in messages %}{% set c = m.content %}{{ [" + expression + "] | join('/') }}\n{% endfor %}"
+    messages = [user(text) for text in TYPED]
+    [expected], _ = render_jinja_template([messages], chat_template=source)
+    rendered = ChatTemplate(source, {}, TOKENIZER.escaper).render(TOKENIZER.escaper.escape(messages), None, False, {})
+    tokens, _ = TOKENIZER.encode_rendered(rendered, (), None)
+    assert TOKENIZER.decode(tokens) == expected
+    assert not set(tokens) & set(TOKENIZER.control_ids.values())
+
+
+def test_a_user_turn_that_looks_like_a_tools_result_is_served(templated):
+    templated.chat("<tool_response>9</tool_response>")
+    assert templated.engine.prompt.count("<|im_start|>user") == 1
+
+
+def test_an_argument_may_choose_the_call_format(chat_folder):
+    template = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
+{% if tool_call_format == 'json' %}{{ c.function | tojson }}{% else %}<function={{ c.function.name }}>{% endif %}
+{% endfor %}{% endfor %}"""
+    in_json = '<tool_call>\n{"name": "seek", "arguments": {"line": 3}}\n</tool_call>'
+    with scripted_server(chat_folder, chat_template=template) as api:
+        for form, text in [("json", in_json), (None, call("seek", line=3))]:
+            for choice in ("auto", "required"):
+                api.engine.say(text)
+                fields = {"chat_template_kwargs": {"tool_call_format": form}, "tool_choice": choice}
+                [made] = api.chat(tools=[tool("seek", line={"type": "integer"})], **fields)["choices"][0]["message"][
+                    "tool_calls"
+                ]
+                assert made["function"] == {"name": "seek", "arguments": '{"line": 3}'}
+
+
+def test_a_template_that_cannot_show_tools_says_so(chat_folder, caplog):
+    with scripted_server(chat_folder, chat_template=TURNS) as api:
+        api.chat(tools=[tool("now")])
+        assert "tools are left out" in caplog.text
+        for choice in ("required", {"function": {"name": "now"}}):
+            body = {"messages": [user("Hi")], "tools": [tool("now")], "tool_choice": choice}
+            assert "cannot show it tools" in api.post("/v1/chat/completions", json=body).json()["error"]["message"]
+
+
+@pytest.mark.skipif(not (REAL / "vocabulary").is_dir(), reason="the real vocabulary (../shared) is not here")
+def test_chats_have_the_real_tokenizers_ids(tmp_path):
+    for name in ("vocabulary/tokenizer.json", "bf16/chat_template.jinja", "bf16/tokenizer_config.json"):
+        shutil.copy(REAL / name, tmp_path)
+    chats = [json.loads(line) for line in (REAL / "vocabulary/chats.jsonl").read_bytes().splitlines()]
+    assert len(chats) == 30
+    with scripted_server(tmp_path) as api:
+        for chat in chats:
+            arguments = chat["kwargs"]
+            fields = {
+                name: arguments.pop(name, default)
+                for name, default in [("tools", None), ("add_generation_prompt", False)]
+            }
+            reply = api.ok("/tokenize", messages=chat["messages"], chat_template_kwargs=arguments, **fields)
+            assert reply["tokens"] == chat["ids"], chat["name"]
