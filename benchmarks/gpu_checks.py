@@ -16,13 +16,21 @@ from pathlib import Path
 import httpx
 
 from benchmarks import full_size
+from benchmarks.logprob_error import compare
 from benchmarks.table import Table, run_apart
+from tandem.contracts.request import Logprobs
+from tests.support.planting import plant
 from tests.support.server import serve
 
 Verdict = tuple[bool | None, str]
 """None: a measurement, with nothing to pass."""
 
 LAYOUTS = {"one rank": (), "TP2": ("-tp", "2"), "PP2": ("-pp", "2")}
+MORE_LAYOUTS = {
+    "TP2xPP2": ("-tp", "2", "-pp", "2"),
+    **{f"TP2 over {link}": ("-tp", "2", "--link", link) for link in ("shm-polling", "shm-staged", "gloo")},
+}
+"""For one miniature only."""
 MODELS = {
     "mini-fp8": ("text,reasoning,tools,vision", "mini-fp8"),
     "mini-int8-ov": ("text,vision", "mini-int8-ov"),
@@ -48,13 +56,25 @@ class Checks:
         for layout in LAYOUTS:
             checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
         checks["Known answers, mini-bf16, one rank"] = partial(self.conformance, "mini-bf16", "one rank")
+        checks |= {
+            f"Text, mini-fp8, {name}": partial(self.conformance, "mini-fp8", name, "text") for name in MORE_LAYOUTS
+        }
+        checks["A million polled exchanges"] = self.polling_soak
+        checks["Log-probability error of the 16-bit all-reduce"] = self.wire_precision
         checks["Same seed, same text with drafts on and off"] = self.same_text
         return checks | {"Log-probability error of lossy options": self.precision}
 
-    def conformance(self, name: str, layout: str) -> Verdict:
+    def conformance(self, name: str, layout: str, only: str = "") -> Verdict:
         groups, folder, *flags = MODELS.get(name, ("text,vision", name))
-        devices = ",".join([self._device] * (2 if LAYOUTS[layout] else 1))
-        flags += ["--devices", devices, *LAYOUTS[layout], "--num-speculative-tokens", "3", *SMALL]
+        groups, split = only or groups, (LAYOUTS | MORE_LAYOUTS)[layout]
+        flags += [
+            "--devices",
+            ",".join([self._device] * 2 ** split.count("2")),
+            *split,
+            "--num-speculative-tokens",
+            "3",
+            *SMALL,
+        ]
         with serve(self._models / folder, *flags) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
             done = subprocess.run(command, capture_output=True, text=True)
@@ -95,15 +115,39 @@ class Checks:
         return all(rows > INVARIANT_ROWS for rows in differing), report
 
     def precision(self) -> Verdict:
+        path = self._scratch / "texts.json"
+        path.write_text(json.dumps(self._texts()), encoding="utf-8")
+        found = run_apart("precision", self._models / "mini-fp8", path, "--device", self._device)
+        return None, "; ".join(f"{name}: {_errors(errors)}" for name, errors in found.items())
+
+    def wire_precision(self) -> Verdict:
+        """TP2 as it is, against TP2 whose all-reduces carry float32."""
+        folder, scores = self._scratch / "wire", []
+        folder.mkdir()
+        exact = "import torch, tandem.model.context as context\ncontext.wire_dtype = lambda dtype: torch.float32"
+        flags = ["--devices", f"{self._device},{self._device}", "-tp", "2", "--no-fp8-activations", "--enforce-eager"]
+        for environment in ({}, plant(folder, exact)):
+            with serve(
+                self._models / "mini-fp8", *flags, "--num-speculative-tokens", "0", *SMALL, env=environment
+            ) as server:
+                body = {"prompt": self._texts(), "echo": True, "max_tokens": 0, "logprobs": 20}
+                choices = httpx.post(f"{server.url}/v1/completions", json=body, timeout=300).json()["choices"]
+            rows = [row for choice in choices for row in choice["logprobs"]["top_logprobs"] if row]
+            scores.append([Logprobs(0.0, tuple(sorted(row.items(), key=lambda item: -item[1]))) for row in rows])
+        return None, _errors(compare(*scores))
+
+    def polling_soak(self) -> Verdict:
+        found = run_apart("polling_soak", "--device", self._device)
+        exact = found["wrong_words"] == 0 and found["counted"] == [found["exchanges"]] * 2
+        return (
+            exact,
+            f"{found['exchanges']:,} exchanges in {found['seconds']:.0f} s, {found['wrong_words']} wrong words",
+        )
+
+    def _texts(self) -> list[str]:
         cases = json.loads((self._models / "cases.json").read_text(encoding="utf-8"))
         texts = [_transcript(case) for case in cases if case["group"] == "text" and "messages" in case["body"]]
-        path = self._scratch / "texts.json"
-        path.write_text(json.dumps([text for text in texts if len(text) > 250]), encoding="utf-8")
-        found = run_apart("precision", self._models / "mini-fp8", path, "--device", self._device)
-        return None, "; ".join(
-            f"{name}: mean {e['mean']:.4f}, max {e['max']:.2f}, same best {e['same_best']:.2%} of {e['positions']}"
-            for name, e in found.items()
-        )
+        return [text for text in texts if len(text) > 250]
 
     def stress(self) -> Verdict:
         command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
@@ -127,6 +171,10 @@ class Checks:
         full_size.write_checkpoint(self._reference / "qwen3.8-27b/fp8", folder)
         found = {name: full_size.check_load(folder, self._device, LAYOUTS[name][0]) for name in ("PP2", "TP2")}
         return all(ok for ok, _ in found.values()), ". ".join(f"{name}: {text}" for name, (_, text) in found.items())
+
+
+def _errors(e: dict) -> str:
+    return f"mean {e['mean']:.4f}, max {e['max']:.2f}, same best {e['same_best']:.2%} of {e['positions']}"
 
 
 def _transcript(case: dict) -> str:

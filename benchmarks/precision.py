@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer
 from torch.nn.functional import pad
 
+from benchmarks.logprob_error import compare
 from benchmarks.lone_rank import admit, lone_rank
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.request import Logprobs, Sampling
@@ -65,22 +66,6 @@ def scores(settings: EngineSettings, texts: list[list[int]]) -> list[Logprobs]:
             chunk = Chunk(0, start, piece, logprobs=20, next_token=following)
             found += runner.step(StepPlan(0, chunks=[chunk]))().outputs[0].logprobs
     return found
-
-
-def compare(mine: list[Logprobs], right: list[Logprobs]) -> dict[str, float]:
-    """Errors are over the five likeliest tokens at every position."""
-    errors = [
-        abs(dict(one.top).get(token, one.top[-1][1]) - value)
-        for one, other in zip(mine, right, strict=True)
-        for token, value in other.top[:5]
-    ]
-    same = sum(one.top[0][0] == other.top[0][0] for one, other in zip(mine, right, strict=True))
-    return {
-        "mean": sum(errors) / len(errors),
-        "max": max(errors),
-        "same_best": same / len(mine),
-        "positions": len(mine),
-    }
 
 
 def main() -> None:
