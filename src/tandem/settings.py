@@ -30,7 +30,7 @@ class EngineSettings:
     revision: str | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["fp8", "int8", "int4"] | None = None
-    """Applied while loading to 16-bit weights, and to dummy weights whatever their config says."""
+    """Applied while loading to 16-bit and 8-bit weights, and to dummy weights whatever their config says."""
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     language_model_only: bool = False
 
@@ -65,7 +65,11 @@ class EngineSettings:
     host_cache_gb: float = 0.0
 
     num_speculative_tokens: int | None = None
-    """None follows load and acceptance; 0 turns the MTP head off."""
+    """None follows load and acceptance; 0 turns the drafter off."""
+    draft_model: str | None = None
+    """A DFlash2 model, which drafts in place of the MTP head: a folder, or a name on the hub."""
+    draft_quantization: Literal["none", "fp8", "int8", "int4"] | None = None
+    """Applied while loading to its 16-bit projections. None is int8 on cards, and none on the CPU."""
     max_copy_tokens: int | None = None
     """The longest draft copied from the context. None turns copying on unless the draft depth is fixed."""
 
@@ -78,6 +82,10 @@ class EngineSettings:
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
                 raise TandemError(f"--{name.replace('_', '-')} is {value}; it must be from {least:,} to {most:,}.")
+
+    @property
+    def wants_mtp(self) -> bool:
+        return self.num_speculative_tokens != 0 and self.draft_model is None
 
 
 @dataclass(frozen=True)

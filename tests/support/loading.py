@@ -19,7 +19,9 @@ def load_all(folder, tp=1, pp=1, dtype=torch.float32, **flags):
     checkpoint = open_checkpoint(settings)
     plan = plan_memory(checkpoint, settings, [PlannedCard("cpu", 2**40)] * (tp * pp), tp, pp)
     ranks = [
-        load_rank(checkpoint.folder, checkpoint.config, settings, shard, dtype, CPU, lambda done, total: None)
+        load_rank(
+            checkpoint.folder, checkpoint.config, settings, shard, dtype, CPU, lambda *_: None, checkpoint.draft_folder
+        )
         for shard in plan.shards
     ]
     return checkpoint, plan, ranks

@@ -1,15 +1,24 @@
 """Every parameter that will be served: where it is stored, and how it is encoded once loaded."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
 from tandem.checkpoint import openvino
-from tandem.checkpoint.files import StoredTensor
+from tandem.checkpoint.files import IncompleteError, StoredTensor
 from tandem.checkpoint.packing import StoredWeight, Tensors, take_weight
-from tandem.checkpoint.params import EMBEDDING, FLOAT32_ROLES, HEAD, FusedParam, ParamSlice, Role, rank_params
+from tandem.checkpoint.params import (
+    EMBEDDING,
+    FLOAT32_ROLES,
+    HEAD,
+    FusedParam,
+    FusedParams,
+    ParamSlice,
+    Role,
+    rank_params,
+)
 from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
 from tandem.checkpoint.quant_format import DENSE, QuantFormat, Quantization, quantized_format
 from tandem.checkpoint.safetensors_index import read_index, read_safetensors, shard_paths, short_name
@@ -21,15 +30,19 @@ from tandem.errors import TandemError
 _SKIPPED = {
     r"mtp\.layers\.[1-9]\d*\..*": "drafts use the first MTP layer only",
     r"mtp\.(embed_tokens|lm_head|shared_head)\..*": "drafts use the model's own embedding and head",
+    r"mtp\..*": "drafts do not use it, and cannot change an answer",
     r".*rotary.*\.inv_freq": "rotary frequencies come from the config",
     r".*\.(input|output)_(scale|zero_point)": "activations do not use stored scales",
     r".*\.(q|k|v|kv|prob)_(scale|zero_point)": "the KV cache does not use stored scales",
 }
+_SCALE_NAMES = ("scales", "weight_scale", "weight_scale_inv")
+
+Formats = dict[str, QuantFormat]
 
 
 @dataclass(frozen=True)
 class Catalog:
-    formats: dict[str, QuantFormat]
+    formats: Formats
     """Of each whole parameter. Where this differs from the stored encoding, the loader quantises."""
     stored: dict[str, StoredWeight] = field(default_factory=dict)
     """Empty when the catalog was made from a config alone."""
@@ -66,62 +79,104 @@ def has_weights(folder: Path) -> bool:
     return any(folder.glob("*.safetensors")) or (folder / openvino.LANGUAGE_MODEL).exists()
 
 
-def assume_catalog(config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None) -> Catalog:
-    """What a checkpoint with this config is expected to hold. `quantization` overrules the scheme."""
+def model_params(config: ModelConfig) -> FusedParams:
+    return rank_params(config, whole_model(config))
+
+
+def parameters(params: FusedParams) -> Iterator[tuple[Role, ParamSlice]]:
+    """Each parameter once."""
+    for param in params.values():
+        for part in {part.name: part for part in param.parts}.values():
+            yield param.role, part
+
+
+def expected_formats(params: FusedParams, quant_config: QuantConfig, listed: Collection[str] = ()) -> Formats:
+    """How each parameter should be stored. The names `listed` in an index say for certain which are packed."""
     formats = {}
-    for role, part in _parameters(config):
-        outputs, inputs = part.shape[0], part.width
-        formats[part.name] = DENSE
-        if role == "projection" and quantization:
-            formats[part.name] = quantized_format(quantization, outputs, inputs)
-        elif role == "projection" or (role == "table" and quant_config.method == "openvino"):
-            formats[part.name] = quant_config.likely_format(part.name.removesuffix(".weight"), outputs, inputs)
-    return Catalog(formats)
+    for role, part in parameters(params):
+        module, scheme = part.name.removesuffix(".weight"), None
+        if role in ("projection", "table"):
+            scheme = quant_config.scheme_for(module, role == "projection")
+            if any(f"{module}.{name}" in listed for name in _SCALE_NAMES):
+                scheme = scheme or quant_config.scheme
+            elif part.name in listed:
+                scheme = None
+        formats[part.name] = scheme.format(part.shape[0], part.width) if scheme else DENSE
+    return formats
+
+
+def assume_catalog(config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None) -> Catalog:
+    """For random weights: as the config describes them, unless `quantization` overrules it."""
+    params = model_params(config)
+    formats = expected_formats(params, quant_config)
+    return Catalog(formats | _projection_formats(params, quantization) if quantization else formats)
+
+
+def requantized(formats: Formats, params: FusedParams, quantization: Quantization | None, folder: Path) -> Formats:
+    """What `--quantization` makes of stored formats."""
+    present = {formats[part.name].quantization for role, part in parameters(params) if role == "projection"}
+    if quantization is None or quantization in present:
+        return formats
+    if "int4" in present:
+        raise TandemError(
+            f"{folder} is already quantised to int4, and --quantization {quantization} cannot bring back what that "
+            "lost. Drop the flag, or serve an 8-bit or 16-bit checkpoint."
+        )
+    return formats | _projection_formats(params, quantization)
 
 
 def read_catalog(
-    folder: Path, config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None
+    folder: Path,
+    config: ModelConfig,
+    quant_config: QuantConfig,
+    quantization: Quantization | None,
+    graphs_only: bool = False,
 ) -> tuple[ModelConfig, Catalog]:
-    """Checks every tensor against `config`, which comes back without the MTP head or tower if they are absent."""
+    """Checks every tensor against `config`, which comes back without the MTP head or tower if they are absent.
+
+    With `graphs_only`, an OpenVINO export's .bin files need not be there.
+    """
     unwanted = {"mtp.": "drafts are off"} if not config.has_mtp else {}
     unwanted |= {"visual.": "images are off"} if config.vision is None else {}
     is_openvino = (folder / openvino.LANGUAGE_MODEL).exists() and not shard_paths(folder)
     if not is_openvino and not shard_paths(folder):
         raise _no_weights(folder)
-    tensors = openvino.read_openvino(folder, tuple(unwanted)) if is_openvino else read_safetensors(folder)
+    tensors = openvino.read_openvino(folder, tuple(unwanted), graphs_only) if is_openvino else read_safetensors(folder)
     listed = [*tensors, *map(short_name, read_index(folder))]
+    if config.tied_head and not any(name.startswith("embed_tokens.") for name in listed):
+        # Of two names for one tensor, some writers keep the head's.
+        tensors = {re.sub(r"^lm_head\.", "embed_tokens.", name): tensor for name, tensor in tensors.items()}
     config = replace(
         config,
         has_mtp=config.has_mtp and any(name.startswith("mtp.") for name in listed),
         vision=config.vision if any(name.startswith("visual.") for name in listed) else None,
-        tied_head=config.tied_head and not _has_own_head(tensors),
+        tied_head=config.tied_head and not (HEAD in tensors if is_openvino else _has_own_head(tensors)),
     )
     if config.tied_head:
         unwanted["lm_head."] = "the head is tied to the embedding"
-    stored, projections = {}, []
-    for role, part in _parameters(config):
+    params = model_params(config)
+    catalog = take_all(folder, tensors, params, quant_config, unwanted)
+    formats = requantized(catalog.formats, params, quantization, folder)
+    return config, replace(catalog, formats=formats, folded=is_openvino)
+
+
+def take_all(
+    folder: Path, tensors: Tensors, params: FusedParams, quant_config: QuantConfig, unwanted: dict[str, str]
+) -> Catalog:
+    """Every parameter must be there, and every other tensor harmless. `unwanted` has reasons to skip, by prefix."""
+    stored = {}
+    for _, part in parameters(params):
         weight = take_weight(tensors, part.name, part.shape, quant_config)
         if weight is None:
-            raise _missing(folder, part.name, is_openvino)
+            raise _missing(folder, part.name)
         stored[part.name] = weight
-        projections += [part] if role == "projection" else []
     skipped = {name: _reason_to_skip(name, tensor, unwanted) for name, tensor in tensors.items()}
-    formats = {name: weight.quant for name, weight in stored.items()}
-    present = {kind for part in projections if (kind := formats[part.name].quantization)}
-    if quantization and not present:
-        formats |= {part.name: quantized_format(quantization, part.shape[0], part.width) for part in projections}
-    elif quantization and quantization not in present:
-        raise TandemError(
-            f"{folder} is already quantised to {min(present)}, and --quantization {quantization} needs 16-bit weights. "
-            "Drop the flag, or serve the unquantised checkpoint."
-        )
-    return config, Catalog(formats, stored, skipped, folded=is_openvino)
+    return Catalog({name: weight.quant for name, weight in stored.items()}, stored, skipped)
 
 
-def _parameters(config: ModelConfig) -> Iterator[tuple[Role, ParamSlice]]:
-    for param in rank_params(config, whole_model(config)).values():
-        for part in {part.name: part for part in param.parts}.values():
-            yield param.role, part
+def _projection_formats(params: FusedParams, quantization: Quantization) -> Formats:
+    projections = (part for role, part in parameters(params) if role == "projection")
+    return {part.name: quantized_format(quantization, part.shape[0], part.width) for part in projections}
 
 
 def _has_own_head(tensors: Tensors) -> bool:
@@ -150,18 +205,20 @@ def _reason_to_skip(name: str, tensor: StoredTensor, unwanted: dict[str, str]) -
     )
 
 
-def _missing(folder: Path, name: str, is_openvino: bool) -> TandemError:
-    if is_openvino:
+def _missing(folder: Path, name: str) -> TandemError:
+    error = TandemError
+    if not shard_paths(folder):
         files = [file for file, prefix in openvino.PREFIXES.items() if prefix and name.startswith(prefix)]
         files.append(openvino.LANGUAGE_MODEL)
     else:
         module = name.removesuffix("weight")
         files = [file for tensor, file in read_index(folder).items() if short_name(tensor).startswith(module)]
         files += [path.name for path in paths] if len(paths := shard_paths(folder)) == 1 else []
+        error = TandemError if read_index(folder) or (folder / "model.safetensors").exists() else IncompleteError
     cure = "Download the checkpoint again"
     if name.startswith(("mtp.", "visual.")):
         cure += ", or pass " + ("--num-speculative-tokens 0" if name.startswith("mtp.") else "--language-model-only")
-    return TandemError(f"{folder / files[0] if files else folder}: tensor {name} is missing. {cure}.")
+    return error(f"{folder / files[0] if files else folder}: tensor {name} is missing. {cure}.")
 
 
 def refuse_foreign_files(folder: Path) -> None:

@@ -24,6 +24,10 @@ NIBBLE_TYPES = ("U4", "I4")
 _LFS_POINTER = b"version https://git-lfs"
 
 
+class IncompleteError(TandemError):
+    """A file is missing, or has not been downloaded whole."""
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A row-major, little-endian array inside a file. `dtype` is spelt as safetensors spells it."""
@@ -40,6 +44,7 @@ class StoredTensor:
         return -(-count // 2) if self.dtype in NIBBLE_TYPES else count * ELEMENT_BYTES[self.dtype]
 
     def read_bytes(self, start: int = 0, count: int | None = None) -> bytes:
+        checked_size(self.path)
         with self.path.open("rb") as file:
             file.seek(self.offset + start)
             return file.read(self.nbytes - start if count is None else min(count, self.nbytes - start))
@@ -52,17 +57,17 @@ def checked_size(path: Path) -> int:
     """The size of a file that must be there, with its real content."""
     try:
         if not path.is_file():
-            raise TandemError(f"{path} is missing. Download the checkpoint again.")
+            raise IncompleteError(f"{path} is missing. Download the checkpoint again.")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise TandemError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+                raise IncompleteError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
         return path.stat().st_size
     except OSError as error:
         raise TandemError(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def cut_off(path: Path, size: int, needed: int) -> TandemError:
-    return TandemError(f"{path} is cut off: it has {size:,} bytes and needs {needed:,}. Download it again.")
+    return IncompleteError(f"{path} is cut off: it has {size:,} bytes and needs {needed:,}. Download it again.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

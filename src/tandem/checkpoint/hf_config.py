@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from tandem.checkpoint.end_tokens import end_tokens
 from tandem.checkpoint.files import read_json, read_optional_json, validated
+from tandem.checkpoint.quant_config import INSTEAD
 from tandem.checkpoint.rope import RopeFields, build_rope, gather_rope_fields
 from tandem.contracts.model_config import DeltaNetConfig, LayerKind, ModelConfig, VisionConfig
 from tandem.errors import TandemError
@@ -80,7 +82,6 @@ class _Preprocessor(Struct):
 
 
 class _Tokens(Struct):
-    eos_token_id: int | list[int] = []
     image_token_id: int = 248056
 
 
@@ -102,9 +103,13 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
     origin = folder / "config.json"
     model_type, fields = str(document.get("model_type")), document["text_config"]
     if "moe" in model_type or fields.get("num_experts") or fields.get("num_local_experts"):
-        raise TandemError(f"{origin}: mixture-of-experts (MoE) models are not supported. Use a dense model.")
+        raise TandemError(f"{origin}: mixture-of-experts (MoE) models are not supported. Use a dense one. {INSTEAD}")
+    if "dflash_config" in document:
+        raise TandemError(f"{folder} is a draft model. Serve the model that it was made for, with --draft-model.")
     if model_type not in _FAMILIES:
-        raise TandemError(f"{origin}: model_type {model_type!r} is not supported. Use one of {', '.join(_FAMILIES)}.")
+        raise TandemError(
+            f"{origin}: model_type {model_type!r} is not supported. Use one of {', '.join(_FAMILIES)}. {INSTEAD}"
+        )
     family = _FAMILIES[model_type]
     hybrid = family == "qwen3_5"
     text = validated(fields, _Text, origin)
@@ -141,7 +146,7 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
         max_positions=max_positions,
         tied_head=text.tie_word_embeddings,
         has_mtp=hybrid and text.mtp_num_hidden_layers > 0,
-        eos_token_ids=_end_tokens(document, folder, text.vocab_size),
+        eos_token_ids=end_tokens(document, folder, text.vocab_size),
         deltanet=deltanet if "deltanet" in layers else None,
         vision=_vision(document, folder) if has_tower else None,
     )
@@ -180,19 +185,6 @@ def _layer_kinds(text: _Text, hybrid: bool) -> tuple[LayerKind, ...]:
         return tuple(_LAYER_KINDS[name] for name in text.layer_types)
     interval = text.full_attention_interval if hybrid else 1
     return tuple("deltanet" if (index + 1) % interval else "attention" for index in range(text.num_hidden_layers))
-
-
-def _end_tokens(document: dict[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
-    generation = folder / "generation_config.json"
-    tokens: list[int] = []
-    for fields, origin in (
-        (read_optional_json(generation), generation),
-        (document["text_config"], folder / "config.json"),
-        (document, folder / "config.json"),
-    ):
-        given = validated(fields, _Tokens, origin).eos_token_id
-        tokens += [given] if isinstance(given, int) else given
-    return tuple(token for token in dict.fromkeys(tokens) if 0 <= token < vocab_size)
 
 
 def _vision(document: dict[str, Any], folder: Path) -> VisionConfig:

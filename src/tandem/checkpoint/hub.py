@@ -3,13 +3,27 @@
 from pathlib import Path
 
 from tandem.checkpoint import openvino
-from tandem.checkpoint.safetensors_index import UNLISTED_SHARDS, read_index, shard_paths
+from tandem.checkpoint.safetensors_index import INDEX_FILE, UNLISTED_SHARDS, read_index, shard_paths
 from tandem.errors import TandemError
+
+_DESCRIPTIONS = [
+    *(f"{kind}_config.json" for kind in ("generation", "tokenizer", "preprocessor", "processor")),
+    *(f"{kind}_config.json" for kind in ("quantization", "quantize", "hf_quant", "openvino")),
+    *("config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.json", "chat_template.jinja"),
+    INDEX_FILE,
+]
+"""Only what is read: offline, the hub's client refuses a snapshot that lacks any file that was asked for."""
 
 
 def fetch_descriptions(name: str, revision: str | None) -> Path:
     """The folder of a model, with its configs, tokenizer and chat template."""
-    return _download(name, revision, ["*.json", "*.jinja"])
+    return _download(name, revision, _DESCRIPTIONS)
+
+
+def fetch_graphs(name: str, folder: Path, with_mtp: bool, with_vision: bool) -> None:
+    """Adds a quantised OpenVINO export's graphs, which say how every matrix is stored."""
+    if (folder / "openvino_config.json").exists():
+        _download(name, folder.name, _graphs(with_mtp, with_vision))
 
 
 def fetch_weights(name: str, folder: Path, with_mtp: bool, with_vision: bool) -> None:
@@ -22,9 +36,12 @@ def fetch_weights(name: str, folder: Path, with_mtp: bool, with_vision: bool) ->
     if not (folder / "model.safetensors").exists():
         _download(name, commit, ["*.safetensors"])
     if not shard_paths(folder):
-        wanted = {"mtp": with_mtp, "visual": with_vision}
-        graphs = [file for file, prefix in openvino.PREFIXES.items() if wanted.get(prefix.partition(".")[0], True)]
-        _download(name, commit, [file.removesuffix("xml") + "*" for file in graphs])
+        _download(name, commit, [file.removesuffix("xml") + "*" for file in _graphs(with_mtp, with_vision)])
+
+
+def _graphs(with_mtp: bool, with_vision: bool) -> list[str]:
+    wanted = {"mtp": with_mtp, "visual": with_vision}
+    return [file for file, prefix in openvino.PREFIXES.items() if wanted.get(prefix.partition(".")[0], True)]
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -26,6 +26,7 @@ PREFIXES = {
 }
 """By file, what its modules' names lack."""
 
+_OPTIONAL = ("mtp.", "visual.")
 _TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "u8": "U8", "i8": "I8", "u4": "U4", "i4": "I4"}
 _INDEX_TYPES = ("i64", "i32", "boolean")
 _LARGEST_OPERAND = 64
@@ -52,26 +53,29 @@ class _Layer:
     data: dict[str, str] = field(default_factory=dict)
 
 
-def read_openvino(folder: Path, skipped_prefixes: tuple[str, ...] = ()) -> dict[str, StoredTensor]:
+def has_graphs(folder: Path) -> bool:
+    return all((folder / file).exists() for file, prefix in PREFIXES.items() if not prefix.startswith(_OPTIONAL))
+
+
+def read_openvino(folder: Path, skipped_prefixes: tuple[str, ...], graphs_only: bool) -> dict[str, StoredTensor]:
     """By short name, as compressed-tensors would name them. Norms hold 1 + w, and `A_log` holds exp(A_log)."""
     tensors: dict[str, StoredTensor] = {}
     for file, prefix in PREFIXES.items():
-        optional = prefix.startswith(("mtp.", "visual."))
-        if not prefix.startswith(skipped_prefixes) and (not optional or (folder / file).exists()):
-            tensors |= _read_part(folder / file, prefix)
+        if not prefix.startswith(skipped_prefixes) and (not prefix.startswith(_OPTIONAL) or (folder / file).exists()):
+            tensors |= _read_part(folder / file, prefix, graphs_only)
     return tensors
 
 
-def _read_part(path: Path, prefix: str) -> dict[str, StoredTensor]:
+def _read_part(path: Path, prefix: str, graphs_only: bool) -> dict[str, StoredTensor]:
     layers, consumers = _parse_graph(path)
     weights = path.with_suffix(".bin")
-    size = checked_size(weights)
+    size = None if graphs_only else checked_size(weights)
     tensors: dict[str, StoredTensor] = {}
     for identity, layer in layers.items():
         if layer.type != "Const" or layer.data.get("element_type") in _INDEX_TYPES or "rotary_emb" in layer.name:
             continue
         tensor = _stored(layer, path, weights)
-        if tensor.offset + tensor.nbytes > size:
+        if size is not None and tensor.offset + tensor.nbytes > size:
             raise cut_off(weights, size, tensor.offset + tensor.nbytes)
         readers = consumers[identity]
         readers = readers + [
@@ -81,10 +85,12 @@ def _read_part(path: Path, prefix: str) -> dict[str, StoredTensor]:
         if not names and math.prod(tensor.shape) > _LARGEST_OPERAND:
             raise TandemError(
                 f"{path}: the constant {layer.name} {list(tensor.shape)} is no known weight of a qwen3_5 model. "
-                "Export the model again with `optimum-cli export openvino --weight-format int8`."
+                "Export the model again with `optimum-cli export openvino --weight-format int4` or `int8`, "
+                "without --awq and --lora-correction."
             )
         for name in names:
-            name = prefix + short_name(name)
+            # Where the head is tied, the language model holds the embedding again, rounded in its own way.
+            name = prefix + re.sub(r"^embed_tokens\.", "lm_head.", short_name(name))
             if name in tensors:
                 raise TandemError(f"{path}: both {tensors[name].name} and {layer.name} claim to be {name}.")
             tensors[name] = replace(tensor, shape=_plain_shape(name, tensor.shape))

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 
 from tandem.checkpoint.files import FLOAT_TYPES, NIBBLE_TYPES, StoredTensor
-from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
+from tandem.checkpoint.quant_config import INSTEAD, SUPPORTED, QuantConfig
 from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat
 
 Tensors = dict[str, StoredTensor]
-_ACT_ORDER = "act-order (desc_act) checkpoints are not supported. Use one quantised without it."
+ACT_ORDER = f"act-order (desc_act) checkpoints are not supported. Use one quantised without it. {INSTEAD}"
 
 
 @dataclass(frozen=True)
@@ -179,11 +179,11 @@ def _check_order(
 ) -> None:
     if order is None:
         if quant_config.act_order and group < inputs:
-            raise data.error(f"has no g_idx, though config.json says that its inputs are reordered: {_ACT_ORDER}")
+            raise data.error(f"has no g_idx, though config.json says that its inputs are reordered: {ACT_ORDER}")
         return
     _expect(order, ("I32", "I64"), (inputs,))
     if not np.array_equal(_integers(order), np.arange(inputs) // group):
-        raise order.error(f"reorders the inputs: {_ACT_ORDER}")
+        raise order.error(f"reorders the inputs: {ACT_ORDER}")
 
 
 def _integers(tensor: StoredTensor) -> np.ndarray:

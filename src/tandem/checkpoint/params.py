@@ -69,17 +69,17 @@ def outer_params(config: ModelConfig, shard: Shard) -> FusedParams:
     """All but the model's own layers."""
     hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
     params: FusedParams = {}
-    if shard.is_first or shard.mtp or (shard.is_last and config.tied_head):
-        params["embedding"] = _fused("table", _part(EMBEDDING, table, shard.vocab))
+    if shard.is_first or shard.mtp or (shard.is_last and (config.tied_head or config.dflash)):
+        params["embedding"] = _fused("table", param_slice(EMBEDDING, table, shard.vocab))
     if shard.is_last:
         params["final_norm"] = _norm(config, "norm", hidden)
         if not config.tied_head:
-            params["head"] = _fused("table", _part(HEAD, table, shard.vocab))
+            params["head"] = _fused("table", param_slice(HEAD, table, shard.vocab))
     if shard.mtp:
         params["mtp.embedding_norm"] = _norm(config, "mtp.pre_fc_norm_embedding", hidden)
         params["mtp.hidden_norm"] = _norm(config, "mtp.pre_fc_norm_hidden", hidden)
         params["mtp.norm"] = _norm(config, "mtp.norm", hidden)
-        params["mtp.fc"] = _fused("table", _part("mtp.fc.weight", (hidden, 2 * hidden)))
+        params["mtp.fc"] = _fused("table", param_slice("mtp.fc.weight", (hidden, 2 * hidden)))
         params |= layer_params(config, shard, "mtp.layers.0", "attention")
     if shard.vision and config.vision:
         params |= _vision_params(config.vision, hidden, shard)
@@ -89,13 +89,13 @@ def outer_params(config: ModelConfig, shard: Shard) -> FusedParams:
 def layer_params(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind) -> FusedParams:
     hidden, width = config.hidden_size, config.intermediate_size
     mixer = _attention_params if kind == "attention" else _deltanet_params
-    gate, up = (_part(f"{layer}.mlp.{name}_proj.weight", (width, hidden), shard.mlp) for name in ("gate", "up"))
+    gate, up = (param_slice(f"{layer}.mlp.{name}_proj.weight", (width, hidden), shard.mlp) for name in ("gate", "up"))
     params = {
         "mixer_norm": _norm(config, f"{layer}.input_layernorm", hidden),
         **mixer(config, shard, layer),
         "mlp_norm": _norm(config, f"{layer}.post_attention_layernorm", hidden),
         "gate_up": _fused("projection", gate, up),
-        "down": _fused("projection", _part(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
+        "down": _fused("projection", param_slice(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
     }
     return {f"{layer}.{key}": param for key, param in params.items()}
 
@@ -103,12 +103,14 @@ def layer_params(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind)
 def _attention_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     module, hidden, dim = f"{layer}.self_attn", config.hidden_size, config.head_dim
     query_rows = dim * (2 if config.attention_gate else 1)
-    query = _part(f"{module}.q_proj.weight", (config.heads * query_rows, hidden), _spread(shard.heads, query_rows))
+    query = param_slice(
+        f"{module}.q_proj.weight", (config.heads * query_rows, hidden), _spread(shard.heads, query_rows)
+    )
     key, value = (
-        _part(f"{module}.{name}_proj.weight", (config.kv_heads * dim, hidden), _spread(shard.kv_heads, dim))
+        param_slice(f"{module}.{name}_proj.weight", (config.kv_heads * dim, hidden), _spread(shard.kv_heads, dim))
         for name in "kv"
     )
-    out = _part(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=_spread(shard.heads, dim))
+    out = param_slice(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=_spread(shard.heads, dim))
     params = {"qkv": _fused("projection", query, key, value), "out": _fused("projection", out)}
     if config.family != "llama":
         params |= {name: _norm(config, f"{module}.{name}", dim) for name in ("q_norm", "k_norm")}
@@ -126,17 +128,17 @@ def _deltanet_params(config: ModelConfig, shard: Shard, layer: str) -> FusedPara
         _spread(shard.key_heads, net.key_dim, keys),
         _spread(heads, net.value_dim, 2 * keys),
     )
-    qkv = [_part(f"{module}.in_proj_qkv.weight", (channels, hidden), rows) for rows in qkv_rows]
-    conv = [_part(f"{module}.conv1d.weight", (channels, 1, net.conv_width), rows) for rows in qkv_rows]
-    ba = [_part(f"{module}.in_proj_{name}.weight", (net.value_heads, hidden), heads) for name in "ba"]
+    qkv = [param_slice(f"{module}.in_proj_qkv.weight", (channels, hidden), rows) for rows in qkv_rows]
+    conv = [param_slice(f"{module}.conv1d.weight", (channels, 1, net.conv_width), rows) for rows in qkv_rows]
+    ba = [param_slice(f"{module}.in_proj_{name}.weight", (net.value_heads, hidden), heads) for name in "ba"]
     return {
-        "qkvz": _fused("projection", *qkv, _part(f"{module}.in_proj_z.weight", (values, hidden), own_values)),
+        "qkvz": _fused("projection", *qkv, param_slice(f"{module}.in_proj_z.weight", (values, hidden), own_values)),
         "ba": _fused("dense", *ba),
         "conv": _fused("float", *conv),
-        "decay_rate": _fused("log_rate", _part(f"{module}.A_log", (net.value_heads,), heads)),
-        "dt_bias": _fused("float", _part(f"{module}.dt_bias", (net.value_heads,), heads)),
-        "norm": _fused("norm", _part(f"{module}.norm.weight", (net.value_dim,))),
-        "out": _fused("projection", _part(f"{module}.out_proj.weight", (hidden, values), columns=own_values)),
+        "decay_rate": _fused("log_rate", param_slice(f"{module}.A_log", (net.value_heads,), heads)),
+        "dt_bias": _fused("float", param_slice(f"{module}.dt_bias", (net.value_heads,), heads)),
+        "norm": _fused("norm", param_slice(f"{module}.norm.weight", (net.value_dim,))),
+        "out": _fused("projection", param_slice(f"{module}.out_proj.weight", (hidden, values), columns=own_values)),
     }
 
 
@@ -153,7 +155,7 @@ def _vision_params(vision: VisionConfig, model_width: int, shard: Shard) -> Fuse
     params: FusedParams = {}
 
     def add(role: Role, name: str, shape: tuple[int, ...], *rows: Range, columns: Range | None = None) -> None:
-        parts = [_part(f"visual.{name}", shape, cut, columns) for cut in rows or (None,)]
+        parts = [param_slice(f"visual.{name}", shape, cut, columns) for cut in rows or (None,)]
         params[f"visual.{name}"] = _fused(role, *parts)
 
     def linear(name: str, shape: tuple[int, ...], *rows: Range, columns: Range | None = None) -> None:
@@ -183,7 +185,9 @@ def _vision_params(vision: VisionConfig, model_width: int, shard: Shard) -> Fuse
     return params
 
 
-def _part(name: str, shape: tuple[int, ...], rows: Range | None = None, columns: Range | None = None) -> ParamSlice:
+def param_slice(
+    name: str, shape: tuple[int, ...], rows: Range | None = None, columns: Range | None = None
+) -> ParamSlice:
     return ParamSlice(name, shape, rows or Range(0, shape[0]), columns or Range(0, math.prod(shape[1:])))
 
 
@@ -192,7 +196,7 @@ def _fused(role: Role, *parts: ParamSlice) -> FusedParam:
 
 
 def _norm(config: ModelConfig, module: str, width: int) -> FusedParam:
-    return _fused("centred_norm" if config.family == "qwen3_5" else "norm", _part(f"{module}.weight", (width,)))
+    return _fused("centred_norm" if config.family == "qwen3_5" else "norm", param_slice(f"{module}.weight", (width,)))
 
 
 def _spread(heads: Range, size: int, offset: int = 0) -> Range:

@@ -4,19 +4,21 @@ The tensors decide how each module is stored. The scheme adds what they cannot t
 group), refuses methods whose tensors would be misread, and stands in for them where there are none.
 """
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from tandem.checkpoint.files import read_optional_json, validated
-from tandem.checkpoint.quant_format import BLOCK, DENSE, QuantFormat, Quantization, quantized_format
-from tandem.checkpoint.safetensors_index import short_name
+from tandem.checkpoint.quant_format import BLOCK, Quantization
+from tandem.checkpoint.schemes import ModuleRules, Scheme
 from tandem.errors import TandemError
 
-SUPPORTED = "Use 16-bit weights, FP8, GPTQ, AWQ, AutoRound, compressed-tensors or OpenVINO."
+INSTEAD = "For Qwen3.8-27B, download Qwen/Qwen3.8-27B-FP8; on one card, add --quantization int4."
+SUPPORTED = f"Tandem reads 16-bit, FP8, GPTQ, AWQ, AutoRound, compressed-tensors and OpenVINO weights. {INSTEAD}"
+_CLASSES = {"Linear": r"re:(?!.*(embed|conv1d))", "Embedding": r"re:.*(embed_tokens|pos_embed)$"}
+"""compressed-tensors may name modules by their class."""
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,15 @@ class QuantConfig:
     """What a GPTQ file's stored zeros lack."""
     act_order: bool = False
     symmetric: bool = True
-    ignored_names: frozenset[str] = frozenset()
-    ignored_patterns: tuple[re.Pattern[str], ...] = ()
+    rules: ModuleRules = field(default_factory=ModuleRules)
 
-    def likely_format(self, module: str, outputs: int, inputs: int) -> QuantFormat:
-        """How a layer's projection is expected to be stored."""
-        spellings = (module, f"model.{module}", f"model.language_model.{module}")
-        ignored = any(pattern.match(name) for pattern in self.ignored_patterns for name in spellings)
-        if self.quantization is None or ignored or module in self.ignored_names:
-            return DENSE
-        if self.quantization == "fp8":
-            return quantized_format("fp8", outputs, inputs) if self.group else QuantFormat("fp8_row", inputs)
-        group = self.group if self.group and inputs % self.group == 0 else inputs
-        return replace(quantized_format(self.quantization, outputs, inputs), group=group)
+    @property
+    def scheme(self) -> Scheme | None:
+        return Scheme(self.quantization, self.group) if self.quantization else None
+
+    def scheme_for(self, module: str, is_projection: bool) -> Scheme | None:
+        """How a matrix is expected to be stored. Unless a rule says otherwise, only projections are packed."""
+        return self.rules.find(module, self.scheme if is_projection else None)
 
 
 class _Weights(Struct):
@@ -57,6 +55,24 @@ class _Weights(Struct):
 
 class _Group(Struct):
     weights: _Weights | None = None
+    targets: list[str] = []
+
+
+class _Override(Struct):
+    bits: int = 4
+    group_size: int = -1
+
+
+class _OpenVinoPart(Struct):
+    bits: int = 8
+    dtype: str = ""
+    group_size: int = 128
+    ratio: float = 1.0
+    all_layers: bool = False
+
+
+class _OpenVinoParts(Struct):
+    quantization_configs: dict[str, dict[str, Any]] = {}
 
 
 class _Fields(Struct):
@@ -79,6 +95,12 @@ class _Fields(Struct):
     transform_config: dict[str, Any] = {}
     ignore: list[str] = []
     modules_to_not_convert: list[str] = []
+    ignored_layers: list[str] = []
+    lm_head: bool = False
+    static_groups: bool = False
+    block_name_to_quantize: Any = None
+    to_quant_block_names: Any = None
+    quant_algo: str = ""
 
 
 def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
@@ -86,11 +108,13 @@ def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
     given = document.get("quantization_config") or document["text_config"].get("quantization_config")
     given = given or document.get("compression_config")
     if (folder / "openvino_config.json").exists() and not any(folder.glob("*.safetensors")):
-        return QuantConfig("openvino", "int8")
+        return _openvino(folder / "openvino_config.json")
     for name in ("quantization_config.json", "quantize_config.json"):
         if not given and (folder / name).exists():
             origin = folder / name
             given = {"quant_method": "gptq"} | read_optional_json(origin)
+    if not given and (folder / "hf_quant_config.json").exists():
+        origin, given = folder / "hf_quant_config.json", {"quant_method": "modelopt"}
     if not given:
         return QuantConfig()
     fields = validated(given, _Fields, f"{origin}, quantization_config")
@@ -104,11 +128,12 @@ def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
     }
     try:
         if method not in readers:
-            raise _Unsupported(f"the quantisation method {fields.quant_method or '(unnamed)'}")
+            algorithm = f" ({fields.quant_algo})" if fields.quant_algo else ""
+            raise _Unsupported(f"the quantisation method {fields.quant_method or '(unnamed)'}{algorithm}")
         quant_config = readers[method](fields)
+        return replace(quant_config, rules=_module_rules(fields, quant_config.scheme))
     except _Unsupported as error:
         raise TandemError(f"{origin}: {error} is not supported. {SUPPORTED}") from error
-    return _with_ignored_modules(quant_config, fields)
 
 
 class _Unsupported(Exception):
@@ -137,9 +162,8 @@ def _gptq(fields: _Fields) -> QuantConfig:
     layout = (fields.checkpoint_format or fields.format or "gptq").lower()
     if layout not in ("gptq", "gptq_v2"):
         raise _Unsupported(f"the GPTQ checkpoint format {layout}")
-    return QuantConfig(
-        "gptq", _integer_type(fields.bits), max(fields.group_size, 0), int(layout == "gptq"), fields.desc_act
-    )
+    reordered = fields.desc_act and not fields.static_groups
+    return QuantConfig("gptq", _integer_type(fields.bits), max(fields.group_size, 0), int(layout == "gptq"), reordered)
 
 
 def _awq(fields: _Fields) -> QuantConfig:
@@ -172,36 +196,69 @@ def _compressed_tensors(fields: _Fields) -> QuantConfig:
         raise _Unsupported("a checkpoint with rotated weights (transform_config)")
     if fields.sparsity_config.get("format", "dense") != "dense":
         raise _Unsupported(f"the sparse format {fields.sparsity_config['format']}")
-    schemes = []
-    for weights in (group.weights for group in fields.config_groups.values() if group.weights):
-        if weights.type == "float" and weights.num_bits != 8:
-            raise _Unsupported(f"{weights.num_bits}-bit floating point (NVFP4, MXFP4)")
-        if weights.type == "float":
-            schemes.append(QuantConfig("compressed-tensors", "fp8", _block_group(weights.block_structure)))
-        elif weights.block_structure:
-            raise _Unsupported("integer quantisation in blocks")
-        else:
-            quant_config = QuantConfig(
-                "compressed-tensors", _integer_type(weights.num_bits), max(weights.group_size or 0, 0)
-            )
-            schemes.append(
-                replace(quant_config, act_order=weights.actorder in ("group", True), symmetric=weights.symmetric)
-            )
-    if not schemes:
+    groups = [group.weights for group in fields.config_groups.values() if group.weights]
+    if not groups:
         return QuantConfig("compressed-tensors")
-    return replace(schemes[0], symmetric=any(quant_config.symmetric for quant_config in schemes))
+    first, *_ = map(_group_scheme, groups)
+    return QuantConfig(
+        "compressed-tensors",
+        *first,
+        act_order=groups[0].type != "float" and groups[0].actorder in ("group", True),
+        symmetric=any(weights.symmetric or weights.type == "float" for weights in groups),
+    )
 
 
-def _with_ignored_modules(quant_config: QuantConfig, fields: _Fields) -> QuantConfig:
-    listed = fields.ignore + fields.modules_to_not_convert
-    listed += [name for name, own in fields.extra_config.items() if own.get("bits") in (16, 32)]
-    expressions = [name.removeprefix("re:") for name in listed if name.startswith("re:") or "*" in name]
-    expressions += [key.removeprefix("-:") for key in fields.dynamic if key.startswith("-:")]
-    patterns = []
-    for expression in expressions:
-        try:
-            patterns.append(re.compile(expression))
-        except re.error:
-            continue  # Only an estimate depends on these.
-    names = frozenset(short_name(name).removesuffix(".weight") for name in listed)
-    return replace(quant_config, ignored_names=names, ignored_patterns=tuple(patterns))
+def _group_scheme(weights: _Weights) -> Scheme:
+    if weights.type == "float" and weights.num_bits != 8:
+        raise _Unsupported(f"{weights.num_bits}-bit floating point (NVFP4, MXFP4)")
+    if weights.type == "float":
+        return Scheme("fp8", _block_group(weights.block_structure))
+    if weights.block_structure:
+        raise _Unsupported("integer quantisation in blocks")
+    return Scheme(_integer_type(weights.num_bits), max(weights.group_size or 0, 0))
+
+
+def _module_rules(fields: _Fields, default: Scheme | None) -> ModuleRules:
+    """Every quantiser's way to treat some modules differently, most binding first."""
+    rules = ModuleRules()
+
+    def changed(own: dict[str, Any]) -> Scheme | None:
+        given = validated({"bits": fields.bits, "group_size": fields.group_size} | own, _Override, "a module's scheme")
+        return None if given.bits >= 16 else Scheme(_integer_type(given.bits), max(given.group_size, 0))
+
+    for name in fields.ignore + fields.modules_to_not_convert + fields.ignored_layers:
+        rules.add(name, None)
+    for name, own in fields.extra_config.items():
+        rules.add(name, changed(own))
+    for key, own in fields.dynamic.items():
+        is_left_alone = key.startswith("-:") or not isinstance(own, dict)
+        rules.add("re:" + key.removeprefix("-:").removeprefix("+:"), None if is_left_alone else changed(own))
+    targets = [
+        (name, group.weights) for group in fields.config_groups.values() if group.weights for name in group.targets
+    ]
+    for name, weights in sorted(targets, key=lambda target: target[0] in _CLASSES):
+        rules.add(_CLASSES.get(name, name), _group_scheme(weights))
+    if targets:
+        rules.add("re:", None)
+    if fields.lm_head:
+        rules.add("lm_head", default)
+    if (blocks := fields.block_name_to_quantize or fields.to_quant_block_names) and "mtp" not in str(blocks):
+        rules.add("mtp", None)
+    return rules
+
+
+def _openvino(origin: Path) -> QuantConfig:
+    """optimum-intel keeps to 8 bits all but the language models' matrices, and the last matrix of each of those."""
+    document = read_optional_json(origin).get("quantization_config") or {}
+    parts = validated(document, _OpenVinoParts, origin).quantization_configs or {"lm_model": document}
+    language, mtp = (validated(parts.get(name, {}), _OpenVinoPart, origin) for name in ("lm_model", "mtp_model"))
+    rules, backup = ModuleRules(), Scheme("int8", 0)
+    rules.add("re:embed_tokens|visual", backup)
+    for part, last, rest in ((mtp, "mtp.layers.0.mlp.down_proj", "re:mtp"), (language, "lm_head", "re:")):
+        if part.dtype not in ("", "int4", "int8"):
+            raise TandemError(f"{origin}: the weight format {part.dtype} is not supported. {SUPPORTED}")
+        # With a ratio, only the graph says which matrices have 4 bits.
+        scheme = Scheme("int4", max(part.group_size, 0)) if part.bits == 4 and part.ratio == 1 else backup
+        rules.add(last, scheme if part.all_layers else backup)
+        rules.add(rest, scheme)
+    return QuantConfig("openvino", "int8", rules=rules)

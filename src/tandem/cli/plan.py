@@ -88,7 +88,7 @@ def _describe_rank(rank: RankMemory) -> dict[str, Any]:
     sizes = {name: getattr(rank, name) for name in (*_COLUMNS.values(), "planned_bytes", "kv_token_bytes")}
     sizes["working_bytes"] += rank.reserve_bytes
     place = {"rank": rank.shard.rank, "device": rank.device, "layers": list(range(*rank.shard.layers))}
-    return place | {"mtp": rank.shard.mtp, "vision": rank.shard.vision} | sizes
+    return place | {"mtp": rank.shard.mtp, "dflash": rank.dflash, "vision": rank.shard.vision} | sizes
 
 
 def _layout_name(tp: int, pp: int) -> str:
@@ -108,6 +108,7 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append(f"  {'device':8}{'layers':20}" + "".join(f"{title:>9}" for title in _COLUMNS))
         for rank in layout["ranks"]:
             held = f"{rank['layers'][0]}-{rank['layers'][-1]}" + " +vision" * rank["vision"] + " +MTP" * rank["mtp"]
+            held += " +DFlash2" * rank["dflash"]
             sizes = "".join(f"{rank[name] / GIB:9.2f}" for name in _COLUMNS.values())
             lines.append(f"  {rank['device']:8}{held:20}{sizes}")
         lines.append(

@@ -91,6 +91,8 @@ class Deployment(Struct, frozen=True):
     link_measurements: tuple[LinkMeasurement, ...] = ()
     pipeline_step_ms: float | None = None
     """Predicted for one stream's decode step as a pipeline, where that was weighed against tensor parallel."""
+    draft_folder: str | None = None
+    """Of `config.dflash`."""
 
     @property
     def tp_size(self) -> int:

@@ -16,9 +16,19 @@ class DrafterSpec:
     """Its attention layers that keep KV pages like the model's own."""
     slot_state: dict[str, TensorSpec]
     """What it keeps for each slot. A snapshot saves all of it."""
+    taps: tuple[int, ...] = ()
+    """The layers after which it reads the residual stream."""
+
+
+def dflash_dtype(dtype: FloatName) -> FloatName:
+    """DFlash2's activations beside a target's of `dtype`. They overflow float16."""
+    return "float32" if dtype == "float32" else "bfloat16"
 
 
 def drafter_spec(config: ModelConfig, dtype: FloatName) -> DrafterSpec | None:
+    if dflash := config.dflash:
+        kv = TensorSpec((dflash.layers, 2, dflash.kv_heads, dflash.window, dflash.head_dim), dflash_dtype(dtype))
+        return DrafterSpec("dflash", False, (), {"dflash.kv": kv}, dflash.taps)
     if config.has_mtp:
         return DrafterSpec("mtp", True, ("mtp",), {"mtp.last_hidden": TensorSpec((config.hidden_size,), dtype)})
     return None

@@ -45,6 +45,30 @@ class VisionConfig:
 
 
 @dataclass(frozen=True)
+class DFlashConfig:
+    """A DFlash2 draft model. Its hidden size, vocabulary, embedding and head are the target's."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    norm_eps: float
+    rope: RopeConfig
+    window: int
+    """A query sees the keys that are fewer than this many positions away, on either side."""
+    block_size: int
+    """The anchor token and the masks after it."""
+    mask_token_id: int
+    taps: tuple[int, ...]
+    """The target's layers whose outputs it reads, ascending."""
+    conv_taps: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: Literal["qwen3_5", "qwen3", "llama"]
     layers: tuple[LayerKind, ...]
@@ -61,6 +85,7 @@ class ModelConfig:
     tied_head: bool
     has_mtp: bool
     eos_token_ids: tuple[int, ...]
-    """From config.json and generation_config.json together."""
+    """From config.json, generation_config.json and the tokenizer together."""
     deltanet: DeltaNetConfig | None = None
     vision: VisionConfig | None = None
+    dflash: DFlashConfig | None = None

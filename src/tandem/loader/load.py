@@ -1,24 +1,36 @@
 """Streams one rank's weights to its device, piece by piece, into tensors that are already fused."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tandem.checkpoint.catalog import Catalog
+from tandem.checkpoint.dflash import read_draft
 from tandem.checkpoint.open import read_folder
 from tandem.checkpoint.params import FLOAT32_ROLES, FusedParam, ParamSlice, Role, rank_params
 from tandem.checkpoint.quant_format import BLOCK
-from tandem.contracts.model_config import LayerKind, ModelConfig
+from tandem.contracts.drafter import dflash_dtype
+from tandem.contracts.model_config import DFlashConfig, LayerKind, ModelConfig
 from tandem.contracts.shard import Range, Shard
 from tandem.device.tensors import dtype_name
 from tandem.kernels.matrix import Matrix, Weight
 from tandem.loader.quantize import piece_rows, quantize_rows, zero_matrix
 from tandem.loader.read import random_rows, read_rows
-from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights, MtpWeights, RankWeights
-from tandem.settings import EngineSettings
+from tandem.model.weights import (
+    AttentionWeights,
+    DeltaNetWeights,
+    DFlashConvWeights,
+    DFlashLayerWeights,
+    DFlashWeights,
+    LayerWeights,
+    MtpWeights,
+    RankWeights,
+)
+from tandem.settings import EngineSettings, FloatName
 
 
 def load_rank(
@@ -29,15 +41,24 @@ def load_rank(
     dtype: torch.dtype,
     device: torch.device,
     progress: Callable[[int, int], None],
+    draft_folder: str | None = None,
 ) -> RankWeights:
     """`progress` is told the bytes on the device so far, and in all."""
-    catalog = read_folder(Path(folder), settings, with_tensors=settings.load_format != "dummy").catalog
-    params = rank_params(config, shard)
-    sizes = {key: catalog.nbytes(param, dtype_name(dtype)) for key, param in params.items()}
+    with_tensors = settings.load_format != "dummy"
+    catalog = read_folder(Path(folder), settings, with_tensors).catalog
+    wanted = {key: (catalog, param, dtype) for key, param in rank_params(config, shard).items()}
+    dflash = config.dflash if shard.is_last else None
+    if dflash:
+        assert draft_folder is not None
+        draft = read_draft(Path(draft_folder), config, with_tensors)
+        draft_catalog = draft.catalog(settings, on_cpu=device.type == "cpu")
+        draft_dtype = getattr(torch, dflash_dtype(cast(FloatName, dtype_name(dtype))))
+        wanted |= {f"dflash.{key}": (draft_catalog, param, draft_dtype) for key, param in draft.params.items()}
+    sizes = {key: own.nbytes(param, dtype_name(dense)) for key, (own, param, dense) in wanted.items()}
     done, total = 0, sum(sizes.values())
     loaded: dict[str, Any] = {}
-    for key, param in params.items():
-        loaded[key] = _load_param(catalog, param, dtype, device)
+    for key, (own_catalog, param, dense) in wanted.items():
+        loaded[key] = _load_param(own_catalog, param, dense, device)
         done += sizes[key]
         progress(done, total)
 
@@ -48,12 +69,13 @@ def load_rank(
     vision = {key.removeprefix("visual."): value for key, value in loaded.items() if key.startswith("visual.")}
     return RankWeights(
         layers=tuple(_layer(loaded, f"layers.{index}", config.layers[index]) for index in range(*shard.layers)),
-        embedding=loaded.get("embedding") if shard.is_first or shard.mtp else None,
+        embedding=loaded.get("embedding") if shard.is_first or shard.mtp or dflash else None,
         final_norm=loaded.get("final_norm"),
         head=loaded["embedding" if config.tied_head else "head"] if shard.is_last else None,
         mtp=mtp,
         vision=vision or None,
-        sources=tuple((_files(catalog, param), loaded[key]) for key, param in params.items()),
+        dflash=_dflash(loaded, dflash) if dflash else None,
+        sources=tuple((_files(source, param), loaded[key]) for key, (source, param, _) in wanted.items()),
     )
 
 
@@ -74,6 +96,24 @@ def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
         conv = loaded[f"{layer}.conv"] = loaded[f"{layer}.conv"].T.contiguous()
         mixer = DeltaNetWeights(conv=conv, **take("qkvz", "ba", "decay_rate", "dt_bias", "norm", "out"))
     return LayerWeights(mixer=mixer, **take("mixer_norm", "mlp_norm", "gate_up", "down"))
+
+
+def _dflash(loaded: dict[str, Any], config: DFlashConfig) -> DFlashWeights:
+    def build(kind: Any, prefix: str, **given: Any) -> Any:
+        return kind(
+            **{own.name: loaded[f"{prefix}.{own.name}"] for own in fields(kind) if own.name not in given}, **given
+        )
+
+    def layer(prefix: str) -> Any:
+        convs = {}
+        for name in ("attention_conv", "mlp_conv"):
+            key = f"{prefix}.{name}.base_kernel"
+            loaded[key] = loaded[key].unflatten(1, (config.conv_taps, -1))
+            convs[name] = build(DFlashConvWeights, f"{prefix}.{name}")
+        return build(DFlashLayerWeights, prefix, **convs)
+
+    layers = tuple(layer(f"dflash.layers.{index}") for index in range(config.layers))
+    return cast(DFlashWeights, build(DFlashWeights, "dflash", layers=layers))
 
 
 def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device: torch.device) -> Weight | Tensor:
@@ -108,6 +148,6 @@ def _fill(matrix: Matrix, row: int, catalog: Catalog, part: ParamSlice, role: Ro
         blocks = Range(start // BLOCK * BLOCK, min(-(-stop // BLOCK) * BLOCK, part.shape[0]))
         block = read_rows(stored, blocks, device) if stored else random_rows(part, role, blocks, device)
         if block.quant != quant:
-            block = quantize_rows(block.data, quant)
+            block = quantize_rows(block.values(Range(0, part.width)), quant)
         block = block.take(slice(start - blocks.start, stop - blocks.start))
         block.copy_into(matrix, row + start - part.rows.start, part.columns)

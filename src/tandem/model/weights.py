@@ -55,14 +55,54 @@ class MtpWeights:
 
 
 @dataclass(frozen=True)
+class DFlashConvWeights:
+    base_kernel: Tensor
+    """float32 [side, tap, hidden]. Side 0 comes before the sublayer, and tap 0 meets the current row."""
+    kernel_projection: Matrix
+    """Rows: [side, tap, hidden / conv_group_size]."""
+
+
+@dataclass(frozen=True)
+class DFlashLayerWeights:
+    input_norm: Tensor
+    attention_conv: DFlashConvWeights
+    q: Matrix
+    kv: Weight
+    """Rows: keys | values. Apart from `q`, since the context has no queries."""
+    q_norm: Tensor
+    k_norm: Tensor
+    out: Matrix
+    post_attention_norm: Tensor
+    mlp_conv: DFlashConvWeights
+    gate_up: Weight
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class DFlashWeights:
+    """Whole on every rank of the last stage. Dense matrices have the type that `dflash_dtype` gives."""
+
+    fc: Matrix
+    """[hidden, taps * hidden]."""
+    hidden_norm: Tensor
+    layers: tuple[DFlashLayerWeights, ...]
+    norm: Tensor
+    hidden_projection: Matrix
+    """The selector's, [rank, hidden]. Always dense, as are its codebooks, [vocab, rank]."""
+    predecessor_codebook: Matrix
+    successor_codebook: Matrix
+
+
+@dataclass(frozen=True)
 class RankWeights:
     layers: tuple[LayerWeights, ...]
     embedding: Matrix | None
-    """On the first stage, and on the last when it runs the MTP head."""
+    """On the first stage, and on the last when it drafts."""
     final_norm: Tensor | None
     head: Matrix | None
     """On the last stage. The same object as `embedding` when they are tied."""
     mtp: MtpWeights | None
     vision: dict[str, Tensor | Matrix] | None
+    dflash: DFlashWeights | None = None
     sources: tuple[tuple[str, Weight | Tensor], ...] = ()
     """The same weights again, each with the file that it was read from."""

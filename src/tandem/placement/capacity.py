@@ -11,7 +11,7 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.step import PAGE_TOKENS, Capacity, pages_for
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
-from tandem.placement.footprint import DRAFT_VOCAB_SIZE, Footprint
+from tandem.placement.footprint import Footprint, draft_vocab_size
 from tandem.settings import EngineSettings
 
 SHORTEST_CONTEXT = 1024
@@ -99,7 +99,7 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
     kind = budgets[0].device.partition(":")[0]
     drafts = drafter_spec(config, "float32") is not None
     fixed_depth = settings.num_speculative_tokens
-    depths = (0,) if not drafts else (0, 1, 3) if fixed_depth is None else (fixed_depth,)
+    depths = _depths(config, fixed_depth) if drafts else (0,)
     max_copy_tokens = settings.max_copy_tokens
     if max_copy_tokens is None:
         max_copy_tokens = 7 if drafts and fixed_depth is None else 0
@@ -138,8 +138,20 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         depths=depths,
         max_copy_tokens=max_copy_tokens,
         decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
-        draft_vocab_size=min(config.vocab_size, DRAFT_VOCAB_SIZE) if drafts else 0,
+        draft_vocab_size=draft_vocab_size(config),
     )
+
+
+def _depths(config: ModelConfig, fixed: int | None) -> tuple[int, ...]:
+    if config.dflash is None:
+        return (0, 1, 3) if fixed is None else (fixed,)
+    deepest = config.dflash.block_size - 1
+    if fixed is not None and fixed > deepest:
+        raise TandemError(
+            f"--num-speculative-tokens is {fixed}, but the draft model proposes {deepest} tokens at most. "
+            "Lower it, or leave it out."
+        )
+    return tuple(sorted({0, min(3, deepest), deepest})) if fixed is None else (fixed,)
 
 
 def _fixed_pages(settings: EngineSettings, budgets: Sequence[Budget]) -> int | None:

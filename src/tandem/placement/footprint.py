@@ -6,7 +6,8 @@ from functools import cached_property
 from tandem.checkpoint.open import Checkpoint
 from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
 from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
-from tandem.contracts.model_config import VISION_SLICE_PATCHES
+from tandem.contracts.drafter import dflash_dtype
+from tandem.contracts.model_config import VISION_SLICE_PATCHES, ModelConfig
 from tandem.contracts.pools import PoolLayout, Specs
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import Capacity
@@ -16,6 +17,13 @@ from tandem.settings import EngineSettings, FloatName
 DRAFT_VOCAB_SIZE = 49152
 RUNTIME_RESERVE = int(0.6 * GIB)
 """The driver's context, libraries' workspaces, compiled kernels, graphs and links."""
+
+
+def draft_vocab_size(config: ModelConfig) -> int:
+    """Rows of the draft head. DFlash2 loses much of its acceptance to a shortlist."""
+    if config.dflash:
+        return config.vocab_size
+    return min(config.vocab_size, DRAFT_VOCAB_SIZE) if config.has_mtp else 0
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,21 @@ class Footprint:
     @cached_property
     def weights(self) -> int:
         """What the loader puts on the device."""
-        return self.param_bytes(self.params)
+        return self.param_bytes(self.params) + sum(self.draft_model.values())
+
+    @cached_property
+    def draft_model(self) -> dict[str, int]:
+        """The bytes of each of a draft model's parameters."""
+        draft = self.checkpoint.draft
+        if draft is None or not self.shard.is_last:
+            return {}
+        catalog = draft.catalog(self.settings, self.on_cpu)
+        return {key: catalog.nbytes(param, dflash_dtype(self.dtype)) for key, param in draft.params.items()}
 
     @property
     def draft_head(self) -> int:
         config = self.checkpoint.config
-        rows = min(config.vocab_size, DRAFT_VOCAB_SIZE) if self.shard.mtp else 0
+        rows = draft_vocab_size(config) if self.shard.is_last else 0
         return draft_head_format(rows, config.hidden_size, self.on_cpu).nbytes(rows, config.hidden_size, self.dtype)
 
     @cached_property
@@ -76,7 +93,9 @@ class Footprint:
         channels = self.pools.conv_channels + self.shard.value_heads.size * (
             config.deltanet.value_dim if config.deltanet else 0
         )
-        return tokens * (3 * self.shard.mlp.size * 2 + config.hidden_size * 24 + channels * 10) * self.element // 2
+        own = tokens * (3 * self.shard.mlp.size * 2 + config.hidden_size * 24 + channels * 10) * self.element // 2
+        taps = sum(tap < self.shard.layers.stop for tap in config.dflash.taps) if config.dflash else 0
+        return own + tokens * taps * config.hidden_size * 4
 
     def working(self, capacity: Capacity) -> int:
         """An estimate of the most that a step holds for a moment."""
@@ -104,10 +123,10 @@ class Footprint:
 
     @property
     def draft_bytes(self) -> int:
-        """Weights read for each draft."""
-        return self.draft_head + self.param_bytes(
-            {k: param for k, param in self.params.items() if k.startswith("mtp.")}
-        )
+        """Weights read by one pass of the drafter: a draft of MTP's, or a block of DFlash2's."""
+        mtp = self.param_bytes({key: param for key, param in self.params.items() if key.startswith("mtp.")})
+        dflash = sum(size for key, size in self.draft_model.items() if not key.endswith("codebook"))
+        return self.draft_head + mtp + dflash
 
     @cached_property
     def _dequantised(self) -> int:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import psutil
 
+from tandem.checkpoint.dflash import published_drafter
 from tandem.checkpoint.open import Checkpoint, read_folder
 from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
@@ -59,8 +60,10 @@ class RankMemory:
     step_bytes: int
     """Weights read by one decode step, without drafts."""
     draft_bytes: int
-    """Weights read for each draft."""
+    """Weights read by one pass of the drafter: a draft of MTP's, or a block of DFlash2's."""
     kv_token_bytes: int
+    dflash: bool
+    """It holds the draft model."""
 
     @property
     def planned_bytes(self) -> int:
@@ -168,7 +171,10 @@ def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, 
             first.param_bytes(layer_params(config, first.shard, f"layers.{index}", layer))
             for index, layer in enumerate(config.layers)
         ]
-        others = [rank.param_bytes(outer_params(config, rank.shard)) + rank.draft_head for rank in leaders]
+        others = [
+            rank.param_bytes(outer_params(config, rank.shard)) + sum(rank.draft_model.values()) + rank.draft_head
+            for rank in leaders
+        ]
         room = [max(budget(card), 1) / keys.count(key) for key, (_, card) in zip(keys, places, strict=True)]
         counts = balance_stages(layer_bytes, others, [min(room[stage * tp :][:tp]) for stage in range(pp)])
     elif len(counts) != pp:
@@ -198,14 +204,21 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         step_bytes=rank.step_bytes,
         draft_bytes=rank.draft_bytes,
         kv_token_bytes=rank.page // PAGE_TOKENS,
+        dflash=bool(rank.draft_model),
     )
 
 
 def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
     checkpoint, settings = ranks[0].checkpoint, ranks[0].settings
     config, catalog = checkpoint.config, checkpoint.catalog
-    if settings.num_speculative_tokens and not config.has_mtp:
+    if checkpoint.incomplete:
+        yield f"This cannot be served until its files are whole: {checkpoint.incomplete}"
+    if settings.num_speculative_tokens and not (config.has_mtp or config.dflash):
         yield "This checkpoint has no MTP head, so --num-speculative-tokens has no effect."
+    if settings.draft_model and not config.dflash:
+        yield "--num-speculative-tokens is 0, so the draft model is not loaded."
+    if config.has_mtp and (drafter := published_drafter(settings.model)):
+        yield f"Drafting with the MTP head. Others report more accepted drafts with --draft-model {drafter}."
     if settings.max_model_len is None and capacity.max_model_len < config.max_positions:
         yield f"The KV cache limits the context to {capacity.max_model_len:,} of {config.max_positions:,} tokens."
     widened = {
@@ -245,7 +258,7 @@ def _advice(
     capacity: Capacity,
     budgets: Sequence[Budget],
 ) -> str:
-    """StepPlans again with one thing changed at a time, and names the changes that work."""
+    """Plans again with one thing changed at a time, and names the changes that work."""
     on_cpu = budgets[0].device == "cpu"
 
     def attempt(changed: EngineSettings, places: _Places = places, tp: int = tp) -> Capacity | None:
@@ -255,7 +268,8 @@ def _advice(
                 settings.quantization,
                 settings.language_model_only,
             ):
-                opened = read_folder(Path(checkpoint.folder), changed, with_tensors=False)
+                opened = read_folder(Path(checkpoint.folder), changed, with_tensors=bool(checkpoint.catalog.stored))
+                opened = opened.with_draft(checkpoint.draft)
             budgets = _budgets(opened, changed, places, tp)
             capacity = choose_capacity(opened.config, changed, budgets)
         except TandemError:
@@ -281,12 +295,10 @@ def _advice(
     }
     if on_cpu:
         changes["--dtype bfloat16"] = replace(settings, dtype="bfloat16")
-    packed = any(weight.quant.quantization for weight in checkpoint.catalog.stored.values())
-    if not packed and (settings.quantization or not checkpoint.catalog.quantizations):
-        changes["--quantization fp8"] = replace(settings, quantization="fp8")
-        changes["--quantization int4"] = replace(settings, quantization="int4")
-    else:
-        changes["an INT4 checkpoint"] = replace(settings, quantization="int4")
+    if checkpoint.draft:
+        changes["--draft-quantization int4"] = replace(settings, draft_quantization="int4")
+    changes["--quantization fp8"] = replace(settings, quantization="fp8")
+    changes["--quantization int4"] = replace(settings, quantization="int4")
     options += [change for change, changed in changes.items() if attempt(changed)]
     if not options and settings.max_model_len:
         shorter = replace(settings, max_model_len=None, max_num_seqs=None, kv_cache_tokens=None, kv_cache_gb=None)

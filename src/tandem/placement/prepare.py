@@ -67,6 +67,7 @@ def prepare(settings: EngineSettings) -> Deployment:
         transports=link.transports,
         link_measurements=layout.measurements,
         pipeline_step_ms=layout.pipeline_step_ms,
+        draft_folder=checkpoint.draft_folder,
     )
 
 

@@ -52,7 +52,14 @@ def start_rank(
         report(Progress("loading weights", done, total))
 
     weights = load_rank(
-        deployment.folder, deployment.config, settings, placement.shard, dtype, accelerator.device, loaded
+        deployment.folder,
+        deployment.config,
+        settings,
+        placement.shard,
+        dtype,
+        accelerator.device,
+        loaded,
+        deployment.draft_folder,
     )
     autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)

@@ -18,7 +18,7 @@ from tandem.cli.flags.values import (
 )
 
 _FROM_TENSORS = Unneeded("the format is read from the checkpoint's tensors")
-_STORED_FORMATS = ("gptq", "gptq_marlin", "auto-round", "auto_round", "inc", "compressed-tensors")
+_STORED_FORMATS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "auto-round", "auto_round", "inc", "compressed-tensors")
 
 
 def _float_name(auto: str | None) -> Callable[[str], Any]:
@@ -56,7 +56,7 @@ MODEL = (
     Flag(
         "--quantization -q FORMAT",
         choice("fp8", "int8", "int4", sym_int4="int4", none=None, **dict.fromkeys(_STORED_FORMATS, _FROM_TENSORS)),
-        "fp8, int8 or int4: pack 16-bit weights while loading. A packed checkpoint needs no flag",
+        "fp8, int8 or int4: convert 16-bit or 8-bit weights while loading. A packed checkpoint needs no flag",
     ),
     Flag("--hf-overrides JSON", json_object, "Merged into config.json, for example to turn YaRN on"),
     Flag("--language-model-only", help="Leave the vision tower out"),
@@ -106,7 +106,13 @@ MEMORY = (
 )
 
 DRAFTS = (
-    Flag("--num-speculative-tokens K", _drafts, "MTP drafts in a step; 0 is off. Default: follows load and acceptance"),
+    Flag("--num-speculative-tokens K", _drafts, "Drafts in a step; 0 is off. Default: follows load and acceptance"),
+    Flag("--draft-model MODEL", word, "A DFlash2 model to draft with in place of MTP: a folder, or a name on the hub"),
+    Flag(
+        "--draft-quantization FORMAT",
+        choice("none", "int8", "fp8", "int4"),
+        "none, int8, fp8 or int4, for the draft model's 16-bit weights. Default: int8, and none on the CPU",
+    ),
     Flag("--max-copy-tokens N", integer(0), "The longest draft copied from the context; 0 is off"),
 )
 

@@ -21,20 +21,28 @@ _IMAGES = "image encoding and its cache need no tuning"
 
 def _speculative_config(text: str) -> Sets:
     config = json_object(text)
-    method = str(config.get("method") or ("draft_model" if config.get("model") else "mtp")).lower()
-    if method not in (*_MTP_METHODS, "ngram"):
-        raise ValueError(f'asks for {method} drafts; Tandem drafts with the model\'s own head, so use "method": "mtp"')
-    tuning = {"model", "draft_tensor_parallel_size", "prompt_lookup_min", "prompt_lookup_max", "enforce_eager"}
+    model = config.get("model")
+    # As in vLLM, a draft model's name implies the method.
+    implied = "mtp" if not model else "dflash" if "dflash" in str(model).lower() else "draft_model"
+    method = str(config.get("method") or implied).lower()
+    if method not in (*_MTP_METHODS, "dflash", "ngram"):
+        raise ValueError(f'asks for {method} drafts; use "method": "mtp", or "dflash" with a DFlash2 model')
+    tuning = {"draft_tensor_parallel_size", "prompt_lookup_min", "prompt_lookup_max", "enforce_eager"}
     tuning |= {"max_model_len", "disable_by_batch_size", "disable_padded_drafter_batch", "attention_backend"}
-    if unknown := sorted(config.keys() - tuning - {"method", "num_speculative_tokens"}):
-        raise ValueError(f"has the key {unknown[0]!r}; the keys that count are method and num_speculative_tokens")
-    if config.get("num_speculative_tokens") is None:
-        return Sets()
-    try:
-        depth = integer(0)(str(config["num_speculative_tokens"]))
-    except ValueError as error:
-        raise ValueError(f"has a num_speculative_tokens that {error}") from None
-    return Sets(max_copy_tokens=depth) if method == "ngram" else Sets(num_speculative_tokens=depth)
+    if unknown := sorted(config.keys() - tuning - {"method", "model", "num_speculative_tokens"}):
+        raise ValueError(
+            f"has the key {unknown[0]!r}; the keys that count are method, model and num_speculative_tokens"
+        )
+    if method == "dflash" and not (isinstance(model, str) and model.strip()):
+        raise ValueError('asks for dflash drafts, but names no "model" to draft with')
+    sets = Sets(draft_model=model) if method == "dflash" else Sets()
+    if config.get("num_speculative_tokens") is not None:
+        try:
+            depth = integer(0)(str(config["num_speculative_tokens"]))
+        except ValueError as error:
+            raise ValueError(f"has a num_speculative_tokens that {error}") from None
+        sets["max_copy_tokens" if method == "ngram" else "num_speculative_tokens"] = depth
+    return sets
 
 
 def _compilation_config(text: str) -> Sets | Unneeded:
@@ -102,7 +110,9 @@ def _as(setting: str, read: Callable[[Any], Any]) -> Callable[[Any], Sets]:
 
 TRANSLATED = (
     Flag(
-        "--speculative-config -sc JSON", _speculative_config, "mtp sets the draft depth; ngram sets --max-copy-tokens"
+        "--speculative-config -sc JSON",
+        _speculative_config,
+        "mtp sets the draft depth; dflash also --draft-model; ngram sets --max-copy-tokens",
     ),
     Flag("--compilation-config -cc -O JSON", _compilation_config, "cudagraph_mode NONE sets --enforce-eager"),
     Flag("--limit-mm-per-prompt JSON", _media_limits, "image sets --max-images; 0 sets --language-model-only"),

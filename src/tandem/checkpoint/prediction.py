@@ -1,0 +1,34 @@
+"""What a checkpoint will hold, from the small files that come before its weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tandem.checkpoint import openvino
+from tandem.checkpoint.catalog import Catalog, expected_formats, model_params, read_catalog, requantized
+from tandem.checkpoint.packing import ACT_ORDER
+from tandem.checkpoint.quant_config import QuantConfig
+from tandem.checkpoint.quant_format import Quantization
+from tandem.checkpoint.safetensors_index import read_index, shard_paths, short_name
+from tandem.contracts.model_config import ModelConfig
+from tandem.errors import TandemError
+
+
+def predict_catalog(
+    folder: Path, config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None, may_have_mtp: bool
+) -> tuple[ModelConfig, Catalog]:
+    """As `read_catalog` will answer, refusals included, as far as the config, the index or OpenVINO's graphs tell."""
+    if openvino.has_graphs(folder) and not shard_paths(folder):
+        config = replace(config, has_mtp=may_have_mtp)
+        config, catalog = read_catalog(folder, config, quant_config, quantization, graphs_only=True)
+        return config, Catalog(catalog.formats)
+    if quant_config.act_order and quant_config.group:
+        raise TandemError(f"{folder / 'config.json'} says that the inputs are reordered: {ACT_ORDER}")
+    listed = set(map(short_name, read_index(folder)))
+    config = replace(
+        config,
+        has_mtp=config.has_mtp or (may_have_mtp and any(name.startswith("mtp.") for name in listed)),
+        vision=config.vision if not listed or any(name.startswith("visual.") for name in listed) else None,
+        tied_head=config.tied_head and quant_config.method != "openvino",
+    )
+    params = model_params(config)
+    return config, Catalog(requantized(expected_formats(params, quant_config, listed), params, quantization, folder))
