@@ -6,6 +6,8 @@ import logging
 import socket
 import time
 
+from msgspec.structs import replace
+
 from tandem import __version__
 from tandem.checkpoint.open import open_checkpoint
 from tandem.contracts.messages import SECRET_VARIABLE
@@ -23,12 +25,12 @@ _RETRY_SECONDS = 0.5
 
 
 def run_node(settings: EngineSettings) -> int:
-    folder = str(open_checkpoint(settings).folder)
-    join = Join(settings.node_rank, settings.nnodes, __version__, local_cards(settings), folder)
+    checkpoint = open_checkpoint(settings)
+    join = Join(settings.node_rank, settings.nnodes, __version__, local_cards(settings), checkpoint.folder)
     log.info("Node %d is joining %s:%d", settings.node_rank, settings.master_addr, settings.master_port)
     while True:
         with contextlib.closing(_connect(settings)) as wire:
-            shutdown = _serve_master(wire, join, settings)
+            shutdown = _serve_master(wire, join, settings, checkpoint.draft_folder)
         if shutdown and shutdown.error:
             raise TandemError(shutdown.error)
         if shutdown:
@@ -55,18 +57,21 @@ def _connect(settings: EngineSettings) -> Wire:
             return Wire(connection, StartWorkers | Shutdown)
 
 
-def _serve_master(wire: Wire, join: Join, settings: EngineSettings) -> Shutdown | None:
+def _serve_master(wire: Wire, join: Join, settings: EngineSettings, draft_folder: str | None) -> Shutdown | None:
     """Serve one connection. None: it closed."""
     workers: list[WorkerProcess] = []
     try:
         wire.send(join)
         while isinstance(message := wire.receive(), StartWorkers):
+            if message.deployment.draft_folder and not draft_folder:
+                raise TandemError("The master drafts with a draft model. Give this node --draft-model too.")
+            deployment = replace(message.deployment, draft_folder=draft_folder)
             log.info("Starting this node's ranks")
             variables = cluster.interface_variables(wire.connection.getsockname()[0]) | {
                 SECRET_VARIABLE: message.secret
             }
             master, on_exit = (settings.master_addr, settings.master_port), functools.partial(_report_exit, wire)
-            workers.extend(spawn_local_workers(message.deployment, settings.node_rank, master, variables, on_exit))
+            workers.extend(spawn_local_workers(deployment, settings.node_rank, master, variables, on_exit))
         assert isinstance(message, Shutdown)
         return message
     except OSError as error:
