@@ -6,6 +6,7 @@ import pytest
 
 from tandem.cli import qualify_commands as commands
 from tandem.qualify.qualification import CHECKS
+from tandem.qualify.soak_log import SoakLog, Start
 from tests.qualify.mock import ROTS, Mock, tokens_of
 
 SMALL = ["--prompt-tokens", "200", "--output-tokens", "40", "--runs", "1"]
@@ -129,12 +130,12 @@ def test_only_a_finished_clean_soak_of_this_server_passes(tmp_path):
 
         assert commands.soak([url, "--out", str(tmp_path), "--duration", "0.2s"]) == 0
         assert re.match("PASS .* of 0.2 s covered", soak_row())
-        assert "no evidence" not in (tmp_path / "report/qualify.md").read_text("utf-8")
+        for kind in ("json", "md", "html"):
+            assert "under 24 hours is no evidence" in (tmp_path / f"report/qualify.{kind}").read_text("utf-8")
         mock.version = "2.0"
         assert re.match("NOT RUN .*another server", soak_row())
         mock.version = "1.0"
-        with (tmp_path / "soak.jsonl").open("a") as log:
-            log.write('{"event": "start", "duration": 3600, "streams": 1, "pid": 1, "process_started": 0}\n')
+        SoakLog(tmp_path).append(Start(3600, 1, 1, 0))
         assert re.match("NOT RUN unfinished", soak_row())
         mock.rot = "wall"
         assert commands.soak([url, "--out", str(tmp_path), "--max-incidents", "1"]) == 1

@@ -56,6 +56,8 @@ class Qualification(Result):
     acceptance: list[Acceptance] = msgspec.field(default_factory=list)
     speed: BenchResult | None = None
     soak: SoakSummary | None = None
+    caveat: str | None = NO_EVIDENCE
+    """Why this report is no evidence of stability."""
 
 
 async def qualify(
@@ -135,6 +137,7 @@ def _soak(log: SoakLog, result: Qualification) -> Outcome:
     if changed := differences(log.count.identity, result.server.identity):
         return "NOT RUN", f"the soak was of another server (it differs in {', '.join(changed)})"
     soak = result.soak = summarise(log)
+    result.caveat = soak.caveat
     if soak.faults:
         return "FAIL", soak.sentence
     return ("PASS", soak.sentence) if soak.finished else ("NOT RUN", f"unfinished: {soak.sentence}")
@@ -146,8 +149,8 @@ def qualification_document(result: Qualification) -> Document:
         f"{'Faults found' if failed else 'No fault found'}: {passed} passed, {failed} failed, {unrun} not run.",
         Table(["Check", "Result", "Evidence or reason"], [[row.title, row.status, row.detail] for row in result.rows]),
     ]
-    if result.soak is None or not result.soak.finished:
-        summary.append(NO_EVIDENCE)
+    if result.caveat:
+        summary.append(result.caveat)
     if result.incidents:
         summary.append(f"Requests that replay the faults: {', '.join(result.incidents)}.")
     details = _acceptance_blocks(result.acceptance)

@@ -1,7 +1,13 @@
-"""The soak's record: one JSON event a line, only ever appended to, from which every total is worked out."""
+"""The soak's record: one JSON event a line, only ever appended to, from which every total is worked out.
+
+Each line ends in `crc`, the CRC-32 of the whole log up to there, so that a changed or missing line shows. A kill can
+tear the last line. That one is forgiven, and the checksum of the line after it shows that it was the last.
+"""
 
 import json
 import os
+import re
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +23,8 @@ from tandem.qualify.judge import Baseline
 from tandem.qualify.reply import Call, Fault, Reply
 
 LOG_NAME = "soak.jsonl"
+_CHECKED_LINE = re.compile(rb'(.*), "crc": (\d+)}', re.DOTALL)
+_TORN_BEFORE_CHECKSUMS = re.compile(rb'{"event": "covered"[^{}]*')
 
 
 class Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
@@ -103,18 +111,52 @@ class SoakLog:
         self.folder = folder
         self.path = folder / LOG_NAME
         self.counts: list[Count] = []
-        for number, line in enumerate(self.path.read_bytes().splitlines() if self.path.exists() else []):
-            try:
-                data = json.loads(line)
-            except ValueError:
-                data = None
-            if number == 0:
-                formats.check_header(data, "soak-log", self.path)
-            elif data is not None:  # A kill can tear a line.
+        self._crc = 0
+        self._checked = False
+        """A line with a checksum has been read. Logs of version 0.1 have none."""
+        content = self.path.read_bytes() if self.path.exists() else b""
+        self._line_is_open = bool(content) and not content.endswith(b"\n")
+        if content:
+            self._read([line.strip() for line in content.split(b"\n")])
+
+    def _read(self, lines: list[bytes]) -> None:
+        """The last of `lines` is empty unless it was torn."""
+        formats.check_header(_parsed(lines[0]), "soak-log", self.path)
+        unreadable: tuple[int, bytes] | None = None
+        for number, line in enumerate(lines[1:], 2):
+            if not line:
+                continue
+            data, checked = _parsed(line), _CHECKED_LINE.fullmatch(line)
+            if data is None and unreadable is None:
+                unreadable = number, line
+            else:
+                if checked:
+                    sound = b"%d" % zlib.crc32(checked[1], self._crc) == checked[2]
+                else:
+                    sound = not self._checked and (not unreadable or _resumes(data, unreadable[1]))
+                if not sound:
+                    raise self._damaged(unreadable[0] if unreadable else number)
+                self._forgive(unreadable)
+                self._checked, unreadable = bool(checked), None
                 try:
                     self._apply(msgspec.convert(data, AnyEvent))
                 except (msgspec.ValidationError, IndexError) as error:
-                    raise TandemError(f"Line {number + 1} of {self.path} is damaged: {error}") from error
+                    raise self._damaged(number) from error
+            self._crc = zlib.crc32(line, self._crc)
+        if unreadable and unreadable[0] < len(lines):
+            raise self._damaged(unreadable[0])
+        self._forgive(unreadable)
+
+    def _forgive(self, torn: tuple[int, bytes] | None) -> None:
+        """The beginning of an incident is still an incident."""
+        if torn and torn[1].startswith(b'{"event": "in') and self.counts:
+            self._apply(Incident("torn record", f"line {torn[0]} of the log", "unknown", self.count.seconds))
+
+    def _damaged(self, number: int) -> TandemError:
+        return TandemError(
+            f"Line {number} of {self.path} is damaged, or a line before it is missing. The log may hide an incident, "
+            "so it gives no verdict. Restore it from a copy, or soak into another --out."
+        )
 
     @property
     def count(self) -> Count:
@@ -128,11 +170,15 @@ class SoakLog:
         formats.make_folder(self.folder)
         if not self.path.exists() or not self.path.stat().st_size:
             write_atomically(self.path, json.dumps(formats.header("soak-log")) + "\n")
-        elif not self.path.read_bytes().endswith(b"\n"):
-            self._write("")
 
     def append(self, event: AnyEvent) -> None:
-        self._write(json.dumps(msgspec.to_builtins(event)))
+        line = json.dumps(msgspec.to_builtins(event)).encode().removesuffix(b"}")
+        line += b', "crc": %d}' % zlib.crc32(line, self._crc)
+        with self.path.open("ab") as file:
+            file.write(b"\n" * self._line_is_open + line + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._crc, self._line_is_open = zlib.crc32(line, self._crc), False
         self._apply(event)
 
     def add_incident(self, fault: Fault, call: Call | None, reply: Reply | None, keep_text: bool = True) -> Incident:
@@ -144,12 +190,6 @@ class SoakLog:
             incident.file = save_incident(self.folder, number, fault, call, reply)
         self.append(incident)
         return incident
-
-    def _write(self, line: str) -> None:
-        with self.path.open("ab") as file:
-            file.write(line.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
 
     def _apply(self, event: AnyEvent) -> None:
         match event:
@@ -186,6 +226,19 @@ def save_incident(folder: Path, number: int, fault: Fault, call: Call, reply: Re
     }
     formats.save(folder / f"{name}.json", "incident", record)
     return f"{name}.json"
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
+
+
+def _resumes(data: Any, torn: bytes) -> bool:
+    """Without checksums, a tear is known by its shape and by the start that follows it."""
+    starts = isinstance(data, dict) and data.get("event") in ("start", "identity")
+    return starts and _TORN_BEFORE_CHECKSUMS.fullmatch(torn) is not None and b"incident" not in torn
 
 
 def _is_running(start: Start) -> bool:

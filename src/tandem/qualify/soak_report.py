@@ -15,6 +15,8 @@ from tandem.qualify.soak_log import Count, Incident, SoakLog
 from tandem.qualify.units import span_text
 
 NO_EVIDENCE = "Without a finished soak, this report is no evidence of stability."
+EVIDENCE_HOURS = 24
+TOO_SHORT = f"A soak of under {EVIDENCE_HOURS} hours is no evidence of stability."
 _PLOT_POINTS = 200
 _LISTED_INCIDENTS = 50
 
@@ -48,6 +50,12 @@ class SoakSummary(msgspec.Struct):
     """(covered seconds, tokens a second in one stream)."""
     first_token_seconds: list[tuple[float, float]]
     earlier_counts: list[EarlierCount]
+    caveat: str | None = None
+    """Why this soak is no evidence of stability."""
+
+    def __post_init__(self) -> None:
+        short = self.covered_seconds < EVIDENCE_HOURS * 3600
+        self.caveat = NO_EVIDENCE if not self.finished else TOO_SHORT if short else None
 
     @property
     def finished(self) -> bool:
@@ -114,8 +122,8 @@ def _timeline(count: Count, name: str) -> list[tuple[float, float]]:
 def soak_document(result: SoakResult) -> Document:
     soak = result.soak
     summary: list[Block] = [f"{result.verdict}: {soak.sentence}."]
-    if not soak.finished:
-        summary.append(f"{NO_EVIDENCE} Run the same command again to resume.")
+    if soak.caveat:
+        summary.append(soak.caveat + ("" if soak.finished else " Run the same command again to resume."))
     if soak.wrong_from_start:
         summary.append(f"Wrong from the start, so not counted as corruption: {', '.join(soak.wrong_from_start)}.")
     for old in soak.earlier_counts:
