@@ -1,10 +1,14 @@
-"""The front end's cost with no model behind it: how it grows with the prompt, the tools and the output.
+"""The front end's cost with no model behind it.
 
-    python -m benchmarks.front_end FOLDER
+    python -m benchmarks.front_end FOLDER [--template FILE] [--only costs|overload]
 
-FOLDER holds a tokenizer and a chat template with XML tool calls. Requests go straight to the ASGI app, so the socket
+FOLDER holds a tokenizer, and unless --template names one, a chat template with XML tool calls.
+
+costs: how time grows with the prompt, the tools and the output. Requests go straight to the ASGI app, so the socket
 is not counted. Time is the process's CPU time, the least of three runs. Memory is Python's own peak, which leaves
 out the tokenizer's.
+
+overload: what many of the largest allowed requests at once do to the server's memory, and to a stream beside them.
 """
 
 import argparse
@@ -22,6 +26,7 @@ import tokenizers
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.overload import overload
 from tandem.api.app import create_app
 from tandem.settings import EngineSettings, ServerSettings
 from tests.support.scripted import ScriptedEngine, call, model_config, tool, user
@@ -33,11 +38,13 @@ Bodies = list[dict[str, Any]]
 
 
 class FrontEnd:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str | None) -> None:
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         config = model_config(tokenizer)
         self.engine = ScriptedEngine(tokenizer, config.eos_token_ids[0], 2_000_000)
-        self.app = create_app(self.engine, config, str(folder), EngineSettings("model"), ServerSettings())
+        self.app = create_app(
+            self.engine, config, str(folder), EngineSettings("model"), ServerSettings(chat_template=template)
+        )
         self.noise = random.Random(0)
 
     def words(self, count: int) -> str:
@@ -97,10 +104,7 @@ class FrontEnd:
         return figure
 
 
-async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    front = FrontEnd(parser.parse_args().folder)
+async def costs(front: FrontEnd) -> None:
     table = Table("Case", "Tokens", "CPU ms", "µs a token", "Peak MiB")
     for name, make, sizes in [
         ("new prompt", front.prompt, (11, 110)),
@@ -118,5 +122,19 @@ async def main() -> None:
     Console().print(table)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--template")
+    parser.add_argument("--only", choices=("costs", "overload"))
+    parser.add_argument("--case", default="", help="only the overload cases whose names hold this")
+    parser.add_argument("--clients", type=int, default=64)
+    options = parser.parse_args()
+    if options.only != "overload":
+        asyncio.run(costs(FrontEnd(options.folder, options.template)))
+    if options.only != "costs":
+        overload(options.folder, options.template, options.clients, options.case)
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -114,6 +114,8 @@ class ServerSettings:
     allowed_local_media_path: str | None = None
     max_images: int = 64
     max_image_pixels: int = 64_000_000
+    request_memory_gb: float = 0.875
+    """For the bodies, tokens and images of all requests together, and the caches of those."""
 
     log_requests: bool = True
     launch_arguments: tuple[str, ...] = ()

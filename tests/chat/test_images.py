@@ -4,13 +4,15 @@ import io
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote_from_bytes
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from tandem.chat.images import fetch
-from tandem.chat.images.decode import load_image, token_grid
+from tandem.chat.images import decode, fetch
+from tandem.chat.images.cache import ImageCache
+from tandem.chat.images.decode import token_grid
 from tandem.contracts.model_config import VisionConfig
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
@@ -30,7 +32,7 @@ def data_url(content):
 
 
 def load(url, **settings):
-    return load_image(url, VISION, ServerSettings(**settings))
+    return ImageCache(ServerSettings(**settings)).load([url], VISION, 10**6)[0]
 
 
 def pixels_of(content):
@@ -83,6 +85,11 @@ def test_exif_rotation_is_applied(format, orientation):
     assert np.array_equal(pixels_of(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
 
 
+def test_converting_in_strips_loses_no_row(monkeypatch):
+    monkeypatch.setattr(decode, "_STRIP_PIXELS", 1000)
+    assert np.array_equal(pixels_of(encoded(noise(*SIZE).convert("RGBA"))), noise(*SIZE))
+
+
 def test_sizes_and_resampling_match_transformers():
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
@@ -104,6 +111,11 @@ def test_the_digest_follows_the_pixels_and_not_the_file():
     assert digest(PNG) == digest(encoded(PLAIN, "WEBP", lossless=True))
     assert digest(PNG) != digest(encoded(Image.new("RGB", SIZE[::-1], ORANGE)))
     assert digest(PNG) != digest(encoded(Image.new("RGB", SIZE, (240, 130, 21))))
+
+
+def test_a_long_percent_encoded_url_is_read_whole():
+    content = encoded(noise(200, 200))
+    assert load("data:," + quote_from_bytes(content)).digest == load(data_url(content)).digest
 
 
 def test_base64_as_clients_write_it():

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import tokenizers
@@ -6,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
+from tandem.chat import scanning
+from tandem.chat import tokenizer as tokenizer_module
 from tandem.chat.lru import BoundedCache
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tests.support.tokenizer import CONTROL_TOKENS, TAGS, make_tokenizer
@@ -47,6 +50,18 @@ def test_shielded_text_holds_no_control_token_and_loses_nothing(pair, parts):
     tokens, _ = tokenizer.encode_rendered("a" + "".join(map(tokenizer.escaper.escape, parts)), (), None)
     assert not set(tokens) & set(tokenizer.control_ids.values())
     assert tokenizer.decode(tokens) == "a" + "".join(parts)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_text_is_cut_only_where_no_token_changes(pair, seed, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_SLICE_CHARACTERS", 300)
+    monkeypatch.setattr(scanning, "_WINDOW", 100)
+    reference, tokenizer = pair
+    words = ["the", "a", "bab", "it's", "e\u0301", " ", " ", "  ", "\n", ".", ", ", "日本。", "12", "😀", "/", "a" * 40]
+    generator = random.Random(seed)
+    text = "".join(generator.choices(words + ["<|im_end|>"] * (seed % 2), k=4000))
+    assert len(list(tokenizer._pieces(text))) > 10
+    assert tokenizer.encode(text) == reference.encode(text, add_special_tokens=False).ids
 
 
 def test_ids_past_the_vocabulary_decode_to_nothing(pair):

@@ -102,7 +102,7 @@ class ScriptedGeneration:
             reason = "length" if count == request.max_tokens else None
             reason = "stop" if token in request.sampling.stop_token_ids else reason
             if reason or len(step) == script.step:
-                scored = request.prompt[1:] if count == len(step) else []
+                scored = request.prompt[1:] if count == len(step) and request.prompt_logprobs is not None else []
                 yield Update(
                     tuple(step),
                     self._scores(step, request.sampling.logprobs),

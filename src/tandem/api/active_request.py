@@ -13,6 +13,10 @@ from tandem.errors import RequestError
 
 log = logging.getLogger(__name__)
 
+# Submitting takes time in proportion to the prompt, so other streams get a turn between long ones.
+_LONG_PROMPT = 8192
+_PAUSE_SECONDS = 0.001
+
 
 class ActiveRequest:
     """Reads the engine's updates as they come, however slowly the client reads. What waits is bounded by max_tokens."""
@@ -53,11 +57,13 @@ class ActiveRequest:
         """Nothing more will come, and nothing waits."""
         return not self._unfinished and not self._waiting
 
-    def start(self, engine: Engine) -> None:
+    async def start(self, engine: Engine) -> None:
         try:
             for choice in self.choices:
+                if choice.index and choice.prompt_tokens > _LONG_PROMPT:
+                    await asyncio.sleep(_PAUSE_SECONDS)
                 self._generations.append(engine.submit(choice.choice_request.request))
-        except RequestError:
+        except BaseException:
             for generation in self._generations:
                 generation.cancel()
             raise

@@ -103,6 +103,11 @@ async def status(service: ServiceDep) -> Response:
         "environment": environment,
         "stats": asdict(service.engine.stats()),
         "totals": asdict(service.metrics.totals),
+        "request_memory": {
+            "used_bytes": service.memory.used,
+            "total_bytes": service.memory.capacity,
+            "waiting": service.memory.waiting,
+        },
     }
     return json_response(own | service.engine.status())
 

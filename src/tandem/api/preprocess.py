@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from llguidance import LLMatcher
 
@@ -20,7 +21,7 @@ from tandem.chat.output.detokenizer import OutputOptions
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import CallFormat, ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
-from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.model_config import ModelConfig, VisionConfig
 from tandem.contracts.request import Request, Sampling
 from tandem.errors import RequestError, TandemError
 from tandem.settings import ServerSettings
@@ -96,7 +97,10 @@ class Preprocessor:
     ) -> list[int]:
         """The tokens of a prompt that is not going to be run."""
         try:
-            return self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
+            tokens = self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
+            if len(tokens) > MAX_TOKENIZED:
+                raise TooManyTokens(len(tokens))
+            return tokens
         except TooManyTokens as error:
             raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
 
@@ -158,21 +162,20 @@ class Preprocessor:
             raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
         conversation = with_text_parts(_with_arguments(source, fields), self._files, self._call_format(source, fields))
 
-        def load(url: str) -> LoadedImage:
-            image = self._image(url, fields.mm_processor_kwargs)
-            return image if with_pixels else replace(image, pixels=b"")
+        def load(urls: list[str]) -> list[LoadedImage]:
+            return self.image_cache.load(urls, self._vision(fields.mm_processor_kwargs), limit, with_pixels)
 
         try:
             return self._builder.build(conversation, load, limit)
         except RequestError:
-            mended = without_unreadable_images(
-                conversation, load if self._config.vision else None, self._settings.max_images
-            )
+            vision = self._config.vision and self._vision(fields.mm_processor_kwargs)
+            check = partial(self.image_cache.check, vision=vision) if vision else None
+            mended = without_unreadable_images(conversation, check, self._settings.max_images)
             if mended == conversation:
                 raise
         return self._builder.build(mended, load, limit)
 
-    def _image(self, url: str, sizes: ImageSizes | None) -> LoadedImage:
+    def _vision(self, sizes: ImageSizes | None) -> VisionConfig:
         vision = self._config.vision
         assert vision is not None
         if sizes:
@@ -181,13 +184,15 @@ class Preprocessor:
             most = max(smallest, min(sizes.max_pixels or edges.get("longest_edge") or 2**31, vision.max_pixels))
             least = min(sizes.min_pixels or edges.get("shortest_edge") or vision.min_pixels, most)
             vision = replace(vision, min_pixels=least, max_pixels=most)
-        return self.image_cache.load(url, vision)
+        return vision
 
     def _fitted_prompt(self, generate: GenerateRequest, source: Conversation | str | list[int]) -> Prompt:
         keep = generate.fields.truncate_prompt_tokens
         limit = MAX_TOKENIZED if keep else self._max_model_len
         try:
             prompt = self._prompt(source, generate.fields, generate.add_special_tokens, limit)
+            if len(prompt.tokens) > MAX_TOKENIZED and keep:
+                raise TooManyTokens(len(prompt.tokens))
         except TooManyTokens as error:
             raise self._overflow(f"The prompt is too long: it has at least {error.count} tokens.") from error
         if not prompt.tokens:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request, Response
 
 from tandem.api.active_request import ActiveRequest
+from tandem.api.allocator import return_large_blocks
 from tandem.api.bodies import parse_body, receive_body
 from tandem.api.choice import Choice
 from tandem.api.fields import GenerationFields
@@ -18,18 +19,22 @@ from tandem.api.metrics.ovms import OvmsMetrics
 from tandem.api.metrics.vllm import Metrics
 from tandem.api.openai.response_store import ResponseStore
 from tandem.api.preprocess import Preprocessor
-from tandem.api.request import ChoiceRequest, GenerateRequest
+from tandem.api.request import GenerateRequest
 from tandem.api.streaming import Reply, Writer
+from tandem.chat.lru import BoundedCache
+from tandem.chat.memory_budget import MemoryBudget, Reservation, reserve
 from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.tensor_spec import GIB
 from tandem.engine.interface import Engine
 from tandem.errors import RequestError
 from tandem.settings import EngineSettings, ServerSettings
 
 log = logging.getLogger(__name__)
 
-# Far more than cores: these threads tokenize, compile and download without the interpreter lock, and a slow
-# request must not keep a quick one waiting for a thread.
-_PREPROCESS_THREADS = 64
+_REQUEST_BYTES = 256 << 10
+"""Reserved while a request is prepared, for its thread and its connection's buffers."""
+_CHOICE_BYTES_PER_TOKEN = 16
+"""The scheduler's cache keys and tokens."""
 
 Body = TypeVar("Body", bound=GenerationFields)
 Result = TypeVar("Result")
@@ -53,7 +58,13 @@ class Service:
         self.preprocessor = Preprocessor(config, folder, settings, engine.max_model_len)
         self.metrics = Metrics(engine, self.names[0], engine_settings, self.preprocessor.image_cache)
         self._ovms = OvmsMetrics(self.metrics.registry, self.names[0])
-        self._threads = ThreadPoolExecutor(_PREPROCESS_THREADS, "prepare")
+        tokenizer = self.preprocessor.tokenizer
+        caches: list[BoundedCache[Any, Any]] = [tokenizer.segments] if tokenizer else []
+        caches.append(self.preprocessor.image_cache.images)
+        return_large_blocks()
+        self.memory = MemoryBudget(int(settings.request_memory_gb * GIB), caches)
+        # A thread for every request that the budget lets in: one that is slow, or waits for memory, blocks no other.
+        self._threads = ThreadPoolExecutor(self.memory.small_pool // _REQUEST_BYTES + 1, "prepare")
         self.responses = ResponseStore()
         self.open_requests = 0
 
@@ -67,9 +78,37 @@ class Service:
         return asked or self.names[0]
 
     async def with_body(self, request: Request, shape: type[Body], work: Callable[[Body], Result]) -> Result:
-        """Parses the body and does `work` on it, both off the event loop."""
-        raw = await receive_body(request)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: work(parse_body(raw, shape)))
+        """Parses the body and does `work` on it, both off the event loop and within the memory budget."""
+        reservation = Reservation(self.memory)
+        try:
+            return await self._prepare(request, shape, work, reservation)
+        finally:
+            reservation.release()
+
+    async def _prepare(
+        self, request: Request, shape: type[Body], work: Callable[[Body], Result], reservation: Reservation
+    ) -> Result:
+        raw = await receive_body(request, reservation)
+        await reservation.grow_on_loop(_REQUEST_BYTES, "its body")
+
+        def parse_and_work() -> Result:
+            received = len(raw)
+            body = parse_body(raw, shape)
+            reservation.shrink(received)
+            return work(body)
+
+        def on_thread() -> Result:
+            try:
+                return reservation.run(parse_and_work)
+            except RequestError as error:
+                # Its frames hold the body, and would keep it until the garbage collector next ran.
+                error.__context__ = None
+                raise error.with_traceback(None) from None
+            finally:
+                raw.clear()
+                reservation.shrink(_REQUEST_BYTES)
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, on_thread)
 
     async def answer(
         self,
@@ -82,26 +121,29 @@ class Service:
         arrived_at = time.perf_counter()
         stream = False
 
-        def prepare(body: Body) -> tuple[Body, str, list[ChoiceRequest]]:
+        def prepare(body: Body) -> tuple[Body, str, list[Choice]]:
             nonlocal stream
             stream = bool(body.stream)
             generate = read(body)
-            return body, self.model_name(generate.fields.model), self.preprocessor.choice_requests(generate)
-
-        try:
-            body, model, choice_requests = await self.with_body(request, shape, prepare)
+            model, choice_requests = self.model_name(generate.fields.model), self.preprocessor.choice_requests(generate)
+            tokens = sum(len(choice_request.request.prompt) for choice_request in choice_requests)
+            reserve(_CHOICE_BYTES_PER_TOKEN * tokens, "its prompts times `n`")
             tokenizer, eos = self.preprocessor.tokenizer, self.config.eos_token_ids
-            choices = [
-                Choice(index, choice_request, tokenizer, eos) for index, choice_request in enumerate(choice_requests)
-            ]
+            return body, model, [Choice(index, each, tokenizer, eos) for index, each in enumerate(choice_requests)]
+
+        reservation = Reservation(self.memory)
+        try:
+            body, model, choices = await self._prepare(request, shape, prepare, reservation)
             active = ActiveRequest(model, choices, arrived_at, self.metrics)
             heartbeat = self.settings.heartbeat_seconds if stream else None
-            reply = Reply(active, writer(body, active), heartbeat, self._ovms.responses[stream].inc)
-            active.start(self.engine)
-        except RequestError as error:
-            self._ovms.rejected[stream].inc()
-            if self.settings.log_requests:  # not the message, which may quote the request
-                log.info("%s refused with %d", request.scope["path"], error.status)
+            reply = Reply(active, writer(body, active), heartbeat, self._ovms.responses[stream].inc, reservation)
+            await active.start(self.engine)
+        except BaseException as error:
+            reservation.release()
+            if isinstance(error, RequestError):
+                self._ovms.rejected[stream].inc()
+                if self.settings.log_requests:  # not the message, which may quote the request
+                    log.info("%s refused with %d", request.scope["path"], error.status)
             raise
         self.open_requests += 1
         self._ovms.accepted[stream].inc()

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from tandem.api.active_request import ActiveRequest
 from tandem.api.choice import Delta
 from tandem.api.errors import error_response, json_response
+from tandem.chat.memory_budget import Reservation
 from tandem.errors import RequestError
 
 
@@ -39,14 +40,19 @@ def event(data: Any, name: str | None = None) -> bytes:
 
 
 def _is_bulky(deltas: list[Delta]) -> bool:
-    """Log probabilities can run to many megabytes, and writing them on the event loop would stall other streams."""
+    """Log probabilities and echoed prompts can run to many megabytes, which would stall the event loop."""
     scores = sum(len(delta.logprobs) + delta.first * len(delta.choice.prompt_logprobs) for delta in deltas)
-    return scores > 256
+    return scores > 256 or sum(delta.first * delta.choice.prompt_tokens for delta in deltas) > 32_768
 
 
 class Reply(Response):
     def __init__(
-        self, active: ActiveRequest, writer: Writer, heartbeat_seconds: float | None, on_sent: Callable[[], None]
+        self,
+        active: ActiveRequest,
+        writer: Writer,
+        heartbeat_seconds: float | None,
+        on_sent: Callable[[], None],
+        reservation: Reservation,
     ) -> None:
         """`heartbeat_seconds` is None for a reply that is not streamed."""
         super().__init__()
@@ -54,6 +60,7 @@ class Reply(Response):
         self._writer = writer
         self._heartbeat_seconds = heartbeat_seconds
         self._on_sent = on_sent
+        self._reservation = reservation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
@@ -64,6 +71,7 @@ class Reply(Response):
                 await self._stream(send, self._heartbeat_seconds)
         finally:
             watcher.cancel()
+            self._reservation.release()
             self._active.close()
 
     async def _watch(self, receive: Receive) -> None:

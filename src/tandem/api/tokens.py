@@ -12,6 +12,7 @@ from tandem.api.openai.chat_request import ChatFields, ChatMessage, read_convers
 from tandem.api.preprocess import MAX_TOKENIZED
 from tandem.api.sampling import check_token_ids
 from tandem.api.service import ServiceDep
+from tandem.chat.memory_budget import reserve
 from tandem.errors import RequestError
 
 router = APIRouter()
@@ -43,6 +44,7 @@ async def tokenize(request: Request, service: ServiceDep) -> Response:
             raise RequestError("Send a `prompt` or `messages`.", param="prompt")
         tokens = service.preprocessor.count(source, body, body.add_special_tokens is not False)
         reply: dict[str, Any] = {"count": len(tokens), "max_model_len": service.engine.max_model_len, "tokens": tokens}
+        reserve(len(tokens) * (128 if body.return_token_strs else 16), "its reply")
         names = map(LogprobWriter(service.preprocessor.tokenizer).name, tokens)
         return json_response(reply | {"token_strs": list(names) if body.return_token_strs else None})
 

@@ -8,6 +8,7 @@ from tandem.chat import history
 from tandem.chat.conversation import Conversation, ImageRef
 from tandem.chat.effort import template_arguments
 from tandem.chat.images.decode import LoadedImage
+from tandem.chat.rendering_memory import rendering_memory
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tandem.contracts.request import Image
@@ -16,6 +17,8 @@ from tandem.errors import RequestError
 
 Thinking = Literal["open", "possible", "closed"]
 """Where the output starts: inside a think block, at a point where the model may open one, or in the answer."""
+
+ImageLoader = Callable[[list[str]], list[LoadedImage]]
 
 MAX_MESSAGES = 50_000
 
@@ -36,8 +39,12 @@ class PromptBuilder:
     image_token: int | None
     max_images: int
 
-    def build(self, conversation: Conversation, load: Callable[[str], LoadedImage], limit: int) -> Prompt:
+    def build(self, conversation: Conversation, load: ImageLoader, limit: int) -> Prompt:
         """Raises TooManyTokens rather than work on far past `limit`."""
+        with rendering_memory(conversation, self.tokenizer, limit):
+            return self._build(conversation, load, limit)
+
+    def _build(self, conversation: Conversation, load: ImageLoader, limit: int) -> Prompt:
         if not 0 < len(conversation.messages) <= MAX_MESSAGES:
             raise RequestError(f"A conversation must have from 1 to {MAX_MESSAGES:,} messages.", param="messages")
         template, escaper = self.template, self.tokenizer.escaper
@@ -93,7 +100,7 @@ class PromptBuilder:
         tokens: list[int],
         boundaries: list[int],
         urls: list[str],
-        load: Callable[[str], LoadedImage],
+        load: ImageLoader,
         limit: int,
     ) -> tuple[list[int], list[Image], list[int]]:
         """Repeats each image's one placeholder for every token of the image."""
@@ -107,8 +114,7 @@ class PromptBuilder:
         images: list[Image] = []
         shifted = list(boundaries)
         done = 0
-        for place, url in zip(places, urls, strict=True):
-            loaded = load(url)
+        for place, loaded in zip(places, load(urls), strict=True):
             count = loaded.rows * loaded.columns
             expanded += tokens[done:place]
             images.append(Image(len(expanded), loaded.rows, loaded.columns, loaded.digest, loaded.pixels))

@@ -17,7 +17,8 @@ class Sequence:
         self.request = request
         self.reader = reader
         """Whoever gets the updates. The scheduler never looks inside."""
-        self.tokens = list(request.prompt)
+        self.tokens = request.prompt if isinstance(request.prompt, list) else list(request.prompt)
+        """The prompt's own list, which all its choices share, until the first token is added."""
         self.keys = _cache_keys(request)
         self.prompt_length = len(self.tokens)
         self.max_len = self.prompt_length + request.max_tokens
@@ -47,6 +48,8 @@ class Sequence:
         return self.request.prompt_logprobs is not None and not self.has_output
 
     def extend(self, tokens: list[int]) -> None:
+        if self.tokens is self.request.prompt:
+            self.tokens = self.tokens.copy()
         self.tokens += tokens
         self.keys.extend(tokens)
 

@@ -4,18 +4,21 @@ import contextlib
 import hashlib
 import io
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from tandem.chat.images.fetch import VIDEO_REFUSAL, fetch_image_bytes
+from tandem.chat.images.fetch import PURPOSE, VIDEO_REFUSAL, fetch_image_bytes
+from tandem.chat.memory_budget import scratch
 from tandem.contracts.model_config import VisionConfig
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_ASPECT_RATIO = 200
+_STRIP_PIXELS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,46 @@ class LoadedImage:
     digest: bytes
     pixels: bytes = field(repr=False)
 
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
 
-def load_image(url: str, vision: VisionConfig, settings: ServerSettings) -> LoadedImage:
-    """Blocks, so run it in a thread. Raises RequestError."""
-    image = _decode(fetch_image_bytes(url, settings), settings.max_image_pixels)
-    rows, columns = token_grid(image.height, image.width, vision)
+
+@dataclass(frozen=True)
+class ImageFile:
+    """A file of which only the header has been read."""
+
+    content: bytes = field(repr=False)
+    tokens: int
+    pixel_bytes: int
+    scratch_bytes: int
+    """What decoding takes beyond `pixel_bytes`."""
+
+
+def open_image(url: str, vision: VisionConfig, settings: ServerSettings) -> ImageFile:
+    """Blocks, so run it in a thread. Raises RequestError. The caller reserves the content."""
+    content = fetch_image_bytes(url, settings)
+    with scratch(2 * len(content), PURPOSE), _opened(content, settings.max_image_pixels) as image:
+        rows, columns = token_grid(image.height, image.width, vision)
+        area = rows * columns * (vision.patch_size * vision.merge_size) ** 2
+        source = image.width * image.height
+        # Pillow takes 4 bytes a pixel. WebP's decoder holds two canvases and a copy, and JPEG's may hold 16-bit
+        # coefficients for the whole image.
+        decoder = 12 if image.format == "WEBP" else 2 * len(image.getbands()) * bool(image.info.get("progressive"))
+    one_side_scaled = math.isqrt(source * area)
+    peak = max(max(4 + decoder, 8) * source, 4 * (source + one_side_scaled + area), 10 * area)
+    return ImageFile(content, rows * columns, 3 * area, peak - 3 * area + 16 * min(source, _STRIP_PIXELS))
+
+
+def decode_image(file: ImageFile, vision: VisionConfig, settings: ServerSettings) -> LoadedImage:
+    """The caller has reserved the memory."""
     side = vision.patch_size * vision.merge_size
-    pixels = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC).tobytes()
+    with _opened(file.content, settings.max_image_pixels) as source:
+        image = _upright_rgb(source)
+    del source
+    rows, columns = token_grid(image.height, image.width, vision)
+    image = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC)
+    pixels = image.tobytes()
     digest = hashlib.sha256(f"{rows}x{columns}:".encode())
     digest.update(pixels)
     return LoadedImage(rows, columns, digest.digest(), pixels)
@@ -51,7 +87,8 @@ def token_grid(height: int, width: int, vision: VisionConfig) -> tuple[int, int]
     return rows, columns
 
 
-def _decode(content: bytes, max_pixels: int) -> Image.Image:
+@contextlib.contextmanager
+def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
     too_large = f"An image may have at most {max_pixels:,} pixels. Scale it down."
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:  # Reads the header only.
@@ -62,10 +99,7 @@ def _decode(content: bytes, max_pixels: int) -> Image.Image:
                     f"The image is {image.width} x {image.height}. "
                     f"One side may be at most {MAX_ASPECT_RATIO} times the other; crop or pad it."
                 )
-            image.load()
-            with contextlib.suppress(Exception):  # Viewers show an image with damaged EXIF data as it is stored.
-                ImageOps.exif_transpose(image, in_place=True)
-            return _as_seen(image)
+            yield image
     except RequestError:
         raise
     except Image.DecompressionBombError as error:
@@ -75,6 +109,21 @@ def _decode(content: bytes, max_pixels: int) -> Image.Image:
         raise RequestError(message) from error
     except Exception as error:  # Decoders report damage with errors of many types.
         raise RequestError(f"The image's file is damaged or cut off ({error}).") from error
+
+
+def _upright_rgb(source: Image.Image) -> Image.Image:
+    """Converted in strips, so that there are never more than two images of the full size."""
+    source.load()
+    with contextlib.suppress(Exception):  # Viewers show an image with damaged EXIF data as it is stored.
+        ImageOps.exif_transpose(source, in_place=True)
+    if source.mode == "RGB" and not source.has_transparency_data:
+        return source
+    image = Image.new("RGB", source.size)
+    step = max(_STRIP_PIXELS // source.width, 1)
+    for top in range(0, source.height, step):
+        strip = source.crop((0, top, source.width, min(top + step, source.height)))
+        image.paste(_as_seen(strip), (0, top))
+    return image
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

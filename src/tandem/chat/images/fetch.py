@@ -10,25 +10,29 @@ from urllib.request import url2pathname
 import httpx
 
 from tandem import __version__
+from tandem.chat.memory_budget import scratch
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
 
 MAX_IMAGE_BYTES = 32 * 2**20
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 5
+PURPOSE = "its images"
 VIDEO_REFUSAL = "Video is not supported. Send frames as images."
 
 
 def fetch_image_bytes(url: str, settings: ServerSettings) -> bytes:
-    """Blocks, so it must not be called on an event loop's thread."""
-    url = url.strip()
-    scheme = url[:8].partition(":")[0].lower()
+    """Blocks, so it must not be called on an event loop's thread. The caller reserves what it keeps."""
+    scheme = url.lstrip()[:8].partition(":")[0].lower()
     if scheme == "data":
-        return _decode_data_url(url)
+        _check_size(len(url) * 2 // 3 - 256)  # Leaves room for line breaks; the exact size is checked later.
+        with scratch(4 * len(url), PURPOSE):
+            return _decode_data_url(url.strip())
     if scheme in ("http", "https"):
-        return asyncio.run(_download(url, settings.allowed_media_domains))
+        with scratch(2 * MAX_IMAGE_BYTES, PURPOSE):
+            return asyncio.run(_download(url.strip(), settings.allowed_media_domains))
     if scheme == "file":
-        return _read_file(url, settings.allowed_local_media_path)
+        return _read_file(url.strip(), settings.allowed_local_media_path)
     raise RequestError("An image's URL must start with data:, http://, https:// or file://.")
 
 
@@ -43,16 +47,29 @@ def _decode_data_url(url: str) -> bytes:
         raise RequestError(VIDEO_REFUSAL)
     if not comma:
         raise RequestError("An image's data: URL must look like data:image/png;base64,DATA.")
-    _check_size(len(payload) * 2 // 3)  # Leaves room for line breaks; the exact size is checked below.
     try:
-        content = unquote_to_bytes(payload)
+        content = _unquote(payload)
+        del payload
         if header.lower().rstrip().endswith(";base64"):
-            letters = content.translate(bytes.maketrans(b"-_", b"+/"), delete=b" \t\r\n").rstrip(b"=")
-            content = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+            content = content.translate(bytes.maketrans(b"-_", b"+/"), delete=b" \t\r\n").rstrip(b"=")
+            content += b"=" * (-len(content) % 4)
+            content = base64.b64decode(content, validate=True)
     except ValueError as error:
         raise RequestError("An image's data: URL does not hold valid base64.") from error
     _check_size(len(content))
     return content
+
+
+def _unquote(payload: str) -> bytes:
+    """A piece at a time, since the library makes an object for each escape."""
+    pieces, start = [], 0
+    while start < len(payload):
+        end = start + (1 << 16)
+        if (escape := payload.find("%", end - 2, end)) >= 0:
+            end = escape
+        pieces.append(unquote_to_bytes(payload[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 def _read_file(url: str, allowed_folder: str | None) -> bytes:
@@ -69,9 +86,9 @@ def _read_file(url: str, allowed_folder: str | None) -> bytes:
         path = Path(name).resolve()
         if not path.is_relative_to(Path(allowed_folder).expanduser().resolve()) or not path.is_file():
             raise refusal
-        _check_size(path.stat().st_size)
-        with path.open("rb") as file:
-            return file.read(MAX_IMAGE_BYTES)
+        _check_size(size := path.stat().st_size)
+        with scratch(size, PURPOSE), path.open("rb") as file:
+            return file.read(size)
     except (OSError, ValueError, RuntimeError) as error:
         raise refusal from error
 

@@ -149,6 +149,7 @@ CHAT = (
     Flag("--allowed-local-media-path DIR", word, "A folder from which file: image URLs may be read"),
     Flag("--max-images N", integer(0), "Images in one request"),
     Flag("--max-image-pixels N", size, "Pixels in one image, before it is scaled"),
+    Flag("--request-memory-gb GB", number(0.1, 1024), "Host memory for all requests' bodies, tokens and images"),
 )
 
 GROUPS = {

@@ -1,0 +1,203 @@
+"""The overload rows of benchmarks.front_end: the largest allowed requests, all at once, beside one stream.
+
+The server is a process of its own, with a scripted engine that holds each request for half a second. Growth is its
+peak resident memory over that at the start, sampled every 5 ms. The stream has a token due every 10 ms. On a
+busy machine, go by the most CPU time that the server spent within one gap.
+"""
+
+import asyncio
+import base64
+import io
+import json
+import math
+import multiprocessing
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from PIL import Image
+
+from benchmarks.table import Table
+from tandem.api.bodies import MAX_BODY_BYTES
+from tandem.contracts.request import Request
+from tandem.scheduler.sequence import Sequence
+from tests.support import scripted
+
+MIB = 1 << 20
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_STREAM_TOKENS = 200_000
+
+Call = tuple[str, list[bytes]]
+"""A path, and a body in pieces that clients share."""
+
+
+def _serve(folder: Path, template: str | None, pipe: Connection) -> None:
+    sys.setswitchinterval(0.001)  # as `tandem serve` does
+    small = scripted.model_config
+
+    def qwen_sized(tokenizer: Any) -> Any:
+        config = small(tokenizer)
+        return replace(config, vision=replace(config.vision, max_pixels=4096 * 4096))
+
+    scripted.model_config = qwen_sized
+    with scripted.scripted_server(folder, 262_144, chat_template=template, log_requests=False) as api:
+        engine = api.engine
+        word = tuple(engine.encode(" the")[:1])
+
+        def submit(request: Request) -> scripted.ScriptedGeneration:
+            """With the real engine's work and memory for each request."""
+            engine.generations.clear()
+            script = scripted.Script(tokens=word, stall=0.5)
+            if request.max_tokens == _STREAM_TOKENS:
+                script = scripted.Script(tokens=word * _STREAM_TOKENS, step=1, pause=0.01)
+            generation = scripted.ScriptedGeneration(engine, request, script)
+            generation.sequence = sequence = Sequence(request)
+            assert 0 <= min(sequence.tokens) <= max(sequence.tokens)
+            return generation
+
+        engine.submit = submit
+        pipe.send(api.base_url.port)
+        pipe.recv()
+
+
+@cache
+def _png(mode: str) -> bytes:
+    file = io.BytesIO()
+    Image.new(mode, (8000, 8000), "orange").save(file, "PNG")
+    content = file.getvalue()
+    return base64.b64encode(content + bytes(-len(content) % 3))
+
+
+@cache
+def _filler(unit: str, size: int) -> bytes:
+    return unit.encode() * (size // len(unit.encode()))
+
+
+def _image(client: int, mode: str) -> Call:
+    """Bytes after the PNG's end make each client's file its own, and 32 MiB long."""
+    own = base64.b64encode(client.to_bytes(3, "big"))
+    url = [_png(mode), own, _filler("AAAA", 32 * MIB * 4 // 3 - len(_png(mode)) - 8)]
+    padding = _filler("x", 56 * MIB)
+    opening = b'{"messages":[{"role":"user","content":[{"type":"image_url","image_url":"data:image/png;base64,'
+    return CHAT, [opening, *url, b'"}]}],"max_tokens":1,"padding":"', padding, b'"}']
+
+
+def _prompt(path: str, unit: str, size: int) -> Call:
+    return path, [b'{"prompt":"', _filler(unit, size), b'"}']
+
+
+def _message(unit: str) -> Call:
+    return CHAT, [b'{"messages":[{"role":"user","content":"', _filler(unit, MAX_BODY_BYTES - 100), b'"}]}']
+
+
+def _choices(client: int) -> Call:
+    prompt = random.Random(client).choices(range(1000), k=250_000)
+    return COMPLETIONS, [json.dumps({"prompt": prompt, "n": 128, "max_tokens": 1}).encode()]
+
+
+def _values(unit: str, count: int) -> Call:
+    return COMPLETIONS, [b'{"prompt":"Hi","padding":[', _filler(unit, count * len(unit)), b"0]}"]
+
+
+def _mixed(client: int) -> Call:
+    """Every body is of about 100 MiB. One in four holds a 64-megapixel image, and the others too much text."""
+    if client % 4 == 0:
+        return _image(client, "RGBA" if client % 8 else "RGB")
+    return _message("a <b> ") if client % 2 else _prompt(COMPLETIONS, "a ", 99 * MIB)
+
+
+# A name, how many of the clients take part, and what each sends.
+CASES: list[tuple[str, float, Callable[[int], Call]]] = [
+    ("64-megapixel images and 100 MiB bodies", 1, _mixed),
+    ("/tokenize, 7.9 million emoji", 1 / 32, lambda _: _prompt("/tokenize", "🦣", 4 * 7_900_000)),
+    ("70 MiB of <think>", 1 / 8, lambda _: _prompt(COMPLETIONS, "<think>", 70 * MIB)),
+    ("n: 128 on 250,000 tokens", 1 / 32, _choices),
+    ("4 million numbers", 1 / 32, lambda _: _values("1000,", 3_999_000)),
+    ("1 million objects", 1 / 32, lambda _: _values('{"a":1},', 1_000_000)),
+]
+
+
+async def _post(port: int, call: Call) -> int:
+    path, pieces = call
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {sum(map(len, pieces))}\r\n\r\n".encode())
+    for piece in pieces:
+        for start in range(0, len(piece), MIB):
+            writer.write(memoryview(piece)[start : start + MIB])
+            await writer.drain()
+    status = int((await reader.readline()).split()[1])
+    writer.close()
+    return status
+
+
+async def _post_all(port: int, calls: list[Call]) -> list[int]:
+    return await asyncio.gather(*(_post(port, call) for call in calls))
+
+
+def _measure(port: int, server: psutil.Process, calls: list[Call]) -> tuple[list[int], int, float, float]:
+    """The statuses, the peak memory and the stream's longest gap by the clock and by the server's CPU time."""
+    streaming, done = threading.Event(), threading.Event()
+    peaks, gaps = [0], [(0.0, 0.0)]
+
+    def sample() -> None:
+        while not done.wait(0.005):
+            peaks.append(server.memory_info().rss)
+
+    def stream() -> None:
+        body = {"prompt": "Hi", "max_tokens": _STREAM_TOKENS, "stream": True}
+        url = f"http://127.0.0.1:{port}{COMPLETIONS}"
+        with httpx.stream("POST", url, json=body, timeout=60, trust_env=False) as reply:
+            last = None
+            for _ in reply.raise_for_status().iter_raw():
+                now = time.perf_counter(), sum(server.cpu_times()[:2])
+                if last:
+                    gaps.append((now[0] - last[0], now[1] - last[1]))
+                last = now
+                streaming.set()
+                if done.is_set():
+                    return
+        gaps.append((math.inf, math.inf))
+
+    threads = [threading.Thread(target=target, daemon=True) for target in (sample, stream)]
+    for thread in threads:
+        thread.start()
+    if not streaming.wait(60):
+        raise RuntimeError("The stream did not start.")
+    statuses = asyncio.run(_post_all(port, calls))
+    done.set()
+    for thread in threads:
+        thread.join()
+    return statuses, max(peaks), max(gap for gap, _ in gaps), max(cpu for _, cpu in gaps)
+
+
+def overload(folder: Path, template: str | None, clients: int, only: str) -> None:
+    context = multiprocessing.get_context("spawn")
+    pipe, servers_pipe = context.Pipe()
+    process = context.Process(target=_serve, args=(folder, template, servers_pipe), daemon=True)
+    process.start()
+    servers_pipe.close()
+    port, server = pipe.recv(), psutil.Process(process.pid)
+    at_start = server.memory_info().rss
+    table = Table(
+        "Case", "Clients", "Statuses", "Growth, MiB", "Longest gap, s", "In CPU, s", "Seconds", "Server CPU, s"
+    )
+    for name, share, make in CASES:
+        if only in name:
+            calls = [make(client) for client in range(max(1, int(clients * share)))]
+            began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
+            statuses, peak, gap, cpu_gap = _measure(port, server, calls)
+            counted = ", ".join(f"{count} of {status}" for status, count in sorted(Counter(statuses).items()))
+            times = f"{time.perf_counter() - began:.0f}", f"{sum(server.cpu_times()[:2]) - cpu:.0f}"
+            table.row(name, len(calls), counted, (peak - at_start) // MIB, f"{gap:.2f}", f"{cpu_gap:.2f}", *times)
+    pipe.send(None)
+    process.join()
