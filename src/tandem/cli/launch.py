@@ -79,15 +79,17 @@ def launch_parser(prog: str, description: str) -> FlagParser:
     return parser
 
 
-def parse_launch(parser: FlagParser, argv: list[str], environment: Mapping[str, str] = os.environ) -> Launch:
-    """The command line wins over the config file, and that over the environment."""
+def parse_launch(
+    parser: FlagParser, argv: list[str], environment: Mapping[str, str] = os.environ, *, needs_model: bool = True
+) -> Launch:
+    """The command line wins over the config file, and that over the environment. With no model, its name is empty."""
     typed, options = parser.parse(argv)
     if options.model is not None and typed.setdefault("--model", options.model) != options.model:
         parser.error(f"Two models are given: {options.model!r} and --model {typed['--model']!r}")
     from_file = read_config(options.config, parser) if options.config is not None else {}
     layers = [_from_environment(environment), from_file, typed]
     given = {name: value for layer in layers for name, value in layer.items()}
-    if "--model" not in given:
+    if needs_model and "--model" not in given:
         parser.error(f"No model is given. Put it first: {parser.prog} MODEL [flags]")
 
     values: dict[str, Any] = {}
@@ -99,6 +101,7 @@ def parse_launch(parser: FlagParser, argv: list[str], environment: Mapping[str, 
         overridden = {sources[setting] for setting in filled.keys() & values.keys()}
         kept |= {name: value for name, value in fresh.items() if name not in overridden}
         values = filled | values
+    values.setdefault("model", "")
     values["launch_arguments"] = ("serve", *spell(parser, kept))
 
     notes = unneeded_notes(unneeded)

@@ -15,7 +15,7 @@ from tandem.settings import EngineSettings
 
 _OVERLAP_GAIN = 3.0
 """The device link's prefill exchanges are not hidden, so it must be this much faster than the host's to carry them."""
-_HANDOVER_MS = 0.5
+HANDOVER_MS = 0.5
 """Between pipeline stages: two copies and two wake-ups."""
 
 Probed = tuple[LinkTest, LinkResult]
@@ -43,7 +43,7 @@ class LinkChoice:
         rates = [rate for _, result in self.probed if (rate := result.memory_gigabytes_per_second)]
         if not rates or (link and link.error):
             return None
-        return round(step_bytes / max(rates) / 1e6 + (_exchange_ms(link, layers) if link else _HANDOVER_MS), 2)
+        return round(step_bytes / max(rates) / 1e6 + (exchange_ms(link, layers) if link else HANDOVER_MS), 2)
 
     def measurements(self, step_bytes: int, layers: int) -> tuple[LinkMeasurement, ...]:
         return tuple(
@@ -102,7 +102,7 @@ class _Prober:
         host_transport = host[0].link if host else "gloo"
         if not rivals:
             return LinkChoice(Transports("gloo", "gloo"), self._why("gloo", None), probed=self._probed)
-        test, result = min(asked or rivals, key=lambda one: _exchange_ms(one[1], layers))
+        test, result = min(asked or rivals, key=lambda one: exchange_ms(one[1], layers))
         overlap = test.link != "device" or (host is not None and _rate(result) < _OVERLAP_GAIN * _rate(host[1]))
         transports = Transports(test.link, host_transport, overlap, test.setting)
         in_graphs = test.graphs and test.link in ("device", "shm-polling")
@@ -157,7 +157,7 @@ class _Prober:
         return "; ".join([took, *filter(None, [self._obstacle]), *notes])
 
 
-def _exchange_ms(link: LinkResult, layers: int) -> float:
+def exchange_ms(link: LinkResult, layers: int) -> float:
     """In one decode step: two all-reduces a layer, one for the embedding, and the logits."""
     assert link.latency_us is not None
     return ((2 * layers + 1) * link.latency_us + (link.gather_us or link.latency_us)) / 1000

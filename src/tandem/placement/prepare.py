@@ -32,9 +32,12 @@ class _Layout:
     pipeline_step_ms: float | None = None
 
 
-def prepare(settings: EngineSettings) -> Deployment:
-    """Blocks while it downloads the model and, at a first start, probes the link. Raises TandemError."""
-    devices_by_node = [local_cards(settings)]
+def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> Deployment:
+    """Blocks while it downloads the model and, at a first start, probes the link. Raises TandemError.
+
+    `cards` spares asking the driver again for what `local_cards` has returned.
+    """
+    devices_by_node = [cards or local_cards(settings)]
     if settings.nnodes == 1:
         assign_ranks(settings, devices_by_node)  # A wrong layout is refused before a long download.
     checkpoint = open_checkpoint(settings)
