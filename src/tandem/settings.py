@@ -10,6 +10,7 @@ MAX_DRAFTS = 15
 _RANGES = {
     "tensor_parallel_size": (1, 1024),
     "pipeline_parallel_size": (1, 1024),
+    "data_parallel_size": (1, 1024),
     "num_speculative_tokens": (0, MAX_DRAFTS),
     "max_copy_tokens": (0, MAX_DRAFTS),
     "max_model_len": (2, 2**30),
@@ -37,6 +38,7 @@ class EngineSettings:
     devices: tuple[str, ...] | None = None
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
+    data_parallel_size: int = 1
     layer_partition: tuple[int, ...] | None = None
     link: Literal["auto", "device", "host", "shm-polling", "shm", "shm-staged", "gloo"] = "auto"
     nnodes: int = 1
@@ -76,6 +78,9 @@ class EngineSettings:
     step_timeout: float | None = None
     canary_interval: float = 60.0
     """Seconds between canary runs; 0 turns them off."""
+    idle_timeout: float = 0.0
+    """Seconds without a request after which the workers end; 0 is never."""
+    enable_sleep_mode: bool = False
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

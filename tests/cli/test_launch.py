@@ -130,7 +130,7 @@ def test_unnecessary_flags_and_variables_are_each_named_once():
         ("m --cpu-offload-gb 8", "--quantization"),
         ("m --enable-lora", "merge the adapter"),
         ("m --tool-call-parser mistral", "Qwen's"),
-        ("m -dp 2", "one server for each copy"),
+        ("m -dp 0", "--data-parallel-size"),
         ("""m -sc '{"method":"eagle3"}'""", '"method": "mtp"'),
         ("m -sc.method dflash", 'no "model"'),
         ("""m -sc '{"num_speculative_token":3}'""", "num_speculative_token'"),

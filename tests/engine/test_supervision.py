@@ -4,90 +4,21 @@ import asyncio
 import contextlib
 import socket
 import threading
+import time
 
-import psutil
 import pytest
 
-from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
 from tandem.contracts.messages import Hello
-from tandem.contracts.model_config import ModelConfig, RopeConfig
 from tandem.contracts.request import Image
-from tandem.contracts.shard import Range, Shard
 from tandem.engine import supervisor
 from tandem.engine.engine import AsyncEngine
 from tandem.errors import RequestError, TandemError
 from tandem.host.wire import frame
-from tandem.settings import EngineSettings
-from tests.support.planting import plant
-from tests.support.simulated_rank import IMAGE_TOKEN, VOCAB, capacity
+from tests.support.simulated_engine import ask, assert_right, deployment, workers
+from tests.support.simulated_rank import IMAGE_TOKEN, VOCAB
 from tests.support.simulated_worker import DEADLY_TOKEN, NAN_SEED
 from tests.support.simulation import EvenAfter, expected, produced, request, text
 from tests.support.waiting import until
-
-
-def deployment(stages=2, tp=1, **settings):
-    rope = RopeConfig((1.0,), (0,))
-    config = ModelConfig("qwen3_5", ("attention",) * stages, VOCAB, 8, 8, 1, 1, 8, True, 0, rope, 999, False, True, ())
-    placements = tuple(
-        Placement(
-            Shard(stage, stages, tp_rank, tp, Range(stage, stage + 1), *[Range(0, 1)] * 6, True, False),
-            DeviceInfo("cpu", "CPU", 1),
-        )
-        for stage in range(stages)
-        for tp_rank in range(tp)
-    )
-    return Deployment(
-        EngineSettings("m", **settings), "m", config, "float32", capacity(), placements, "host", False, ""
-    )
-
-
-@pytest.fixture
-def switches(tmp_path, monkeypatch):
-    code = f"from tests.support.simulated_worker import main\nmain({str(tmp_path)!r})"
-    for name, value in (plant(tmp_path, code) | {"TANDEM_CACHE_DIR": str(tmp_path / "records")}).items():
-        monkeypatch.setenv(name, value)
-    return tmp_path
-
-
-@pytest.fixture
-def start(switches):
-    with contextlib.ExitStack() as engines:
-
-        def start(**settings):
-            engine = engines.enter_context(contextlib.closing(AsyncEngine(deployment(**settings))))
-            engine.start()
-            assert worker_processes()  # or the check for leaks below could never fail
-            return engine
-
-        yield start
-    assert not worker_processes()
-
-
-def worker_processes():
-    return [child for child in psutil.Process().children() if "tandem.worker" in child.cmdline()]
-
-
-def workers(engine):
-    return [psutil.Process(rank["pid"]) for rank in engine.status()["ranks"]]
-
-
-def ask(engine, *requests, on_update=lambda updates: None):
-    async def read(generation):
-        updates = []
-        async for update in generation:
-            updates.append(update)
-            on_update(updates)
-        return updates
-
-    async def together():
-        return await asyncio.gather(*[read(engine.submit(one)) for one in requests])
-
-    return asyncio.run(together())
-
-
-def assert_right(engine, *requests, **options):
-    answers = ask(engine, *requests, **options)
-    assert [produced(updates) for updates in answers] == [expected(one) for one in requests]
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -168,12 +99,13 @@ def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, sw
     assert caplog.text.count("Starting again without fancy kernel") == 1
 
 
-def test_the_canary_catches_drift_on_an_idle_server(start, switches):
+def test_an_idle_server_rests_and_the_canary_catches_its_drift_before_the_next_answer(start, switches):
     engine = start(stages=1, canary_interval=0.1)
     (switches / f"drift-{workers(engine)[0].pid}").touch()
-    until(lambda: engine.stats().restarts == 1 and not engine.unhealthy_reason())
-    assert engine.stats().canary_failures == 1
+    time.sleep(0.5)
+    assert engine.stats().canary_runs == 1
     assert_right(engine, request(text(20)))
+    assert (engine.stats().canary_failures, engine.stats().restarts) == (1, 1)
 
 
 @pytest.mark.parametrize(("rank", "what"), [(0, "tokens"), (1, "drafts")])

@@ -31,6 +31,12 @@ def main(switches):
     if switch("no-memory"):
         wire.send(Failure("The model needs 99 GiB.", permanent=True))
         os._exit(1)
+    if switch("card-taken"):
+        wire.send(Failure("OutOfMemoryError: XPU out of memory."))
+        os._exit(1)
+    if switch("freezes") and rank == "1":
+        Path(switches, "freezes").unlink()
+        threading.Event().wait()
     if switch("broken") and rank == "0":
         die("the driver is gone")
     if "fancy kernel" not in assignment.banned and rank == "0":
@@ -42,7 +48,8 @@ def main(switches):
     wire.send(Progress("warming up"))
     graphs = 0 if "graphs" in assignment.banned else 4
     kernels = {"product": "plain" if "fancy kernel" in assignment.banned else "fancy"}
-    wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, []))
+    weights = [("m/first.safetensors", 1), ("m/second.safetensors", 2 + switch("other-weights"))]
+    wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, [], weights=weights))
 
     simulated = SimulatedRank(assignment.deployment.capacity, assignment.deployment.pp_size)
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
@@ -50,6 +57,11 @@ def main(switches):
         plan = wire.receive()
         if any(DEADLY_TOKEN in chunk.tokens for chunk in plan.chunks):
             die("device-side assert")
+        if plan.verify_weights and switch(f"killed-in-canary-{os.getpid()}"):
+            os.kill(os.getpid(), 9)
+        if plan.verify_weights and switch(f"link-breaks-in-canary-{os.getpid()}"):
+            wire.send(Failure("RuntimeError: Connection closed by peer"))
+            os._exit(1)
         result = simulated.run(plan)
         if switch(f"drift-{os.getpid()}"):
             drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outputs]

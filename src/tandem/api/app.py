@@ -11,7 +11,7 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from tandem import __version__
-from tandem.api import info, tokens
+from tandem.api import info, sleep, tokens
 from tandem.api.anthropic import messages
 from tandem.api.anthropic.messages_request import MessagesRequest
 from tandem.api.auth import RequireKey
@@ -60,6 +60,7 @@ def create_app(
             app.include_router(router, prefix=prefix, include_in_schema=prefix == "/v1")
     app.include_router(tokens.router)
     app.include_router(info.router)
+    app.include_router(sleep.router)
     app.openapi = lambda: _specification(app)  # type: ignore[method-assign]
 
     for kind in (RequestError, HTTPException, Exception):

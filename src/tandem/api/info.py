@@ -64,11 +64,6 @@ async def load(service: ServiceDep) -> Response:
     return json_response({"server_load": service.open_requests})
 
 
-@router.get("/is_sleeping")
-async def is_sleeping() -> Response:
-    return json_response({"is_sleeping": False})
-
-
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: ServiceDep) -> Response:
     service.preprocessor.cache_epoch += 1

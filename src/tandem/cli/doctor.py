@@ -57,7 +57,7 @@ def main(argv: list[str]) -> int:
 
 def _examine(launch: Launch) -> dict[str, Any]:
     """Whatever stops the model from being served, the report still says all that could be learnt."""
-    from tandem.placement.prepare import prepare
+    from tandem.placement.replicas import prepare_replicas
 
     report: dict[str, Any] = {
         "version": REPORT_VERSION,
@@ -74,9 +74,10 @@ def _examine(launch: Launch) -> dict[str, Any]:
     }
     deployment, cards = None, []
     try:
-        deployment = prepare(launch.engine)
-        cards = [placement.card for placement in deployment.placements if placement.node == 0]
-        _serve_once(deployment, report)
+        replicas = prepare_replicas(launch.engine)
+        deployment = replicas[0]
+        cards = [placement.card for replica in replicas for placement in replica.placements if placement.node == 0]
+        _serve_once(replicas, report)
         report["can_serve"] = True
     except TandemError as error:
         report["error"] = str(error)
@@ -86,18 +87,18 @@ def _examine(launch: Launch) -> dict[str, Any]:
     # Only now, so that the model meets cards that no measurement has disturbed.
     report["cards"] = [_measure_card(card) for card in {card.device: card for card in cards}.values()]
     report["environment"] = _link_settings(cards)
-    if deployment and len(cards) > 1:
-        report["links"] = _measure_links(deployment, cards)
+    if deployment and len(linked := cards[: len(deployment.placements)]) > 1:
+        report["links"] = _measure_links(deployment, linked)
     return report
 
 
-def _serve_once(deployment: Deployment, report: dict[str, Any]) -> None:
+def _serve_once(replicas: list[Deployment], report: dict[str, Any]) -> None:
     from tandem.engine.engine import AsyncEngine
 
-    with contextlib.closing(AsyncEngine(deployment)) as engine:
+    with contextlib.closing(AsyncEngine(*replicas)) as engine:
         try:
             engine.start()
-            report["answer"] = asyncio.run(_ask(engine, deployment.config.vocab_size))
+            report["answer"] = asyncio.run(_ask(engine, replicas[0].config.vocab_size))
         finally:
             report["engine"] = engine.status()
 

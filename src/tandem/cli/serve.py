@@ -1,5 +1,6 @@
 """`tandem serve`: start the engine, answer HTTP until told to stop, and leave no worker behind."""
 
+import contextlib
 import dataclasses
 import logging
 import signal
@@ -11,11 +12,13 @@ from types import FrameType
 from tandem import __version__
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
 from tandem.cli.listener import claim
+from tandem.cli.repeated_errors import limit_repeated_errors
 from tandem.errors import TandemError
 
 logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+_OPEN_FILES = 65_536
 
 
 def main(argv: list[str]) -> int:
@@ -24,6 +27,8 @@ def main(argv: list[str]) -> int:
 
 def serve(launch: Launch) -> int:
     apply_launch(launch)
+    limit_repeated_errors()
+    _raise_file_limit()
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     logger.info("Tandem %s is starting %s", __version__, launch.engine.model)
@@ -47,19 +52,30 @@ def _serve_on(listener: socket.socket, launch: Launch) -> int:
     from tandem.api.app import create_app
     from tandem.cli.http_server import answer_until_stopped
     from tandem.engine.engine import AsyncEngine
-    from tandem.placement.prepare import prepare
+    from tandem.placement.replicas import prepare_replicas
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
-    deployment = prepare(launch.engine)
-    engine = AsyncEngine(deployment)
+    deployments = prepare_replicas(launch.engine)
+    engine = AsyncEngine(*deployments)
     try:
-        app = create_app(engine, deployment.config, deployment.folder, launch.engine, settings)
+        app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)
         engine.start()
         return answer_until_stopped(app, engine, listener, launch, STOP_SIGNALS)
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         engine.close()
+
+
+def _raise_file_limit() -> None:
+    """The usual soft limit of 1,024 is less than the requests that may wait. Workers inherit the new one."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

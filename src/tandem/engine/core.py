@@ -1,18 +1,15 @@
-"""The engine's thread: feeds plans to the worker group, takes results, runs the canary and recovers from faults.
+"""One replica: feeds plans to its worker group, takes results, runs the canary and recovers from faults.
 
-Other threads reach it only through `post`. It sleeps until an event comes or a deadline falls due.
+Everything here happens on the engine's thread. Whatever blocks is left to the supervisor's, which reports by `post`.
 """
 
-import dataclasses
-import logging
 import math
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -20,32 +17,46 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import GRAPHS, Ready
 from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.canary import Canary, Verdict
-from tandem.engine.faults import Fault
+from tandem.engine.faults import Fault, ShortageError
 from tandem.engine.restart_policy import RestartPolicy
+from tandem.engine.status import ReplicaLog
 from tandem.engine.supervisor import Supervisor
 from tandem.engine.worker_group import WorkerGroup
+from tandem.errors import TandemError
 from tandem.scheduler.grammar import GrammarMasks
 from tandem.scheduler.scheduler import Scheduler
 
-log = logging.getLogger("tandem")
+T = TypeVar("T")
 
 
 class EngineCore:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, replica: int, post: Callable[[Callable[[], None]], None]) -> None:
+        """`post` has the engine's thread run a function, and then call `advance`."""
         stages = deployment.pp_size
         caching = deployment.settings.enable_prefix_caching
+        self.deployment = deployment
         self.scheduler = Scheduler(
             deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
         )
-        self.supervisor = Supervisor(deployment, lambda group, result: self.post(partial(self._take, group, result)))
+        self.supervisor = Supervisor(
+            deployment, replica, lambda group, result: post(partial(self._take, group, result))
+        )
         self.unhealthy_reason: str | None = "The workers are starting."
+        self.failure: str | None = None
+        """Why this replica has been given up, with the workers' error output."""
         self.readies: list[Ready] = []
         self.started = False
+        self.serving = False
+        """It has workers, and they have passed the canary."""
+        self.sleep_state: Future[None] | None = None
+        """None while awake. Done once the workers have ended."""
         self.restarts = 0
         self.canary = Canary(deployment)
-        self._deployment = deployment
-        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.log = ReplicaLog(deployment, replica)
+        self._post = post
         self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
+        # One thread for good: none need be found when memory is short, and a start always follows the stop before it.
+        self._supervisor_thread = ThreadPoolExecutor(1, "tandem-supervisor")
         self._group: WorkerGroup | None = None
         self._step = 0
         self._in_flight: deque[Callable[[StepOutput], None]] = deque()
@@ -54,41 +65,72 @@ class EngineCore:
         self._canary_passed = False
         """No plan starts while this is false: the canary must pass first."""
 
-    def post(self, event: Callable[[], None]) -> None:
-        self._events.put(event)
+    @property
+    def load(self) -> int:
+        return len(self.scheduler.queue.running) + len(self.scheduler.queue.waiting)
+
+    @property
+    def quiet(self) -> bool:
+        """Nothing is under way that sleep would cut short."""
+        return not self.starting and not self.load and not self._in_flight
+
+    @property
+    def starting(self) -> bool:
+        return not (self.serving or self.sleep_state or self.failure)
+
+    @property
+    def has_workers(self) -> bool:
+        """Or is about to have them again."""
+        return not (self.failure or (self.sleep_state and self.sleep_state.done()))
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` must be called, if nothing is posted before."""
+        return min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf)
 
     def begin(self) -> None:
         self._replace_workers(0.0)
 
+    def sleep(self) -> None:
+        if self.serving:
+            self._drop_workers()
+            self.scheduler.restart(0)
+            self.sleep_state = self._supervise(self.supervisor.stop_workers, lambda stopped: stopped.result())
+
+    def wake(self) -> None:
+        if self.sleep_state:
+            self.sleep_state = None
+            self._replace_workers(0.0, waking=True)
+
     def close(self, error: str = "") -> None:
         self.supervisor.close(error)
+        self._supervisor_thread.shutdown(wait=False, cancel_futures=True)
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
 
-    def turn(self) -> None:
-        """Wait for something to happen, and deal with it. Raises TandemError to give up for good."""
-        wake_at = min(self._step_deadline, self.canary.due, self.scheduler.decodes.wait_until or math.inf)
-        try:
-            event = self._events.get(timeout=None if wake_at == math.inf else max(wake_at - time.perf_counter(), 0))
-        except queue.Empty:
-            pass
-        else:
-            event()
-        self.run_posted()
+    def advance(self) -> None:
+        """Act on deadlines that have passed, and send whatever can be planned."""
         self.scheduler.decodes.wait_until = None
         if time.perf_counter() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
-        if self._group and time.perf_counter() >= self.canary.due:
+        if time.perf_counter() >= self._canary_due:
+            # After an idle spell nothing vouches for the workers, so the first request waits for the verdict.
+            self._canary_passed &= bool(self.scheduler.queue.running)
             self._start_canary()
         while self._canary_passed and (plan := self.scheduler.next_plan(self._step)):
             self._send(plan, self._complete)
 
-    def run_posted(self) -> None:
-        for _ in range(self._events.qsize()):
-            self._events.get()()
+    @property
+    def _canary_due(self) -> float:
+        return self.canary.due if self.load else math.inf
 
     def _run_grammar(self, job: Callable[[], GrammarMasks]) -> Future[GrammarMasks]:
         future = self._grammar_threads.submit(job)
-        future.add_done_callback(lambda _: self.post(lambda: None))
+        future.add_done_callback(lambda _: self._post(lambda: None))
+        return future
+
+    def _supervise(self, work: Callable[[], T], then: Callable[[Future[T]], None]) -> Future[T]:
+        future = self._supervisor_thread.submit(work)
+        future.add_done_callback(lambda _: self._post(partial(then, future)))
         return future
 
     def _send(self, plan: StepPlan, on_result: Callable[[StepOutput], None]) -> None:
@@ -116,7 +158,7 @@ class EngineCore:
             return
         if self._step_down(spans):
             self._recover(Fault("non-finite values kept coming", crash_score=0))
-        elif self._deployment.settings.canary_interval:
+        elif self.deployment.settings.canary_interval:
             # If the workers are at fault, find out before the request spends its second try on them.
             self._canary_passed = False
             self._start_canary()
@@ -126,7 +168,7 @@ class EngineCore:
         frequent = self._policy.count_non_finite(spans)
         if not frequent or GRAPHS in self.supervisor.banned or not any(ready.graphs for ready in self.readies):
             return False
-        log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
+        self.log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
         self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
         self._policy.allow_new_starts()
         return True
@@ -144,52 +186,73 @@ class EngineCore:
                 self._step_down(1)
             self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0))
         else:
-            if self.unhealthy_reason and self.started:
-                log.info("The workers are back; %d request(s) resume", len(self.scheduler.sequences))
+            if self.started and not self.serving:
+                self.log.info("The workers are back; %d request(s) resume", self.load)
             self._policy.allow_new_starts()
-            self._canary_passed = self.started = True
+            self._canary_passed = self.started = self.serving = True
             self.unhealthy_reason = None
 
     def _alarmed(self, group: WorkerGroup) -> None:
         if group is self._group:
             self.unhealthy_reason = "A worker has failed; restarting."
-            fault = group.fault()
-            if self.canary.running and any(rank.failure for rank in group.ranks):  # The weights' checksum fails so.
-                self.canary.failures += 1
-                fault = dataclasses.replace(fault, crash_score=0)
-            self._recover(fault)
+            self._drop_workers()
+            self._supervise(group.fault, lambda fault: self._recover(fault.result()))
+
+    def _drop_workers(self) -> None:
+        self._group, self._step_deadline = None, math.inf
+        self._canary_passed = self.serving = False
+        self._in_flight.clear()
+        self.canary.cancel()
 
     def _recover(self, fault: Fault) -> None:
         self.unhealthy_reason = f"Restarting the workers: {fault.reason}"
-        log.error("Restarting the workers: %s", fault)
-        self._group, self._canary_passed, self._step_deadline = None, False, math.inf
-        self._in_flight.clear()
-        self.canary.cancel()
+        self.log.error("Restarting the workers: %s", fault)
+        self._drop_workers()
+        self.canary.failures += fault.weights_changed
         explained = self.scheduler.restart(fault.crash_score)
-        delay = self._policy.backoff(fault, self.scheduler.tokens_produced, explained)
-        self.restarts += 1
-        self._replace_workers(delay)
+        try:
+            delay = self._policy.backoff(fault, self.scheduler.tokens_produced, explained)
+        except TandemError as error:
+            self._give_up(error)
+        else:
+            self.restarts += 1
+            self._replace_workers(delay)
 
-    def _replace_workers(self, delay: float) -> None:
-        started: Future[WorkerGroup] = Future()
+    def _give_up(self, error: TandemError) -> None:
+        self.failure = str(error)
+        if self.deployment.settings.data_parallel_size > 1:
+            self.log.error("Given up until the server is next started. %s", error)
+        self.unhealthy_reason = self.failure.partition("\n")[0]
+        self._supervisor_thread.submit(self.supervisor.close, self.failure)
 
-        def start_workers() -> None:
-            try:
-                started.set_result(self.supervisor.start_workers(delay))
-            except Exception as error:
-                started.set_exception(error)
-            self.post(lambda: self._take_workers(started.result()))
+    def _replace_workers(self, delay: float, waking: bool = False) -> None:
+        start = partial(self.supervisor.start_workers, delay, patient=not waking)
+        self._supervise(start, partial(self._take_workers, waking))
 
-        threading.Thread(target=start_workers, name="tandem-supervisor", daemon=True).start()
-
-    def _take_workers(self, group: WorkerGroup) -> None:
+    def _take_workers(self, waking: bool, started: Future[WorkerGroup]) -> None:
+        try:
+            group = started.result()
+        except TandemError as error:
+            if waking and isinstance(error, ShortageError):
+                self._sleep_on(error)
+            else:
+                self._give_up(error)
+            return
         readies = [rank.ready for rank in group.ranks if rank.ready]
         if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
             self.canary.forget_baseline()  # Other kernels round differently.
         self._group, self.readies, self._step = group, readies, 0
         self._policy.workers_ready(self.scheduler.tokens_produced)
-        group.alarm.add_done_callback(lambda _: self.post(partial(self._alarmed, group)))
+        group.alarm.add_done_callback(lambda _: self._post(partial(self._alarmed, group)))
         self._start_canary()
+
+    def _sleep_on(self, error: ShortageError) -> None:
+        """Another program has the cards, which is what sleep is for. The next request tries again."""
+        self.log.error("Cannot wake: %s", error)
+        reason = str(error).partition("\n")[0]
+        for sequence in self.scheduler.sequences:
+            self.scheduler.end(sequence, "abort", f"The server is asleep and cannot wake. {reason}")
+        self.sleep_state = self._supervise(self.supervisor.stop_workers, lambda stopped: stopped.result())
 
 
 def _arithmetic(ready: Ready) -> tuple[object, ...]:

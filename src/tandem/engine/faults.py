@@ -1,12 +1,25 @@
 """What went wrong with the workers, worked out from what each of them last did."""
 
+import re
 import signal
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from tandem.contracts.messages import Failure, Progress, Ready
 from tandem.contracts.step import StepOutput
+from tandem.errors import TandemError
 
-_KILLED = -9
+_KILLED = (-9, -15, 1, 9, 15, 0xFFFFFFFF, 0xC000013A)
+"""SIGKILL and SIGTERM; then Windows's codes for taskkill, os.kill, Stop-Process and a closed console."""
+_SHORTAGE = re.compile(
+    r"out.?of.?(\w+.)?(memory|resources)|MemoryError|bad_alloc|can(not|'t) (allocate|assign|start new thread)"
+    r"|too many open files|address already in use|no space left|temporarily unavailable|paging file|buffer space",
+    re.IGNORECASE,
+)
+
+
+class ShortageError(TandemError):
+    """The workers cannot start for lack of something that may come back."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,10 @@ class Fault:
     trial: str | None = None
     crash_score: int = 2
     """How strongly this points at the requests that were running."""
+    shortage: bool = False
+    """Memory, files, ports or threads ran out, so waiting may help."""
+    weights_changed: bool = False
+    """In memory, as the canary's checksum found."""
 
     def __str__(self) -> str:
         return f"{self.reason}\n{self.error_output}".rstrip()
@@ -44,15 +61,44 @@ def diagnose(failed: list[RankStatus]) -> Fault:
     """
     status = min(failed, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
     if failure := status.failure:
+        shortage = bool(_SHORTAGE.search(failure.message))
         if failure.permanent:
-            return Fault(failure.message, permanent=True)
+            return Fault(failure.message, permanent=True, shortage=shortage)
         lines = failure.message.strip().splitlines() or [""]
         error_output = failure.message if len(lines) > 1 else status.output
         summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
-        return Fault(f"rank {status.rank} failed: {summary}", error_output, trial=status.trial)
-    # SIGKILL mostly comes from outside, so it says less about the requests.
-    crash_score = 1 if status.exit_code in (_KILLED, None) else 2
-    return Fault(f"rank {status.rank} {_ending(status.exit_code)}", status.output, False, status.trial, crash_score)
+        changed = summary.startswith("WeightsChangedError")
+        reason = f"rank {status.rank} failed: {summary}"
+        return Fault(reason, error_output, False, status.trial, 0 if changed else 2, shortage, changed)
+    # A kill mostly comes from outside, so it says less about the requests. Linux also kills when memory runs out.
+    crash_score = 1 if status.exit_code in (*_KILLED, None) else 2
+    shortage = status.exit_code == -9 or bool(_SHORTAGE.search(status.output))
+    reason = f"rank {status.rank} {_ending(status.exit_code)}"
+    return Fault(reason, status.output, False, status.trial, crash_score, shortage)
+
+
+def stalled(ranks: list[RankStatus], seconds: float) -> Fault:
+    """Ranks wait for each other while they start, so any that is not ready may be the one that hangs."""
+    unready = [status for status in ranks if status.trial] or [status for status in ranks if not status.ready]
+    doing = [f"rank {one.rank} ({one.progress.activity if one.progress else 'starting'})" for one in unready]
+    return Fault(f"{' or '.join(doing)} hung for {seconds:.0f} s", trial=unready[0].trial if unready else None)
+
+
+def changed_weights(first: list[list[tuple[str, int]]], now: list[list[tuple[str, int]]], folder: str) -> Fault | None:
+    """Both hold each rank's `Ready.weights`."""
+    files = {
+        file or folder
+        for before, after in zip(first, now, strict=True)
+        for (_, expected), (file, found) in zip_longest(before, after, fillvalue=("", None))
+        if found != expected
+    }
+    if not files:
+        return None
+    names = ", ".join(sorted(files)[:3]) + (f" and {len(files) - 3} more files" if len(files) > 3 else "")
+    return Fault(
+        f"the weights read from {names} are not those that the server started with. "
+        "Put the original back, or start the server again to serve the new ones"
+    )
 
 
 def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:

@@ -1,6 +1,7 @@
 """The engine as the HTTP layer sees it. No method blocks."""
 
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ class EngineStats:
     pages_cached: int = 0
     pages_total: int = 0
     snapshots_cached: int = 0
+    sleeping: bool = False
+    """No worker is left, and the next request will start them."""
     # The rest only ever grow.
     preemptions: int = 0
     corrupted_requests: int = 0
@@ -40,8 +43,18 @@ class Engine(Protocol):
     @property
     def max_model_len(self) -> int: ...
 
+    @property
+    def max_requests(self) -> int:
+        """How many may be open at once, running or waiting."""
+
     def submit(self, request: Request) -> Generation:
         """Call from the event loop that will read the updates. Raises RequestError: 429 when full, 503 when closing."""
+
+    def sleep(self) -> Future[None]:
+        """End the workers once the open requests have finished. Done when they are gone, or needed again."""
+
+    def wake_up(self) -> Future[None]:
+        """Done when there are workers. Either future may hold a RequestError."""
 
     def unhealthy_reason(self) -> str | None:
         """Why the engine cannot answer just now, or None when it is healthy."""

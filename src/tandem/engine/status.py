@@ -21,11 +21,23 @@ log = logging.getLogger("tandem")
 _LOG_EVERY_SECONDS = 5.0
 
 
+class ReplicaLog(logging.LoggerAdapter):
+    """Starts each line with the replica's number, where there are several."""
+
+    def __init__(self, deployment: Deployment, replica: int) -> None:
+        super().__init__(log)
+        self._prefix = f"Replica {replica}: " if deployment.settings.data_parallel_size > 1 else ""
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        return self._prefix + msg, kwargs
+
+
 class LoadDisplay:
     """A bar for each rank on a terminal; elsewhere, a log line every few seconds."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, replica: int) -> None:
         console = Console(stderr=True)
+        self._log = ReplicaLog(deployment, replica)
         self._names = [_name(placement) for placement in deployment.placements]
         self._logged_at = time.perf_counter()
         text = TextColumn("{task.description}", markup=False)
@@ -33,7 +45,8 @@ class LoadDisplay:
             text, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), console=console, transient=True
         )
         self._tasks = [self._bars.add_task(f"{name}: starting", total=None) for name in self._names]
-        self._on_terminal = console.is_terminal
+        # Replicas start at the same time, and would draw over each other.
+        self._on_terminal = console.is_terminal and deployment.settings.data_parallel_size == 1
         if self._on_terminal:
             self._bars.start()
 
@@ -45,7 +58,7 @@ class LoadDisplay:
             text = f"{name}: {'ready' if status.ready else progress.activity}"
             self._bars.update(task, description=text, completed=progress.done, total=progress.total or 1)
             if due:
-                log.info("%s%s", text, f" ({progress.done / progress.total:.0%})" if progress.total else "")
+                self._log.info("%s%s", text, f" ({progress.done / progress.total:.0%})" if progress.total else "")
                 self._logged_at = time.perf_counter()
 
     def close(self) -> None:
@@ -53,7 +66,8 @@ class LoadDisplay:
             self._bars.stop()
 
 
-def log_summary(deployment: Deployment, readies: list[Ready]) -> None:
+def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> None:
+    log = ReplicaLog(deployment, replica)
     for link in deployment.link_measurements:
         if link.trouble is None:
             step = f", for a predicted step of {link.step_ms:g} ms" if link.step_ms else ""
@@ -106,6 +120,16 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
         "prefix_caching": deployment.settings.enable_prefix_caching,
         "versions": software_versions() | {"python": platform.python_version()},
     }
+
+
+def merge_status(replicas: list[dict[str, Any]]) -> dict[str, Any]:
+    """From each replica's `fixed_status`: the first one's, with the ranks of all, numbered through."""
+    ranks, first_rank = [], 0
+    for replica, status in enumerate(replicas):
+        ranks += [rank | {"rank": first_rank + rank["rank"], "replica": replica} for rank in status["ranks"]]
+        first_rank += status["tensor_parallel_size"] * status["pipeline_parallel_size"]
+    proofs = {tuple(proof.values()): proof for status in replicas for proof in status["proofs"]}
+    return replicas[0] | {"ranks": ranks, "proofs": list(proofs.values()), "data_parallel_size": len(replicas)}
 
 
 def _rank_status(placement: Placement, ready: Ready) -> dict[str, Any]:

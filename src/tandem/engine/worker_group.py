@@ -62,21 +62,22 @@ class WorkerGroup:
         self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in self.ranks]
         self._outputs = {one.shard.rank: deque[StepOutput]() for one in deployment.placements if one.shard.is_last}
         self._disagreement: Fault | None = None
-        self._listener = cluster.listen(deployment.settings)
 
     @property
     def missing_nodes(self) -> list[int]:
         return sorted({placement.node for placement in self._deployment.placements} - {0, *self._nodes.copy()})
 
-    def launch(self) -> None:
-        host, port = self._listener.getsockname()[:2]
+    def launch(self, host: str, port: int) -> None:
+        """The caller listens there, and hands each connection to `welcome`."""
         interface = cluster.interface_variables(host) if self._deployment.settings.nnodes > 1 else {}
         with self._lock:
             if self._stopped:
                 return
-            _in_background(self._accept)
             variables = interface | {SECRET_VARIABLE: self._secret}
             self._processes.extend(spawn_local_workers(self._deployment, 0, (host, port), variables, self._exited))
+
+    def welcome(self, connection: socket.socket) -> None:
+        _in_background(functools.partial(self._handshake, connection))
 
     def send(self, message: StepPlan | Publish) -> None:
         data = frame(message)
@@ -102,20 +103,12 @@ class WorkerGroup:
                 with contextlib.suppress(OSError):
                     if shutdown:
                         wire.send(shutdown)
-            for connection in [self._listener, *self._connections]:
+            for connection in self._connections:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
-            self._listener.close()
         deadline = time.perf_counter() + _EXIT_SECONDS
         if not all([process.wait(deadline - time.perf_counter()) for process in self._processes]):  # noqa: C419
             log.error("A worker is stuck in the driver and cannot be killed. Its card may need a reboot.")
-
-    def _accept(self) -> None:
-        while not self._stopped:
-            try:
-                _in_background(functools.partial(self._handshake, self._listener.accept()[0]))
-            except OSError:  # Stopped, or out of file handles for now.
-                time.sleep(0.1)
 
     def _handshake(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:

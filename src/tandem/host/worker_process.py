@@ -34,8 +34,9 @@ class WorkerProcess:
         self._exited = threading.Event()
         started: Future[subprocess.Popen[bytes]] = Future()
         # -P: a folder named like one of our modules must not be imported from wherever the user stands.
-        command = [sys.executable, "-P", "-m", "tandem.worker", host, str(port), str(rank)]
-        arguments = (command, environment, started, on_exit)
+        python, variables = _interpreter()
+        command = [python, "-P", "-m", "tandem.worker", host, str(port), str(rank)]
+        arguments = (command, environment | variables, started, on_exit)
         threading.Thread(target=self._live, args=arguments, name=f"rank-{rank}", daemon=True).start()
         self._process = started.result()
 
@@ -68,7 +69,7 @@ class WorkerProcess:
                 stderr=subprocess.STDOUT,
                 **_isolation_options(),
             )
-        except OSError as error:
+        except Exception as error:
             started.set_exception(error)
             return
         started.set_result(process)
@@ -76,9 +77,14 @@ class WorkerProcess:
             if sys.platform == "win32":
                 job.callback(_join_job(process.pid))
             reader = threading.Thread(target=self._read, args=(process,), daemon=True)
-            reader.start()
+            try:
+                reader.start()
+            except RuntimeError as error:
+                self._tail.append(str(error))
+                process.kill()
             code = process.wait()
-        reader.join(0.5)  # A compiler that the worker started may still hold the pipe.
+        if reader.is_alive():
+            reader.join(0.5)  # A compiler that the worker started may still hold the pipe.
         self._exited.set()
         on_exit(code, "\n".join(self._tail.copy()))
 
@@ -103,6 +109,17 @@ def spawn_local_workers(
             rank, environment = placement.shard.rank, variables | worker_environment(deployment, placement)
             environment[SECRET_VARIABLE] = variables[SECRET_VARIABLE]
             yield WorkerProcess(*master, rank, environment, partial(on_exit, rank))
+
+
+def _interpreter() -> tuple[str, dict[str, str]]:
+    """A venv's python.exe only launches the real one, and ends before that has freed its card.
+
+    So start the real one and tell it of the venv, as multiprocessing does.
+    """
+    real = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform == "win32" and real != sys.executable:
+        return real, {"__PYVENV_LAUNCHER__": sys.executable}
+    return sys.executable, {}
 
 
 def _isolation_options() -> dict[str, Any]:

@@ -160,7 +160,7 @@ def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, 
 
     def budget(card: Device) -> int:
         if card.device == "cpu":
-            return card.memory_bytes or psutil.virtual_memory().total
+            return (card.memory_bytes or psutil.virtual_memory().total) // settings.data_parallel_size
         return int(card.memory_bytes * settings.gpu_memory_utilization)
 
     counts = settings.layer_partition
@@ -185,7 +185,7 @@ def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, 
             card.device,
             budget(card),
             tuple(rank for rank, own in zip(ranks, keys, strict=True) if own == key),
-            psutil.virtual_memory().available if card.device == "cpu" else None,
+            psutil.virtual_memory().available // settings.data_parallel_size if card.device == "cpu" else None,
         )
         for key, (_, card) in dict(zip(keys, places, strict=True)).items()
     ]

@@ -52,7 +52,9 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore, index: int
                 wire.send(result)
 
     threading.Thread(target=_or_die, args=(wire, deliver), daemon=True).start()
-    sys.setswitchinterval(0.0005)  # a result must not wait for the main thread to finish launching a prefill
+    # A result must not wait for the main thread to finish launching a prefill. Windows waits in whole milliseconds,
+    # and spins when asked for less.
+    sys.setswitchinterval(0.001 if sys.platform == "win32" else 0.0005)
     wire.send(ready)
     with torch.inference_mode():
         while True:

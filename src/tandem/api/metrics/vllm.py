@@ -138,10 +138,9 @@ class Metrics:
             yield self._family(GaugeMetricFamily, name, meaning, [({}, value)])
         waiting = [({"reason": "capacity"}, stats.waiting), ({"reason": "deferred"}, 0)]
         yield self._family(GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", "Requests queued.", waiting)
-        states = [
-            ({"sleep_state": name}, int(name == "awake")) for name in ("awake", "weights_offloaded", "discard_all")
-        ]
-        yield self._family(GaugeMetricFamily, "vllm:engine_sleep_state", "Tandem is always awake.", states)
+        state = "discard_all" if stats.sleeping else "awake"
+        states = [({"sleep_state": name}, int(name == state)) for name in ("awake", "weights_offloaded", "discard_all")]
+        yield self._family(GaugeMetricFamily, "vllm:engine_sleep_state", "Asleep, Tandem holds nothing.", states)
         cache = {
             "block_size": PAGE_TOKENS,
             "num_gpu_blocks": stats.pages_total,

@@ -66,6 +66,7 @@ SPLIT = (
     Flag("--devices LIST", devices, "One for each rank: xpu:0,xpu:1 or cuda:0,cuda:0 or cpu,cpu. Default: the cards"),
     Flag("--tensor-parallel-size -tp N", integer(1), "Ranks that share each layer"),
     Flag("--pipeline-parallel-size -pp N", integer(1), "Stages that each hold a run of layers"),
+    Flag("--data-parallel-size -dp N", integer(1), "Replicas: whole copies of the model, each on its own devices"),
     Flag("--layer-partition LIST", layer_counts, "Layers in each stage, such as 34,30. Default: balanced by bytes"),
     Flag(
         "--link LINK",
@@ -122,6 +123,11 @@ FAULTS = (
     Flag("--shutdown-timeout SECONDS", number(0), "How long running requests get after SIGTERM or Ctrl-C"),
 )
 
+SLEEP = (
+    Flag("--idle-timeout SECONDS", number(0), "Free the cards after this long without a request; 0 is never"),
+    Flag("--enable-sleep-mode", help="Let POST /sleep free the cards. The next request wakes the server"),
+)
+
 HTTP = (
     Flag("--host ADDRESS", word, "The address to listen on; 0.0.0.0 lets other machines in"),
     Flag("--port PORT", integer(0, 65535), "0 picks a free port"),
@@ -159,6 +165,7 @@ GROUPS = {
     "Memory and batching": MEMORY,
     "Drafts": DRAFTS,
     "Faults and shutdown": FAULTS,
+    "Sleep": SLEEP,
     "HTTP and logs": HTTP,
     "Chat and images": CHAT,
 }

@@ -157,7 +157,6 @@ UNNEEDED = (
     ),
     only("--reasoning-parser NAME", ("qwen3", "deepseek_r1"), _PARSERS, "only <think> tags are parsed"),
     only("--cpu-offload-gb GB", ("0",), "weights stay on the cards", "try --quantization, or more cards"),
-    only("--data-parallel-size -dp N", ("1",), "there is one copy of the model", "run one server for each copy"),
     only("--tokenizer-mode MODE", ("auto", "hf"), "tokenizer.json is used", "only tokenizer.json is read"),
     only("--mamba-cache-dtype TYPE", ("auto",), _PAGES, "--mamba-ssm-cache-dtype sets the state's type"),
     only("--runner KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
@@ -175,7 +174,6 @@ REFUSED = (
     *_refused("no plug-in code is loaded", "--middleware NAME", "--reasoning-parser-plugin FILE"),
     *_refused("--host-cache-gb keeps the cache in host memory", "--kv-transfer-config JSON"),
     *_refused("an FP8 cache needs no calibration here; remove the flag", "--calculate-kv-scales"),
-    *_refused("stop the server to free the cards", "--enable-sleep-mode"),
     *_refused("put a reverse proxy in front", "--root-path PATH", "--uds PATH", "--ssl-ca-certs FILE"),
     *_refused("--guided-tools holds tool calls to their schemas", "--structured-outputs-config JSON"),
 )

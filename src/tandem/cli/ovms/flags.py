@@ -59,6 +59,7 @@ SERVER = (
     Flag("--rest_port PORT", _to("--port", integer(0, 65535)), "The HTTP port. Default: 8000"),
     Flag("--rest_bind_address ADDRESS", _to("--host", word), "Default: 127.0.0.1, where OVMS takes 0.0.0.0"),
     Flag("--api_key_file FILE", word, "A file whose first line is the key. Default: the variable API_KEY"),
+    Flag("--idle_unload_timeout_seconds N", _to("--idle-timeout", integer(0)), "Free the cards when idle; 0 is never"),
     Flag("--log_level LEVEL", _to("--log-level", word), "DEBUG, INFO, WARNING or ERROR"),
     Flag("--log_path FILE", _to("--log-file", word), "Append the log to this file too"),
     Flag("--allowed_origins LIST", _to("--allowed-origins", _list), "Web origins that may call the API"),
@@ -104,6 +105,6 @@ UNNEEDED = (
     *unneeded("the MTP head runs with the last stage", "--draft_device DEVICE"),
     *unneeded("snapshots are taken where conversations resume", "--cache_interval_multiplier N"),
     *unneeded("start-up results are remembered in TANDEM_CACHE_DIR", "--cache_dir DIR"),
-    *unneeded("the model stays loaded", "--idle_unload_timeout_seconds N", "--file_system_poll_wait_seconds N"),
+    *unneeded("the model is read once", "--file_system_poll_wait_seconds N"),
     *unneeded("the API needs only --allowed_origins", "--allowed_methods LIST", "--allowed_headers LIST"),
 )

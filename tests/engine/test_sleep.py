@@ -1,0 +1,66 @@
+import asyncio
+import random
+
+import pytest
+
+from tandem.errors import RequestError
+from tests.support.simulated_engine import ask, assert_right, worker_processes
+from tests.support.simulation import expected, produced, request, text
+from tests.support.waiting import until
+
+
+def test_an_idle_server_frees_its_cards_stays_healthy_and_wakes_for_a_request(start):
+    engine = start(replicas=2, stages=1, idle_timeout=0.3)
+    for seed in range(2):
+        until(lambda: engine.stats().sleeping)
+        assert (worker_processes(), engine.status()["ranks"], engine.unhealthy_reason()) == ([], [], None)
+        assert_right(engine, request(text(50, seed), 900))  # which outlasts the idle timeout
+    assert engine.stats().restarts == 0
+
+
+def test_sleep_waits_for_open_requests_and_waking_waits_for_the_workers(start):
+    engine, calls = start(), []
+
+    def ask_to_sleep(updates):
+        if len(updates) == 1:
+            calls.append(engine.sleep())
+        assert len(updates) > 20 or not calls[0].done()
+
+    assert_right(engine, request(text(9), 300), on_update=ask_to_sleep)
+    calls[0].result(60)
+    assert engine.stats().sleeping and not worker_processes()
+    engine.sleep().result(60)
+    engine.wake_up().result(60)
+    assert not engine.stats().sleeping and len(worker_processes()) == len(engine.status()["ranks"]) == 2
+    engine.wake_up().result(60)
+
+
+def test_requests_that_arrive_while_it_falls_asleep_or_wakes_are_all_answered(start, caplog):
+    caplog.set_level("INFO", "tandem")
+    engine, dice = start(stages=1), random.Random(0)
+
+    async def answer(asked, delay):
+        await asyncio.sleep(delay)
+        assert engine.unhealthy_reason() is None
+        assert produced([update async for update in engine.submit(asked)]) == expected(asked)
+
+    async def race(delay):
+        asleep = asyncio.wrap_future(engine.sleep())
+        await asyncio.gather(asleep, *[answer(request(text(20, n)), delay + n * dice.random() / 20) for n in range(4)])
+
+    for delay in (0, 0, 0.001, 0.003, 0.01, 0.05):
+        asyncio.run(race(delay))
+    assert caplog.text.count("Waking up") >= 3 and engine.stats().restarts == 0
+
+
+def test_a_server_whose_card_was_taken_meanwhile_says_so_and_sleeps_on(start, switches):
+    engine = start(stages=1)
+    engine.sleep().result(60)
+    (switches / "card-taken").touch()
+    (updates,) = ask(engine, request(text(9)))
+    assert updates[-1].finish_reason == "abort" and "out of memory" in updates[-1].error
+    with pytest.raises(RequestError, match="could not start"):
+        engine.wake_up().result(60)
+    until(lambda: engine.stats().sleeping)
+    (switches / "card-taken").unlink()
+    assert_right(engine, request(text(9)))

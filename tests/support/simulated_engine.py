@@ -1,0 +1,55 @@
+"""For tests of the live engine over real processes and sockets, with simulated ranks inside them."""
+
+import asyncio
+
+import psutil
+
+from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
+from tandem.contracts.model_config import ModelConfig, RopeConfig
+from tandem.contracts.shard import Range, Shard
+from tandem.settings import EngineSettings
+from tests.support.simulated_rank import VOCAB, capacity
+from tests.support.simulation import expected, produced
+
+
+def deployment(stages=2, tp=1, **settings):
+    rope = RopeConfig((1.0,), (0,))
+    config = ModelConfig("qwen3_5", ("attention",) * stages, VOCAB, 8, 8, 1, 1, 8, True, 0, rope, 999, False, True, ())
+    placements = tuple(
+        Placement(
+            Shard(stage, stages, tp_rank, tp, Range(stage, stage + 1), *[Range(0, 1)] * 6, True, False),
+            DeviceInfo("cpu", "CPU", 1),
+        )
+        for stage in range(stages)
+        for tp_rank in range(tp)
+    )
+    return Deployment(
+        EngineSettings("m", **settings), "m", config, "float32", capacity(), placements, "host", False, ""
+    )
+
+
+def worker_processes():
+    return [child for child in psutil.Process().children() if "tandem.worker" in child.cmdline()]
+
+
+def workers(engine, replica=0):
+    return [psutil.Process(rank["pid"]) for rank in engine.status()["ranks"] if rank["replica"] == replica]
+
+
+def ask(engine, *requests, on_update=lambda updates: None):
+    async def read(generation):
+        updates = []
+        async for update in generation:
+            updates.append(update)
+            on_update(updates)
+        return updates
+
+    async def together():
+        return await asyncio.gather(*[read(engine.submit(one)) for one in requests])
+
+    return asyncio.run(together())
+
+
+def assert_right(engine, *requests, **options):
+    answers = ask(engine, *requests, **options)
+    assert [produced(updates) for updates in answers] == [expected(one) for one in requests]
