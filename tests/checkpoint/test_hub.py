@@ -1,27 +1,35 @@
 import fnmatch
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 
 from tandem.checkpoint.open import open_checkpoint, open_config
+from tandem.cli.main import main
 from tandem.errors import TandemError
+from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tests.support.formats import edit_json
+from tests.support.dflash import write_dflash
+from tests.support.formats import QUANTIZATION_CONFIGS, edit_json
+
+
+def copy_matching(repository, snapshot, patterns):
+    snapshot.mkdir(parents=True, exist_ok=True)
+    for path in repository.iterdir():
+        if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns):
+            shutil.copy(path, snapshot)
+    return str(snapshot)
 
 
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Stands a folder in for a repository on the hub. Returns a function that lists what has been downloaded."""
     snapshot = tmp_path / "0123abcd"
-    snapshot.mkdir()
 
     def stand_in(repository):
         def download(name, revision, allow_patterns, ignore_patterns):
-            for path in repository.iterdir():
-                if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
-                    shutil.copy(path, snapshot)
-            return str(snapshot)
+            return copy_matching(repository, snapshot, allow_patterns)
 
         monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
         return lambda pattern: {path.name for path in snapshot.glob(pattern)}
@@ -51,9 +59,71 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(scrat
     folder = scratch()
     edit_json(folder / "config.json", model_type="qwen3_5_moe")
     downloaded = publish(folder)
-    with pytest.raises(TandemError, match="MoE"):
+    with pytest.raises(TandemError, match=r"MoE.*download Qwen/"):
         open_checkpoint(EngineSettings("owner/model"))
     assert not downloaded("*.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "cause"),
+    [
+        ({"desc_act": True}, {}, "act-order"),
+        ({}, {"quantization": "fp8"}, "already quantised"),
+        ({"dynamic": {"+:.*down_proj": {"bits": 3}}}, {}, "3-bit"),
+        ({}, {"kv_cache_tokens": 2**35}, "does not fit"),
+        ({}, {"tensor_parallel_size": 3}, "cannot be split"),
+    ],
+)
+def test_plan_and_serve_refuse_alike_before_any_weights_are_fetched(scratch, publish, capsys, changes, flags, cause):
+    folder = scratch("gptq")
+    edit_json(folder / "config.json", quantization_config=QUANTIZATION_CONFIGS["gptq"] | changes)
+    downloaded = publish(folder)
+    with pytest.raises(TandemError, match=cause) as refusal:
+        prepare(EngineSettings("owner/model", devices=("cpu",), **flags))
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    assert main(["plan", "owner/model", "--devices", "cpu", *words]) == 1
+    assert str(refusal.value) in capsys.readouterr().err
+    assert not downloaded("*.safetensors")
+
+
+def test_an_openvino_export_is_planned_from_its_graphs(converted, publish):
+    folder = converted("openvino-int4")[0]
+    downloaded = publish(folder)
+    predicted = open_config(EngineSettings("owner/model"))
+    assert downloaded("*.xml") and not downloaded("*.bin")
+    assert predicted.catalog.formats == open_checkpoint(EngineSettings("owner/model")).catalog.formats
+
+
+def test_a_draft_model_is_checked_before_either_download_and_fetched_by_name(plain, tmp_path, monkeypatch):
+    repositories = {"owner/model": plain, "owner/drafter": write_dflash(tmp_path / "drafter", plain)}
+    repositories["owner/other"] = write_dflash(tmp_path / "other", plain, num_target_layers=9)
+
+    def download(name, revision, allow_patterns, ignore_patterns):
+        return copy_matching(repositories[name], tmp_path / "cache" / name, allow_patterns)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(TandemError, match="made for another model"):
+        open_checkpoint(EngineSettings("owner/model", draft_model="owner/other"))
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    deployment = prepare(EngineSettings("owner/model", draft_model="owner/drafter", devices=("cpu",)))
+    assert deployment.config.dflash and (Path(deployment.draft_folder) / "model.safetensors").is_file()
+
+
+def test_offline_only_the_files_that_are_read_must_be_cached(scratch, tmp_path, monkeypatch):
+    """With the hub's own client, on a cache whose listing of the repository has more than was downloaded."""
+    trees = pytest.importorskip("huggingface_hub._tree_cache", reason="this client keeps no listings")
+    storage, commit = tmp_path / "hub" / "models--owner--model", "a" * 40
+    snapshot = shutil.copytree(scratch(), storage / "snapshots" / commit)
+    (storage / "refs").mkdir()
+    (storage / "refs" / "main").write_text(commit)
+    names = [*(path.name for path in snapshot.iterdir()), "trainer_state.json", "adapter_config.json", "old.jinja"]
+    trees.write_tree_cache(str(storage), commit, dict.fromkeys(names, trees.TreeCacheEntry(size=1, blob_id="0" * 40)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(storage.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(EngineSettings("owner/model")).catalog.stored
+    (snapshot / "generation_config.json").unlink()
+    with pytest.raises(TandemError, match=r"generation_config\.json"):
+        open_checkpoint(EngineSettings("owner/model"))
 
 
 def test_a_failed_download_is_a_plain_message(monkeypatch):

@@ -27,6 +27,13 @@ def assert_refused(folder, *phrases, **flags):
     with pytest.raises(TandemError) as refusal:
         opened(folder, **flags)
     assert all(phrase in str(refusal.value) for phrase in phrases), refusal.value
+    return str(refusal.value)
+
+
+def assert_plan_refuses_too(folder, *phrases, **flags):
+    with pytest.raises(TandemError) as refusal:
+        open_config(EngineSettings(str(folder), **flags))
+    assert str(refusal.value) == assert_refused(folder, *phrases, **flags)
 
 
 def edit_tensors(folder, changes):
@@ -55,7 +62,8 @@ def test_incomplete_files(scratch, format, file, damage, cause):
     path = scratch(format) / file
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(path.parent, file, cause)
-    assert not open_config(EngineSettings(str(path.parent))).catalog.stored
+    predicted = open_config(EngineSettings(str(path.parent)))
+    assert not predicted.catalog.stored and cause in predicted.incomplete
 
 
 @pytest.mark.parametrize(
@@ -82,15 +90,16 @@ def test_incomplete_files(scratch, format, file, damage, cause):
 def test_missing_misshapen_and_unknown_tensors(scratch, format, changes, phrases):
     folder = scratch(format)
     edit_tensors(folder, changes)
-    assert_refused(folder, "model.safetensors", *phrases)
+    assert_plan_refuses_too(folder, "model.safetensors", *phrases)
 
 
 def test_harmless_extras_are_skipped_with_a_reason(scratch):
     folder = scratch("ct-int4")
     attention = "model.language_model.layers.1.self_attn"
     extras = {f"{attention}.{name}": torch.ones(1) for name in ("k_scale", "v_scale", "rotary_emb.inv_freq")}
+    extras |= {name: torch.ones(4, 2, dtype=torch.int32) for name in ("mtp.draft_lm_head.weight_packed", "mtp.d2t")}
     edit_tensors(folder, extras | {f"{DOWN}.bias": torch.zeros(128)})
-    assert len(opened(folder).catalog.skipped) == 4
+    assert len(opened(folder).catalog.skipped) == 6
 
 
 def test_the_tensors_decide_about_the_draft_head_the_tower_and_tying(scratch):
@@ -127,7 +136,7 @@ def test_the_tensors_decide_about_the_draft_head_the_tower_and_tying(scratch):
 def test_unsupported_schemes(scratch, changes, cause):
     folder = scratch("gptq")
     edit_json(folder / "config.json", quantization_config=QUANTIZATION_CONFIGS["gptq"] | changes)
-    assert_refused(folder, "config.json", cause, "not supported")
+    assert_plan_refuses_too(folder, "config.json", cause, "not supported", "download Qwen/Qwen3.8-27B-FP8")
 
 
 def test_act_order_without_its_order(scratch):
@@ -138,7 +147,7 @@ def test_act_order_without_its_order(scratch):
 
 
 def test_quantising_twice(converted):
-    assert_refused(converted("gptq")[0], "already quantised to int4", quantization="fp8")
+    assert_plan_refuses_too(converted("gptq")[0], "already quantised to int4", quantization="fp8")
 
 
 @pytest.mark.parametrize(("file", "cause"), [("m.gguf", "GGUF"), ("pytorch_model.bin", "pickle"), ("x.txt", "dummy")])
@@ -151,7 +160,7 @@ def test_folders_without_readable_weights(scratch, file, cause):
 
 def test_names_that_are_no_model(tmp_path, plain):
     assert_refused(tmp_path / "absent", "There is no folder")
-    assert_refused(tmp_path / "model.gguf", "GGUF")
+    assert_refused(tmp_path / "model.gguf", "GGUF", "download Qwen/")
     assert_refused(plain / "model.safetensors", "Name the folder")
     shutil.copytree(plain, tmp_path / "inner")
     assert_refused(tmp_path, "no config.json", str(tmp_path / "inner"))
@@ -203,7 +212,7 @@ def test_a_hub_snapshot_of_links_with_an_unlisted_draft_head_loads(scratch, tmp_
 def test_unsound_openvino_graphs(scratch, old, new, cause):
     path = scratch("openvino") / "openvino_language_model.xml"
     path.write_text(path.read_text().replace(old, new, 1))
-    assert_refused(path.parent, path.name, cause)
+    assert_plan_refuses_too(path.parent, path.name, cause)
 
 
 def mutated(content, generator):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save
 
 from tandem.loader import quantize, read
 from tandem.loader.load import load_rank
@@ -146,6 +146,45 @@ def test_quantising_on_load_gives_the_same_values_in_every_layout(plain, quantiz
         assert all(torch.equal(weights.final_norm, whole.final_norm) for weights in ranks)
 
 
+@pytest.mark.parametrize(
+    ("format", "quantization"), [("fp8", "int4"), ("fp8", "int8"), ("ct-int8-packed", "fp8"), ("openvino", "int4")]
+)
+def test_8_bit_weights_convert_as_their_real_values_would(converted, format, quantization):
+    folder, twin = converted(format)
+    checkpoint, plan, ranks = load_all(folder, 2, quantization=quantization)
+    assert ranks[0].layers[0].down.format.startswith(quantization)
+    assert_same_values(ranks, load_all(twin, 2, quantization=quantization)[2])
+    assert_planned_bytes(checkpoint, plan, ranks)
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tied"), layers=2, tied=True, vision=True, hidden_size=128)
+
+
+@pytest.mark.parametrize("format", ["fp8", "gptq", "awq", "ct-int4-asymmetric", "ct-int8"])
+@pytest.mark.parametrize("stored_as", ["model.language_model.embed_tokens", "lm_head"])
+def test_a_tied_head_is_one_packed_table_under_either_name(tied, tmp_path, format, stored_as):
+    folder, twin = convert_checkpoint(tied, tmp_path / "model", format, quantized=r".*(_proj|embed_tokens)\.weight")
+    path = folder / "model.safetensors"
+    tensors = load(path.read_bytes())
+    path.write_bytes(
+        save({name.replace("model.language_model.embed_tokens", stored_as): tensors[name] for name in tensors})
+    )
+    ranks = load_all(folder, pp=2)[2]
+    assert ranks[1].head is ranks[1].embedding and ranks[1].head.format != "dense"
+    assert_same_values(ranks, load_all(twin, pp=2)[2])
+
+
+@pytest.mark.parametrize("format", ["openvino", "openvino-int4"])
+def test_a_tied_openvino_head_is_the_language_models_own_copy(tied, tmp_path, format):
+    folder, twin = convert_checkpoint(tied, tmp_path / "model", format)
+    checkpoint, plan, ranks = load_all(folder, 2)
+    assert not torch.equal(real(ranks[0].head), real(ranks[0].embedding))
+    assert_same_values(ranks, load_all(twin, 2)[2])
+    assert_planned_bytes(checkpoint, plan, ranks)
+
+
 def test_asking_for_a_checkpoints_own_quantisation_changes_nothing(converted):
     folder, _ = converted("fp8")
     assert_same_values(load_all(folder, quantization="fp8")[2], load_all(folder)[2])
@@ -162,7 +201,7 @@ def test_quantize_is_as_close_as_its_format_allows(format, bound, shape):
     assert bound / 3 < (values - weight).norm() / weight.norm() < bound
 
 
-@pytest.mark.parametrize("format", ["fp8", "gptq", "ct-int8", "openvino"])
+@pytest.mark.parametrize("format", ["fp8", "gptq", "awq", "ct-int8", "openvino", "openvino-int4"])
 def test_dummy_weights_take_the_format_and_size_that_the_config_implies(converted, format):
     folder, _ = converted(format)
     _, plan, [dummy] = load_all(folder, load_format="dummy")

@@ -1,6 +1,5 @@
 import json
 import math
-import re
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ from tests.support.configs import HYBRID, HYBRID_FP8, LLAMA, describe
 from tests.support.shared import SHARED, needs_shared
 
 GIB = 2**30
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {"-:.*mtp.*": {}}}
 
 
 @pytest.fixture
@@ -101,21 +101,53 @@ def test_impossible_requests_are_refused_with_the_numbers(plan, arguments, cause
 
 
 def test_the_default_context_is_the_longest_that_fits(plan):
-    result = plan(HYBRID_FP8, gpu_memory_utilization=0.7, max_num_seqs=4)
+    result = plan(HYBRID_FP8, gpu_memory_utilization=0.7, max_num_seqs=1)
     longest = result.capacity.max_model_len
     assert longest < 262144 and f"{longest:,}" in result.notes[0]
     with pytest.raises(DoesNotFit, match=f"--max-model-len {longest};.*--kv-cache-dtype fp8"):
-        plan(HYBRID_FP8, gpu_memory_utilization=0.7, max_num_seqs=4, max_model_len=longest + 64)
+        plan(HYBRID_FP8, gpu_memory_utilization=0.7, max_num_seqs=1, max_model_len=longest + 64)
 
 
 def test_what_a_refusal_suggests_does_fit(plan):
     with pytest.raises(DoesNotFit, match=r"xpu:0 needs \d+\.\d+ GiB.*--quantization int4; \d cards"):
         plan(HYBRID, tp=1)
     assert plan(HYBRID, tp=1, quantization="int4").kv_tokens > 1024
-    with pytest.raises(DoesNotFit, match="state for 256 sequences") as refusal:
-        plan(max_num_seqs=256)
-    sequences = int(re.search(r"--max-num-seqs (\d+)", str(refusal.value))[1])
-    assert plan(max_num_seqs=sequences).capacity.slots == sequences + 1
+    with pytest.raises(DoesNotFit, match=r"any one of: --quantization int4; 2 cards"):
+        plan(HYBRID_FP8, tp=1)
+    assert plan(HYBRID_FP8, tp=1, quantization="int4").kv_tokens > 65536
+
+
+@pytest.mark.parametrize(
+    ("arguments", "context"),
+    [
+        ({"max_num_seqs": 256}, 262144),
+        ({"max_num_seqs": 256, "max_model_len": 8192}, 8192),
+        ({"max_num_seqs": 256, "kv_cache_tokens": 320_000}, 262144),
+        (
+            {"document": HYBRID | {"quantization_config": GPTQ}, "tp": 1, "max_model_len": 131072, "max_num_seqs": 64}
+            | {"gpu_memory_utilization": 0.88, "kv_cache_dtype": "fp8", "num_speculative_tokens": 4},
+            131072,
+        ),
+    ],
+)
+def test_max_num_seqs_is_a_ceiling_that_gives_way_to_the_context(plan, arguments, context):
+    result = plan(**arguments)
+    sequences = result.capacity.max_num_seqs
+    assert 4 < sequences < arguments["max_num_seqs"] and result.capacity.max_model_len == context
+    assert f"--max-num-seqs {arguments['max_num_seqs']} is lowered to {sequences}," in result.notes[0]
+    assert plan(**arguments | {"max_num_seqs": sequences + 1}).capacity.max_num_seqs == sequences
+    assert not plan(**arguments | {"max_num_seqs": sequences}).notes
+
+
+def test_sequences_never_squeeze_the_context_below_an_agents(plan):
+    capacity = plan(tp=1, quantization="int4", max_num_seqs=256).capacity
+    assert capacity.max_num_seqs > 16 and 32768 <= capacity.max_model_len < 40000
+
+
+def test_defaults_suit_a_few_agents_with_long_contexts(plan):
+    result = plan()
+    assert (result.capacity.max_num_seqs, result.capacity.max_model_len) == (10, 262144)
+    assert result.kv_tokens > 310_000
 
 
 def test_ranks_on_one_card_share_its_memory(plan):

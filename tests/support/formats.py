@@ -200,6 +200,8 @@ class _Graph:
         return values
 
 
+_LAST_MATRICES = ("lm_head.weight", "mtp.layers.0.mlp.down_proj.weight")
+"""The exporter leaves these in 8 bits."""
 _OPENVINO_PARTS = (
     ("model.language_model.embed_tokens.", "text_embeddings_model", ""),
     ("model.visual.patch_embed.", "vision_embeddings_model", ""),
@@ -213,15 +215,18 @@ _OPENVINO_PARTS = (
 def _write_openvino(folder, values, scheme):
     """Replaces each of `values` with what was stored."""
     graphs = {}
+    head = "model.lm_head" if "lm_head.weight" in values else "model.model.language_model.embed_tokens"
+    values.setdefault("lm_head.weight", values["model.language_model.embed_tokens.weight"])
     for name, value in values.items():
         prefix, part, own_prefix = next(entry for entry in _OPENVINO_PARTS if name.startswith(entry[0]))
         graph = graphs.setdefault(part, _Graph())
         module, _, leaf = (own_prefix + name.removeprefix(prefix)).rpartition(".")
+        module = head if name == "lm_head.weight" else module
         own, signed = ".".join(filter(None, ("self", module, f"_openvino_orig_{leaf}"))), "embeddings" in part
         if module.endswith("conv1d"):
             own = f"__module.{module.removesuffix('.conv1d')}/aten::_convolution/Reshape"
             values[name] = graph.quantized(own, value[:, None], signed).view(value.shape)
-        elif value.dim() > 1 and not signed and "lm_head" not in module:
+        elif value.dim() > 1 and not signed and name not in _LAST_MATRICES:
             values[name] = graph.quantized(own, value, scheme["sym"], scheme["bits"], scheme["group_size"])
         elif value.dim() > 1:
             values[name] = graph.quantized("self.proj.weight" if module == "proj" else own, value, signed).view(

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +17,9 @@ from tandem.settings import EngineSettings
 
 SHORTEST_CONTEXT = 1024
 """A default context shorter than this counts as not fitting."""
+_AGENT_CONTEXT = 32768
+"""About the least that a coding agent works in: its instructions and tools alone take half of this."""
+_FEW_SEQUENCES = 4
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _CPU_POOL_BYTES = 4 * GIB
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -44,8 +48,8 @@ class Budget:
 
 def choose_capacity(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
     """The result may not fit (see `fits`); it is then the least that the settings allow."""
-    capacity = _without_pages(config, settings, budgets)
     fixed_pages = _fixed_pages(settings, budgets)
+    capacity = _without_pages(config, settings, budgets, _fitting_sequences(config, settings, budgets, fixed_pages))
 
     def for_context(length: int) -> Capacity:
         return replace(capacity, max_model_len=length, pages=(fixed_pages or pages_for(length)) + 1)
@@ -90,26 +94,53 @@ def check_context_length(config: ModelConfig, settings: EngineSettings) -> None:
         )
 
 
-def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
-    def affordable(share: float, size: Callable[[Footprint], int]) -> int:
-        """How many things of `size` fit in `share` of the free memory on every card."""
-        costs = [(budget.after_weights, sum(map(size, budget.ranks))) for budget in budgets]
-        return min((max(int(share * free / cost), 0) for free, cost in costs if cost), default=2**30)
+def _fitting_sequences(
+    config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget], fixed_pages: int | None
+) -> int:
+    """`--max-num-seqs` is a ceiling: sequences give way until their state leaves room for the context."""
 
+    def holds(length: int, sequences: int) -> bool:
+        capacity = _without_pages(config, settings, budgets, sequences)
+        return fits(replace(capacity, max_model_len=length, pages=(fixed_pages or pages_for(length)) + 1), budgets)
+
+    def most(ceiling: int, length: int) -> int:
+        return ceiling if holds(length, ceiling) else max(_largest(ceiling, partial(holds, length)), 1)
+
+    ceiling = settings.max_num_seqs or _default_sequences(config, settings, budgets)
+    if settings.max_model_len:
+        return most(ceiling, settings.max_model_len)
+    few, length = min(ceiling, _FEW_SEQUENCES), min(config.max_positions, (fixed_pages or 2**30) * PAGE_TOKENS)
+    if budgets[0].device == "cpu" or not holds(length, few):
+        length = min(length, _AGENT_CONTEXT)  # The context must shrink anyway, but only a few may take it below this.
+    return max(most(ceiling, length), most(few, min(length, SHORTEST_CONTEXT)))
+
+
+def _default_sequences(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> int:
+    """On cards, no more than could each hold a long context: state for others would only take KV cache away."""
+    length = settings.max_model_len or config.max_positions
+    width = max(width for _, width in decode_shapes(1, *_draft_lengths(config, settings)))
+    sequences = _affordable(budgets, _SLOT_SHARE, lambda rank: rank.slot(width, length))
+    if budgets[0].device == "cpu":
+        return min(max(sequences, _FEW_SEQUENCES), 16)
+    pages = pages_for(min(length, _AGENT_CONTEXT))
+    agents = _affordable(budgets, 1, lambda rank: rank.slot(width, length) + 2 * rank.snapshot + pages * rank.page)
+    return min(max(min(sequences, agents), _FEW_SEQUENCES), 64)
+
+
+def _affordable(budgets: Sequence[Budget], share: float, size: Callable[[Footprint], int]) -> int:
+    """How many things of `size` fit in `share` of the free memory on every card."""
+    costs = [(budget.after_weights, sum(map(size, budget.ranks))) for budget in budgets]
+    return min((max(int(share * free / cost), 0) for free, cost in costs if cost), default=2**30)
+
+
+def _without_pages(
+    config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget], sequences: int
+) -> Capacity:
+    affordable = partial(_affordable, budgets)
     kind = budgets[0].device.partition(":")[0]
     drafts = drafter_spec(config, "float32") is not None
-    fixed_depth = settings.num_speculative_tokens
-    depths = _depths(config, fixed_depth) if drafts else (0,)
-    max_copy_tokens = settings.max_copy_tokens
-    if max_copy_tokens is None:
-        max_copy_tokens = 7 if drafts and fixed_depth is None else 0
+    depths, max_copy_tokens = _draft_lengths(config, settings)
     length = settings.max_model_len or config.max_positions
-
-    sequences = settings.max_num_seqs
-    if sequences is None:
-        width = max(width for _, width in decode_shapes(1, depths, max_copy_tokens))
-        sequences = affordable(_SLOT_SHARE, lambda rank: rank.slot(width, length))
-        sequences = min(max(sequences, 4), 16 if kind == "cpu" else 64)
 
     chunk = settings.max_num_batched_tokens
     if chunk is None:
@@ -140,6 +171,15 @@ def _without_pages(config: ModelConfig, settings: EngineSettings, budgets: Seque
         decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
         draft_vocab_size=draft_vocab_size(config),
     )
+
+
+def _draft_lengths(config: ModelConfig, settings: EngineSettings) -> tuple[tuple[int, ...], int]:
+    """The drafter's depths, and the longest draft copied from the context."""
+    drafts, fixed = drafter_spec(config, "float32") is not None, settings.num_speculative_tokens
+    copied = settings.max_copy_tokens
+    if copied is None:
+        copied = 7 if drafts and fixed is None else 0
+    return _depths(config, fixed) if drafts else (0,), copied
 
 
 def _depths(config: ModelConfig, fixed: int | None) -> tuple[int, ...]:

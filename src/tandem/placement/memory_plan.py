@@ -127,7 +127,7 @@ def plan_memory(
     budgets = _budgets(checkpoint, settings, places, tp)
     capacity = choose_capacity(checkpoint.config, settings, budgets)
     if not fits(capacity, budgets):
-        raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, capacity, budgets))
+        raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, budgets))
     ranks = sorted(
         (_rank_memory(rank, budget, capacity) for budget in budgets for rank in budget.ranks),
         key=lambda rank: rank.shard.rank,
@@ -219,6 +219,11 @@ def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
         yield "--num-speculative-tokens is 0, so the draft model is not loaded."
     if config.has_mtp and (drafter := published_drafter(settings.model)):
         yield f"Drafting with the MTP head. Others report more accepted drafts with --draft-model {drafter}."
+    if capacity.max_num_seqs < (settings.max_num_seqs or 0):
+        yield (
+            f"--max-num-seqs {settings.max_num_seqs} is lowered to {capacity.max_num_seqs}, to leave room for the KV "
+            "cache. Further requests wait their turn; a lower --max-model-len admits more."
+        )
     if settings.max_model_len is None and capacity.max_model_len < config.max_positions:
         yield f"The KV cache limits the context to {capacity.max_model_len:,} of {config.max_positions:,} tokens."
     widened = {
@@ -239,7 +244,7 @@ def _shortfall(budgets: Sequence[Budget], capacity: Capacity) -> str:
     ranks = [_rank_memory(rank, budget, capacity) for rank in budget.ranks]
     items = {
         "weights": sum(rank.weight_bytes for rank in ranks),
-        f"state for {capacity.max_num_seqs} sequences": sum(rank.state_bytes for rank in ranks),
+        "state for one sequence": sum(rank.state_bytes for rank in ranks),
         f"KV cache for {(capacity.pages - 1) * PAGE_TOKENS:,} tokens": sum(rank.kv_bytes for rank in ranks),
         "working memory": sum(rank.working_bytes + rank.reserve_bytes for rank in ranks),
     }
@@ -255,7 +260,6 @@ def _advice(
     settings: EngineSettings,
     places: _Places,
     tp: int,
-    capacity: Capacity,
     budgets: Sequence[Budget],
 ) -> str:
     """Plans again with one thing changed at a time, and names the changes that work."""
@@ -283,10 +287,6 @@ def _advice(
         options.append(f"--kv-cache-tokens {(found.pages - 1) * PAGE_TOKENS}")
     if settings.max_model_len and (found := attempt(replace(settings, max_model_len=None))):
         options.append(f"--max-model-len {found.max_model_len}")
-    for sequences in (128, 64, 32, 16, 8, 4, 1):
-        if sequences < capacity.max_num_seqs and attempt(replace(settings, max_num_seqs=sequences)):
-            options.append(f"--max-num-seqs {sequences}")
-            break
     changes = {
         "--kv-cache-dtype fp8": replace(settings, kv_cache_dtype="fp8"),
         "--max-num-batched-tokens 1024": replace(settings, max_num_batched_tokens=1024),
@@ -301,9 +301,9 @@ def _advice(
     changes["--quantization int4"] = replace(settings, quantization="int4")
     options += [change for change, changed in changes.items() if attempt(changed)]
     if not options and settings.max_model_len:
-        shorter = replace(settings, max_model_len=None, max_num_seqs=None, kv_cache_tokens=None, kv_cache_gb=None)
+        shorter = replace(settings, max_model_len=None, kv_cache_tokens=None, kv_cache_gb=None)
         if found := attempt(shorter):
-            options.append(f"--max-model-len {found.max_model_len} with --max-num-seqs {found.max_num_seqs}")
+            options.append(f"--max-model-len {found.max_model_len} with no size given for the KV cache")
     if not on_cpu:
         kind, size = budgets[0].device.partition(":")[0], min(card.memory_bytes for _, card in places)
         for count in range(len(budgets) + 1, 9):

@@ -4,21 +4,15 @@ import logging
 from dataclasses import dataclass, replace
 
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
-from tandem.contracts.deployment import Deployment, DeviceInfo, LinkMeasurement, Placement, Transports
-from tandem.contracts.tensor_spec import GIB
-from tandem.errors import TandemError
+from tandem.contracts.deployment import Deployment, LinkMeasurement, Placement, Transports
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
+from tandem.placement.layouts import candidates, likely_plan, plan_layout
 from tandem.placement.link_choice import LinkChoice, choose_link, unprobed
-from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, PlannedCard, plan_memory
+from tandem.placement.memory_plan import MemoryPlan
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.settings import EngineSettings
-
-_ALIKE = 0.8
-"""Tensor parallel loads every card alike, so by default the smallest must be this share of the largest."""
-_UNLIKE = "the cards differ in size"
-_FREE_MEMORY_MARGIN = GIB // 2
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +32,13 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
     `cards` spares asking the driver again for what `local_cards` has returned.
     """
     devices_by_node = [cards or local_cards(settings)]
-    if settings.nnodes == 1:
-        assign_ranks(settings, devices_by_node)  # A wrong layout is refused before a long download.
-    checkpoint = open_checkpoint(settings)
-    if settings.nnodes > 1:
+    if settings.nnodes == 1:  # A wrong layout, or a model that will not fit, is refused before a long download.
+        local = assign_ranks(settings, devices_by_node)
+        checkpoint = open_checkpoint(settings, lambda predicted: likely_plan(predicted, settings, local))
+    else:
         from tandem.host.cluster import remote_cards
 
+        checkpoint = open_checkpoint(settings)
         devices_by_node += remote_cards(settings)
     ranks = assign_ranks(settings, devices_by_node)
     if ranks.layout is None:
@@ -77,7 +72,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
 def _follow_layout(
     checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int
 ) -> _Layout:
-    plan = _plan(checkpoint, settings, ranks, tp, pp)
+    plan = plan_layout(checkpoint, settings, ranks, tp, pp)
     if tp * pp == 1:
         return _Layout(plan, unprobed(settings, ""), f"One rank on {ranks.cards[0].device}.")
     if tp == 1:
@@ -92,19 +87,8 @@ def _follow_layout(
 def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> _Layout:
     """Tensor parallel reads the weights on all cards at once, but makes two exchanges in every layer."""
     count, layers = len(ranks.cards), len(checkpoint.config.layers)
-    tensor_plan, pipeline_plan, why = None, None, _against_tensor_parallel(settings, ranks)
-    try:
-        tensor_plan = None if why == _UNLIKE else _plan(checkpoint, settings, ranks, count, 1)
-    except TandemError as error:
-        if settings.link == "device":
-            raise
-        how = "fit" if isinstance(error, DoesNotFit) else "divide"
-        why = f"the model does not {how} as {count} tensor-parallel ranks"
-    try:
-        pipeline_plan = None if settings.link == "device" else _plan(checkpoint, settings, ranks, 1, count)
-    except TandemError:
-        if tensor_plan is None:
-            raise
+    found = candidates(checkpoint, settings, ranks)
+    tensor_plan, pipeline_plan, why = found.tensor, found.pipeline, found.against_tensor
     if pipeline_plan and why:
         return _Layout(pipeline_plan, unprobed(settings, ""), f"Pipeline parallel over {count} ranks, because {why}.")
 
@@ -131,40 +115,6 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
     )
 
 
-def _against_tensor_parallel(settings: EngineSettings, ranks: RankAssignment) -> str | None:
-    """Why a pipeline is better here, whatever a probe would find."""
-    sizes = [card.memory_bytes for card in ranks.cards]
-    if settings.link == "device":
-        return None
-    if min(sizes) < _ALIKE * max(sizes):
-        return _UNLIKE
-    if settings.nnodes > 1:
-        return "the ranks are on several machines"
-    if len({card.device for card in ranks.cards}) < len(ranks.cards) and link_probe.device_link_obstacle(ranks.cards):
-        return "CPU ranks share one memory" if ranks.cards[0].kind == "cpu" else "the ranks share a card"
-    return None
-
-
 def _probe(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> LinkChoice:
     test = link_probe.LinkTest("device", plan.shards[0].tp_size, checkpoint.config.hidden_size, plan.dtype)
     return choose_link(settings, ranks.cards, test, len(checkpoint.config.layers))
-
-
-def _plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int) -> MemoryPlan:
-    usable = [PlannedCard(card.device, _usable_bytes(card, settings)) for card in ranks.cards]
-    try:
-        return plan_memory(checkpoint, settings, usable, tp, pp, ranks.nodes)
-    except DoesNotFit as error:
-        for card, room in zip(ranks.cards, usable, strict=True):
-            if room.memory_bytes < card.memory_bytes:
-                held = (card.memory_bytes - (card.free_bytes or 0)) / GIB
-                raise DoesNotFit(f"Other programs hold {held:.1f} GiB of {card.device}. {error}") from None
-        raise
-
-
-def _usable_bytes(card: DeviceInfo, settings: EngineSettings) -> int:
-    """The card's size, or less, so that the share which the plan takes of it is really free."""
-    if card.kind == "cpu" or card.free_bytes is None or settings.gpu_memory_utilization <= 0:
-        return card.memory_bytes
-    free = max(card.free_bytes - _FREE_MEMORY_MARGIN, 1)
-    return min(card.memory_bytes, int(free / settings.gpu_memory_utilization))
