@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
-from tandem.contracts.deployment import Deployment, LinkMeasurement, Placement, Transports
+from tandem.contracts.deployment import Deployment, DeviceInfo, LinkMeasurement, Placement, Transports
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
