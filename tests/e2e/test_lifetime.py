@@ -110,6 +110,13 @@ def test_vllms_sleep_routes_end_the_workers_and_a_stream_gets_heartbeats_while_t
         assert http.post("/wake_up").json() == {"is_sleeping": False} and len(workers(server)) == 2
 
 
-def test_sleep_is_refused_without_its_flag(server):
-    refusal = httpx.post(f"{server.url}/sleep")
-    assert refusal.status_code == 400 and "--enable-sleep-mode" in refusal.text
+def test_what_the_flags_rule_out_is_a_400_that_names_them(folder, environment):
+    with (
+        serve(folder, "--max-queued-requests", 20, "--max-num-seqs", 4, env=environment) as server,
+        httpx.Client(base_url=server.url, timeout=100) as http,
+    ):
+        fits, never = (http.post("/v1/completions", json={"prompt": [1], "max_tokens": 1, "n": n}) for n in (24, 32))
+        assert len(fits.json()["choices"]) == 24
+        assert never.status_code == 400 and "--max-queued-requests" in never.text
+        refusal = http.post("/sleep")
+        assert refusal.status_code == 400 and "--enable-sleep-mode" in refusal.text

@@ -134,6 +134,8 @@ class ScriptedGeneration:
 class ScriptedEngine:
     """A prompt hits the cache at the boundaries of earlier prompts, as on a model with recurrent state."""
 
+    max_requests = 1024
+
     def __init__(self, tokenizer, end, max_model_len):
         self.tokenizer, self.end, self.max_model_len = tokenizer, end, max_model_len
         self.reset()

@@ -58,6 +58,12 @@ class ActiveRequest:
         return not self._unfinished and not self._waiting
 
     async def start(self, engine: Engine) -> None:
+        if len(self.choices) > engine.max_requests:
+            raise RequestError(
+                f"This request needs {len(self.choices)} choices at once, and the server holds {engine.max_requests}. "
+                "Ask for fewer, or raise --max-queued-requests.",
+                param="n",
+            )
         try:
             for choice in self.choices:
                 if choice.index and choice.prompt_tokens > _LONG_PROMPT:
