@@ -1,10 +1,11 @@
 import json
 import os
+import re
 import subprocess
 
 import pytest
 
-from tandem.cli.doctor_text import as_text
+from tandem.cli.doctor.text import as_text
 from tandem.host.probe_cache import ProbeCache
 from tests.support.checkpoints import write_checkpoint
 from tests.support.planting import plant
@@ -66,3 +67,20 @@ startup.start_rank = start_rank
     result = doctor(home / "model", "--devices", "cpu", **plant(tmp_path, failing))
     assert result.returncode == 1
     assert "One rank on cpu" in result.stdout and "cannot be served. the card is full" in result.stdout
+
+
+def test_with_no_model_the_machine_is_checked_and_each_layout_predicted():
+    result = doctor("--devices", "cpu,cpu", "-tp", "2", "-q", "int8", "--json", ONEAPI_ROOT="/opt/intel/oneapi")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert (report["version"], report["can_serve"], report["shape"]) == (1, True, "Qwen3.8-27B")
+    ((run,), (link,), (warning,)) = report["formats"], report["links"], report["warnings"]
+    assert "decode int8 product" in run["kernels"] and link["latency_us"] > 0 and "ONEAPI_ROOT" in warning
+    layouts = [
+        (row["tensor_parallel_size"], row["pipeline_parallel_size"], row["timed"]) for row in report["predictions"]
+    ]
+    assert layouts == [(2, 1, True), (1, 2, False), (1, 1, False)]
+    assert all(row["step_ms"] > run["step_ms"] > 0 for row in report["predictions"])
+    text = as_text(report)
+    assert "Predicted for Qwen3.8-27B, not measured" in text and "narrowed for the CPU" in text
+    assert re.search(r"int8 +-pp 2 +about [\d.]+ tok/s", text)

@@ -198,13 +198,14 @@ def test_bad_lines_are_refused_and_save_nothing(folder, line, message):
     assert not list(folder.iterdir())
 
 
-def test_printed_commands_can_be_pasted_into_this_systems_shell(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["a b", '{"a": 1}'], ids=["spaces", "quotes"])
+def test_printed_commands_can_be_pasted_into_this_systems_shell(tmp_path, caplog, name):
     folder = tmp_path / "Übung's (new) models & 100%PATH%"
     folder.mkdir()
     with caplog.at_level(logging.INFO, "tandem"):
         ovms(folder, "--configure --target_device CPU")
     pasted = run_in_shell(caplog.messages[-1].partition("Serve them with: ")[2], tmp_path)
     assert pasted["arguments"] == ["ovms", "--model_path", str(folder)]
-    launch = ovms(folder, """--model_name 'a "b" c'""")
+    launch = ovms(folder, f"--model_name '{name}'")
     (same,) = [note.removeprefix("The same launch: ") for note in launch.notes if "The same launch" in note]
     assert run_in_shell(same, tmp_path)["arguments"] == list(launch.server.launch_arguments)

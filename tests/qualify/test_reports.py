@@ -98,10 +98,14 @@ def test_a_server_on_windows_also_gets_a_launcher_for_cmd():
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="needs cmd")
-def test_the_launcher_for_cmd_passes_every_value_literally(tmp_path):
-    (tmp_path / "launcher.cmd").write_bytes(launcher_scripts(FROM_WINDOWS)["launcher.cmd"].encode())
+@pytest.mark.parametrize("folder", ["plain", "Übung"], ids=["ascii", "beyond ascii"])
+def test_the_launcher_for_cmd_passes_every_value_literally(tmp_path, folder):
+    status = FROM_WINDOWS | {
+        "launch_arguments": [word.replace("Übung", folder) for word in FROM_WINDOWS["launch_arguments"]]
+    }
+    (tmp_path / "launcher.cmd").write_bytes(launcher_scripts(status)["launcher.cmd"].encode())
     got = run_in_shell("launcher.cmd -x", tmp_path, USERPROFILE="C:\\A & B", LAN_ADDRESS="here")
-    model, name = "C:\\A & B\\my models\\Übung\\", FROM_WINDOWS["launch_arguments"][3]
+    model, name = f"C:\\A & B\\my models\\{folder}\\", FROM_WINDOWS["launch_arguments"][3]
     assert got["arguments"] == ["serve", model, "--name", name, "--host=here", "-x"]
     assert (got["environment"]["HF_HOME"], got["environment"]["CCL_X"]) == ("C:\\A & B\\hf", 'a&b "c&d" 5%')
 

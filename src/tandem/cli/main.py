@@ -13,7 +13,7 @@ COMMANDS = {
     "serve": ("serve:main", "Serve a model; takes vLLM's flags too"),
     "ovms": ("ovms.command:main", "Serve a model from an OpenVINO Model Server launch line"),
     "plan": ("plan:main", "Show how a model would fit on given cards, from its config alone"),
-    "doctor": ("doctor:main", "Check the cards, kernels and link, and print a report"),
+    "doctor": ("doctor.command:main", "Check the cards, kernels and link, with or without a model, and print a report"),
     "chat": ("chat:main", "Talk to a running server in the terminal"),
     "bench": ("qualify_commands:bench", "Measure the speed of any OpenAI-compatible server"),
     "compare": ("qualify_commands:compare", "Compare two servers, or two saved runs"),

@@ -14,6 +14,8 @@ _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host":
 
 def as_text(report: dict[str, Any]) -> str:
     engine, machine = report["engine"] or {}, report["machine"]
+    starts = report["formats"] or [engine]
+    kernels = {operation: choice for start in starts for operation, choice in start.get("kernels", {}).items()}
     sections = {
         "Launch": [tandem_command(report["launch_arguments"])],
         "Machine": [
@@ -22,21 +24,49 @@ def as_text(report: dict[str, Any]) -> str:
         ],
         "Environment": [f"{name}={value}" for name, value in report["environment"].items()],
         "Cards": [line for card in report["cards"] for line in _card(card)],
+        "Compiler": [_proof(**check) for check in report["compiler"]],
         "Links": [_link(**link) for link in report["links"]],
         "Layout": list(_layout(engine)) if engine else [],
-        "Kernels": [f"{operation}: {choice}" for operation, choice in engine.get("kernels", {}).items()],
-        "Proofs": [_proof(**proof) for proof in engine.get("proofs", [])],
+        "Kernels": [f"{operation}: {choice}" for operation, choice in kernels.items()],
+        "Proofs": list(dict.fromkeys(_proof(**proof) for start in starts for proof in start.get("proofs", []))),
         "Left out after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("banned", {}).items()],
+        "Measured on random weights": [_format(run) for run in report["formats"]],
+        f"Predicted for {report['shape']}, not measured: one stream, a short context, drafts off": [
+            _prediction(row) for row in report["predictions"]
+        ],
+        "Warnings": report["warnings"],
     }
     blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
+    return "\n\n".join([*blocks, _verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["shape"]:
+        if report["error"]:
+            return f"This machine did not pass. {report['error']}"
+        narrowed = ", narrowed for the CPU," if report["cards"][0]["device"] == "cpu" else ""
+        return f"Layers of {report['shape']}'s shape{narrowed} start and answer on this machine."
     if answer := report["answer"]:
-        verdict = (
+        return (
             f"The model can be served. A test request of {answer['prompt_tokens']} tokens got "
             f"{answer['output_tokens']} more in {answer['seconds']:.2f} s."
         )
-    else:
-        verdict = f"The model cannot be served. {report['error']}"
-    return "\n\n".join([*blocks, verdict])
+    return f"The model cannot be served. {report['error']}"
+
+
+def _format(run: dict[str, Any]) -> str:
+    if run["trouble"]:
+        return f"{run['format']}: {run['trouble'].splitlines()[0]}"
+    graphs = "in graphs" if run["graphs"] else "without graphs"
+    layers = f"{run['layers']} layers, {run['hidden_size']:,} wide"
+    return f"{run['format']}: {run['step_ms']:.2f} ms a step of {layers}, {graphs}"
+
+
+def _prediction(row: dict[str, Any]) -> str:
+    sizes = {"-tp": row["tensor_parallel_size"], "-pp": row["pipeline_parallel_size"]}
+    layout = " ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1) or "one rank"
+    room = f"with room for {row['max_model_len']:,} tokens" if row["max_model_len"] else "but it does not fit"
+    return f"{row['format']:8}{layout:13}" + (row["trouble"] or f"about {row['tokens_per_second']:g} tok/s, {room}")
 
 
 def _card(card: dict[str, Any]) -> Iterator[str]:
