@@ -1,0 +1,18 @@
+"""A pytest plug-in that names every test which fails for a gap of Wine's. One that passes after all is an error."""
+
+import pytest
+
+GAPS = {
+    "test_printed_commands_can_be_pasted_into_this_systems_shell[quotes]": (
+        "Wine's `cmd /c` leaves the caret in an escaped quote"
+    ),
+    "test_the_launcher_for_cmd_passes_every_value_literally[beyond ascii]": (
+        "Wine's cmd reads a script in the OEM code page, whatever chcp has set"
+    ),
+}
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if reason := GAPS.get(item.name) or GAPS.get(item.name.partition("[")[0]):
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
