@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 
 from tandem.cli.main import main
 from tests.support.checkpoints import write_checkpoint
+from tests.support.configs import HYBRID_FP8
 from tests.support.shared import SHARED, needs_shared
 
 GIB = 2**30
@@ -23,7 +25,7 @@ def plan(capsys, *flags):
 
 def test_two_cards_get_both_layouts_and_a_speed_limit(config_only, capsys):
     code, report = plan(capsys, config_only, "--card-memory", "8,8GB", "--bandwidth", "100")
-    tensor, pipeline = report["layouts"]
+    tensor, pipeline, _ = report["layouts"]
     assert (code, tensor["tensor_parallel_size"], pipeline["pipeline_parallel_size"]) == (0, 2, 2)
     assert [layer for rank in pipeline["ranks"] for layer in rank["layers"]] == [0, 1, 2, 3]
     assert tensor["limit_tokens_per_second"] == pytest.approx(100e9 / tensor["step_bytes"])
@@ -45,6 +47,52 @@ def test_a_model_that_cannot_fit_is_an_error_with_the_numbers(config_only, capsy
     assert "may use 0.01 GiB" in capsys.readouterr().err
     code, report = plan(capsys, config_only, "--card-memory", "0.01")
     assert (code, report["fits"]) == (1, False)
+
+
+@pytest.fixture
+def full_size(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(HYBRID_FP8))
+    return tmp_path
+
+
+def test_replicas_are_shown_when_they_fit_and_planned_when_asked_for(full_size, capsys):
+    report = plan(capsys, full_size, "--card-memory", "32,32")[1]
+    assert [layout["data_parallel_size"] for layout in report["layouts"]] == [1, 1] and not report["refusals"]
+    flags = (full_size, "--card-memory", "32,32", "-q", "int4")
+    offered = plan(capsys, *flags)[1]["layouts"][2]
+    assert [(rank["replica"], rank["device"], len(rank["layers"])) for rank in offered["ranks"]] == [
+        (0, "xpu:0", 64),
+        (1, "xpu:1", 64),
+    ]
+    assert plan(capsys, *flags, "-dp", 2)[1]["layouts"] == [offered]
+    assert (
+        plan(capsys, full_size, "--card-memory", "32", "-q", "int4")[1]["layouts"][0]["kv_cache_tokens"]
+        == offered["kv_cache_tokens"]
+    )
+    code, report = plan(capsys, full_size, "--card-memory", "32,32", "-dp", 2)
+    assert code == 1 and report["refusals"][0].startswith("Data parallel over 2 (-dp 2): The model does not fit")
+
+
+def test_each_alternative_is_what_its_flags_give(full_size, capsys):
+    flags = (full_size, "--card-memory", "32,32", "-tp", 2)
+    [layout] = plan(capsys, *flags)[1]["layouts"]
+    assert layout["full_contexts"] == layout["kv_cache_tokens"] / 262144
+    assert [other["flags"] for other in layout["alternatives"]] == ["--kv-cache-dtype fp8", "--max-num-seqs 4"]
+    for other in layout["alternatives"]:
+        [changed] = plan(capsys, *flags, *other.pop("flags").split())[1]["layouts"]
+        assert other.items() <= changed.items()
+    assert main(["plan", *map(str, flags)]) == 0
+    assert re.search(r"1\.2 full contexts.*\n +with --kv-cache-dtype fp8: .* 2\.\d full", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("memory", "taken", "reason"),
+    [("8,8", "tensor", "cannot measure the links"), ("8,16", "pipeline", "the cards differ in size")],
+)
+def test_it_names_the_layout_that_serve_should_take(config_only, capsys, memory, taken, reason):
+    assert plan(capsys, config_only, "--card-memory", memory)[1]["serve"][f"{taken}_parallel_size"] == 2
+    assert main(["plan", config_only, "--card-memory", memory]) == 0
+    assert re.search(f"serve should take {taken} parallel over 2, because .*{reason}", capsys.readouterr().out)
 
 
 @needs_shared

@@ -57,8 +57,8 @@ def likely_plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAss
     if found.pipeline is None:
         return found.tensor, "--link device was given" if settings.link == "device" else "a pipeline does not fit"
     return found.tensor, (
-        "that is usually the faster on like cards. This is a forecast: serve measures the links as it starts, "
-        "and takes the pipeline if its step is then predicted to be shorter"
+        "that is usually the faster on like cards. A plan cannot measure the links; serve does as it starts, "
+        "and takes the pipeline if a step is then predicted to be shorter"
     )
 
 

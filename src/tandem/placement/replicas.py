@@ -21,23 +21,34 @@ def prepare_replicas(settings: EngineSettings) -> list[Deployment]:
     replicas = settings.data_parallel_size
     if replicas == 1:
         return [prepare(settings)]
-    if settings.nnodes > 1:
-        raise TandemError("Replicas share one machine. Leave out -dp or --nnodes, or run a server on each machine.")
-    subsets = split_devices(settings, local_cards(settings))
-    everything = [card for subset in subsets for card in subset]
+    members = replica_settings(settings, local_cards(settings))
     deployments = []
-    for subset in subsets:
-        own = replace(
-            settings,
-            devices=tuple(card.device for card in subset),
-            gpu_memory_utilization=min(_memory_share(card, subset, everything, settings) for card in subset),
-            host_cache_gb=settings.host_cache_gb / replicas,
-        )
+    for own, _ in members:
         try:
             deployments.append(prepare(own))
         except DoesNotFit as error:
             raise DoesNotFit(f"With -dp {replicas}, each replica holds the whole model. {error}") from None
-    return [_share_cores(deployment, len(everything)) for deployment in deployments]
+    return [_share_cores(deployment, sum(len(cards) for _, cards in members)) for deployment in deployments]
+
+
+def replica_settings(
+    settings: EngineSettings, cards: list[DeviceInfo]
+) -> list[tuple[EngineSettings, list[DeviceInfo]]]:
+    """Each replica's own settings and devices."""
+    if settings.nnodes > 1:
+        raise TandemError("Replicas share one machine. Leave out -dp or --nnodes, or run a server on each machine.")
+    subsets = split_devices(settings, cards)
+    everything = [card for subset in subsets for card in subset]
+
+    def own(subset: list[DeviceInfo]) -> EngineSettings:
+        return replace(
+            settings,
+            devices=tuple(card.device for card in subset),
+            gpu_memory_utilization=min(_memory_share(card, subset, everything, settings) for card in subset),
+            host_cache_gb=settings.host_cache_gb / settings.data_parallel_size,
+        )
+
+    return [(own(subset), subset) for subset in subsets]
 
 
 def split_devices(settings: EngineSettings, cards: list[DeviceInfo]) -> list[list[DeviceInfo]]:
