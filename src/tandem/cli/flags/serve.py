@@ -95,7 +95,7 @@ ARITHMETIC = (
 MEMORY = (
     Flag("--max-model-len TOKENS", _context_length, "Prompt plus answer. Default: the longest that fits"),
     Flag("--allow-long-max-model-len", help="Allow a length beyond the config's"),
-    Flag("--max-num-seqs N", integer(1), "Requests that run at once"),
+    Flag("--max-num-seqs N", integer(1), "The most requests that run at once; lowered to what fits"),
     Flag("--max-num-batched-tokens TOKENS", size, "Tokens in one step; longer prompts are cut into chunks"),
     Flag("--max-queued-requests N", integer(1), "Requests that may wait; more get a 429"),
     Flag("--gpu-memory-utilization SHARE", number(0, 1, exclusive=True), "The share of each card's memory to use"),
