@@ -93,7 +93,7 @@ def test_resetting_the_prefix_cache(api):
 
 def test_the_throughput_line_is_silent_when_idle():
     before = Totals(generated_tokens=100)
-    assert throughput_line(before, before, EngineStats(), 10) is None
-    line = throughput_line(before, Totals(50, 20, 600, 5, 20, 15), EngineStats(running=2), 10)
+    assert throughput_line(before, before, 0, EngineStats(), 10) is None
+    line = throughput_line(before, Totals(50, 20, 600, 5, 20, 15), 30, EngineStats(running=2), 10)
     assert line.startswith("Avg prompt throughput: 3.0 tokens/s, Avg generation throughput: 50.0 tokens/s, Running: 2")
     assert line.endswith("75.0%")

@@ -28,7 +28,7 @@ def publish(tmp_path, monkeypatch):
     snapshot = tmp_path / "0123abcd"
 
     def stand_in(repository):
-        def download(name, revision, allow_patterns, ignore_patterns):
+        def download(name, revision, allow_patterns, ignore_patterns, tqdm_class):
             return copy_matching(repository, snapshot, allow_patterns)
 
         monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
@@ -98,7 +98,7 @@ def test_a_draft_model_is_checked_before_either_download_and_fetched_by_name(pla
     repositories = {"owner/model": plain, "owner/drafter": write_dflash(tmp_path / "drafter", plain)}
     repositories["owner/other"] = write_dflash(tmp_path / "other", plain, num_target_layers=9)
 
-    def download(name, revision, allow_patterns, ignore_patterns):
+    def download(name, revision, allow_patterns, ignore_patterns, tqdm_class):
         return copy_matching(repositories[name], tmp_path / "cache" / name, allow_patterns)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

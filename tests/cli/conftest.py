@@ -3,9 +3,10 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.resources import files
 
 import pytest
+
+from tandem.api.page import PAGE_FILES
 
 
 class Scripted(ThreadingHTTPServer):
@@ -15,7 +16,7 @@ class Scripted(ThreadingHTTPServer):
         self.key = None
         self.pages = {"/v1/models": json.dumps({"data": [{"id": "scripted"}]})}
         self.events = []
-        """Dicts to stream; a threading.Event among them is waited for."""
+        """Dicts to stream; a threading.Event among them is waited for, and bytes are sent as they are."""
         self.requests = []
 
     def say(self, *deltas, finish="stop"):
@@ -34,16 +35,17 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def begin(self, kind):
-        refused = self.server.key and self.path != "/" and self.headers["Authorization"] != f"Bearer {self.server.key}"
+        offered = self.headers.get("Authorization", "").encode("latin-1")
+        refused = self.server.key and self.path not in PAGE_FILES and offered != f"Bearer {self.server.key}".encode()
         self.send_response(401 if refused else 200)
         self.send_header("Content-Type", kind)
         self.end_headers()
         return not refused
 
     def do_GET(self):
-        if self.path == "/":
-            self.begin("text/html")
-            self.wfile.write((files("tandem.api") / "static/index.html").read_bytes())
+        if path := PAGE_FILES.get(self.path):
+            self.begin({".html": "text/html", ".css": "text/css", ".js": "text/javascript"}[path.suffix])
+            self.wfile.write(path.read_bytes())
         elif self.begin("text/plain"):
             self.wfile.write(self.server.pages.get(self.path, "").encode())
 
@@ -53,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
             for event in self.server.events:
                 if isinstance(event, threading.Event):
                     event.wait(60)
+                elif isinstance(event, bytes):
+                    self.wfile.write(event)
                 else:
                     self.wfile.write(f": heartbeat\n\ndata: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
             self.wfile.write(b"data: [DONE]\n\n")

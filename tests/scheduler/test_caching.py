@@ -158,3 +158,15 @@ def test_a_non_finite_step_is_recomputed_once_and_nothing_of_it_is_cached(positi
     assert simulation.scheduler.corrupted_requests == 1
     assert simulation.ask(request(victim.tokens + text(5))).cached_tokens == 0
     assert simulation.ask(neighbour.request).cached_tokens == 199
+
+
+def test_a_request_is_told_where_it_parted_from_the_cache_and_how_far_its_prefill_is():
+    simulation, first = Simulation(), text(900)
+    assert simulation.ask(request(first)).request.progress.parted_at == 0
+    assert simulation.ask(request(first)).request.progress.parted_at is None
+    changed = simulation.submit(request([*first[:333], 29, *first[334:]]))
+    progress, positions = changed.request.progress, set()
+    while simulation.step():
+        positions.add(progress.position)
+    assert (progress.parted_at, progress.cached_tokens) == (333, changed.cached_tokens)
+    assert len(positions) > 2 and max(positions) == 899 and progress.updated_at >= progress.scheduled_at > 0

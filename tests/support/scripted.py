@@ -70,6 +70,7 @@ class ScriptedGeneration:
         self.engine, self.request, self.script = engine, request, script
         self.cached = engine.cached_prefix(request)
         self.over = False
+        request.progress.cached_tokens, request.progress.scheduled_at = self.cached, time.perf_counter()
 
     def cancel(self):
         self.over = True
@@ -181,7 +182,7 @@ class ScriptedEngine:
         return EngineStats(running=running, pages_used=running, pages_total=8, step_tokens=((4, 3), (64, 1)))
 
     def status(self):
-        return {"ranks": []}
+        return {"weight_format": "fp8", "drafter": "mtp", "ranks": []}
 
 
 class Client(httpx.Client):
@@ -238,7 +239,7 @@ def scripted_server(folder, max_model_len=8192, **settings):
             with Client(
                 base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120, trust_env=False
             ) as client:
-                client.engine = engine
+                client.engine, client.service = engine, app.state.service
                 yield client
         finally:
             server.should_exit = True

@@ -1,6 +1,7 @@
 """Puts the routes, the key and the error forms together."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -11,13 +12,13 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from tandem import __version__
-from tandem.api import info, sleep, tokens
+from tandem.api import info, page, sleep, tokens
 from tandem.api.anthropic import messages
 from tandem.api.anthropic.messages_request import MessagesRequest
 from tandem.api.auth import RequireKey
 from tandem.api.bodies import component_schemas
 from tandem.api.errors import error_response
-from tandem.api.metrics.throughput import log_throughput
+from tandem.api.metrics.throughput import log_periodically
 from tandem.api.openai import chat, completions, responses
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.openai.responses_request import ResponsesRequest
@@ -26,6 +27,8 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.engine.interface import Engine
 from tandem.errors import RequestError
 from tandem.settings import EngineSettings, ServerSettings
+
+log = logging.getLogger(__name__)
 
 _BODIES: list[type] = [
     ChatRequest,
@@ -47,7 +50,10 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        logger = asyncio.create_task(log_throughput(engine, service.metrics.totals))
+        log.info("%s", service.description())
+        logger = asyncio.create_task(
+            log_periodically(engine, service.metrics.totals, service.requests, service.refusals)
+        )
         yield
         logger.cancel()
         service.close()
@@ -61,12 +67,13 @@ def create_app(
     app.include_router(tokens.router)
     app.include_router(info.router)
     app.include_router(sleep.router)
+    app.include_router(page.router)
     app.openapi = lambda: _specification(app)  # type: ignore[method-assign]
 
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     if settings.api_keys:
-        app.add_middleware(RequireKey, settings=settings)
+        app.add_middleware(RequireKey, settings=settings, refusals=service.refusals)
     if settings.allowed_origins:  # added last, so it runs first: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -80,9 +87,12 @@ def create_app(
 
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
+    refusals = request.app.state.service.refusals
     if isinstance(error, RequestError):
+        refusals.refused(path, error)
         return error_response(error, path)
     if isinstance(error, HTTPException):
+        refusals.refused(path, RequestError(f"{error.detail} ({request.method})", status=error.status_code))
         message = f"{error.detail}: {request.method} {path[:200]}. /openapi.json lists the routes."
         response = error_response(RequestError(message, status=error.status_code), path)
         response.headers.update(error.headers or {})

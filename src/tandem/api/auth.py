@@ -6,6 +6,8 @@ import hmac
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.api.errors import error_response
+from tandem.api.page import PAGE_FILES
+from tandem.api.refusal_log import RefusalLog
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
 
@@ -13,11 +15,12 @@ from tandem.settings import ServerSettings
 class RequireKey:
     """Guards every path, known or not, but the few that are listed as open."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, refusals: RefusalLog) -> None:
         self._app = app
+        self._refusals = refusals
         # Digests are compared, so that not even a key's length shows in the time taken.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
-        self._open_paths = {"/", "/health", "/ping"} | (set() if settings.protect_metrics else {"/metrics"})
+        self._open_paths = {*PAGE_FILES, "/health", "/ping"} | (set() if settings.protect_metrics else {"/metrics"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
@@ -25,6 +28,7 @@ class RequireKey:
             return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         error = RequestError(message, status=401, code="invalid_api_key")
+        self._refusals.refused(scope["path"], error)
         await error_response(error, scope["path"])(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

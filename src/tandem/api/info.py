@@ -1,14 +1,12 @@
-"""Routes that describe the server: health, status, models, metrics and the page."""
+"""Routes that describe the server: health, status, models and metrics."""
 
 import os
 import re
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import FileResponse
 from prometheus_client import generate_latest
 
 from tandem import __version__
@@ -17,11 +15,6 @@ from tandem.api.service import Service, ServiceDep
 from tandem.errors import RequestError
 
 STATUS_VERSION = 1
-_PAGE = Path(__file__).parent / "static" / "index.html"
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 _RELEVANT_VARIABLE = re.compile(
     r"(TANDEM|VLLM|ZES?|ONEAPI|SYCL|UR|CCL|FI|NCCL|GLOO|TRITON|PYTORCH|TORCH\w*)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS"
 )
@@ -29,11 +22,6 @@ _SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 
 router = APIRouter()
 models_router = APIRouter()
-
-
-@router.get("/", include_in_schema=False)
-async def page() -> Response:
-    return FileResponse(_PAGE, headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
 @router.head("/health", include_in_schema=False)
@@ -92,12 +80,17 @@ async def status(service: ServiceDep) -> Response:
         "served_model_names": service.names,
         "max_model_len": service.engine.max_model_len,
         "vision": service.config.vision is not None,
+        "tool_call_format": service.preprocessor.default_call_format,
+        "reasoning": bool(service.preprocessor.template and service.preprocessor.template.thinks),
+        "requires_key": bool(service.settings.api_keys),
         "trouble": service.engine.unhealthy_reason(),
         "uptime_seconds": round(time.time() - service.started, 3),
         "launch_arguments": service.settings.launch_arguments,
         "environment": environment,
         "stats": asdict(service.engine.stats()),
         "totals": asdict(service.metrics.totals),
+        "requests": {"running": service.requests.running(), "recent": list(service.requests.recent)},
+        "open_requests": service.open_requests,
         "request_memory": {
             "used_bytes": service.memory.used,
             "total_bytes": service.memory.capacity,

@@ -74,6 +74,17 @@ class Preprocessor:
                 settings.max_images,
             )
 
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self._builder.template if self._builder else None
+
+    @property
+    def default_call_format(self) -> str | None:
+        builder = self._builder
+        if builder is None or not builder.template.takes_tools:
+            return None
+        return builder.template.call_format(builder.arguments(Conversation([])))
+
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(

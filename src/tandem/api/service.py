@@ -1,7 +1,6 @@
 """What every route shares: the engine, the preparation of requests, and the counters."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +18,19 @@ from tandem.api.metrics.ovms import OvmsMetrics
 from tandem.api.metrics.vllm import Metrics
 from tandem.api.openai.response_store import ResponseStore
 from tandem.api.preprocess import Preprocessor
+from tandem.api.refusal_log import RefusalLog
 from tandem.api.request import GenerateRequest
+from tandem.api.request_log import RequestLog
 from tandem.api.streaming import Reply, Writer
+from tandem.chat.conversation import Conversation
 from tandem.chat.lru import BoundedCache
 from tandem.chat.memory_budget import MemoryBudget, Reservation, reserve
+from tandem.chat.message_starts import find_message_starts
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.tensor_spec import GIB
 from tandem.engine.interface import Engine
 from tandem.errors import RequestError
 from tandem.settings import EngineSettings, ServerSettings
-
-log = logging.getLogger(__name__)
 
 _REQUEST_BYTES = 256 << 10
 """Reserved while a request is prepared, for its thread and its connection's buffers."""
@@ -66,10 +67,24 @@ class Service:
         # A thread for every request that the budget lets in: one that is slow, or waits for memory, blocks no other.
         self._threads = ThreadPoolExecutor(self.memory.small_pool // _REQUEST_BYTES + 1, "prepare")
         self.responses = ResponseStore()
+        self.requests = RequestLog(settings.log_requests)
+        self.refusals = RefusalLog(settings.log_requests)
         self.open_requests = 0
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def description(self) -> str:
+        status, template = self.engine.status(), self.preprocessor.template
+        call_format = self.preprocessor.default_call_format
+        facts = [
+            f"{status.get('weight_format')} weights",
+            f"drafter {status.get('drafter') or 'off'}",
+            f"{call_format.upper()} tool calls" if call_format else "no tool calls" if template else "no chat template",
+            "images" if self.config.vision else "no images",
+            f"a context of {self.engine.max_model_len:,} tokens",
+        ]
+        return f"Serving {self.names[0]}: {', '.join(facts)}"
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -119,16 +134,19 @@ class Service:
     ) -> Response:
         """The whole course of a request, for a dialect given by how it reads a body and writes a reply."""
         arrived_at = time.perf_counter()
-        stream = False
+        stream, starts = False, None
 
         def prepare(body: Body) -> tuple[Body, str, list[Choice]]:
-            nonlocal stream
+            nonlocal stream, starts
             stream = bool(body.stream)
             generate = read(body)
             model, choice_requests = self.model_name(generate.fields.model), self.preprocessor.choice_requests(generate)
             tokens = sum(len(choice_request.request.prompt) for choice_request in choice_requests)
             reserve(_CHOICE_BYTES_PER_TOKEN * tokens, "its prompts times `n`")
             tokenizer, eos = self.preprocessor.tokenizer, self.config.eos_token_ids
+            template, prompt = self.preprocessor.template, choice_requests[0].request.prompt
+            if tokenizer and template and isinstance(source := generate.prompts[0], Conversation):
+                starts = find_message_starts(source, prompt, tokenizer.control_ids, template.user_opening)
             return body, model, [Choice(index, each, tokenizer, eos) for index, each in enumerate(choice_requests)]
 
         reservation = Reservation(self.memory)
@@ -142,31 +160,20 @@ class Service:
             reservation.release()
             if isinstance(error, RequestError):
                 self._ovms.rejected[stream].inc()
-                if self.settings.log_requests:  # not the message, which may quote the request
-                    log.info("%s refused with %d", request.scope["path"], error.status)
             raise
         self.open_requests += 1
         self._ovms.accepted[stream].inc()
         self._ovms.current.inc()
-        active.on_close = partial(self._closed, request.scope["path"], stream)
+        active.on_close = partial(self._closed, stream)
+        self.requests.opened(active, request.scope["path"], starts)
         return reply
 
-    def _closed(self, path: str, stream: bool, active: ActiveRequest) -> None:
+    def _closed(self, stream: bool, active: ActiveRequest) -> None:
         self.open_requests -= 1
         self.metrics.closed(active.choices)
         first = active.choices[0]
         self._ovms.closed(stream, active.arrived_at, first.first_token_at, active.error is not None)
-        if self.settings.log_requests:
-            log.info(
-                "%s %s: %d prompt tokens (%d cached), %d generated in %.2f s, %s",
-                path,
-                active.id[:8],
-                active.prompt_tokens,
-                active.cached_tokens,
-                active.generated,
-                time.perf_counter() - active.arrived_at,
-                "error" if active.error else first.finish_reason or "abort",
-            )
+        self.requests.closed(active)
 
 
 async def _service_of(request: Request) -> Service:

@@ -1,5 +1,6 @@
 """Downloads a model's files from the Hugging Face hub, into the hub's own cache."""
 
+import sys
 from pathlib import Path
 
 from tandem.checkpoint import openvino
@@ -47,8 +48,15 @@ def _graphs(with_mtp: bool, with_vision: bool) -> list[str]:
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow to import, and local folders never need it.
 
+    from tandem.checkpoint.download_log import DownloadLog
+
+    bars = None if sys.stderr.isatty() else DownloadLog
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bars
+            )
+        )
     except errors.GatedRepoError as error:
         raise TandemError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

@@ -91,6 +91,8 @@ class Deployment(Struct, frozen=True):
     link_measurements: tuple[LinkMeasurement, ...] = ()
     pipeline_step_ms: float | None = None
     """Predicted for one stream's decode step as a pipeline, where that was weighed against tensor parallel."""
+    weight_format: str = ""
+    """For people: `fp8`, `int4`, `bfloat16`."""
     draft_folder: str | None = None
     """Of `config.dflash`."""
 

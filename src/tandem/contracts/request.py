@@ -66,6 +66,18 @@ class Constraint(Protocol):
         """How many further tokens are certain to need no mask, whatever they turn out to be."""
 
 
+@dataclass
+class Progress:
+    """How far a request's prefill is, for people. The scheduler writes it, and any thread may read it."""
+
+    scheduled_at: float = 0.0
+    cached_tokens: int = 0
+    parted_at: int | None = None
+    """The first token in which the prompt differs from all that the cache has seen, if there is one."""
+    position: int = 0
+    updated_at: float = 0.0
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -81,6 +93,7 @@ class Request:
     constraint: Constraint | None = None
     priority: int = 0
     """Lower goes first."""
+    progress: Progress = field(default_factory=Progress, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

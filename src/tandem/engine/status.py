@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tandem.contracts.deployment import Deployment, Placement
+from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.contracts.tensor_spec import GIB
@@ -101,6 +102,7 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
     """The part of the status that changes only with a restart."""
     checks = dict.fromkeys([*deployment.checks, *(check for ready in readies for check in ready.checks)])
     capacity = msgspec.to_builtins(deployment.capacity)
+    drafter = drafter_spec(deployment.config, deployment.dtype)
     return {
         "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, readies, strict=False)],
         "tensor_parallel_size": deployment.tp_size,
@@ -115,6 +117,8 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
         "graphs": min((ready.graphs for ready in readies), default=0),
         "proofs": msgspec.to_builtins(list(checks)),
         "capacity": capacity | {"kv_cache_tokens": (deployment.capacity.pages - 1) * PAGE_TOKENS},
+        "weight_format": deployment.weight_format,
+        "drafter": drafter.name if drafter else None,
         "dtype": deployment.dtype,
         "kv_cache_dtype": deployment.settings.kv_cache_dtype,
         "prefix_caching": deployment.settings.enable_prefix_caching,

@@ -61,6 +61,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
         link=link.link if len(plan.ranks) > 1 else "none",
         link_in_graphs=link.in_graphs,
         reason=layout.reason,
+        weight_format=checkpoint.weight_format,
         checks=link.checks,
         transports=link.transports,
         link_measurements=layout.measurements,

@@ -165,6 +165,9 @@ class RunQueue:
 
         if not sequence.scheduled_at:
             sequence.scheduled_at, sequence.cached_tokens = time.perf_counter(), hit.length
+            progress = request.progress
+            progress.parted_at = seen if self._caching and seen < tail_start else None
+            progress.cached_tokens, progress.scheduled_at = hit.length, sequence.scheduled_at
         elif not sequence.has_output:
             sequence.cached_tokens = min(sequence.cached_tokens, hit.length)
         history = list(sequence.tokens) if request.sampling.penalizes else []

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -130,6 +131,8 @@ class Scheduler:
             elif in_flight.chunks:
                 seq.num_computed += len(in_flight.chunks[index][1].tokens)
                 seq.prompt_logprobs += output.logprobs
+                progress = seq.sequence.request.progress
+                progress.position, progress.updated_at = seq.num_computed, time.perf_counter()
             elif not seq.released:
                 self._take_tokens(in_flight.rows[index], output)
             if seq.sequence.crash_score and seq.num_computed >= seq.sequence.cleared_at:

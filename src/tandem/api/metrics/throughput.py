@@ -1,4 +1,4 @@
-"""The periodic log line that people compare with vLLM's."""
+"""The periodic log lines, among them the one that people compare with vLLM's."""
 
 import asyncio
 import logging
@@ -6,6 +6,8 @@ import time
 from dataclasses import replace
 
 from tandem.api.metrics.vllm import Totals, cache_usage
+from tandem.api.refusal_log import RefusalLog
+from tandem.api.request_log import RequestLog
 from tandem.engine.interface import Engine, EngineStats
 
 log = logging.getLogger(__name__)
@@ -13,9 +15,8 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 10.0
 
 
-def throughput_line(before: Totals, now: Totals, stats: EngineStats, seconds: float) -> str | None:
-    """None for an interval in which nothing happened."""
-    computed = now.prompt_tokens - now.cached_tokens - (before.prompt_tokens - before.cached_tokens)
+def throughput_line(before: Totals, now: Totals, computed: int, stats: EngineStats, seconds: float) -> str | None:
+    """None for an interval in which nothing happened. `computed` prompt tokens were prefilled in it."""
     generated = now.generated_tokens - before.generated_tokens
     if not (computed or generated or stats.running or stats.waiting):
         return None
@@ -31,9 +32,12 @@ def throughput_line(before: Totals, now: Totals, stats: EngineStats, seconds: fl
     return line
 
 
-async def log_throughput(engine: Engine, totals: Totals) -> None:
+async def log_periodically(engine: Engine, totals: Totals, requests: RequestLog, refusals: RefusalLog) -> None:
     while True:
-        before, since = replace(totals), time.perf_counter()
+        before, computed, since = replace(totals), requests.computed_tokens(), time.perf_counter()
         await asyncio.sleep(INTERVAL_SECONDS)
-        if line := throughput_line(before, totals, engine.stats(), time.perf_counter() - since):
+        computed = max(requests.computed_tokens() - computed, 0)  # a restart sets prefills back
+        if line := throughput_line(before, totals, computed, engine.stats(), time.perf_counter() - since):
             log.info("%s", line)
+        requests.log_long_prefills()
+        refusals.end_interval()
