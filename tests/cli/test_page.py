@@ -237,5 +237,3 @@ def test_chat_with_a_real_server(page):
         assert "Serving miniature: bfloat16 weights, drafter mtp, XML tool calls" in server.log()
         if path := os.environ.get("TANDEM_TEST_SCREENSHOT"):
             page.screenshot(path=path)
-            page.set_viewport_size({"width": 390, "height": 760})
-            page.screenshot(path="/tmp/fe-phone.png", full_page=True)

@@ -186,3 +186,35 @@ def test_the_commands_need_no_torch_and_no_other_part_of_tandem():
         "files",
         "qualify",
     }
+
+
+def test_reports_open_with_the_setup_and_compare_names_what_differs(tmp_path):
+    rank = {"card": {"name": "Arc Pro B70"}}
+    common = {"ranks": [rank, rank], "weight_format": "fp8", "tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+    for name, kind, flags in [("a", "tensor", ["-tp", "2"]), ("b", "pipeline", ["-pp=2", "--enforce-eager"])]:
+        mock = Mock()
+        mock.status = common | {f"{kind}_parallel_size": 2, "launch_arguments": ["serve", "m", *flags, "--seed", "1"]}
+        with mock.serving() as url:
+            assert commands.bench([url, "--out", str(tmp_path / name), *SMALL]) == 0
+    opening = (tmp_path / "a" / "bench.md").read_text("utf-8").split("\n\n")[2]
+    assert opening.startswith("Hardware: 2 x Arc Pro B70; format: fp8; split: tensor parallel 2")
+    commands.compare([str(tmp_path / "a"), str(tmp_path / "b"), "--out", str(tmp_path)])
+    table = (tmp_path / "compare.md").read_text("utf-8").replace("\\", "").partition("| What differs")[2]
+    assert table.partition("\n\n")[0].splitlines()[2:] == [
+        "| split | tensor parallel 2 | pipeline parallel 2 |",
+        "| -tp | 2 | - |",
+        "| -pp | - | 2 |",
+        "| --enforce-eager | - | set |",
+    ]
+
+
+def test_compare_reads_the_benchmark_in_a_qualification(tmp_path, capsys):
+    saved = json.loads((SAMPLES / "qualify.json").read_text("utf-8"))
+    saved["speed"] = json.loads((SAMPLES / "bench.json").read_text("utf-8"))
+    (tmp_path / "qualify.json").write_text(json.dumps(saved))
+    commands.compare([str(tmp_path), str(SAMPLES / "bench.json"), "--out", str(tmp_path)])
+    result = formats.load(tmp_path / "compare.json", "compare", Comparison)
+    assert result.a == result.b and result.differences
+    (tmp_path / "qualify.json").write_text(json.dumps(saved | {"speed": None}))
+    assert commands.compare([str(tmp_path / "qualify.json"), str(SAMPLES), "--out", str(tmp_path)]) == 2
+    assert "holds no benchmark" in capsys.readouterr().err

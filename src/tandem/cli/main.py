@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": ("plan:main", "Show how a model would fit on given cards, from its config alone"),
     "doctor": ("doctor.command:main", "Check the cards, kernels and link, with or without a model, and print a report"),
     "chat": ("chat:main", "Talk to a running server in the terminal"),
+    "connect": ("connect:main", "Print a coding agent's or other client's settings for a running server"),
     "bench": ("qualify_commands:bench", "Measure the speed of any OpenAI-compatible server"),
     "compare": ("qualify_commands:compare", "Compare two servers, or two saved runs"),
     "soak": ("qualify_commands:soak", "Watch a server under load for hours or days"),

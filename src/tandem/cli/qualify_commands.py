@@ -17,6 +17,7 @@ from rich.console import Console
 from tandem.cli.flags import qualify as qualify_flags
 from tandem.errors import TandemError
 from tandem.qualify import formats, qualification
+from tandem.qualify.agents import AgentLoad, agents_document, measure_agents
 from tandem.qualify.bench import BenchResult, Protocol, measure
 from tandem.qualify.bench_report import bench_document
 from tandem.qualify.client import Endpoint
@@ -50,11 +51,22 @@ def qualify(argv: list[str]) -> int:
 
 
 async def _bench(args: argparse.Namespace) -> int:
+    if load := qualify_flags.agent_load_from(args):
+        return await _bench_agents(args, load)
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
         formats.make_folder(args.out)
         (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol()), _say)
     _report(args, "bench", result, bench_document)
     return FAULT_FOUND if result.problems else PASSED
+
+
+async def _bench_agents(args: argparse.Namespace, load: AgentLoad) -> int:
+    async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
+        formats.make_folder(args.out)
+        protocol = qualify_flags.protocol_from(args, Protocol(output_tokens=200, runs=1))
+        result = await measure_agents(endpoint, load, protocol, _say)
+    _report(args, "agents", result, agents_document)
+    return FAULT_FOUND if result.faults else PASSED
 
 
 async def _compare(args: argparse.Namespace) -> int:
@@ -75,7 +87,13 @@ async def _compare(args: argparse.Namespace) -> int:
 def _saved_run(path: Path) -> BenchResult:
     if not path.exists():
         raise TandemError(f"{path} is neither a saved run nor a URL. A URL begins with http:// or https://.")
-    return formats.load(path / "bench.json" if path.is_dir() else path, "bench", BenchResult)
+    if path.is_dir():
+        path = next(filter(Path.exists, (path / "bench.json", path / "qualify.json")), path / "bench.json")
+    if not formats.holds(path, "qualify"):
+        return formats.load(path, "bench", BenchResult)
+    if speed := formats.load(path, "qualify", qualification.Qualification).speed:
+        return speed
+    raise TandemError(f"{path} holds no benchmark, since its speed check did not run. Run tandem bench on that server.")
 
 
 async def _soak(args: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ import random
 import secrets
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -44,6 +45,17 @@ class Protocol(msgspec.Struct):
     top_p: float = 0.95
     top_k: int = 20
     effort: str = "low"
+
+    def request_fields(self) -> dict[str, Any]:
+        return {
+            "max_tokens": self.output_tokens,
+            "ignore_eos": True,
+            "seed": self.seed,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "reasoning_effort": self.effort,
+        }
 
 
 class Sample(msgspec.Struct):
@@ -138,17 +150,8 @@ def _figures(run: Run) -> dict[str, float | None]:
 def bench_call(protocol: Protocol, prompt_tokens: int, stream: int = 0) -> Call:
     """The same bytes on every machine. Each stream has its own, so that none can reuse another's."""
     text = " ".join(prompts.prose(prompt_tokens - _FRAME_TOKENS, random.Random(1000 * prompt_tokens + stream)))
-    body = {
-        "messages": [prompts.user(text + "\n\nTell me a long story about the people and animals above.")],
-        "max_tokens": protocol.output_tokens,
-        "ignore_eos": True,
-        "seed": protocol.seed,
-        "temperature": protocol.temperature,
-        "top_p": protocol.top_p,
-        "top_k": protocol.top_k,
-        "reasoning_effort": protocol.effort,
-    }
-    return Call("benchmark", CHAT, body)
+    messages = [prompts.user(text + "\n\nTell me a long story about the people and animals above.")]
+    return Call("benchmark", CHAT, {"messages": messages} | protocol.request_fields())
 
 
 async def measure(
@@ -211,7 +214,7 @@ async def _run(endpoint: Endpoint, calls: list[Call], result: BenchResult, stall
             await watcher
     result.refused_fields = sorted(endpoint.refused_fields)
     for reply in replies:
-        _inspect(reply, result)
+        inspect_reply(reply, result.faults, result.remarks)
     if result.faults:
         return None
     expected = (before.total(FINISHED) or 0) + len(calls)
@@ -222,23 +225,24 @@ async def _run(endpoint: Endpoint, calls: list[Call], result: BenchResult, stall
         finished_alone(len(calls), before, after),
         full_length(replies),
     ]
-    samples = [
-        Sample(
-            r.prompt_tokens,
-            r.completion_tokens,
-            r.cached_tokens,
-            r.first_token_seconds,
-            r.decode_rate,
-            r.ended - r.started,
-            r.digest,
-        )
-        for r in replies
-    ]
+    samples = list(map(sample_of, replies))
     gaps = [round(1000 * gap, 2) for reply in replies for gap in reply.gaps]
     return Run(samples, max(r.ended for r in replies) - min(r.started for r in replies), gaps, conditions)
 
 
-def _inspect(reply: Reply, result: BenchResult) -> None:
+def sample_of(reply: Reply) -> Sample:
+    return Sample(
+        reply.prompt_tokens,
+        reply.completion_tokens,
+        reply.cached_tokens,
+        reply.first_token_seconds,
+        reply.decode_rate,
+        reply.ended - reply.started,
+        reply.digest,
+    )
+
+
+def inspect_reply(reply: Reply, faults: list[str], remarks: list[str]) -> None:
     """Text forced past its end may repeat itself on a sound server. A wall of '!' is how NaN looks."""
     if reply.failure and reply.refused:
         raise TandemError(
@@ -247,12 +251,12 @@ def _inspect(reply: Reply, result: BenchResult) -> None:
         )
     wall = find_wall(reply.output, cut_short=True)
     if fault := reply.failure or (wall if wall and "!!!!!" in wall.detail else None):
-        result.faults.append(str(fault))
+        faults.append(str(fault))
     elif not reply.output:
-        result.faults.append("empty content: a successful response with no text")
+        faults.append("empty content: a successful response with no text")
     remark = "Some output repeats itself, which flatters a server that drafts tokens."
-    if (wall or find_loop(reply.output, cut_short=True)) and remark not in result.remarks:
-        result.remarks.append(remark)
+    if (wall or find_loop(reply.output, cut_short=True)) and remark not in remarks:
+        remarks.append(remark)
 
 
 async def _settled_metrics(endpoint: Endpoint, settled: Callable[[Metrics], bool]) -> Metrics:

@@ -7,7 +7,7 @@ import numpy
 from tandem.qualify.bench import DECODE, FIGURES, PREFILL, TOTAL, BenchResult, Point, Protocol
 from tandem.qualify.document import Block, Document, Heading, Table
 from tandem.qualify.plot import Plot
-from tandem.qualify.publish import number, server_blocks
+from tandem.qualify.publish import number, server_blocks, setup_sentence
 
 PERCENTILES = (50, 90, 99)
 
@@ -38,7 +38,7 @@ def bench_document(result: BenchResult) -> Document:
         )
     return Document(
         f"Benchmark of {result.server.identity.get('model')}",
-        [verdict, *speed_blocks(result)],
+        [verdict, setup_sentence(result.server), *speed_blocks(result)],
         [*speed_details(result), *server_blocks(result.server), result.byline],
     )
 

@@ -96,7 +96,8 @@ class Endpoint:
     async def find_model(self, timeout: float = LOOKUP_TIMEOUT) -> None:
         response = await self.get(self.base + "/models", timeout)
         if response.status_code in (401, 403):
-            raise Unavailable(f"{self.base} wants a key, or another one (HTTP {response.status_code}). Pass --api-key.")
+            cure = "Pass --api-key, or set TANDEM_API_KEY."
+            raise Unavailable(f"{self.base} wants a key, or another one (HTTP {response.status_code}). {cure}")
         listed = json_object(response).get("data")
         entries = [e for e in listed if isinstance(e, dict) and "id" in e] if isinstance(listed, list) else []
         if not entries and (self.entry or not self.chosen_model):

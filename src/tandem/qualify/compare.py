@@ -1,5 +1,6 @@
 """Sets two matched benchmarks side by side, and says which differences are larger than the noise."""
 
+import re
 import statistics
 from typing import Literal
 
@@ -10,7 +11,8 @@ from tandem.qualify.bench import DECODE, FIGURES, FIRST_TOKEN, LATENCY, PREFILL,
 from tandem.qualify.bench_report import protocol_sentence
 from tandem.qualify.document import Block, Document, Table
 from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, number, server_blocks
+from tandem.qualify.publish import Result, number, server_blocks, setup, setup_sentence
+from tandem.qualify.server import ServerFacts
 
 # Fields whose absence changes the work that was timed.
 _SAMPLING_FIELDS = {"ignore_eos", "reasoning_effort", "seed", "top_k"}
@@ -129,7 +131,11 @@ def compare_document(result: Comparison) -> Document:
     states = {condition.name: condition.state for condition in result.b.conditions}
     summary: list[Block] = [
         f"{result.verdict}: {verdict}.",
-        *(f"{n} is {s.server.identity.get('model')} at {s.server.url}." for n, s in (("A", result.a), ("B", result.b))),
+        *(
+            f"{name} is {server.identity.get('model')} at {server.url}. {setup_sentence(server)}"
+            for name, server in (("A", result.a.server), ("B", result.b.server))
+        ),
+        _what_differs(result.a.server, result.b.server),
         protocol_sentence(result.a),
         Table(["Load", "Figure", "A", "B", "Δ%", "Spread", "Finding"], rows),
         *(f"Output hashes {'agree' if same else 'differ'} at {load}." for load, same in result.hashes_agree.items()),
@@ -146,6 +152,28 @@ def compare_document(result: Comparison) -> Document:
     ]
     servers = [*server_blocks(result.a.server, "Server A"), *server_blocks(result.b.server, "Server B")]
     return Document("Matched comparison", summary, [*plots, *servers, result.byline])
+
+
+def _what_differs(a: ServerFacts, b: ServerFacts) -> Block:
+    ours, theirs = _traits(a), _traits(b)
+    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    rows = [[name, ours.get(name, "-"), theirs.get(name, "-")] for name in names]
+    return Table(["What differs", "A", "B"], rows) if rows else "The two servers describe themselves alike."
+
+
+def _traits(server: ServerFacts) -> dict[str, str]:
+    identity, status = server.identity, server.status
+    traits = {name: identity.get(name) for name in ("model", "weights")} | setup(server)
+    traits |= {"context": server.max_context, "link": status.get("link"), "dtype": status.get("dtype")}
+    for group in ("versions", "environment", "kernels"):
+        if isinstance(values := status.get(group), dict):
+            traits |= {f"{group}: {name}": value for name, value in values.items()}
+    flag = "command"
+    for word in map(str, status.get("launch_arguments") or []):
+        if re.match("--?[A-Za-z]", word):
+            flag, _, word = word.partition("=")
+        traits[flag] = f"{traits.get(flag) or ''} {word}".strip()
+    return {name: str(value) or "set" for name, value in traits.items() if value is not None}
 
 
 def _name(difference: Difference) -> str:

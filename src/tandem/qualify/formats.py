@@ -40,6 +40,13 @@ def save(path: Path, kind: str, value: Any) -> None:
     write_atomically(path, json.dumps(header(kind) | msgspec.to_builtins(value), indent=1, ensure_ascii=False) + "\n")
 
 
+def holds(path: Path, kind: str) -> bool:
+    try:
+        return json.loads(path.read_bytes())["format"] == header(kind)["format"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def load(path: Path, kind: str, shape: type[T]) -> T:
     try:
         data = json.loads(path.read_bytes())

@@ -1,6 +1,7 @@
 """Writes a result as JSON, Markdown and HTML, cleaned for sharing, with the server's description."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,6 +44,30 @@ def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document],
         write_atomically(folder / name, script)
         (folder / name).chmod(0o755)
     return document
+
+
+def setup(server: ServerFacts) -> dict[str, str]:
+    """What readers of a figure ask first. Only a Tandem server tells all of it."""
+    status, identity = server.status, server.identity
+    cards = (rank.get("card") for rank in status.get("ranks") or [] if isinstance(rank, dict))
+    names = Counter(_cell(card.get("name") if isinstance(card, dict) else card) for card in cards if card)
+    sizes = {kind: status.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "data")}
+    split = ", ".join(f"{kind} parallel {size}" for kind, size in sizes.items() if size and size != 1)
+    facts = {
+        "hardware": ", ".join(f"{count} x {name}" for name, count in names.items()),
+        "format": status.get("weight_format"),
+        "split": split or (sizes["tensor"] and "none"),
+        "KV cache": status.get("kv_cache_dtype"),
+        "drafter": "drafter" in status and (status["drafter"] or "off"),
+        "software": " ".join(_cell(identity[name]) for name in ("software", "version") if name in identity),
+    }
+    return {name: _cell(value) for name, value in facts.items() if value}
+
+
+def setup_sentence(server: ServerFacts) -> str:
+    facts = dict.fromkeys(("hardware", "format", "split"), "not reported") | setup(server)
+    sentence = "; ".join(f"{name}: {value}" for name, value in facts.items())
+    return f"{sentence[0].upper()}{sentence[1:]}."
 
 
 def server_blocks(server: ServerFacts, title: str = "Server") -> list[Block]:

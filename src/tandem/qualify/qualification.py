@@ -13,7 +13,7 @@ from tandem.qualify.client import Endpoint
 from tandem.qualify.document import Block, Document, Heading, Table
 from tandem.qualify.judge import Judge
 from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, number, server_blocks
+from tandem.qualify.publish import Result, number, server_blocks, setup_sentence
 from tandem.qualify.server import ServerFacts, describe, differences
 from tandem.qualify.session import Acceptance, CheckEnded, Outcome, QualifyPlan, Session, Status
 from tandem.qualify.soak_log import SoakLog, save_incident
@@ -147,6 +147,7 @@ def qualification_document(result: Qualification) -> Document:
     passed, failed, unrun = (sum(row.status == s for row in result.rows) for s in ("PASS", "FAIL", "NOT RUN"))
     summary: list[Block] = [
         f"{'Faults found' if failed else 'No fault found'}: {passed} passed, {failed} failed, {unrun} not run.",
+        setup_sentence(result.server),
         Table(["Check", "Result", "Evidence or reason"], [[row.title, row.status, row.detail] for row in result.rows]),
     ]
     if result.caveat:

@@ -9,7 +9,7 @@ import msgspec
 
 from tandem.qualify.document import Block, Document, Heading, Table
 from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, server_blocks
+from tandem.qualify.publish import Result, server_blocks, setup_sentence
 from tandem.qualify.server import ServerFacts
 from tandem.qualify.soak_log import Count, Incident, SoakLog
 from tandem.qualify.units import span_text
@@ -121,7 +121,7 @@ def _timeline(count: Count, name: str) -> list[tuple[float, float]]:
 
 def soak_document(result: SoakResult) -> Document:
     soak = result.soak
-    summary: list[Block] = [f"{result.verdict}: {soak.sentence}."]
+    summary: list[Block] = [f"{result.verdict}: {soak.sentence}.", setup_sentence(result.server)]
     if soak.caveat:
         summary.append(soak.caveat + ("" if soak.finished else " Run the same command again to resume."))
     if soak.wrong_from_start:

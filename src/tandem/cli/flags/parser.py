@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from tandem.cli.flags.flag import Flag
+from tandem.cli.flags.llama_cpp import LLAMA_CPP_ADVICE
 from tandem.cli.flags.values import boolean, json_object
 from tandem.cli.main import UsageError, nearest
 
@@ -58,6 +59,8 @@ class FlagParser(argparse.ArgumentParser):
         wanted = typed.replace("_", "-")
         if wanted in known:
             return known[wanted]
+        if "--max-model-len" in known and wanted in LLAMA_CPP_ADVICE:
+            raise ValueError(LLAMA_CPP_ADVICE[wanted])
         matches = [known[name] for name in known if prefixes and wanted.startswith("--") and name.startswith(wanted)]
         if len(matches) == 1:
             return matches[0]

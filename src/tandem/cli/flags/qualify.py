@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tandem.errors import TandemError
+from tandem.qualify.agents import AgentLoad
 from tandem.qualify.bench import Protocol
 from tandem.qualify.qualification import CHECKS
 from tandem.qualify.soak import SoakPlan
@@ -22,12 +24,20 @@ def bench_parser() -> argparse.ArgumentParser:
     parser = _parser("bench", "Measure the speed of an OpenAI-compatible server, and verify the conditions.")
     parser.add_argument("url", metavar="URL", help=_URL)
     _add_protocol(parser)
+    add = parser.add_argument_group(
+        "growing conversations, after a shared system message of --prompt-tokens"
+    ).add_argument
+    add("--agents", type=_number(int, 1, 1000), metavar="N", help="hold so many at once, in place of the benchmark")
+    add("--turns", type=_number(int, 1, 10_000), metavar="N", help="turns in each (8)")
+    add("--turn-tokens", type=_number(int, 1), metavar="N", help="tokens that each turn adds (2000), and 200 of output")
     return parser
 
 
 def compare_parser() -> argparse.ArgumentParser:
     parser = _parser("compare", "Compare two servers in turns, or two saved runs. Exits 1 if B is slower than A.")
-    parser.add_argument("a", metavar="A", help="the baseline: a base URL, or a saved bench.json or its folder")
+    parser.add_argument(
+        "a", metavar="A", help="the baseline: a base URL, or a saved bench.json, qualify.json or their folder"
+    )
     parser.add_argument("b", metavar="B", help="the candidate, likewise")
     parser.add_argument("--model-b", metavar="NAME", help="B's model (default: as for A)")
     parser.add_argument("--api-key-b", metavar="KEY", help="B's key (default: as for A)")
@@ -113,12 +123,25 @@ def protocol_from(args: argparse.Namespace, base: Protocol) -> Protocol:
     return Protocol(**{name: getattr(base, name) if value is None else value for name, value in values.items()})
 
 
+def agent_load_from(args: argparse.Namespace) -> AgentLoad | None:
+    given = {name: value for name in AgentLoad.__struct_fields__ if (value := getattr(args, name))}
+    if given and not args.agents:
+        raise TandemError("--turns and --turn-tokens need --agents N.")
+    if given and (args.concurrency or args.runs or len(args.prompt_tokens or ()) > 1):
+        raise TandemError("--agents makes one run. Leave out --concurrency and --runs, and give one --prompt-tokens.")
+    return AgentLoad(**given) if given else None
+
+
+def key_from_environment() -> str | None:
+    return os.environ.get("TANDEM_API_KEY") or os.environ.get("VLLM_API_KEY")
+
+
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
     epilog = "Exit status: 0 passed, 1 a fault was found, 2 could not run."
     parser = argparse.ArgumentParser(f"tandem {command}", description=description, epilog=epilog)
     add = parser.add_argument
     add("--model", metavar="NAME", help="the served name (default: the first that the server lists)")
-    add("--api-key", default=os.environ.get("VLLM_API_KEY"), metavar="KEY", help="default: $VLLM_API_KEY")
+    add("--api-key", default=key_from_environment(), metavar="KEY", help="default: $TANDEM_API_KEY, else $VLLM_API_KEY")
     add("--out", type=Path, default=Path("tandem-reports"), metavar="DIR", help="where the reports go (tandem-reports)")
     return parser
 
