@@ -28,11 +28,9 @@ def measure(model: str, device: str) -> dict:
     groups, prompt = runner._groups, random_prompt(PROMPT)
     polling, host = groups._link, groups._prefill_link
     found: dict = {"exchanges": 2 * len(deployment.config.layers) + 2 + 3 * DRAFTS}
-    kept = []  # the capturer's memory pool goes with its last graph
     for name, link, prefill_link in (("polling", polling, host), ("shm", host, host), ("none", NoExchange(), None)):
         groups._link, groups._prefill_link = link, prefill_link
         if name != "polling":
-            kept.append(runner.decode.graphs)
             runner.decode.graphs = {}
             Warmup(runner, groups, deployment.capacity, lambda _: None).decode(host._capturer)
         admit(runner, 0, PROMPT, PROMPT + 1024, Sampling(**DEFAULT_SAMPLING))

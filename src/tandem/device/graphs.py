@@ -7,6 +7,7 @@ with that work between them. So tensor parallel keeps its graphs on any link.
 import contextlib
 import gc
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -43,15 +44,13 @@ class Graph:
 
 
 class GraphCapturer:
-    """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand.
-
-    The pool goes with the last of them, and nothing can be captured after that.
-    """
+    """Its graphs share one memory pool, so whatever must outlast a replay belongs in tensors made beforehand."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._pool: Any = None
         self._stream: Any = None
+        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._segments: list[Any] = []
         self._eager_ops: list[Callable[[], object]] = []
         self._prelude: list[Callable[[], None]] = []
@@ -67,8 +66,9 @@ class GraphCapturer:
     def capture(self, work: Callable[[], object]) -> Graph:
         """`work` must have run once already, so that nothing compiles now. It does not take effect."""
         module = self._accelerator.module
-        if self._pool is None:
-            self._pool, self._stream = module.graph_pool_handle(), module.Stream()
+        alive = set(self._graphs)
+        if not alive:  # a pool goes with its last graph, and cannot be used again
+            self._pool, self._stream = module.graph_pool_handle(), self._stream or module.Stream()
         self._accelerator.synchronize()
         collecting = gc.isenabled()
         gc.disable()  # freeing a graph or an event in the middle of a capture would spoil it
@@ -83,7 +83,9 @@ class GraphCapturer:
                         self._segments[-1].capture_end()
                     raise
                 self._segments[-1].capture_end()
-            return Graph(self._accelerator, self._segments, self._eager_ops, self._prelude)
+            graph = Graph(self._accelerator, self._segments, self._eager_ops, self._prelude)
+            self._graphs.add(graph)
+            return graph
         finally:
             self._segments, self._eager_ops, self._prelude = [], [], []
             if collecting:

@@ -4,6 +4,8 @@ Whether two cards can exchange data depends on the board, the kernel and the dri
 sums silently, hang, or freeze the machine, so each attempt is recorded before it starts.
 """
 
+import contextlib
+from filelock import FileLock
 import json
 import logging
 import sys
@@ -88,6 +90,15 @@ def device_link_obstacle(cards: Sequence[DeviceInfo]) -> str | None:
 def probe_link(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     """The remembered result of `test` on these cards under today's link settings, else a fresh one."""
     cache = ProbeCache(cards)
+    with contextlib.ExitStack() as held:
+        # Another start's probe would otherwise read as one that never finished.
+        with contextlib.suppress(OSError):
+            cache.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(cache.path / "link.lock", is_singleton=True))
+        return _recall_or_run(cache, cards, test)
+
+
+def _recall_or_run(cache: ProbeCache, cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     variables = link_variables(_environment(cards, 0, test))
     fields = {name: value for name, value in msgspec.to_builtins(test).items() if name != "setting"}  # see variables
     name = "link " + json.dumps([fields, [card.device for card in cards], variables])

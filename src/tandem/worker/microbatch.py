@@ -6,8 +6,8 @@ from tandem.contracts.step import Chunk
 
 MIN_ROWS = 512
 """With fewer, GEMMs are no longer bound by arithmetic, and reading the weights again would cost more than it hides."""
-_MAX_COUNT = 4
-"""An exchange is a copy down, a wait and a copy up. It takes three other microbatches' work to hide all of that."""
+_MAX_COUNT = 3
+"""An exchange is a copy down, a wait and a copy up. One other microbatch hides each copy, and more only add launches."""
 _ALIGNMENT = 64
 """The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
 

@@ -17,10 +17,10 @@ from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.host.mailbox import Bytes, Mailbox
 
-_MAX_UNFINISHED = 2
+_MAX_UNFINISHED = 1
 """Exchanges whose data is still on its way to the host. Waiting for a newer one would leave the card without work."""
 DMA_SLOTS = _MAX_UNFINISHED + 3
-"""A rank publishes exchange n only once it has read n - 2. So once n - 3 is finished here, n - 5's slot is free."""
+"""A rank publishes exchange n only once it has read n - 2. So once n - 2 is finished here, n - 4's slot is free."""
 _ONE_COPY_BYTES = 256 << 10
 """Up to here, bringing a rank's own part back with the others' costs less than another copy."""
 _DMA_BYTES = 1 << 20

@@ -68,7 +68,7 @@ def _store(pointers: Pointer, values: Value, ISA: tl.constexpr) -> None:
 
 @triton.jit
 def _fence(RELEASE: tl.constexpr, ISA: tl.constexpr) -> None:
-    if ISA == "ptx":
+    if ISA == "ptx" and RELEASE:  # NVIDIA's volatile loads of host memory pass every cache, and need no fence
         tl.inline_asm_elementwise("fence.acq_rel.sys; // $0", "=r", [], tl.int32, False, 1)
     elif ISA == "visa":
         fence: tl.constexpr = "lsc_fence.ugm.evict.sysrel" if RELEASE else "lsc_fence.ugm.invalidate.sysacq"
