@@ -89,7 +89,8 @@ def _layout_lines(layout: dict[str, Any], bandwidth: float | None) -> Iterator[s
 
 def _pool_text(pool: dict[str, Any]) -> str:
     contexts = math.floor(pool["full_contexts"] * 10) / 10  # 1.96 contexts are not two.
+    sequences = pool["max_num_seqs"]
     return (
         f"{pool['kv_cache_tokens']:,} tokens, or {contexts:.1f} full contexts, "
-        f"for up to {pool['max_num_seqs']} sequence{'s' * (pool['max_num_seqs'] > 1)} of at most {pool['max_model_len']:,} tokens"
+        f"for up to {sequences} sequence{'s' * (sequences > 1)} of at most {pool['max_model_len']:,} tokens"
     )
