@@ -1,10 +1,11 @@
+import os
 import sys
 
 import pytest
 
 from tandem.contracts.deployment import DeviceInfo
 from tandem.host import env
-from tandem.host.env import rank_environment
+from tandem.host.env import rank_environment, without_oneapi
 from tandem.placement.devices import cpu_card
 
 ARC = DeviceInfo("xpu:1", "Arc Pro B70", 2**35, mask={"ZE_AFFINITY_MASK": "1"})
@@ -46,3 +47,13 @@ def test_triton_keeps_its_cache_beside_the_records_where_that_can_be_written(mon
     (tmp_path / "file").touch()
     monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path / "file"))
     assert "TRITON_CACHE_DIR" not in rank_environment(ARC, 0, 1)
+
+
+def test_an_inherited_oneapi_toolkit_is_kept_from_intel_ranks(tmp_path):
+    folders = {name: tmp_path / name for name in ("oneapi", "system", "other")}
+    for name, programs in {"oneapi": ["icpx"], "system": ["icpx", "c++"], "other": []}.items():
+        folders[name].mkdir()
+        for program in programs:
+            (folders[name] / (program + ".exe" * (os.name == "nt"))).touch(0o755)
+    given = {"PATH": os.pathsep.join(map(str, folders.values())), "ONEAPI_ROOT": "x", "SYCL_CACHE_PERSISTENT": "1"}
+    assert without_oneapi(given) == {"PATH": f"{folders['system']}{os.pathsep}{folders['other']}"}

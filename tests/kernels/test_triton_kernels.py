@@ -15,8 +15,9 @@ from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
 from tandem.kernels.ops import Ops
 from tandem.kernels.reference.elementwise import sum_splits, swiglu
 from tandem.kernels.selftest.compare import relative_error, tolerance
-from tandem.kernels.selftest.ops import OpTestCases, Shapes
+from tandem.kernels.selftest.ops import OpTestCases
 from tandem.loader.quantize import quantize
+from tests.support.op_cases import HALF, SMALL, kernel_error
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -25,22 +26,13 @@ from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
-SMALL = Shapes(
-    hidden=80, mlp=48, vocab=700, heads=3, kv_heads=1, head_dim=32, rotating_pairs=4, gated=True, normed=True,
-    key_heads=1, value_heads=2, key_dim=32, value_dim=16, taps=4,
-    dtype=torch.float32, kv_dtype=torch.float32, state_dtype=torch.float32, context=600, chunk=70,
-)  # fmt: skip
-HALF = replace(SMALL, dtype=torch.float16, kv_dtype=torch.float16, kv_heads=2, heads=4, gated=False, normed=False)
 NVIDIA = Tuning(num_sms=1, attention_splits=4)
 INTEL = replace(for_intel(num_sms=1), attention_splits=4, large_registers=None)
 OPERATIONS = [field.name for field in fields(Ops)]
 
 
 def error_of(name, shapes, tuning):
-    trials = OpTestCases(shapes, torch.device("cpu"))
-    mine, right = trials.make(name), trials.make(name)
-    found = mine.observe(backend.ops(tuning)[name](*mine.arguments))
-    return relative_error(found, right.observe(getattr(Ops(), name)(*right.arguments)))
+    return kernel_error(name, shapes, backend.ops(tuning)[name])
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -163,3 +155,8 @@ def test_chunks_of_one_repeated_key_stay_exact():
         qkvz[..., : 2 * HALF.key_dim] = qkvz[0, 0, : 2 * HALF.key_dim].clone()
         results.append(run(qkvz, ba.fill_(8), replace(gdn, decay_rate=gdn.decay_rate * 1e-6), spans))
     assert relative_error(results[:1], results[1:]) < 0.01
+
+
+@pytest.mark.parametrize("name", ["decode_attention", "prefill_attention", "sample"])
+def test_the_plain_configuration_is_right_where_it_takes_other_paths(name):
+    assert error_of(name, replace(HALF, context=100), INTEL.simplified()) < tolerance(torch.float16)

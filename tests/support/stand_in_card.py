@@ -35,7 +35,7 @@ def install(link=None, graphs=None, kernels=False, gemms=None, polling=False, sh
     if link and not (is_worker or is_trial):
         _plant_fast_device_link()
     if is_trial:
-        _plant_recorded_graphs()
+        record_graphs(setattr)
     if graphs and is_worker:
         _plant_rerun_graphs(stale=graphs == "stale")
     if kernels and is_worker:
@@ -60,12 +60,15 @@ class RecordedGraph:
     replays = 0
 
     def capture_begin(self, pool):
+        import torch
         from torch.utils._python_dispatch import TorchDispatchMode
 
         calls = self.calls = []
 
         class Recording(TorchDispatchMode):
             def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+                if operator is torch.ops.aten._local_scalar_dense.default:
+                    raise RuntimeError("a tensor was read on the host while capturing")
                 calls.append((operator, arguments, options or {}, operator(*arguments, **options or {})))
                 return calls[-1][-1]
 
@@ -81,17 +84,20 @@ class RecordedGraph:
             if operator.namespace == "c10d":
                 result[-1].wait()
             elif not operator.is_view:
-                kept.copy_(result)
+                pairs = zip(kept, result, strict=True) if isinstance(kept, tuple | list) else [(kept, result)]
+                for old, new in pairs:
+                    old.copy_(new)
 
 
-def _plant_recorded_graphs():
+def record_graphs(plant):
+    """`plant` is `setattr`, or pytest's."""
     import torch
 
     from tandem.device.accelerator import Accelerator
 
-    Accelerator.new_graph = lambda self: RecordedGraph()
+    plant(Accelerator, "new_graph", lambda self: RecordedGraph())
+    plant(torch.cpu, "stream", lambda stream: contextlib.nullcontext())
     torch.cpu.graph_pool_handle = object
-    torch.cpu.stream = lambda stream: contextlib.nullcontext()
 
 
 def _plant_rerun_graphs(stale):
@@ -144,7 +150,7 @@ def _plant_kernels():
         "sample": lambda *arguments: os._exit(139),
     }
     planted = backends.Backend("triton", ops, [GemmBackend("vendor", drops_the_last_input)])
-    backends.backend_loaders = lambda *_: {"Triton": lambda: planted}
+    backends.backend_loaders = lambda *_: {"Triton": lambda: [planted]}
 
 
 def _plant_rival_gemms(together):
@@ -169,7 +175,7 @@ def _plant_rival_gemms(together):
         return {"0": (1.0, 3.0), "1": (2.0, 1.0)}[os.environ["LOCAL_RANK"]]["split" in name]
 
     rivals = backends.Backend("rivals", gemms=[GemmBackend("whole", whole), GemmBackend("split", split)])
-    backends.backend_loaders = lambda *_: {"rivals": lambda: rivals}
+    backends.backend_loaders = lambda *_: {"rivals": lambda: [rivals]}
     KernelSelector._time_gemm = seconds
     if not together:
         ParallelGroups.all_gather_object = lambda self, value: [value]

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tandem.device.accelerator import Accelerator
+from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels import backends
@@ -17,12 +19,12 @@ from tandem.placement import link_probe
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.autotune import Autotuner
-from tandem.worker.kernel_selection import KernelSelector
+from tandem.worker.kernel_selection import KernelSelector, model_ops, rank_shapes
 from tests.support.checkpoints import write_checkpoint
 
 
 class BusyCard(Accelerator):
-    """Its kernels are right, but seem to take a minute. Time is counted, not waited for."""
+    """Its kernels are right, but seem slow. Time is counted, not waited for."""
 
     skips_timing = False
 
@@ -32,7 +34,7 @@ class BusyCard(Accelerator):
 
     def delayed(self, kernel):
         def run(*arguments):
-            self.clock += 60
+            self.clock += 0.01
             return kernel(*arguments)
 
         return run
@@ -46,7 +48,7 @@ class BusyCard(Accelerator):
         ops = {name: self.delayed(getattr(Ops(), name)) for name in ("rope_and_cache", "swiglu")}
         gemm = GemmBackend("triton", lambda matrix, _: Gemm(self.delayed(lambda x: (x @ matrix.data.T)[None])))
         runner_up = GemmBackend("second", lambda matrix, _: Gemm(lambda x: (x @ matrix.data.T)[None]))
-        return backends.Backend("triton", ops, [gemm, runner_up])
+        return [backends.Backend("triton", ops, [gemm, runner_up])]
 
 
 @pytest.fixture(scope="module")
@@ -56,25 +58,31 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture
 def choose(deployment, tmp_path_factory, monkeypatch):
-    def choice(card, graphs, files=()):
-        monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
+    def choice(card, graphs, files=(), folder=None):
+        monkeypatch.setenv("TANDEM_CACHE_DIR", str(folder or tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
         cache = ProbeCache([placement.card])
-        cache.path.mkdir(parents=True)
+        cache.path.mkdir(parents=True, exist_ok=True)
         for name, content in dict(files).items():
             (cache.path / name).write_text(json.dumps(content), encoding="utf-8")
         monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
         groups = ParallelGroups(placement.shard, card)
         autotuner = Autotuner(card, groups, cache, cache.banned(), lambda _: None)
-        return KernelSelector(deployment, placement.shard, card, groups, autotuner, graphs)
+        selector = KernelSelector(deployment, card, groups, autotuner, GraphCapturer(card) if graphs else None)
+        selector.select_ops(rank_shapes(deployment, placement.shard), model_ops(deployment, placement.shard))
+        selector.failed = [check.subject for check in autotuner.checks if not check.passed]
+        return selector
 
+    def capture(self, work):
+        return SimpleNamespace(replay=work)
+
+    monkeypatch.setattr(GraphCapturer, "capture", capture)
     return choice
 
 
 @pytest.mark.parametrize(("graphs", "rotation"), [(True, "triton"), (False, "torch")])
-def test_a_quicker_reference_wins_unless_it_would_rule_out_graphs(choose, graphs, rotation):
+def test_a_quicker_reference_wins_unless_it_would_break_the_graph(choose, graphs, rotation):
     choice = choose(BusyCard(), graphs)
-    choice.select_ops()
     assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
 
 
@@ -82,7 +90,6 @@ def test_known_fast_operations_are_not_raced(choose):
     card = BusyCard()
     card.skips_timing = True
     choice = choose(card, graphs=False)
-    choice.select_ops()
     assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
 
 
@@ -92,8 +99,8 @@ def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fi
         card = BusyCard()
         card.skips_timing = known_fast
         choice = choose(card, graphs=False)
-        for is_decode in (True, False):
-            choice.select_gemm(Matrix("dense", torch.randn(32, 64)), is_decode)
+        for rows in ("decode", "prefill"):
+            choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
         assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)
         fingerprints.add(choice.fingerprint)
     assert len(fingerprints) == 2
@@ -103,11 +110,59 @@ def test_what_the_first_release_remembered_still_holds(choose, deployment, monke
     """Its files name as winners kernels that would lose today's race, and ban one that would win."""
     files = json.loads(Path(__file__).with_name("probe_cache_v1.json").read_text(encoding="utf-8"))
     choice = choose(BusyCard(), graphs=False, files=files)
-    choice.select_ops()
-    choice.select_gemm(Matrix("dense", torch.randn(32, 64)), is_decode=True)
+    choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), "decode")
     assert choice.names["swiglu"] == choice.names["decode dense product"] == "triton"
     assert choice.names["rotate_and_store"] == "torch"
 
     monkeypatch.setattr(link_probe, "link_variables", lambda _: {})
     link = link_probe.probe_link([deployment.placements[0].card] * 2, link_probe.LinkTest("device", 2, 64, "bfloat16"))
     assert (link.error, link.remembered) == ("rank 1 hung for 90 s while connecting", True)
+
+
+def card_with(*offers):
+    card = BusyCard()
+    card.skips_timing, card.backend = True, lambda: list(offers)
+    return card
+
+
+def no_compiler(*arguments):
+    raise RuntimeError("Failed to find C++ compiler")
+
+
+def test_a_failure_is_tried_again_at_the_next_start_and_a_fallback_serves_meanwhile(choose, tmp_path):
+    calls = []
+    plain = backends.Backend("plain", {"swiglu": lambda *given: calls.append(1) or Ops().swiglu(*given)}, fallback=True)
+    broken, mended = (backends.Backend("triton", {"swiglu": kernel}) for kernel in (no_compiler, Ops().swiglu))
+    for _ in range(2):
+        choice = choose(card_with(broken, plain), graphs=False, folder=tmp_path)
+        assert (choice.names["swiglu"], choice.failed) == ("plain", ["swiglu: triton"])
+    choice = choose(card_with(mended, plain), graphs=False, folder=tmp_path)
+    assert (choice.names["swiglu"], choice.failed) == ("triton", [])
+    calls.clear()
+    assert choose(card_with(mended, plain), graphs=False).names["swiglu"] == "triton" and not calls
+
+
+def test_a_capture_that_fails_while_timing_does_not_stop_the_start(choose, monkeypatch):
+    monkeypatch.setattr(GraphCapturer, "capture", no_compiler)
+    choice = choose(BusyCard(), graphs=True)
+    choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), "decode")
+    assert choice.names["decode dense product"] == "triton"
+    assert "swiglu: triton in a graph" in choice.failed
+
+
+def test_gemms_race_at_the_row_counts_that_they_will_serve(choose):
+    card = BusyCard()
+
+    def offer(name, seconds):
+        def run(matrix, x):
+            card.clock += seconds(len(x))
+            return (x @ matrix.data.T)[None]
+
+        return GemmBackend(name, lambda matrix, _: Gemm(lambda x: run(matrix, x)))
+
+    offers = [offer("by row", lambda rows: rows * 1e-8), offer("flat", lambda rows: 2e-7)]
+    card.backend = lambda: [backends.Backend("rivals", gemms=offers)]
+    choice = choose(card, graphs=False)
+    for rows in ("decode", "batched decode"):
+        choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
+    assert (choice.names["decode dense product"], choice.names["batched decode dense product"]) == ("by row", "flat")

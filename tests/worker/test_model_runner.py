@@ -176,7 +176,7 @@ def test_a_prompt_whose_hidden_states_are_not_read_is_remembered_whole_and_check
 def test_gemms_that_take_over_the_norm_before_them_give_the_same_logits(tmp_path, monkeypatch, head, unused):
     used = set()
 
-    def select_gemm(self, matrix, is_decode, mutable=False):
+    def select_gemm(self, dtype, matrix, rows, mutable=False):
         return fused_gemm(matrix, torch.float32, used)
 
     monkeypatch.setattr(KernelSelector, "select_gemm", select_gemm)

@@ -22,6 +22,8 @@ class Accelerator:
         self._registered: list[mmap.mmap] = []
         if self.is_card:
             self.module.set_device(0)
+        if kind == "xpu":  # or oneDNN's GEMMs differ in their last bits from run to run, and the canary would object
+            torch.backends.mkldnn.deterministic = True  # type: ignore[attr-defined]
 
     @property
     def collective_backend(self) -> str:

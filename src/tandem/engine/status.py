@@ -14,6 +14,7 @@ from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.contracts.tensor_spec import GIB
+from tandem.engine import step_down
 from tandem.engine.faults import RankStatus
 from tandem.host.probe_cache import software_versions
 
@@ -89,8 +90,8 @@ def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> N
             ready.graphs,
         )
     log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
-    for check in dict.fromkeys(check for ready in readies for check in ready.checks if not check.passed):
-        log.warning("Not using %s: %s", check.subject, check.detail)
+    for warning in step_down.warnings(check for ready in readies for check in ready.checks):
+        log.warning("%s", warning)
     capacity = deployment.capacity
     tokens = (capacity.pages - 1) * PAGE_TOKENS
     log.info("GPU KV cache size: %s tokens", f"{tokens:,}")

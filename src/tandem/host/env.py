@@ -1,9 +1,10 @@
 """The environment of a process that holds a card. Drivers read it once, so it is made before the process starts.
 
-Apart from the mask, every value here is only a default: what the user has set wins.
+Apart from the mask and a oneAPI toolkit's settings, every value here is only a default: what the user has set wins.
 """
 
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -70,11 +71,30 @@ def rank_environment(
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if card.kind == "cpu" and local_ranks > 1:
         defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # A spinning thread would starve the rank that it waits for.
-    return masked(card.mask, defaults | dict(os.environ)) | {
+    inherited = without_oneapi(os.environ) if card.kind == "xpu" else dict(os.environ)
+    return masked(card.mask, defaults | inherited) | {
         "OMP_NUM_THREADS": str(rank_threads(card, local_ranks)),
         "LOCAL_RANK": str(local_rank),
         "LOCAL_WORLD_SIZE": str(local_ranks),
     }
+
+
+def without_oneapi(environment: Mapping[str, str]) -> dict[str, str]:
+    """Triton prefers a oneAPI toolkit's SYCL to the one that PyTorch was built with, and caches the broken result.
+
+    SYCL's own persistent cache crashes `topk` on some drivers.
+    """
+    kept = {name: value for name, value in environment.items() if name not in ("ONEAPI_ROOT", "SYCL_CACHE_PERSISTENT")}
+    if "PATH" in kept:
+        folders = kept["PATH"].split(os.pathsep)
+        # A folder that holds the C++ compiler too must stay, since Triton cannot work without one.
+        compilers = ("c++", "cl")
+        kept["PATH"] = os.pathsep.join(
+            folder
+            for folder in folders
+            if not shutil.which("icpx", path=folder) or any(shutil.which(name, path=folder) for name in compilers)
+        )
+    return kept
 
 
 def masked(mask: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,14 +1,16 @@
 """Every source of kernels for a kind of device, in order of preference. The reference comes after them all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from tandem.kernels import fbgemm, onednn
-from tandem.kernels.gemm import GemmBackend
+from tandem.kernels import fbgemm, onednn, xpu_attention
+from tandem.kernels.gemm import REFERENCE_GEMM, GemmBackend
+from tandem.kernels.native import attention, delta, sampling
+from tandem.kernels.ops import DECODE_ATTENTION, Ops
 from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
 
@@ -18,14 +20,38 @@ class Backend:
     ops: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """By the field names of `Ops`, with those signatures."""
     gemms: Sequence[GemmBackend] = ()
+    needs_host: frozenset[str] = frozenset()
+    """Operations that read spans on the host. A graph breaks around them."""
+    fallback: bool = False
+    """Its kernels are tried only where no other back end's is right."""
+    reads_fp8_cache: bool = True
 
 
-def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dict[str, Callable[[], Backend]]:
+REFERENCE = Backend(
+    "torch",
+    {op.name: getattr(Ops(), op.name) for op in fields(Ops)},
+    [REFERENCE_GEMM],
+    DECODE_ATTENTION | {"rope_and_cache", "prefill_attention", "recurrent_delta", "chunked_delta", "sample"},
+)
+NATIVE = Backend(
+    "native",
+    {"rope_and_cache": attention.rope_and_cache, "recurrent_delta": delta.recurrent_delta, "sample": sampling.sample}
+    | dict.fromkeys(DECODE_ATTENTION, attention.decode_attention),
+    needs_host=DECODE_ATTENTION,
+    fallback=True,
+)
+SDPA = Backend("sdpa", {"prefill_attention": attention.prefill_attention}, needs_host=frozenset({"prefill_attention"}))
+
+
+def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dict[str, Callable[[], list[Backend]]]:
     """By the library that each needs. A loader raises if that is missing. `planned_bytes` is of all ranks."""
     if kind == "cpu":
-        return {"FBGEMM": lambda: Backend("fbgemm", gemms=fbgemm.gemms(planned_bytes))}
-    triton = {"Triton": partial(_triton, kind, fp8_activations)}
-    return {"oneDNN": lambda: Backend("onednn", gemms=onednn.gemms()), **triton} if kind == "xpu" else dict(triton)
+        return {"FBGEMM": lambda: [Backend("fbgemm", gemms=fbgemm.gemms(planned_bytes))]}
+    common = {"Triton": partial(_triton, kind, fp8_activations), "PyTorch": lambda: [SDPA, NATIVE]}
+    if kind == "cuda":
+        return dict(common)
+    xpu = {"oneDNN": lambda: [Backend("onednn", gemms=onednn.gemms())], "the matrix engines in Triton": _require_dpas}
+    return {**xpu, **({"vllm-xpu-kernels": _xpu_attention} if onednn.HAS_KERNEL_WHEELS else {}), **common}
 
 
 def triton_tuning(kind: str) -> Tuning:
@@ -39,9 +65,36 @@ def triton_tuning(kind: str) -> Tuning:
     return for_intel(card.gpu_subslice_count, "256" if by_number else "large")
 
 
-def _triton(kind: str, fp8_activations: bool) -> Backend:
+def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
     from tandem.kernels.triton import backend
 
     tuning = triton_tuning(kind)
     has_fp8_arithmetic = kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
-    return Backend("triton", backend.ops(tuning), backend.gemms(tuning, fp8_activations and has_fp8_arithmetic))
+    gemms = backend.gemms(tuning, fp8_activations and has_fp8_arithmetic)
+    if kind == "cuda":
+        return [Backend("triton", backend.ops(tuning), gemms)]
+    plain = tuning.simplified()
+    plain_gemms = [replace(gemm, name=f"plain {gemm.name}") for gemm in backend.gemms(plain, False)]
+    return [
+        Backend("triton", backend.ops(tuning), [backend.onednn_int8(tuning), *gemms]),
+        Backend("plain triton", backend.ops(plain), plain_gemms, fallback=True),
+    ]
+
+
+def _xpu_attention() -> list[Backend]:
+    xpu_attention.load()
+    ops = dict.fromkeys(("decode_attention", "prefill_attention"), xpu_attention.attend)
+    return [Backend("vllm-xpu-kernels", ops, reads_fp8_cache=False)]
+
+
+def _require_dpas() -> list[Backend]:
+    """Intel's Triton learns of the matrix engines from OpenCL or ocloc, and without either silently does without."""
+    try:
+        from triton.runtime import driver
+
+        features = driver.active.get_current_target().arch
+    except Exception:
+        return []  # Triton's own failure is reported where its kernels are loaded and checked
+    if not features.get("has_subgroup_matrix_multiply_accumulate", True):
+        raise RuntimeError("Triton did not find them")
+    return []

@@ -5,6 +5,7 @@ rounding. Its layout is its own, so unlike a card's GEMMs this one keeps a secon
 """
 
 import math
+from functools import lru_cache
 
 import psutil
 import torch
@@ -21,7 +22,8 @@ def gemms(planned_bytes: int) -> list[GemmBackend]:
     """The memory plan does not count the copies, so they are offered only where they are sure to fit."""
     if torch.backends.quantized.engine not in ("x86", "fbgemm") or 2 * planned_bytes >= psutil.virtual_memory().total:
         return []
-    return [GemmBackend("fbgemm", _bind, prefill=False, copies_weights=True)]
+    # A matrix is bound for each class of rows in turn, and needs only one copy.
+    return [GemmBackend("fbgemm", lru_cache(maxsize=1)(_bind), prefill=False, copies_weights=True)]
 
 
 def _bind(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

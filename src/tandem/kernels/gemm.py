@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,10 @@ from tandem.checkpoint.quant_format import BLOCK, DEQUANT_BYTES
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.reference.elementwise import sum_splits
 
+RowClass = Literal["decode", "batched decode", "prefill"]
+"""A GEMM is chosen for each: up to DECODE_ROWS, up to SKINNY_ROWS or any larger decode, and the rest."""
 FUSED_HEAD = BLOCK
+DECODE_ROWS = 16
 SKINNY_ROWS = 128
 """Up to here a prefill is bound by reading the weights too, so it takes the decode GEMM."""
 
@@ -47,9 +51,9 @@ class GemmBackend:
     """Relative error allowed beyond what the activations' type explains."""
     copies_weights: bool = False
 
-    def serves(self, is_decode: bool, mutable: bool) -> bool:
+    def serves(self, rows: RowClass, mutable: bool) -> bool:
         """`mutable`: rows of the matrix will be replaced, which a copy would miss."""
-        return (self.decode if is_decode else self.prefill) and not (mutable and self.copies_weights)
+        return (self.prefill if rows == "prefill" else self.decode) and not (mutable and self.copies_weights)
 
 
 def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:

@@ -4,11 +4,14 @@ A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be 
 kernel that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Span(NamedTuple):
@@ -42,12 +45,27 @@ class Spans:
     """No span is longer."""
     is_decode: bool
     """This, never a shape, picks the recurrent delta rule, split attention and the skinny GEMM."""
+    _derived: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
-    @cached_property
+    def derive(self, compute: Callable[..., T], *arguments: object) -> T:
+        """`compute(self, *arguments)`, worked out by the first layer that asks and shared by the rest."""
+        if compute not in self._derived:
+            self._derived[compute] = compute(self, *arguments)
+        return self._derived[compute]
+
+    def forget(self) -> None:
+        """Call when the tensors' contents have changed."""
+        self._derived.clear()
+
+    @property
     def on_host(self) -> list[Span]:
-        """For the references only: it waits for the device."""
-        fields = (self.slot, self.start, self.length, self.offset, self.num_verified)
-        return [Span(*values) for values in zip(*(field.tolist() for field in fields), strict=True)]
+        """It waits for the device, so whatever reads it cannot be captured in a graph."""
+        return self.derive(_download)
+
+
+def _download(spans: Spans) -> list[Span]:
+    columns = torch.stack((spans.slot, spans.start, spans.length, spans.offset, spans.num_verified), dim=1)
+    return [Span(*row) for row in columns.tolist()]
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,8 @@ class PagedKV:
     """int32 [slots, most pages]."""
     first_key: int = 0
     """1 for the MTP head, which has no entry at position 0."""
+    window: int = 0
+    """Above 0, attention is not causal: a row sees its whole span, and the keys fewer than this many positions back."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +118,7 @@ class GdnState:
 # Columns of SamplingTables.floats and .integers.
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)
 TOP_K, SEED_LOW, SEED_HIGH, FIRST_STOP, HAS_PENALTIES = range(5)
-# Bits of SamplingTables.marks; the bits below count the token's uses in the output.
+# Bits of SamplingTables.token_counts; the bits below count the token's uses in the output.
 IN_PROMPT = 1 << 30
 STOPS = 1 << 29
 
@@ -109,7 +129,7 @@ class SamplingTables:
 
     floats: Tensor
     integers: Tensor
-    """FIRST_STOP is the first position that may hold a stop token. ADJUSTS is 0 when no logit needs changing."""
+    """FIRST_STOP is the first position that may hold a stop token. HAS_PENALTIES is 0 when no logit needs changing."""
     token_counts: Tensor
     """int32 [slots, vocab]."""
     bias: Tensor
@@ -153,7 +173,7 @@ class DecodeInput(NamedTuple):
 
     slot: Tensor
     start: Tensor
-    """CHAINED takes the position and the tokens from the slot state, which the host has not seen yet."""
+    """DEVICE_FED takes the position and the tokens from the slot state, which the host has not seen yet."""
     length: Tensor
     num_verified: Tensor
     tokens: Tensor

@@ -1,8 +1,8 @@
 """oneDNN's GEMMs for Intel cards. Each reads a matrix's data where it lies, with only small tensors beside it."""
 
 import importlib
-import logging
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from torch import Tensor
 from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 
+HAS_KERNEL_WHEELS = sys.platform == "linux"
+"""vllm-xpu-kernels is not built for Windows."""
 _HALF_TYPES = (torch.float16, torch.bfloat16)
-
-log = logging.getLogger(__name__)
 
 
 def gemms() -> list[GemmBackend]:
@@ -37,11 +37,18 @@ def _bind_int4(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
 
 
 def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    if (multiply := int8_gemm(matrix, dtype)) is None:
+        return None
+    worth = torch.tensor([1 / 16, 1], dtype=dtype, device=matrix.data.device)
+    return Gemm(lambda x: multiply((x[:, :, None] * worth).flatten(1), x.unflatten(1, (-1, matrix.group)).mean(2)))
+
+
+def int8_gemm(matrix: Matrix, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
     """PyTorch's own INT8 GEMM is many times slower than its INT4 one, so the bytes are read as INT4 [N, 2K].
 
     A byte is low + 16 * high, so each input x meets its two nibbles as (x / 16, x), under 16 times the scale. oneDNN
     takes one zero z4 from both nibbles, which is 17 * z4 from the byte. What is left of the true zero is at most 8,
-    and goes with the sum of the group's inputs.
+    and goes with the sum of the group's inputs. The result takes those pairs [rows, 2K], and each group's mean.
     """
     if matrix.format != "int8" or dtype not in _HALF_TYPES or matrix.group % 16:
         return None
@@ -54,13 +61,7 @@ def _bind_int8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     operands = (matrix.data.view(torch.int32), 2 * group, scales, nibble_zeros.to(torch.int8))
     # It multiplies the group's mean, since the sum could overflow float16.
     remainder = ((17 * nibble_zeros - zeros) * matrix.scales * group).to(dtype)
-    worth = torch.tensor([1 / 16, 1], dtype=dtype, device=matrix.data.device)
-
-    def run(x: Tensor) -> Tensor:
-        out = _int4_gemm((x[:, :, None] * worth).flatten(1), *operands)
-        return out.addmm_(x.unflatten(1, (-1, group)).mean(2), remainder)[None]
-
-    return Gemm(run)
+    return lambda pairs, means: _int4_gemm(pairs, *operands).addmm_(means, remainder)[None]
 
 
 def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
@@ -80,11 +81,6 @@ def _bind_fp8(matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
 def _load_fp8_operator() -> bool:
     try:
         importlib.import_module("vllm_xpu_kernels._xpu_C")
-    except Exception as error:  # A build for another PyTorch fails in the dynamic loader, in several ways.
-        if sys.platform == "linux":
-            log.info(
-                "FP8 weights would run faster with vllm-xpu-kernels (the package's xpu extra), which did not load: %s",
-                error,
-            )
+    except Exception:  # in the dynamic loader, in several ways; loading the package's attention reports it
         return False
     return hasattr(torch.ops._xpu_C, "fp8_gemm_w8a16")

@@ -19,8 +19,8 @@ from tandem.kernels.metadata import (
 )
 from tandem.kernels.reference import attention, delta, elementwise, sampling, steps
 
-NEEDS_HOST = frozenset({"rope_and_cache", "decode_attention", "recurrent_delta", "sample"})
-"""Decode operations whose references read spans on the host, and so cannot be captured in a graph."""
+DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention", "window_attention"})
+"""One computation. They are chosen apart, since a library's kernel may serve only the first."""
 
 _PUBLIC_NAMES = {
     "sum_splits": "total",
@@ -47,6 +47,10 @@ class Ops:
         attention.rope_and_cache
     )
     decode_attention: AttentionOp = attention.attend
+    mtp_attention: AttentionOp = attention.attend
+    """For a cache with a `first_key`."""
+    window_attention: AttentionOp = attention.attend
+    """For a cache with a `window`."""
     prefill_attention: AttentionOp = attention.attend
     recurrent_delta: Callable[[Tensor, Tensor, GdnState, Spans, Tensor, float], Tensor] = delta.recurrent_delta
     chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta

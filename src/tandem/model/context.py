@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.shard import Shard
-from tandem.kernels.gemm import Gemm
+from tandem.kernels.gemm import Gemm, RowClass
 from tandem.kernels.matrix import Weight
 from tandem.kernels.metadata import Spans
 from tandem.kernels.ops import Ops
@@ -33,7 +33,7 @@ class Collectives(Protocol):
 
 
 class GemmSelector(Protocol):
-    def __call__(self, weight: Weight, is_decode: bool, mutable: bool = False) -> Gemm:
+    def __call__(self, weight: Weight, rows: RowClass, mutable: bool = False) -> Gemm:
         """The stage's ranks call this together. `mutable`: rows of the weight will be replaced while serving."""
 
 

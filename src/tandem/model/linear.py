@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tandem.kernels.gemm import FUSED_HEAD, SKINNY_ROWS, Gemm
+from tandem.kernels.gemm import DECODE_ROWS, FUSED_HEAD, SKINNY_ROWS, Gemm
 from tandem.kernels.matrix import Weight
 from tandem.model.context import LayerContext
 
@@ -25,8 +25,9 @@ class GateUp(NamedTuple):
 class Linear:
     def __init__(self, context: LayerContext, weight: Weight, decode_only: bool = False) -> None:
         self._context = context
-        self._decode = context.select_gemm(weight, is_decode=True)
-        self._prefill = self._decode if decode_only else context.select_gemm(weight, is_decode=False)
+        self._decode = context.select_gemm(weight, "decode")
+        self._batched = context.select_gemm(weight, "batched decode")
+        self._prefill = self._batched if decode_only else context.select_gemm(weight, "prefill")
 
     def __call__(self, x: Tensor, is_decode: bool) -> Tensor:
         return self._gemm(len(x), is_decode).run(x)
@@ -76,4 +77,6 @@ class Linear:
         return gemm.run(context.ops.swiglu(gate_up.values, context.dtype))
 
     def _gemm(self, rows: int, is_decode: bool) -> Gemm:
-        return self._decode if is_decode or rows <= SKINNY_ROWS else self._prefill
+        if rows <= DECODE_ROWS:
+            return self._decode
+        return self._batched if is_decode or rows <= SKINNY_ROWS else self._prefill

@@ -5,7 +5,6 @@ sums silently, hang, or freeze the machine, so each attempt is recorded before i
 """
 
 import contextlib
-from filelock import FileLock
 import json
 import logging
 import sys
@@ -13,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 
 import msgspec
+from filelock import FileLock
 from msgspec import Struct, field
 from msgspec.structs import replace
 

@@ -9,15 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import Progress
+from tandem.contracts.messages import GRAPHS, Progress
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels.selftest.compare import describe
 
-_REFERENCE_HANDICAP = 1.5
-"""Our kernels are batch-invariant and the library's are not, so the library must win clearly."""
-_REFERENCE_MARGIN_SECONDS = 1e-5
+_UNTIMEABLE = 1e6
+"""Seconds, for a right candidate whose timing raised, as when it cannot be captured: any other is preferred."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ class Candidate:
     check: Callable[[], str]
     """Raises if the result is wrong; otherwise says how close it was."""
     seconds: Callable[[], float]
+    fallback: bool = False
+    """It is tried only if every other but the reference has failed."""
 
 
 class Autotuner:
@@ -43,7 +44,8 @@ class Autotuner:
         self._banned = banned
         self._report = report
         self._selected: dict[str, str] = {}
-        self._times: dict[str, dict[str, float]] = {}
+        self._verdicts: dict[tuple[str, str], CheckResult] = {}
+        self._times: dict[tuple[str, str], float] = {}
         self.checks: list[CheckResult] = []
 
     def select(self, subject: str, context: str, candidates: list[Candidate]) -> int:
@@ -53,65 +55,84 @@ class Autotuner:
         choose alike, whatever their shapes. The last candidate is the reference, which needs no check. `context` is
         whatever else decides the result.
         """
-        names, kind = [candidate.name for candidate in candidates], _kind(subject)
-        key = f"kernel {subject} {context} {names}"
+        key = f"kernel {subject} {context} {[candidate.name for candidate in candidates if not candidate.fallback]}"
         winner = self._selected.get(key) or self._recall(key, subject, candidates)
-        votes = {tuple(vote) for vote in self._groups.all_gather_object([kind, winner])}
-        unanimous = len(votes) == len({other for other, _ in votes}) and all(name for _, name in votes)
+        votes = {tuple(vote) for vote in self._groups.all_gather_object([_kind(subject), winner])}
+        unanimous = len(votes) == len({kind for kind, _ in votes}) and all(name for _, name in votes)
         if winner is None or not unanimous:
-            if key not in self._times:
-                self._times[key] = self._race(key, subject, candidates)
-            tables = [
-                times for other, times in self._groups.all_gather_object([kind, self._times[key]]) if other == kind
-            ]
-            winner = min(names, key=lambda name: max(times.get(name, math.inf) for times in tables))
+            winner = self._race(key, subject, candidates)
             if len(candidates) > 1:
-                self._cache.put(key, winner)
+                self._remember(key, winner)
         self._selected[key] = winner
-        return names.index(winner)
+        return [candidate.name for candidate in candidates].index(winner)
 
     def _recall(self, key: str, subject: str, candidates: list[Candidate]) -> str | None:
-        """An earlier start's winner. Only the race is skipped: the winner is checked again at every start."""
-        if len(candidates) == 1:
-            return candidates[0].name
+        """An earlier start's winner. Only the race is skipped: the winner is checked again at every start.
+
+        So are the candidates that failed then, since a compiler or a driver may have been installed meanwhile.
+        """
+        *rivals, reference = candidates
+        if not rivals:
+            return reference.name
         earlier = self._cache.get(key)
         winner = next((candidate for candidate in candidates if candidate.name == earlier), None)
-        if winner is None or not (winner is candidates[-1] or self._check(subject, winner, remembered=True)):
+        if winner is None or not (winner is reference or self._check(key, subject, winner, remembered=True)):
             return None
-        for title, detail in self._cache.get(f"{key} failures") or []:
-            self.checks.append(CheckResult(title, False, detail, remembered=True))
-        return winner.name
+        failed = {title for title, _ in self._cache.get(f"{key} failures") or []}
+        retried = [self._check(key, subject, rival) for rival in rivals if f"{subject}: {rival.name}" in failed]
+        return None if any(retried) else winner.name
 
-    def _race(self, key: str, subject: str, candidates: list[Candidate]) -> dict[str, float]:
-        """Seconds by name, for the candidates that are right."""
+    def _remember(self, key: str, winner: str) -> None:
+        failures = [check for (raced, _), check in self._verdicts.items() if raced == key and not check.passed]
+        self._cache.put(f"{key} failures", [[check.subject, check.detail] for check in failures])
+        timed = all(seconds < _UNTIMEABLE for (raced, _), seconds in self._times.items() if raced == key)
+        self._cache.put(key, winner if timed else None)
+
+    def _race(self, key: str, subject: str, candidates: list[Candidate]) -> str:
         *rivals, reference = candidates
-        first_check = len(self.checks)
-        times = {rival.name: self._time(subject, rival) for rival in rivals if self._check(subject, rival)}
-        if rivals:
-            failures = [[check.subject, check.detail] for check in self.checks[first_check:] if not check.passed]
-            self._cache.put(f"{key} failures", failures)
-        seconds = reference.seconds() * _REFERENCE_HANDICAP + _REFERENCE_MARGIN_SECONDS if times else 0.0
-        return times | {reference.name: seconds}
+        for with_fallbacks in (False, True):
+            entrants = [rival for rival in rivals if with_fallbacks or not rival.fallback]
+            right = [rival for rival in entrants if self._check(key, subject, rival)]
+            times = {rival.name: self._time(key, subject, rival, _trial(subject, rival)) for rival in right}
+            # Timing the reference can only crash a card by capturing it.
+            times[reference.name] = self._time(key, subject, reference, GRAPHS) if right else 0.0
+            gathered = self._groups.all_gather_object([_kind(subject), times])
+            tables = [table for kind, table in gathered if kind == _kind(subject)]
+            worst = {one.name: max(table.get(one.name, math.inf) for table in tables) for one in candidates}
+            if all(self._groups.all_gather_object(any(worst[rival.name] < _UNTIMEABLE for rival in rivals))):
+                break
+        return min(worst, key=worst.__getitem__)
 
-    def _check(self, subject: str, candidate: Candidate, remembered: bool = False) -> bool:
+    def _check(self, key: str, subject: str, candidate: Candidate, remembered: bool = False) -> bool:
+        if (key, candidate.name) not in self._verdicts:
+            self._verdicts[key, candidate.name] = self._run_check(subject, candidate, remembered)
+            self.checks.append(self._verdicts[key, candidate.name])
+        return self._verdicts[key, candidate.name].passed
+
+    def _run_check(self, subject: str, candidate: Candidate, remembered: bool) -> CheckResult:
         title, trial = f"{subject}: {candidate.name}", _trial(subject, candidate)
         if trial in self._banned:
-            self.checks.append(CheckResult(title, False, self._banned[trial], remembered=True))
-            return False
+            return CheckResult(title, False, self._banned[trial], remembered=True)
         self._report(Progress(f"checking {subject}", trial=trial))
         try:
-            self.checks.append(CheckResult(title, True, candidate.check(), remembered))
+            verdict = CheckResult(title, True, candidate.check(), remembered)
         except Exception as error:
             self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is banned
-            self.checks.append(CheckResult(title, False, describe(error)))
+            verdict = CheckResult(title, False, describe(error))
         self._report(Progress(f"checking {subject}"))
-        return self.checks[-1].passed
+        return verdict
 
-    def _time(self, subject: str, candidate: Candidate) -> float:
-        self._report(Progress(f"timing {subject}", trial=_trial(subject, candidate)))
-        seconds = candidate.seconds()
-        self._report(Progress(f"timing {subject}"))
-        return seconds
+    def _time(self, key: str, subject: str, candidate: Candidate, trial: str) -> float:
+        if (key, candidate.name) not in self._times:
+            self._report(Progress(f"timing {subject}", trial=trial))
+            try:
+                self._times[key, candidate.name] = candidate.seconds()
+            except Exception as error:
+                self._accelerator.synchronize()
+                self._times[key, candidate.name] = _UNTIMEABLE
+                self.checks.append(CheckResult(f"{subject}: {candidate.name} in a graph", False, describe(error)))
+            self._report(Progress(f"timing {subject}"))
+        return self._times[key, candidate.name]
 
 
 def _kind(subject: str) -> str:

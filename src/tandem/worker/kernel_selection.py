@@ -1,8 +1,7 @@
 """The kernels that a rank will use, each held to its reference at the model's shapes on the user's card."""
 
-import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -14,48 +13,51 @@ from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.kernels import backends
-from tandem.kernels.gemm import REFERENCE_GEMM, SKINNY_ROWS, Gemm, GemmBackend, concatenated
+from tandem.kernels.backends import REFERENCE, Backend
+from tandem.kernels.gemm import SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.ops import NEEDS_HOST, Ops, public_name
+from tandem.kernels.ops import Ops, public_name
 from tandem.kernels.selftest.compare import describe, relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
-from tandem.kernels.selftest.ops import OpTestCases, Shapes
+from tandem.kernels.selftest.ops import REFERENCE_ON_CPU, OpTestCases, Shapes
 from tandem.worker.autotune import Autotuner, Candidate
+from tandem.worker.graph_break import GraphBreak
 
-_DECODE_BATCHES = (1, 3, 7, 13, 30, 70)
+_CHECKED_ROWS = {"decode": (1, 3, 7, 13), "batched decode": (30, 60, 140)}
 """Enough row counts to meet every tile size."""
-_LAST_RESORT = 1e9
-"""Seconds: the time of a candidate that serves only if every other is wrong."""
-_UNTIMED = 1.0
+_TIMED_ROWS = {"decode": 4, "batched decode": 64}
+_INVARIANCE_HANDICAP = 1.5
+"""Our kernels are batch-invariant and the reference is not, so it must win clearly."""
+_BANDWIDTH_HANDICAP = 1.05
+"""But not for a large matrix on a card: reading those is most of a step, and the reference there is the vendor's."""
+_LARGE_MATRIX_BYTES = 4 << 20
+_MARGIN_SECONDS = 1e-5
+_GRAPH_BREAK_SECONDS = 1.0
+"""Added to a decode kernel that needs the host, which then serves only if all that do not are wrong."""
+_UNTIMED = 1e-3
 """The same for all, so the first right candidate wins."""
-_DELTANET_OPS = {"gated_norm", "recurrent_delta", "chunked_delta"}
 
 
 class KernelSelector:
     def __init__(
         self,
         deployment: Deployment,
-        shard: Shard,
         accelerator: Accelerator,
         groups: ParallelGroups,
         autotuner: Autotuner,
-        graphs: bool,
+        capturer: GraphCapturer | None,
     ) -> None:
+        """`capturer` will capture the steps, if they are to run in graphs."""
         self._accelerator = accelerator
         self._groups = groups
         self._autotuner = autotuner
-        self._graphs = graphs
-        self._shapes = rank_shapes(deployment, shard)
+        self._capturer = capturer
         self._prefill_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SKINNY_ROWS), 2048) + 3
-        self._unused = set() if deployment.config.deltanet else set(_DELTANET_OPS)
-        if shard.tp_size == 1:
-            self._unused.add("sum_splits")
-        if not shard.is_last:
-            self._unused |= {"sample", "accept_drafts"}
         self._choices: list[tuple[str, str]] = []
-        self._backends: list[backends.Backend] = []
+        self._backends: list[Backend] = []
         if deployment.settings.kernels == "auto":
             self._load_backends(deployment)
+        self._backends.append(REFERENCE)
 
     @property
     def names(self) -> dict[str, str]:
@@ -69,17 +71,16 @@ class KernelSelector:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self._choices).encode()).hexdigest()
 
-    def select_ops(self) -> Ops:
-        cases = OpTestCases(self._shapes, self._accelerator.device)
-        used = [field.name for field in dataclasses.fields(Ops) if field.name not in self._unused]
-        return Ops(**{op: self._select_op(op, cases) for op in used})
+    def select_ops(self, shapes: Shapes, used: Iterable[str], prefix: str = "") -> Ops:
+        """`prefix` tells a draft model's operations from the model's."""
+        return Ops(**{op: self._select_op(op, shapes, prefix) for op in used})
 
-    def select_gemm(self, weight: Weight, is_decode: bool, mutable: bool = False) -> Gemm:
+    def select_gemm(self, dtype: torch.dtype, weight: Weight, rows: RowClass, mutable: bool = False) -> Gemm:
         matrices = [weight] if isinstance(weight, Matrix) else list(weight)
         # Another rank's share may fall into more formats. All must choose as often, so this one repeats its last.
         count = int(self._groups.all_max([len(matrices)])[0])
         padded = matrices + matrices[-1:] * (count - len(matrices))
-        gemms = [self._select_gemm(matrix, is_decode, mutable) for matrix in padded]
+        gemms = [self._select_gemm(dtype, matrix, rows, mutable) for matrix in padded]
         return gemms[0] if len(matrices) == 1 else concatenated(gemms[: len(matrices)])
 
     def _load_backends(self, deployment: Deployment) -> None:
@@ -87,7 +88,7 @@ class KernelSelector:
         loaders = backends.backend_loaders(self._accelerator.kind, deployment.settings.fp8_activations, planned)
         for library, load in loaders.items():
             try:
-                self._backends.append(load())
+                self._backends += load()
             except Exception as error:
                 self._autotuner.checks.append(CheckResult(library, False, describe(error)))
 
@@ -96,58 +97,96 @@ class KernelSelector:
         self._choices.append((subject, candidates[index].name))
         return index
 
-    def _select_op(self, op: str, cases: OpTestCases) -> Callable:
-        kernels = {backend.name: backend.ops[op] for backend in self._backends if op in backend.ops}
-        kernels["torch"] = getattr(Ops(), op)
-        candidates = [
-            Candidate(name, partial(self._check_op, cases, op, kernel), partial(self._time_op, cases, op, kernel))
-            for name, kernel in kernels.items()
-        ]
-        return list(kernels.values())[self._select(public_name(op), str(self._shapes), candidates)]
-
-    def _select_gemm(self, matrix: Matrix, is_decode: bool, mutable: bool) -> Gemm:
-        dtype = self._shapes.dtype
-        offered = [gemm for backend in self._backends for gemm in backend.gemms if gemm.serves(is_decode, mutable)]
-        bound = [(backend, gemm) for backend in (*offered, REFERENCE_GEMM) if (gemm := backend.bind(matrix, dtype))]
-        test = GemmTest(matrix, dtype, _DECODE_BATCHES if is_decode else (self._prefill_rows,))
+    def _select_op(self, op: str, shapes: Shapes, prefix: str) -> Callable:
+        fp8_cache = shapes.kv_dtype.itemsize == 1
+        offers = [one for one in self._backends if op in one.ops and (one.reads_fp8_cache or not fp8_cache)]
         candidates = [
             Candidate(
                 backend.name,
-                partial(self._check_gemm, test, gemm, backend),
-                partial(self._time_gemm, test, gemm, matrix.inputs, is_decode),
+                partial(self._check_op, shapes, op, backend.ops[op]),
+                partial(self._time_op, shapes, op, backend),
+                backend.fallback,
             )
-            for backend, gemm in bound
+            for backend in offers
+        ]
+        winner = offers[self._select(prefix + public_name(op), str(shapes), candidates)]
+        if self._capturer and op in winner.needs_host:
+            return GraphBreak(self._capturer, winner.ops[op])
+        return winner.ops[op]
+
+    def _select_gemm(self, dtype: torch.dtype, matrix: Matrix, rows: RowClass, mutable: bool) -> Gemm:
+        offered = [(one, offer) for one in self._backends for offer in one.gemms if offer.serves(rows, mutable)]
+        bound = [(backend, offer, gemm) for backend, offer in offered if (gemm := offer.bind(matrix, dtype))]
+        checked = _CHECKED_ROWS.get(rows, (self._prefill_rows,))
+        test = GemmTest(matrix, dtype, checked)
+        candidates = [
+            Candidate(
+                offer.name,
+                partial(self._check_gemm, test, gemm, offer, dtype),
+                partial(self._time_gemm, test, gemm, matrix, rows, backend is REFERENCE),
+                backend.fallback,
+            )
+            for backend, offer, gemm in bound
         ]
         # `/status` and the probe cache call a GEMM a product.
-        subject = f"{'decode' if is_decode else 'prefill'} {matrix.format} product [{matrix.outputs} x {matrix.inputs}]"
+        subject = f"{rows} {matrix.format} product [{matrix.outputs} x {matrix.inputs}]"
         context = f"{dtype} {matrix.group} {matrix.scales is not None and matrix.scales.dtype} {mutable}"
-        return bound[self._select(subject, context, candidates)][1]
+        return bound[self._select(subject, context, candidates)][2]
 
-    def _check_op(self, cases: OpTestCases, op: str, kernel: Callable) -> str:
-        mine, right, reference = cases.make(op), cases.make(op), getattr(Ops(), op)
-        error = relative_error(mine.observe(kernel(*mine.arguments)), right.observe(reference(*right.arguments)))
-        dtypes = [self._shapes.dtype, self._shapes.state_dtype] if "delta" in op else [self._shapes.dtype]
+    def _check_op(self, shapes: Shapes, op: str, kernel: Callable) -> str:
+        on_cpu, device = op in REFERENCE_ON_CPU, self._accelerator.device
+        mine = OpTestCases(shapes, device, portable=on_cpu).make(op)
+        right = OpTestCases(shapes, torch.device("cpu") if on_cpu else device).make(op)
+        found = mine.observe(kernel(*mine.arguments))
+        error = relative_error(found, right.observe(REFERENCE.ops[op](*right.arguments)))
+        dtypes = [shapes.dtype, shapes.state_dtype] if "delta" in op else [shapes.dtype]
         return require_within(error, 0.0 if mine.exact else max(tolerance(*dtypes), 0.02 * mine.coarse))
 
-    def _time_op(self, cases: OpTestCases, op: str, kernel: Callable) -> float:
-        if self._accelerator.skips_timing:
-            return _UNTIMED
-        if self._graphs and op in NEEDS_HOST and kernel is getattr(Ops(), op):
-            return _LAST_RESORT  # however quick it is alone, choosing it would cost the graphs
-        return self._accelerator.seconds(partial(kernel, *cases.make(op).arguments), repeats=3)
+    def _time_op(self, shapes: Shapes, op: str, backend: Backend) -> float:
+        in_prefill, needs_host = op in ("prefill_attention", "chunked_delta"), op in backend.needs_host
+        seconds = _UNTIMED
+        if not self._accelerator.skips_timing:
+            run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make(op).arguments)
+            seconds = self._seconds(run, replayed=not (in_prefill or needs_host))
+        if self._capturer and needs_host and not in_prefill:
+            seconds += _GRAPH_BREAK_SECONDS
+        return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS if backend is REFERENCE else seconds
 
-    def _check_gemm(self, test: GemmTest, gemm: Gemm, backend: GemmBackend) -> str:
-        return require_within(test.error(gemm), tolerance(self._shapes.dtype) + backend.tolerance)
+    def _check_gemm(self, test: GemmTest, gemm: Gemm, offer: GemmBackend, dtype: torch.dtype) -> str:
+        return require_within(test.error(gemm), tolerance(dtype) + offer.tolerance)
 
-    def _time_gemm(self, test: GemmTest, gemm: Gemm, inputs: int, is_decode: bool) -> float:
-        if self._accelerator.skips_timing:
-            return _UNTIMED
-        run = partial(gemm.run, test.activations(4 if is_decode else self._prefill_rows, inputs))
-        if not (is_decode and self._graphs):
-            return self._accelerator.seconds(run, repeats=8)
-        run()  # a decode step is replayed, so the cost of launching must not decide
+    def _time_gemm(self, test: GemmTest, gemm: Gemm, matrix: Matrix, rows: RowClass, is_reference: bool) -> float:
+        seconds = _UNTIMED
+        if not self._accelerator.skips_timing:
+            x = test.activations(_TIMED_ROWS.get(rows, self._prefill_rows), matrix.inputs)
+            # The reference is offered for any matrix, and a graph of its unpacking could exhaust the card.
+            replayed = rows != "prefill" and not (is_reference and matrix.format != "dense")
+            seconds = self._seconds(partial(gemm.run, x), replayed)
+        if not is_reference:
+            return seconds
+        if self._accelerator.is_card and matrix.data.nbytes >= _LARGE_MATRIX_BYTES:
+            return seconds * _BANDWIDTH_HANDICAP
+        return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
+
+    def _seconds(self, run: Callable[[], object], replayed: bool) -> float:
+        """Work that will be replayed is timed in a graph, so that the cost of launching does not decide."""
+        if not (replayed and self._capturer):
+            return self._accelerator.seconds(run)
+        run()
         graph = GraphCapturer(self._accelerator).capture(lambda: [run() for _ in range(4)])
-        return self._accelerator.seconds(graph.replay, repeats=20) / 4
+        return self._accelerator.seconds(graph.replay, repeats=10) / 4
+
+
+def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
+    """The operations that this rank's part of the model uses."""
+    used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "decode_attention", "prefill_attention", "prepare_decode"]
+    if deployment.config.deltanet:
+        used += ["gated_norm", "recurrent_delta", "chunked_delta"]
+    if shard.tp_size > 1:
+        used += ["sum_splits"]
+    if shard.is_last:
+        used += ["sample", "accept_drafts", *["mtp_attention"] * deployment.config.has_mtp]
+    return used
 
 
 def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:

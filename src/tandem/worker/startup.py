@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -14,12 +15,11 @@ from tandem.device.links.connect import Connector
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
 from tandem.host.rendezvous import Store
-from tandem.kernels.ops import NEEDS_HOST, public_name
 from tandem.kernels.selftest.compare import describe
 from tandem.loader.load import load_rank
 from tandem.model.context import LayerContext
 from tandem.worker.autotune import Autotuner
-from tandem.worker.kernel_selection import KernelSelector
+from tandem.worker.kernel_selection import KernelSelector, model_ops, rank_shapes
 from tandem.worker.microbatch import max_microbatch_rows
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.warmup import Warmup
@@ -63,18 +63,10 @@ def start_rank(
     )
     autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
-    selector = KernelSelector(deployment, placement.shard, accelerator, groups, autotuner, graphs)
-    context = LayerContext(
-        deployment.config, placement.shard, dtype, selector.select_ops(), selector.select_gemm, groups
-    )
+    selector = KernelSelector(deployment, accelerator, groups, autotuner, capturer if graphs else None)
+    ops = selector.select_ops(rank_shapes(deployment, placement.shard), model_ops(deployment, placement.shard))
+    context = LayerContext(deployment.config, placement.shard, dtype, ops, partial(selector.select_gemm, dtype), groups)
     runner = ModelRunner(deployment, context, weights, groups, accelerator)
-    if (
-        graphs
-        and accelerator.is_card
-        and (slow := [n for n in map(public_name, NEEDS_HOST) if selector.names.get(n) == "torch"])
-    ):
-        autotuner.checks.append(CheckResult(GRAPHS, False, f"the reference kernels cannot be captured: {sorted(slow)}"))
-        graphs = False
 
     torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))
     accelerator.release_cache()

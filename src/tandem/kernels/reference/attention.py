@@ -1,11 +1,13 @@
-"""Rotary positions, the paged cache and causal attention."""
+"""Rotary positions, the paged cache and attention."""
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.kernels.matrix import FP8_MAX
-from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
+from tandem.kernels.metadata import AttentionHeads, PagedKV, Span, Spans
 from tandem.kernels.reference.elementwise import rms_norm, sum_splits
 
 _MOST_SCORES = 1 << 26
@@ -16,7 +18,21 @@ def rope_and_cache(
     qkv: Tensor, cos_sin: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans, dtype: torch.dtype
 ) -> Tensor:
     """Put keys and values in the cache; return the queries, [rows, heads, dim]. `cos_sin`: [rows, pairs, cos|sin]."""
-    _, _, kv_heads, page_tokens, dim = cache.pages.shape
+    queries, entries = rope(qkv, cos_sin, shape, cache, dtype)
+    page_tokens = cache.pages.shape[3]
+    for span in spans.on_host:
+        if span.length:
+            positions = torch.arange(span.start, span.start + span.length, device=qkv.device)
+            pages = cache.page_table[span.slot][positions // page_tokens]
+            indexable(cache.pages)[pages, :, :, positions % page_tokens] = indexable(entries[span.rows])
+    return queries
+
+
+def rope(
+    qkv: Tensor, cos_sin: Tensor, shape: AttentionHeads, cache: PagedKV, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The queries, and the cache's entries [rows, 2, kv_heads, dim]."""
+    _, _, kv_heads, _, dim = cache.pages.shape
     by_head = sum_splits(qkv).unflatten(1, (-1, dim))
     queries = by_head[:, : -2 * kv_heads : 2 if shape.gated else 1]
     keys, values = by_head[:, -2 * kv_heads : -kv_heads], by_head[:, -kv_heads:]
@@ -27,41 +43,65 @@ def rope_and_cache(
     entries = together[:, shape.heads :].unflatten(1, (2, kv_heads))
     if cache.pages.dtype == torch.float8_e4m3fn:
         entries = entries.clamp(-FP8_MAX, FP8_MAX)
-    entries = entries.to(cache.pages.dtype)
-    for span in spans.on_host:
-        if span.length:
-            positions = torch.arange(span.start, span.start + span.length, device=qkv.device)
-            pages = cache.page_table[span.slot][positions // page_tokens]
-            _indexable(cache.pages)[pages, :, :, positions % page_tokens] = _indexable(entries[span.rows])
-    return together[:, : shape.heads].to(dtype).contiguous()
+    return together[:, : shape.heads].to(dtype).contiguous(), entries.to(cache.pages.dtype)
 
 
-def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans) -> Tensor:
-    """[rows, heads * dim], times the sigmoid of each head's gate in `qkv` where the model has one."""
-    _, _, kv_heads, page_tokens, dim = cache.pages.shape
-    out = torch.zeros_like(queries)
+def attend(
+    queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans, fused_rows: int = 0
+) -> Tensor:
+    """[rows, heads * dim], times the sigmoid of each head's gate in `qkv` where the model has one.
+
+    `fused_rows`: the caller has made sure that the library keeps no scores, so this many queries go at a time.
+    """
+    group, out = shape.heads // cache.pages.shape[2], torch.zeros_like(queries)
     for span in spans.on_host:
-        stop = span.start + span.length
-        first = max(span.start, cache.first_key)
+        first, stop = max(span.start, cache.first_key), span.start + span.length
         if first >= stop:
             continue
-        pages = cache.page_table[span.slot, : -(-stop // page_tokens)]
-        # A long context is gathered one KV head at a time, to bound the copy.
-        together = kv_heads if stop * kv_heads * dim < _MOST_SCORES // 8 else 1
-        group = shape.heads // kv_heads
-        tile = max(1, _MOST_SCORES // (stop * group * together))
-        for head in range(0, kv_heads, together):
-            gathered = _indexable(cache.pages)[:, :, head : head + together].permute(1, 2, 0, 3, 4)[:, :, pages]
-            entries = gathered.view(cache.pages.dtype).flatten(2, 3)[:, :, cache.first_key : stop].to(queries.dtype)
-            heads = slice(head * group, (head + together) * group)
+        for head, entries in _gather(cache, span, queries.dtype, one_head=fused_rows > 0):
+            heads = slice(head * group, (head + entries.shape[1]) * group)
+            tile = fused_rows or max(1, _MOST_SCORES // (stop * group * entries.shape[1]))
             for low in range(first, stop, tile):
                 high = min(low + tile, stop)
                 rows = slice(span.offset + low - span.start, span.offset + high - span.start)
-                out[rows, heads] = _causal(queries[rows, heads], entries[:, :, : high - cache.first_key])
+                if cache.window:
+                    keys = torch.arange(stop - entries.shape[2], stop, device=out.device)
+                    visible = keys > torch.arange(low, high, device=out.device)[:, None] - cache.window
+                    out[rows, heads] = _sdpa(queries[rows, heads], entries, visible)
+                else:
+                    out[rows, heads] = _causal(queries[rows, heads], entries[:, :, : high - cache.first_key])
+    return gate(out, qkv, shape)
+
+
+def gate(mixed: Tensor, qkv: Tensor, shape: AttentionHeads) -> Tensor:
+    """[rows, heads, dim] to attention's result."""
     if shape.gated:
-        gates = sum_splits(qkv[..., : shape.heads * 2 * dim]).unflatten(1, (shape.heads, 2, dim))[:, :, 1]
-        out = (out * gates.sigmoid()).to(queries.dtype)
-    return out.flatten(1)
+        gates = sum_splits(qkv[..., : 2 * mixed[0].numel()]).unflatten(1, (shape.heads, 2, -1))[:, :, 1]
+        mixed = torch.mul(mixed, gates.sigmoid(), out=torch.empty_like(mixed))
+    return mixed.flatten(1)
+
+
+def first_visible_key(cache: PagedKV, span: Span) -> int:
+    return max(cache.first_key, span.start - cache.window + 1) if cache.window else cache.first_key
+
+
+def indexable(x: Tensor) -> Tensor:
+    """Not every device can index FP8 tensors."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
+def _gather(cache: PagedKV, span: Span, dtype: torch.dtype, one_head: bool) -> Iterator[tuple[int, Tensor]]:
+    """(first KV head, [2, heads, keys, dim]). A long context goes one head at a time, to bound the copy."""
+    _, _, kv_heads, page_tokens, dim = cache.pages.shape
+    first, stop = first_visible_key(cache, span), span.start + span.length
+    pages = cache.page_table[span.slot, first // page_tokens : -(-stop // page_tokens)]
+    together = 1 if one_head or (stop - first) * kv_heads * dim >= _MOST_SCORES // 8 else kv_heads
+    for head in range(0, kv_heads, together):
+        gathered = indexable(cache.pages)[:, :, head : head + together].permute(1, 2, 0, 3, 4)[:, :, pages]
+        yield (
+            head,
+            gathered.view(cache.pages.dtype).flatten(2, 3).narrow(2, first % page_tokens, stop - first).to(dtype),
+        )
 
 
 def _causal(queries: Tensor, entries: Tensor) -> Tensor:
@@ -70,9 +110,15 @@ def _causal(queries: Tensor, entries: Tensor) -> Tensor:
     visible = None
     if 1 < rows < keys:
         visible = torch.ones(rows, keys, dtype=torch.bool, device=queries.device).tril_(keys - rows)
-    by_head = queries.transpose(0, 1)[None]
+    return _sdpa(queries, entries, visible, is_causal=rows == keys)
+
+
+def _sdpa(queries: Tensor, entries: Tensor, visible: Tensor | None, is_causal: bool = False) -> Tensor:
+    grouped = entries.shape[1] > 1
+    if not grouped:  # more of the fused kernels take a repeated head than take groups
+        entries = entries.expand(-1, queries.shape[1], -1, -1)
     mixed = F.scaled_dot_product_attention(
-        by_head, entries[:1], entries[1:], visible, is_causal=rows == keys, enable_gqa=True
+        queries.transpose(0, 1)[None], entries[:1], entries[1:], visible, is_causal=is_causal, enable_gqa=grouped
     )
     return mixed[0].transpose(0, 1)
 
@@ -84,8 +130,3 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> None:
     first_sin = first * sin
     first.mul_(cos).addcmul_(second, sin, value=-1)
     second.mul_(cos).add_(first_sin)
-
-
-def _indexable(x: Tensor) -> Tensor:
-    """Not every device can index FP8 tensors."""
-    return x.view(torch.uint8) if x.element_size() == 1 else x

@@ -24,7 +24,7 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
         gdn.gate_ring[span.slot, indices] = gates[span.rows]
         window = _read_ring(gdn, span.slot, state_len - taps + 1, stop)
         replayed = gdn.gate_ring[span.slot, torch.arange(state_len, stop, device=out.device) % ring]
-        q, k, v, beta, log_decay = _prepare(window, replayed, gdn)
+        q, k, v, beta, log_decay = prepare_tokens(window, replayed, gdn)
         state, decay = _initial_state(gdn, span.slot, state_len), log_decay.exp()
         for index, position in enumerate(range(state_len, stop)):
             key = k[index, :, :, None]
@@ -43,8 +43,10 @@ def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tens
     inputs, gates, out = _unpack(qkvz, ba, gdn)
     history = gdn.conv.shape[0] - 1
     for span in spans.on_host:
+        if not span.length:
+            continue
         window = torch.cat((_read_ring(gdn, span.slot, span.start - history, span.start), inputs[span.rows]))
-        prepared = [x.transpose(0, 1) for x in _prepare(window, gates[span.rows], gdn)]
+        prepared = [x.transpose(0, 1) for x in prepare_tokens(window, gates[span.rows], gdn)]
         state = _initial_state(gdn, span.slot, span.start)
         for low in range(0, span.length, CHUNK):
             mixed, state = _chunk(state, *(x[:, low : low + CHUNK] for x in prepared))
@@ -72,20 +74,20 @@ def _unpack(qkvz: Tensor, ba: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Te
     return inputs, sum_splits(ba), inputs.new_zeros((inputs.shape[0], *gdn.state.shape[1:3]), dtype=torch.float32)
 
 
-def _prepare(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """q, k, v [tokens, value_heads, dim], then beta and the log of the decay [tokens, value_heads]."""
+def prepare_tokens(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """q, k, v [..., tokens, value_heads, dim], then beta and the log of the decay [..., tokens, value_heads]."""
     _, value_heads, value_dim, key_dim = gdn.state.shape
-    tokens, key_heads = gates.shape[0], gdn.key_heads
-    mixed = window[:tokens] * gdn.conv[0]
+    tokens, key_heads = gates.shape[-2], gdn.key_heads
+    mixed = window[..., :tokens, :] * gdn.conv[0]
     for tap in range(1, gdn.conv.shape[0]):
-        mixed.addcmul_(window[tap : tap + tokens], gdn.conv[tap])
-    qk, v = F.silu(mixed).split([2 * key_heads * key_dim, value_heads * value_dim], dim=1)
-    qk = qk.unflatten(1, (2, key_heads, key_dim))
+        mixed.addcmul_(window[..., tap : tap + tokens, :], gdn.conv[tap])
+    qk, v = F.silu(mixed).split([2 * key_heads * key_dim, value_heads * value_dim], dim=-1)
+    qk = qk.unflatten(-1, (2, key_heads, key_dim))
     qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-    q, k = qk.repeat_interleave(value_heads // key_heads, dim=2).unbind(1)
-    b, a = gates.chunk(2, dim=1)
+    q, k = qk.repeat_interleave(value_heads // key_heads, dim=-2).unbind(-3)
+    b, a = gates.chunk(2, dim=-1)
     log_decay = -gdn.decay_rate * F.softplus(a + gdn.dt_bias)
-    return q * key_dim**-0.5, k, v.unflatten(1, (value_heads, value_dim)), b.sigmoid(), log_decay
+    return q * key_dim**-0.5, k, v.unflatten(-1, (value_heads, value_dim)), b.sigmoid(), log_decay
 
 
 def _read_ring(gdn: GdnState, slot: int, start: int, stop: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Gumbel-max sampling whose noise depends on the seed, the position and the token alone."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -16,7 +17,7 @@ _Words = TypeVar("_Words", int, Tensor)
 
 
 def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
-    """int64 [rows]: a token for each row of the partial `logits`, or -1 where they are not finite."""
+    """int64 [rows]: a token for each row of the partial `logits`, or -1 where they are not finite. Padding gets 0."""
     scores = logits.sum(0, dtype=torch.float32)
     picked = torch.zeros(scores.shape[0], dtype=torch.int64, device=scores.device)
     columns = torch.arange(tables.token_counts.shape[1], device=scores.device) if rows.columns is None else rows.columns
@@ -35,17 +36,17 @@ def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor
                 if rows.tokens is not None:
                     drafts = rows.tokens[index, span.num_verified : step + 1]
                     token_counts.index_add_(0, drafts, torch.ones_like(drafts, dtype=token_counts.dtype))
-                score = _penalize(score + tables.bias[span.slot, columns], token_counts[columns], floats)
+                score = penalize(score + tables.bias[span.slot, columns], token_counts[columns], floats)
                 # A grammar outranks min_tokens: it may allow nothing but a stop token.
                 if position < integers[column.FIRST_STOP] and not masked[row]:
                     score = score.masked_fill(token_counts[columns] & STOPS != 0, -math.inf)
             if masked[row] and rows.masks is not None:
                 score = score.masked_fill((rows.masks[row, columns // 32] >> columns % 32) & 1 == 0, -math.inf)
-            picked[row] = _pick(score, columns, position, floats, integers)
-    return picked.masked_fill_(~finite, -1)
+            picked[row] = torch.where(finite[row], _pick(score, columns, position, floats, integers), -1)
+    return picked
 
 
-def gumbel_noise(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
+def gumbel_noise(seed_low: _Words, seed_high: _Words, position: _Words, tokens: Tensor) -> Tensor:
     first = _mix(seed_low ^ _mix(position + 1))
     second = _mix(seed_high ^ _mix(first + 1 & _WORD))
     bits = _mix(_mix(tokens & _WORD ^ first) + second & _WORD)
@@ -60,7 +61,7 @@ def _mix(word: _Words) -> _Words:
     return word ^ word >> 15
 
 
-def _penalize(score: Tensor, token_counts: Tensor, floats: list[float]) -> Tensor:
+def penalize(score: Tensor, token_counts: Tensor, floats: Sequence[float] | Sequence[Tensor]) -> Tensor:
     uses = token_counts & (STOPS - 1)
     repeated = torch.where(score > 0, score / floats[column.REPETITION], score * floats[column.REPETITION])
     penalized = torch.where((uses > 0) | (token_counts & IN_PROMPT != 0), repeated, score)
@@ -75,11 +76,10 @@ def _pick(score: Tensor, columns: Tensor, position: int, floats: list[float], in
     score = score / floats[column.TEMPERATURE]
     top_k, top_p, min_p = integers[column.TOP_K], floats[column.TOP_P], floats[column.MIN_P]
     if 0 < top_k < len(score):
-        kept = (~(score < score.topk(top_k).values[-1])).nonzero()[:, 0]
-        score, columns = score[kept], columns[kept]
+        score = score.masked_fill(score < score.topk(top_k).values[-1], -math.inf)
     floor = score.max() + (math.log(min_p) if min_p else -math.inf)
     if top_p < 1:
-        ordered = score.sort(descending=True).values
+        ordered = score.topk(int((score > -math.inf).sum().clamp(min=1))).values
         shares = ordered.softmax(0)
         floor = floor.maximum(ordered[((shares.cumsum(0) - shares < top_p).sum() - 1).clamp(min=0)])
     noise = gumbel_noise(integers[column.SEED_LOW], integers[column.SEED_HIGH], position, columns)

@@ -16,6 +16,7 @@ def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
     for mine, right in zip(found, expected, strict=True):
         if mine.shape != right.shape:
             return math.inf
+        right = right.to(mine.device)
         if right.is_floating_point():
             errors.append(float((mine.float() - right.float()).norm() / right.float().norm().clamp(min=1e-20)))
         else:

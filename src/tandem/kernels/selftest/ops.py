@@ -6,7 +6,7 @@ no business reading.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ from tandem.kernels.metadata import (
 from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
+REFERENCE_ON_CPU = frozenset({"sample", "prepare_decode", "accept_drafts"})
+"""Their references are small, and lean on sorting and indexing, which some drivers get wrong."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Shapes:
     context: int = 9000
     """Of the longest attention span; more than one round of the key splits."""
     chunk: int = 1029
+    window: int = field(default=200, repr=False)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,11 @@ class OpTestCase:
 class OpTestCases:
     """Each method is named after an operation, and gives the same fresh inputs every time."""
 
-    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, shapes: Shapes, device: torch.device, portable: bool = False) -> None:
+        """`portable` draws the inputs on the CPU, so that they are the same on any device."""
         self._shapes = shapes
         self._device = device
-        self._generator = torch.Generator(device)
+        self._generator = torch.Generator("cpu" if portable else device)
 
     def make(self, operation: str) -> OpTestCase:
         self._generator.manual_seed(1)
@@ -102,13 +106,18 @@ class OpTestCases:
         return OpTestCase(arguments, lambda out: [out[rows], cache.pages.float().nan_to_num(0.0)], coarse)
 
     def decode_attention(self) -> OpTestCase:
-        return self._attention(
-            *self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], is_decode=True), first_key=1
-        )
+        return self._attention(*self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], is_decode=True))
+
+    def mtp_attention(self) -> OpTestCase:
+        return self._attention(*self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], True), first_key=1)
+
+    def window_attention(self) -> OpTestCase:
+        window = self._shapes.window
+        return self._attention(*self._spans([1, 126, 9, 3 * window + 5], [8, 8, 0, 8], is_decode=True), window=window)
 
     def prefill_attention(self) -> OpTestCase:
         s = self._shapes
-        return self._attention(*self._spans([0, 63, s.context // 2], [69, 1, s.chunk], is_decode=False), first_key=0)
+        return self._attention(*self._spans([0, 63, s.context // 2, 0], [69, 1, s.chunk, 0], is_decode=False))
 
     def recurrent_delta(self) -> OpTestCase:
         spans, rows = self._spans([0, 2, 40, 9], [3, 1, 4, 0], is_decode=True)
@@ -116,7 +125,8 @@ class OpTestCases:
         return self._delta(spans, rows, state_len=[0, 2, 37, 7])
 
     def chunked_delta(self) -> OpTestCase:
-        return self._delta(*self._spans([0, 1, 77], [69, 2, self._shapes.chunk], is_decode=False), state_len=[0, 1, 77])
+        spans, rows = self._spans([0, 1, 77, 5], [69, 2, self._shapes.chunk, 0], is_decode=False)
+        return self._delta(spans, rows, state_len=[0, 1, 77, 5])
 
     def sample(self) -> OpTestCase:
         # (temperature, top_k, top_p, min_p), on both sides of every shortcut.
@@ -129,7 +139,7 @@ class OpTestCases:
             (4, 0, 0.7, 0),
         ]
         count, vocab = len(settings), self._shapes.vocab
-        spans, rows = self._spans(list(range(count)), [3] * count, is_decode=True)
+        spans, _ = self._spans(list(range(count)), [2] + [3] * (count - 1), is_decode=True)
         spans = replace(spans, slot=self._integers(list(range(count))), num_verified=self._integers([1] * count))
         floats, integers = torch.zeros(count, SAMPLING_COLUMNS), torch.zeros(count, SAMPLING_COLUMNS).long()
         for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
@@ -144,8 +154,8 @@ class OpTestCases:
         drafts = logits.sum(0).argmax(1).view(count, 3)
         masks = self._random(3 * count, -(-vocab // 32)).view(torch.int32)
         masked = self._integers([row % 4 == 1 for row in range(3 * count)])
-        logits[0, -1, vocab // 2] = math.nan
-        return OpTestCase((logits, tables, SamplingRows(spans, drafts, masks, masked)), lambda out: [out[rows]])
+        logits[0, -1, vocab // 2] = logits[0, 2, 0] = math.nan  # the second is in a padding row
+        return OpTestCase((logits, tables, SamplingRows(spans, drafts, masks, masked)))
 
     def prepare_decode(self) -> OpTestCase:
         slot_state, inputs, step = self._step()
@@ -175,12 +185,12 @@ class OpTestCases:
         inputs = DecodeInput(slots, start, length, length.minimum(1 + below(2, count)), below(4, count, width))
         return slot_state, inputs, DecodeMetadata(*below(9, 4, count), *below(9, 2, count, width))
 
-    def _attention(self, spans: Spans, rows: Tensor, first_key: int) -> OpTestCase:
+    def _attention(self, spans: Spans, rows: Tensor, first_key: int = 0, window: int = 0) -> OpTestCase:
         s = self._shapes
         count = len(spans.slot) * spans.width if spans.is_decode else len(rows)
         queries = (self._random(count, s.heads, s.head_dim) * 2).to(s.dtype)
         qkv = self._random(1, count, self._qkv_width).to(torch.float32 if spans.is_decode else s.dtype)
-        cache = self._cache(spans, written=True, first_key=first_key)
+        cache = replace(self._cache(spans, written=True, first_key=first_key), window=window)
         return OpTestCase((queries, qkv, self._heads(), cache, spans), lambda out: [out[rows]])
 
     def _delta(self, spans: Spans, rows: Tensor, state_len: list[int]) -> OpTestCase:
@@ -223,8 +233,14 @@ class OpTestCases:
         needed = [-(-(span.start + span.length) // PAGE_TOKENS) for span in spans.on_host]
         pages = self._random(sum(needed), 2, s.kv_heads, PAGE_TOKENS, s.head_dim)
         page_table = torch.zeros((len(needed), max(needed)), dtype=torch.int32, device=self._device)
-        shuffled = torch.randperm(sum(needed), generator=self._generator, device=self._device).split(needed)
+        shuffled = (
+            torch.randperm(sum(needed), generator=self._generator, device=self._generator.device)
+            .to(self._device)
+            .split(needed)
+        )
         for span, own in zip(spans.on_host, shuffled, strict=True):
+            if not len(own):
+                continue
             page_table[span.slot, : len(own)] = own
             pages[own[-1], :, :, (span.start + span.length - 1) % PAGE_TOKENS + 1 :] = math.nan
             pages[own[0], :, :, :first_key] = math.nan
@@ -246,10 +262,10 @@ class OpTestCases:
         return 2 * (s.key_heads * s.key_dim + s.value_heads * s.value_dim)
 
     def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._device)
+        return torch.randn(shape, generator=self._generator, device=self._generator.device).to(self._device)
 
     def _below(self, bound: int, *shape: int) -> Tensor:
-        return torch.randint(bound, shape, generator=self._generator, device=self._device)
+        return torch.randint(bound, shape, generator=self._generator, device=self._generator.device).to(self._device)
 
     def _ones(self, *shape: int) -> Tensor:
         return torch.ones(shape, device=self._device)

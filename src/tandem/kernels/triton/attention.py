@@ -28,13 +28,39 @@ _INITIAL_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
+def _sees(positions: Value, keys: Value, WINDOW: tl.constexpr) -> Value:
+    if WINDOW > 0:
+        return keys > positions - WINDOW
+    else:
+        return keys <= positions
+
+
+@triton.jit
+def _first_run(start: Value, WINDOW: tl.constexpr, RUN: tl.constexpr) -> Value:
+    """The position from which a span's keys are dealt to the splits."""
+    if WINDOW > 0:
+        return tl.maximum(start - WINDOW + 1, 0) // RUN * RUN
+    else:
+        return 0
+
+
+@triton.jit
+def _load_tile(pointers: Pointer, written: Value, MASKED: tl.constexpr) -> Value:
+    """Intel's compiler gives only unmasked tiles its 2D block loads."""
+    if MASKED:
+        return tl.load(pointers, mask=written, other=0.0)
+    else:
+        return tl.load(pointers)
+
+
+@triton.jit
 def _attend_block(
     q: Value, m_i: Value, l_i: Value, acc: Value, kv_base: Pointer, table_row: Pointer,
     first: Value, positions: Value, stop: Value, first_key: Value,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """One step of the online softmax, over keys [first, first + KEYS). Without EDGE every row sees all of them."""
+    """One step of the online softmax, over keys [first, first + KEYS). Unless MASKED, every row sees all of them."""
     page = tl.load(table_row + first // PAGE).to(tl.int64)
     lanes = tl.arange(0, KEYS)
     ptrs = kv_base + page * (2 * KV_HEADS * PAGE * DIM) + first % PAGE * DIM
@@ -50,7 +76,7 @@ def _attend_block(
         v = tl.load(ptrs + KV_HEADS * PAGE * DIM)
     scores = dot(q, tl.trans(k.to(q.dtype)), tl.zeros((q.shape[0], KEYS), tl.float32)) * SCALE
     if MASKED:
-        scores = tl.where(written[None, :] & (keys[None, :] <= positions[:, None]), scores, float("-inf"))
+        scores = tl.where(written[None, :] & _sees(positions[:, None], keys[None, :], WINDOW), scores, float("-inf"))
     m_new = tl.maximum(m_i, tl.max(scores, 1))
     p, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
     acc = dot(p.to(q.dtype), v.to(q.dtype), acc * alpha[:, None])
@@ -59,29 +85,31 @@ def _attend_block(
 
 @triton.jit
 def _attend_block_transposed(
-    q_rows: Pointer, live: Value, m_i: Value, l_i: Value, acc: Value, kv_base: Pointer, table_row: Pointer,
+    q_rows: Pointer, m_i: Value, l_i: Value, acc: Value, kv_base: Pointer, table_row: Pointer,
     first: Value, positions: Value, stop: Value, first_key: Value,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-    PIECE: tl.constexpr,
+    PIECE: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """`_attend_block` with `acc` as [dims, rows], and the queries read PIECE dims at a time.
 
     Intel's compiler deals only the rows of chained GEMMs to its warps, and a whole head does not fit in one
-    warp's registers. This way round it deals keys and dims.
+    warp's registers. This way round it deals keys and dims. Padding rows of `q_rows` point at a real row.
     """
     page = tl.load(table_row + first // PAGE).to(tl.int64)
     lanes = tl.arange(0, KEYS)[:, None]
     ptrs = kv_base + page * (2 * KV_HEADS * PAGE * DIM) + first % PAGE * DIM + lanes * DIM
     written = (first + lanes >= first_key) & (first + lanes < stop)
     scores = tl.zeros((KEYS, acc.shape[1]), tl.float32)
-    for first_row in range(0, DIM, PIECE):
-        piece = first_row + tl.arange(0, PIECE)[None, :]
-        q = tl.load(q_rows[:, None] + piece, mask=live[:, None], other=0.0)
-        scores = dot(tl.load(ptrs + piece, mask=written, other=0.0).to(q.dtype), tl.trans(q), scores)
-    scores = tl.where(written & (first + lanes <= positions[None, :]), scores * SCALE, float("-inf"))
+    for first_dim in range(0, DIM, PIECE):
+        piece = first_dim + tl.arange(0, PIECE)[None, :]
+        q = tl.load(q_rows[:, None] + piece)
+        scores = dot(_load_tile(ptrs + piece, written, MASKED).to(q.dtype), tl.trans(q), scores)
+    scores *= SCALE
+    if MASKED:
+        scores = tl.where(written & _sees(positions[None, :], first + lanes, WINDOW), scores, float("-inf"))
     m_new = tl.maximum(m_i, tl.max(scores, 0))
     p, alpha = tl.exp2(scores - m_new[None, :]), tl.exp2(m_i - m_new)
-    v = tl.load(ptrs + KV_HEADS * PAGE * DIM + tl.arange(0, DIM)[None, :], mask=written, other=0.0)
+    v = _load_tile(ptrs + KV_HEADS * PAGE * DIM + tl.arange(0, DIM)[None, :], written, MASKED)
     operand: tl.constexpr = q_rows.dtype.element_ty
     acc = dot(tl.trans(v.to(operand)), p.to(operand), acc * alpha[None, :])
     return m_new, l_i * alpha + tl.sum(p, 0), acc
@@ -94,37 +122,47 @@ def decode_attention_kernel(
     table_width: Value, first_key: Value, row_tiles: Value,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, PIECE: tl.constexpr, KV_SPLITS: tl.constexpr, RUN: tl.constexpr,
-    PDL: tl.constexpr,
+    WINDOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
     pdl_begin(PDL)
     kv_head, first_row = tl.program_id(1) // row_tiles, tl.program_id(1) % row_tiles * ROWS
-    stop = start + length
-    if (first_row >= length * GROUP) | (tl.program_id(0) * RUN >= stop):
+    stop, origin = start + length, _first_run(start, WINDOW, RUN)
+    count = stop - origin
+    if (first_row >= length * GROUP) | (tl.program_id(0) * RUN >= count):
         return
+    if WINDOW > 0:
+        first_key = tl.maximum(first_key, start - WINDOW + 1)
     lanes, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIM)
     tokens = lanes // GROUP
     live = tokens < length
     rows = ((offset + tokens) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
     q = tl.load(queries + rows[:, None] * DIM + dims[None, :], mask=live[:, None], other=0.0)
-    for split in range(tl.program_id(0), tl.minimum(KV_SPLITS, tl.cdiv(stop, RUN)), tl.num_programs(0)):
+    for split in range(tl.program_id(0), tl.minimum(KV_SPLITS, tl.cdiv(count, RUN)), tl.num_programs(0)):
         m_i = tl.full((ROWS,), _INITIAL_MAX, tl.float32)
         l_i, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
         if PIECE > 0:
             acc = tl.trans(acc)
-        rest = tl.minimum(tl.maximum(stop % (KV_SPLITS * RUN) - split * RUN, 0), RUN)
-        for dealt in range(0, stop // (KV_SPLITS * RUN) * RUN + rest, KEYS):
-            first = (dealt // RUN * KV_SPLITS + split) * RUN + dealt % RUN
+        rest = tl.minimum(tl.maximum(count % (KV_SPLITS * RUN) - split * RUN, 0), RUN)
+        for dealt in range(0, count // (KV_SPLITS * RUN) * RUN + rest, KEYS):
+            first = origin + (dealt // RUN * KV_SPLITS + split) * RUN + dealt % RUN
             kv_base, table_row = pages + kv_head * PAGE * DIM, page_table + slot * table_width
             if PIECE > 0:
-                m_i, l_i, acc = _attend_block_transposed(
-                    queries + rows * DIM, live, m_i, l_i, acc, kv_base, table_row,
-                    first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE,
-                )  # fmt: skip
+                q_rows = queries + tl.where(live, rows, offset * KV_HEADS * GROUP) * DIM
+                if (WINDOW == 0) & (first >= first_key) & (first + KEYS <= start):
+                    m_i, l_i, acc = _attend_block_transposed(
+                        q_rows, m_i, l_i, acc, kv_base, table_row, first, tokens, stop, first_key,
+                        SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE, False, WINDOW,
+                    )  # fmt: skip
+                else:
+                    m_i, l_i, acc = _attend_block_transposed(
+                        q_rows, m_i, l_i, acc, kv_base, table_row, first, start + tokens, stop, first_key,
+                        SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE, True, WINDOW,
+                    )  # fmt: skip
             else:
                 m_i, l_i, acc = _attend_block(
                     q, m_i, l_i, acc, kv_base, table_row,
-                    first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
+                    first, start + tokens, stop, first_key, SCALE, KV_HEADS, DIM, PAGE, KEYS, True, WINDOW,
                 )  # fmt: skip
         if PIECE > 0:
             acc = tl.trans(acc)
@@ -139,7 +177,7 @@ def merge_splits_kernel(
     split_out: Pointer, split_lse: Pointer, qkv: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value,
     HEADS: tl.constexpr, DIM: tl.constexpr, QKV: tl.constexpr, GATED: tl.constexpr, KV_SPLITS: tl.constexpr,
-    RUN: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    RUN: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     _, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
     pdl_begin(PDL)
@@ -148,7 +186,7 @@ def merge_splits_kernel(
         return
     dims = tl.program_id(0) % (DIM // BLOCK) * BLOCK + tl.arange(0, BLOCK)
     row, splits = (offset + token) * HEADS + head, tl.arange(0, KV_SPLITS)
-    seen = splits * RUN <= start + token
+    seen = splits * RUN <= start + (length - 1 if WINDOW > 0 else token) - _first_run(start, WINDOW, RUN)
     logs = tl.load(split_lse + row * KV_SPLITS + splits, mask=seen, other=float("-inf"))
     values = tl.load(
         split_out + (row * KV_SPLITS + splits)[:, None] * DIM + dims[None, :], mask=seen[:, None], other=0.0
@@ -186,23 +224,29 @@ def prefill_attention_kernel(
     diagonal = (start + first_row // GROUP) // KEYS * KEYS
     stop = start + tl.minimum(length, tl.cdiv(first_row + ROWS, GROUP))
     if PIECE > 0:
-        q_rows, acc = queries + ((offset + tokens) * KV_HEADS * GROUP + heads) * DIM, tl.trans(acc)
-        for first in range(0, stop, KEYS):
+        q_rows = queries + ((offset + tl.minimum(tokens, length - 1)) * KV_HEADS * GROUP + heads) * DIM
+        acc = tl.trans(acc)
+        for first in range(0, diagonal, KEYS):
             m_i, l_i, acc = _attend_block_transposed(
-                q_rows, tokens < length, m_i, l_i, acc, kv_base, table_row, first, start + tokens, stop, 0,
-                SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE,
+                q_rows, m_i, l_i, acc, kv_base, table_row, first, tokens, stop, 0,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE, False, 0,
+            )  # fmt: skip
+        for first in range(diagonal, stop, KEYS):
+            m_i, l_i, acc = _attend_block_transposed(
+                q_rows, m_i, l_i, acc, kv_base, table_row, first, start + tokens, stop, 0,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, PIECE, True, 0,
             )  # fmt: skip
         acc = tl.trans(acc)
     else:
         for first in range(0, diagonal, KEYS):
             m_i, l_i, acc = _attend_block(
                 q, m_i, l_i, acc, kv_base, table_row, first, tokens, stop, 0,
-                SCALE, KV_HEADS, DIM, PAGE, KEYS, False,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, False, 0,
             )  # fmt: skip
         for first in range(diagonal, stop, KEYS):
             m_i, l_i, acc = _attend_block(
                 q, m_i, l_i, acc, kv_base, table_row, first, start + tokens, stop, 0,
-                SCALE, KV_HEADS, DIM, PAGE, KEYS, True,
+                SCALE, KV_HEADS, DIM, PAGE, KEYS, True, 0,
             )  # fmt: skip
     acc *= (1.0 / l_i)[:, None]
     if GATED:
@@ -227,12 +271,12 @@ def decode_attention(
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
         cache.page_table.shape[1], cache.first_key, row_tiles,
         _scale(dim), group, kv_heads, dim, page_tokens, tile_rows, tile.columns, min(dim, tuning.attention_piece),
-        splits, tuning.attention_run, **tuning.launch(tile.warps, tile.stages, matrix=True),
+        splits, tuning.attention_run, cache.window, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     out, block = torch.empty_like(queries), min(dim, 64)
     merge_splits_kernel[(shape.heads * dim // block, spans.width, sequences)](
         split_out, split_lse, qkv, out, *where, split_stride(qkv),
-        shape.heads, dim, qkv.shape[2], shape.gated, splits, tuning.attention_run, block, qkv.shape[0],
+        shape.heads, dim, qkv.shape[2], shape.gated, splits, tuning.attention_run, cache.window, block, qkv.shape[0],
         **tuning.launch(4),
     )  # fmt: skip
     return out.flatten(1)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.kernels import onednn
 from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import (
@@ -15,6 +16,7 @@ from tandem.kernels.triton import (
     elementwise,
     fp8_quant,
     gemm,
+    int8_inputs,
     recurrent_delta,
     rotary,
     sampling,
@@ -37,6 +39,8 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "gated_norm": elementwise.gated_norm,
         "rope_and_cache": rotary.rope_and_cache,
         "decode_attention": attention.decode_attention,
+        "mtp_attention": attention.decode_attention,
+        "window_attention": attention.decode_attention,
         "prefill_attention": attention.prefill_attention,
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
@@ -53,6 +57,26 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     if fp8_activations:
         candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), decode=False, tolerance=0.04))
     return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), decode=False)]
+
+
+def onednn_int8(tuning: Tuning) -> GemmBackend:
+    return GemmBackend("onednn int8 fused", partial(_bind_onednn_int8, tuning))
+
+
+def _bind_onednn_int8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    """For one scale to a row, as in OpenVINO's exports."""
+    multiply = onednn.int8_gemm(matrix, dtype) if matrix.group == matrix.inputs else None
+    if multiply is None:
+        return None
+
+    def after(make: Callable[..., tuple[Tensor, Tensor]], *arguments: object) -> Tensor:
+        return multiply(*make(tuning, dtype, *arguments))
+
+    return Gemm(
+        partial(after, int8_inputs.plain),
+        after_swiglu=partial(after, int8_inputs.swiglu),
+        after_norm=partial(after, int8_inputs.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
+    )
 
 
 def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

@@ -159,6 +159,8 @@ def walk_chunks_kernel(
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
+    if length == 0:
+        return
     head, block_start = tl.program_id(1), tl.program_id(0) * BLOCK
     dims = block_start + tl.arange(0, BLOCK)[:, None]
     cells = states + ((slot * HEADS + head) * DIM + dims) * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]

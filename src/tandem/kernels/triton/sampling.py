@@ -142,7 +142,7 @@ def pick_kernel(
     scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, draft_vocab: Pointer,
     lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, width: Value,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, DRAFT_VOCAB: tl.constexpr,
-    PDL: tl.constexpr,
+    SHORTCUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -169,7 +169,7 @@ def pick_kernel(
     whole_mass = tl.sum(mass * tl.exp(peak - top))
 
     token = tl.full((), -1, tl.int32)
-    if (top_k <= _BEST_GROUPS) & ((top_k > 0) | (top_p < 1)):
+    if SHORTCUT and (top_k <= _BEST_GROUPS) & ((top_k > 0) | (top_p < 1)):
         # Any level that `wanted` groups reach will do, so the search ends as soon as few enough do.
         wanted = tl.where(top_k > 0, top_k, _BEST_GROUPS // 2)
         peak_bits, level = _rank_bits(peak), _rank_bits(tl.full((), -3e38, tl.float32))
@@ -205,10 +205,10 @@ def pick_kernel(
                     token = _best(score, kept, final, draft_vocab, first, second, noisy, DRAFT_VOCAB)[1]
     if token < 0:
         cut = tl.zeros((), tl.uint32)
-        if top_k > 0:
+        if (top_k > 0) & noisy:  # greedy picking needs no cut
             cut = _highest_level(scores, top_k, top, GROUPS * _GROUP, BLOCK, False)
             whole_mass = _reaching(scores, cut, top, GROUPS * _GROUP, BLOCK, True)
-        if top_p < 1:
+        if (top_p < 1) & noisy:
             nucleus = _highest_level(scores, top_p * whole_mass, top, GROUPS * _GROUP, BLOCK, True)
             cut = tl.minimum(tl.maximum(cut, nucleus), _rank_bits(top))
         best_score = tl.full((), -_INFINITY, tl.float32)
@@ -239,6 +239,7 @@ def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: Samplin
     pick_kernel[(count,)](
         scores, peaks, masses, tables.floats, tables.integers, optional[-1], lists, out,
         spans.slot, spans.start, spans.length, spans.width,
-        groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, **tuning.launch(2 * tuning.row_warps),
+        groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, not tuning.plain,
+        **tuning.launch(2 * tuning.row_warps),
     )  # fmt: skip
     return out

@@ -55,12 +55,22 @@ class Tuning:
     large_registers: str | None = None
     """Intel's `grf_mode` for the matrix kernels."""
 
+    plain: bool = False
+    """Half the warps, no pipelining and no scans in the sampler: other layouts, in case the compiler fails on ours."""
+
+    def simplified(self) -> "Tuning":
+        """With no more warps than score tiles, which has crashed Intel's compiler."""
+        small = Tile(16, 32, warps=8)
+        return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=small, prefill_attention=small, plain=True)
+
     def gemm_tile(self, weights: str, rows: int, programs: int) -> Tile:
         if weights != "int4" and rows <= 8 and programs >= 3.8 * self.num_sms:
             return self.gemm  # the card is full even so, and a larger tile reads the activations less often
         return self.packed_gemm if self.packed_gemm and weights != "dense" and rows <= 16 else self.gemm
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
+        if self.plain:
+            warps, stages = max(warps // 2, 1), 1
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "PDL": self.pdl}
         if self.pdl:
             options["launch_pdl"] = True

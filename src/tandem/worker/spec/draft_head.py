@@ -25,7 +25,7 @@ class DraftHead:
         self.tokens = torch.full((rows,), -1, device=accelerator.device)
         """int64 [rows]: each row's token, or -1 while the row is free."""
         self.replace(list(enumerate(initial_draft_vocab(context.config.vocab_size, rows))))
-        self.logits = context.select_gemm(self.matrix, is_decode=True, mutable=True).run
+        self.logits = context.select_gemm(self.matrix, "decode", mutable=True).run
 
     def replace(self, changes: list[tuple[int, int]]) -> None:
         for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):

@@ -1,0 +1,65 @@
+"""Intel's flash attention, from vllm-xpu-kernels. It reads the pages where they lie."""
+
+import importlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.metadata import AttentionHeads, PagedKV, Spans
+from tandem.kernels.reference.attention import gate
+
+
+class _Metadata(NamedTuple):
+    """In the operator's own words; int32."""
+
+    cu_seqlens_q: Tensor
+    seqused_k: Tensor
+    block_table: Tensor
+    max_seqlen_q: int
+
+
+def load() -> None:
+    """Raises where the package is missing, or was built for another PyTorch."""
+    importlib.import_module("vllm_xpu_kernels._vllm_fa2_C")
+
+
+def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans) -> Tensor:
+    """The operator is called directly: its Python wrapper would quietly fall back to PyTorch for a missing variant."""
+    # It masks scores but not values, and a zero weight does not cancel a stale NaN.
+    last_pages, stale = spans.derive(_unwritten_tails, cache)
+    cache.pages[last_pages] = cache.pages[last_pages].masked_fill_(stale, 0)
+    cu_seqlens_q, seqused_k, block_table, max_seqlen_q = spans.derive(_metadata, cache)
+    keys, values = cache.pages.transpose(2, 3).unbind(1)  # [pages, page tokens, kv_heads, dim]
+    out = torch.empty_like(queries)
+    torch.ops._vllm_fa2_C.varlen_fwd(
+        q=queries, k=keys, v=values, out=out, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_q,
+        seqused_k=seqused_k, leftpad_k=None, block_table=block_table, alibi_slopes=None,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=block_table.shape[1] * keys.shape[1], p_dropout=0.0,
+        k_scale=None, v_scale=None, softmax_scale=queries.shape[2] ** -0.5, softmax_sink=None, zero_tensors=False,
+        is_causal=not spans.is_decode, window_size_left=-1, window_size_right=-1, softcap=0.0, return_softmax=False,
+        gen=None, num_splits=None, mix_batch=False, splits_per_seq=None, work_list=None,
+    )  # fmt: skip
+    return gate(out, qkv, shape)
+
+
+def _metadata(spans: Spans, cache: PagedKV) -> _Metadata:
+    table = cache.page_table[spans.slot]
+    if not spans.is_decode:
+        cu_seqlens_q = torch.cat((spans.offset, spans.offset[-1:] + spans.length[-1:]))
+        return _Metadata(cu_seqlens_q.int(), (spans.start + spans.length).clamp(min=1).int(), table, spans.width)
+    # Its decode kernel takes one query for each sequence, so every row poses as a sequence. Padding reads one key.
+    steps = torch.arange(spans.width, device=table.device)
+    seqused_k = torch.where(steps < spans.length[:, None], spans.start[:, None] + steps + 1, 1).flatten().int()
+    rows = torch.arange(len(seqused_k) + 1, dtype=torch.int32, device=table.device)
+    return _Metadata(rows, seqused_k, table[:, None].expand(-1, spans.width, -1).flatten(0, 1).contiguous(), 1)
+
+
+def _unwritten_tails(spans: Spans, cache: PagedKV) -> tuple[Tensor, Tensor]:
+    """Each span's last page, and its places past the span. An empty span repeats the longest, and so harms nothing."""
+    page_tokens, index = cache.pages.shape[3], torch.arange(len(spans.slot), device=spans.slot.device)
+    span = torch.where(spans.length > 0, index, spans.length.argmax())
+    live = spans.length[span] > 0
+    last = (spans.start + spans.length - 1)[span] * live
+    stale = (torch.arange(page_tokens, device=index.device) > last[:, None] % page_tokens) & live[:, None]
+    return cache.page_table[spans.slot[span], last // page_tokens].long(), stale[:, None, None, :, None]
