@@ -136,6 +136,7 @@ def test_a_final_message_can_be_continued(templated):
     reply = templated.chat(history, continue_final_message=True, add_generation_prompt=False)
     assert templated.engine.prompt.endswith("One, two, t") and reply["choices"][0]["message"]["content"] == "hree"
     assert templated.ok("/v1/messages", messages=history)["content"] == [{"type": "text", "text": "hree"}]
+    templated.engine.say(" three.</think>Three")
     templated.chat([user("Count"), {"role": "assistant", "content": "<think>\nSo"}], continue_final_message=True)
     assert templated.engine.prompt.endswith("<think>\nSo")
 

@@ -1,6 +1,7 @@
 """Grammars, budgets and images meet real drafts: on random weights, and on the trained miniature when it is here."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -92,3 +93,21 @@ def test_the_miniature_names_a_colour_and_ends_forced_calls_by_itself(trained):
     for mode, reason in [("required", "tool_calls"), ({"function": {"name": "flip"}}, "tool_calls"), ("none", "stop")]:
         reply = trained.chat("Say hello in French.", tools=tools, tool_choice=mode, temperature=0, max_tokens=300)
         assert reply["choices"][0]["finish_reason"] == reason
+
+
+def test_a_turn_that_ends_while_thinking_goes_on_from_the_cache_wherever_that_is_in_a_draft(live):
+    def computed():
+        return float(re.search(r"iteration_tokens_total_sum\S* (\S+)", live.get("/metrics").text)[1])
+
+    [end] = live.ok("/tokenize", prompt="<|im_end|>")["tokens"]
+    fields = {"logit_bias": {str(end): 100}, "temperature": 0, "return_token_ids": True, "logprobs": True}
+    question = "The fox ran. " * 40 + "What is 17*23?"
+    live.chat(question, max_tokens=1)
+    for length in range(1, 6):
+        before = computed()
+        reply = live.chat(question, min_tokens=length, **fields)
+        [choice] = reply["choices"]
+        written = live.ok("/detokenize", tokens=choice["token_ids"][length:-2])["prompt"]
+        assert written.lstrip("\n") == "</think>\n\n" and choice["finish_reason"] == "stop"
+        assert reply["usage"]["completion_tokens"] == len(choice["logprobs"]["content"])
+        assert computed() - before < reply["usage"]["prompt_tokens"] / 2

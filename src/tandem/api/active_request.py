@@ -4,10 +4,11 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from tandem.api.choice import Choice, Delta
 from tandem.api.metrics.vllm import Metrics
+from tandem.contracts.request import Request, Update
 from tandem.engine.interface import Engine, Generation
 from tandem.errors import RequestError
 
@@ -16,6 +17,18 @@ log = logging.getLogger(__name__)
 # Submitting takes time in proportion to the prompt, so other streams get a turn between long ones.
 _LONG_PROMPT = 8192
 _PAUSE_SECONDS = 0.001
+_RETRY_SECONDS = 0.05
+
+
+async def _submit_patiently(engine: Engine, request: Request) -> Generation:
+    """An answer that has begun waits for a place in a full queue."""
+    while True:
+        try:
+            return engine.submit(request)
+        except RequestError as error:
+            if error.status != 429:
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 class ActiveRequest:
@@ -73,8 +86,7 @@ class ActiveRequest:
             for generation in self._generations:
                 generation.cancel()
             raise
-        pairs = zip(self.choices, self._generations, strict=True)
-        self._tasks = [asyncio.create_task(self._follow(choice, generation)) for choice, generation in pairs]
+        self._tasks = [asyncio.create_task(self._follow(choice, engine)) for choice in self.choices]
 
     async def next_deltas(self, deadline: float | None = None) -> list[Delta]:
         """At most one for each choice; none at `deadline`, which is on the event loop's clock."""
@@ -100,9 +112,19 @@ class ActiveRequest:
         if on_close:
             on_close(self)
 
-    async def _follow(self, choice: Choice, generation: Generation) -> None:
+    async def _updates(self, choice: Choice, engine: Engine) -> AsyncIterator[Update]:
+        """Of the choice's request, and then of each request that continues it."""
+        while True:
+            async for update in self._generations[choice.index]:
+                yield update
+            if choice.continuation is None:
+                return
+            request, choice.continuation = choice.continuation, None
+            self._generations[choice.index] = await _submit_patiently(engine, request)
+
+    async def _follow(self, choice: Choice, engine: Engine) -> None:
         try:
-            async for update in generation:
+            async for update in self._updates(choice, engine):
                 if update.finish_reason == "error":
                     raise RequestError(update.error or "The engine failed.", status=500)
                 if update.finish_reason == "abort":
@@ -117,7 +139,7 @@ class ActiveRequest:
                     earlier.absorb(delta)
                 self._news.set()
                 if choice.finish_reason:
-                    generation.cancel()  # the engine does not know of stop strings
+                    self._generations[choice.index].cancel()  # the engine does not know of stop strings
                     self._unfinished.discard(choice)
                     self._metrics.finished(choice, choice.finish_reason, self.arrived_at)
                     return

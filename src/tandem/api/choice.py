@@ -1,13 +1,16 @@
 """One answer in the making: the engine's updates, cut at the stop and parsed."""
 
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tandem.api.request import ChoiceRequest
+from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.output.detokenizer import Detokenizer
 from tandem.chat.output.events import OutputEvent
 from tandem.chat.tokenizer import Tokenizer
-from tandem.contracts.request import Logprobs, Update
+from tandem.contracts.request import Logprobs, Request, Update
 
 
 @dataclass(slots=True)
@@ -37,6 +40,9 @@ class Choice:
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
         """The stop string, or a stop token other than the model's own."""
+        self.continuation: Request | None = None
+        """Set by an update that ends the engine's request, but not the answer."""
+        self._output = array("i")
         self.made_call = False
         self.prompt_logprobs: tuple[Logprobs, ...] = ()
         self.cached_tokens = self.generated = self.drafted = self.accepted = 0
@@ -76,19 +82,50 @@ class Choice:
         return delta
 
     def _read(self, update: Update, delta: Delta) -> None:
-        detokenizer = self._detokenizer
-        for count, token in enumerate(update.tokens, 1):
-            delta.tokens.append(token)
-            if update.finish_reason == "stop" and count == len(update.tokens):
-                self.stop_reason = None if token in self._eos else token
-                if not self.choice_request.options.include_stop:
-                    break
-            delta.events += detokenizer.read(token)
-            if detokenizer.stopped:
-                break
+        detokenizer, reason = self._detokenizer, update.finish_reason
+        self._add(update.tokens[:-1] if reason == "stop" else update.tokens, delta)
         delta.logprobs += update.logprobs[: len(delta.tokens)]
-        if update.finish_reason:
-            delta.events += detokenizer.finish(complete=update.finish_reason == "stop")
-            self.finish_reason = "stop" if update.finish_reason == "stop" else "length"
+        if reason == "stop" and update.tokens and not detokenizer.stopped:
+            end = update.tokens[-1]
+            if end in self._eos and (inserted := detokenizer.instead_of_end(end)):
+                self._go_on(inserted, update, delta)
+                reason = None if self.continuation else "length"
+            else:
+                self.stop_reason = None if end in self._eos else end
+                delta.tokens.append(end)
+                delta.logprobs += update.logprobs[-1:]
+                delta.events += detokenizer.read(end) if self.choice_request.options.include_stop else []
+        if reason:
+            delta.events += detokenizer.finish(complete=reason == "stop")
+            self.finish_reason = "stop" if reason == "stop" else "length"
         if detokenizer.stopped:
-            self.finish_reason, self.stop_reason = "stop", detokenizer.stop_string
+            self.finish_reason, self.stop_reason, self.continuation = "stop", detokenizer.stop_string, None
+
+    def _add(self, tokens: Sequence[int], delta: Delta) -> None:
+        for token in tokens:
+            delta.tokens.append(token)
+            self._output.append(token)
+            delta.events += self._detokenizer.read(token)
+            if self._detokenizer.stopped:
+                break
+
+    def _go_on(self, inserted: list[int], update: Update, delta: Delta) -> None:
+        """Puts `inserted` in the place of the end token. The engine's cache holds all that came before it."""
+        request = self.choice_request.request
+        quoted, before = inserted == [update.tokens[-1]], len(delta.tokens)
+        self._add(inserted[: request.max_tokens - len(self._output)], delta)
+        if (count := request.sampling.logprobs) is not None:
+            forced = [Logprobs(0.0, ((token, 0.0),)[:count]) for token in delta.tokens[before:]]
+            delta.logprobs += update.logprobs[-1:] if quoted else forced
+        if left := request.max_tokens - len(self._output):
+            budget = request.constraint
+            self.continuation = replace(
+                request,
+                prompt=[*request.prompt, *self._output],
+                max_tokens=left,
+                sampling=replace(
+                    request.sampling, min_tokens=max(request.sampling.min_tokens - len(self._output), int(not quoted))
+                ),
+                prompt_logprobs=None,
+                constraint=budget.budget_after(self._output) if isinstance(budget, AnswerConstraint) else None,
+            )

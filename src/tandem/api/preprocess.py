@@ -4,8 +4,6 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from llguidance import LLMatcher
-
 from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
 from tandem.api.request import ChoiceRequest, GenerateRequest
 from tandem.api.sampling import SamplingPolicy, check_token_ids, choice_seed
@@ -15,6 +13,7 @@ from tandem.chat.conversation import Conversation, ToolChoice
 from tandem.chat.effort import template_arguments
 from tandem.chat.grammar.compiler import GrammarCompiler
 from tandem.chat.grammar.constraint import AnswerConstraint
+from tandem.chat.grammar.matcher import Matcher
 from tandem.chat.images.cache import ImageCache
 from tandem.chat.images.decode import LoadedImage
 from tandem.chat.output.detokenizer import OutputOptions
@@ -126,9 +125,11 @@ class Preprocessor:
         conversation = source if isinstance(source, Conversation) else None
         options = self._options(fields, conversation, prompt)
         matcher = self._matcher(generate, conversation, options)
+        hidden = self._hidden_tokens(fields.skip_special_tokens, exact=bool(conversation or matcher))
+        options = replace(options, hidden=hidden, schemas=matcher.schemas if matcher else None)
         if conversation and conversation.tool_choice.mode == "none" and conversation.available_tools:
             sampling = self._without_calls(sampling)
-        budget = None if fields.thinking_token_budget == -1 else fields.thinking_token_budget
+        budget = options.thinking_budget
         salt = fields.cache_salt or ""
         choice_requests = []
         for choice in range(generate.n):
@@ -248,18 +249,26 @@ class Preprocessor:
             stops=stops,
             include_stop=bool(fields.include_stop_str_in_output),
             min_tokens=fields.min_tokens or 0,
-            skip_special_tokens=fields.skip_special_tokens is not False,
         )
         if conversation is None or self._builder is None:
             return options
         return replace(
             options,
             thinking=prompt.thinking,
+            thinking_budget=None if fields.thinking_token_budget == -1 else fields.thinking_token_budget,
+            is_turn=True,
             tools=() if conversation.tool_choice.mode == "none" else conversation.available_tools,
             call_format=self._call_format(conversation, fields),
             single_call=not conversation.tool_choice.parallel,
             starts_text=not conversation.continue_final_message,
         )
+
+    def _hidden_tokens(self, skip_special: bool | None, exact: bool) -> frozenset[int]:
+        """`exact`: by default, a special token that the model writes is text that it quotes."""
+        if self.tokenizer is None or skip_special is False:
+            return frozenset()
+        special = self.tokenizer.special_ids
+        return special.intersection(self._config.eos_token_ids) if exact and not skip_special else special
 
     def _call_format(self, conversation: Conversation, fields: GenerationFields) -> CallFormat | None:
         if self._builder is None or not conversation.available_tools:
@@ -268,7 +277,7 @@ class Preprocessor:
 
     def _matcher(
         self, generate: GenerateRequest, conversation: Conversation | None, options: OutputOptions
-    ) -> LLMatcher | None:
+    ) -> Matcher | None:
         choice = conversation.tool_choice if conversation else ToolChoice()
         if choice.mode == "required" and not options.tools:
             raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")

@@ -4,6 +4,7 @@ import ast
 import json
 import warnings
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -14,8 +15,12 @@ _PYTHON_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null
 _MAX_SCHEMA_NODES = 256
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     return _TYPE_OF.get(type(value), "array")
+
+
+def type_name(name: Any) -> str:
+    return _ALIASES.get(str(name).lower(), str(name).lower())
 
 
 def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
@@ -33,18 +38,25 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
 
 
 def _follow(reference: Any, root: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for step in reference.split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
+    is_local = isinstance(reference, str) and reference.startswith("#")
+    return follow_pointer(unquote(reference[1:]), root) if is_local else None
+
+
+def follow_pointer(pointer: str, node: Any) -> Any:
+    for step in pointer.split("/")[1:]:
+        if isinstance(node, list) and step.isdecimal() and len(step) < 10:
+            node = node[int(step)] if int(step) < len(node) else None
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
 
 
 def properties(parameters: Any) -> dict[str, Any]:
+    """A property that several alternatives declare may have the type of any of them."""
     found: dict[str, Any] = {}
     for node in alternatives(parameters, parameters):
-        if isinstance(node.get("properties"), dict):
-            found = node["properties"] | found
+        for name, schema in node["properties"].items() if isinstance(node.get("properties"), dict) else ():
+            found.setdefault(name, {"anyOf": []})["anyOf"].append(schema)
     return found
 
 
@@ -55,11 +67,11 @@ def allowed_types(schema: Any, root: Any) -> frozenset[str]:
         declared = node.get("type")
         if declared is not None:
             names = declared if isinstance(declared, list) else [declared]
-            types.update(_ALIASES.get(str(name).lower(), str(name).lower()) for name in names)
+            types.update(map(type_name, names))
         elif "const" in node:
-            types.add(_type_of(node["const"]))
+            types.add(type_of(node["const"]))
         elif isinstance(node.get("enum"), list):
-            types.update(map(_type_of, node["enum"]))
+            types.update(map(type_of, node["enum"]))
         elif "properties" in node or "items" in node:
             types.add("object" if "properties" in node else "array")
         if node.get("nullable") is True:
@@ -99,7 +111,7 @@ class ValueWriter:
         if "string" not in self._types:
             return _as_json(text.strip()) or quote(text)
         try:
-            if self._head and self._may_be_other_type() and _type_of(msgspec.json.decode(text)) in self._types:
+            if self._head and self._may_be_other_type() and type_of(msgspec.json.decode(text)) in self._types:
                 return text.strip()
         except (ValueError, msgspec.DecodeError, RecursionError):
             pass

@@ -165,7 +165,7 @@ def _output(output: Any) -> list[Part]:
                 parts.append(out + errors)
             case _:
                 parts.append(part)
-    return read_content(parts)
+    return on_own_lines(read_content(parts))
 
 
 def _reasoning_text(item: dict[str, Any]) -> str:

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.constraint import ControlTokenIds
-from tandem.chat.grammar.precheck import GrammarPrecheck
-from tandem.chat.grammar.tools import call_rules
+from tandem.chat.grammar.keywords import ReducedSchema
+from tandem.chat.grammar.matcher import Matcher
+from tandem.chat.grammar.precheck import LIMITS, TOO_DEEP, GrammarPrecheck
+from tandem.chat.grammar.tools import CallGrammar, HeldTool
+from tandem.chat.grammar.vocabulary import GrammarVocabulary
 from tandem.chat.template import CallFormat
+from tandem.chat.thinking import ThinkingTokens
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
 
@@ -30,18 +34,10 @@ class OutputFormat:
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
-        controls = {name: token for name, token in tokenizer.control_ids.items() if token < vocab_size}
-        blank_line = tokenizer.encode("\n\n")
-        self.control_ids = ControlTokenIds(
-            vocab_size,
-            frozenset(ends),
-            controls.get("<think>"),
-            controls.get("</think>"),
-            controls.get("<tool_call>"),
-            blank_line[0] if len(blank_line) == 1 else None,
-        )
-        self._call_end = controls.get("</tool_call>")
-        self._vocabulary = tokenizer.vocabulary
+        self._tokenizer = tokenizer
+        self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, ends)
+        thinking = ThinkingTokens.of(tokenizer)
+        self.control_ids = ControlTokenIds(vocab_size, frozenset(ends), thinking, self._vocabulary.call_start)
         self._precheck = GrammarPrecheck()
 
     def compile(
@@ -51,58 +47,93 @@ class GrammarCompiler:
         choice: ToolChoice,
         form: CallFormat | None,
         guide_all: bool,
-    ) -> LLMatcher | None:
+    ) -> Matcher | None:
         """None when the answer is free."""
         required = choice.mode == "required"
         callable_tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
         guided = required or guide_all or bool(choice.names) or any(tool.strict for tool in callable_tools)
         if not (callable_tools and (guided or output)):
-            return self._matcher(_output_grammar(output), output.param) if output else None
-        if form is None or self.control_ids.call_start is None or self._call_end is None:
+            return self._format_matcher(output) if output else None
+        if form is None or self._vocabulary.call_start is None or self._vocabulary.call_end is None:
             if required:
                 raise RequestError("This model's chat template has no tool-call format.", param="tool_choice")
-            return self._matcher(_output_grammar(output), output.param) if output else None
+            return self._format_matcher(output) if output else None
 
         _check_size(json.dumps([tool.parameters for tool in callable_tools]), "tools")
-        tag_ids = (self.control_ids.call_start, self._call_end)
-        held = [(tool, self._holds(tool, form, tag_ids, required or guide_all)) for tool in callable_tools]
         calls = 'call ("\\n" call)*' if choice.parallel else "call"
-        grammars: list[dict[str, Any]] = []
+        answer: list[dict[str, Any]] = []
         if required:
             start = [f"start: {calls}"]
         elif output:
             start = [f"start: {calls} | @answer"]
-            grammars = [_as_named(_output_grammar(output), "answer")]
+            answer = [_as_named(_output_grammar(output), "answer")]
         else:
             start = [f"start: PROSE? ({calls})?", "PROSE: /(?s:.+)/"]
-        lark = "\n".join(start + call_rules(held, form, tag_ids))
-        combined = json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})
-        return self._matcher(combined, output.param if grammars and output else "tools")
+        param = output.param if answer and output else "tools"
+        by_name = {tool.name: tool for tool in callable_tools}
+        grammar = CallGrammar(form, self._vocabulary)
+        held = _hold(grammar, [tool for tool in by_name.values() if tool.strict or required or guide_all])
 
-    def _holds(self, tool: Tool, form: CallFormat, tag_ids: tuple[int, int], if_possible: bool) -> bool:
-        """A strict tool must be held to its schema. For the others, a schema that cannot be compiled is let go."""
-        if tool.strict or not if_possible:
-            return tool.strict
-        lark = "\n".join(["start: call", *call_rules([(tool, True)], form, tag_ids)])
-        self._check_harmless(lark, "tools")
-        return not LLMatcher.validate_grammar_with_warnings(lark)[0]
+        def combined() -> str:
+            lark = "\n".join(start + grammar.rules(list(by_name), held))
+            return json.dumps({"grammars": [{"lark_grammar": lark}, *answer]})
 
-    def _check_harmless(self, grammar: str, param: str) -> None:
-        _check_size(grammar, param)
-        if problem := self._precheck.problem(grammar):
-            raise RequestError(f"The schema or grammar in `{param}` cannot be used: {problem}.", param=param)
+        # An error hides whatever comes after it, so the answer's grammar is a part to be tried too.
+        parts = [tool.grammar for tool in held.values()] + [json.dumps({"grammars": answer})] * len(answer)
+        whole, names = combined(), list(held)
+        for index, problem in (faults := self._faulty_parts(whole, parts, param)).items():
+            if index < len(names):
+                _let_go(by_name[names[index]], problem)
+                del held[names[index]]
+        matcher = self._matcher(self._vocabulary.compiled, combined() if faults else whole, param)
+        return Matcher(matcher, self._vocabulary, {name: tool.schema for name, tool in held.items()}, form == "xml")
 
-    def _matcher(self, grammar: str, param: str) -> LLMatcher:
-        self._check_harmless(grammar, param)
+    def _format_matcher(self, output: OutputFormat) -> Matcher:
+        grammar = _output_grammar(output)
+        self._faulty_parts(grammar, [], output.param)
+        names_tokens = output.kind == "grammar" and any(name in grammar for name in self._tokenizer.control_ids)
+        vocabulary = self._tokenizer.vocabulary if names_tokens else self._vocabulary.compiled
+        return Matcher(self._matcher(vocabulary, grammar, output.param), self._vocabulary, {})
+
+    def _faulty_parts(self, grammar: str, parts: list[str], param: str) -> dict[int, str]:
         try:
-            matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+            return self._precheck.faulty_parts(grammar, parts)
+        except ValueError as error:
+            raise _refusal(param, str(error)) from error
+
+    @staticmethod
+    def _matcher(vocabulary: LLTokenizer, grammar: str, param: str) -> LLMatcher:
+        try:
+            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
             _smoke_test(matcher)
             problem = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "nothing can match it")
         except ValueError as error:
             problem = str(error)
         if problem:
-            raise RequestError(f"The schema or grammar in `{param}` cannot be used: {problem[:500]}", param=param)
+            raise _refusal(param, problem)
         return matcher
+
+
+def _hold(grammar: CallGrammar, tools: list[Tool]) -> dict[str, HeldTool]:
+    held = {}
+    for index, tool in enumerate(tools):
+        try:
+            held[tool.name] = grammar.hold(tool, f"t{index}")
+        except RecursionError as error:
+            raise _refusal("tools", TOO_DEEP) from error
+        except (ValueError, TypeError) as error:
+            _let_go(tool, str(error).partition("\n")[0])
+    return held
+
+
+def _let_go(tool: Tool, problem: str) -> None:
+    """A schema that cannot be compiled only matters for a strict tool."""
+    if tool.strict:
+        raise _refusal("tools", f"in the strict tool `{tool.name}`, {problem}")
+
+
+def _refusal(param: str, problem: str) -> RequestError:
+    return RequestError(f"The schema or grammar in `{param}` cannot be used: {problem[:500]}.", param=param)
 
 
 def _smoke_test(matcher: LLMatcher) -> None:
@@ -123,11 +154,21 @@ def _output_grammar(output: OutputFormat) -> str:
     _check_size(text, output.param)
     try:
         if output.kind == "json":
-            return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_OPTIONS)
+            return _json_grammar(json.loads(text))
         return grammar_from(output.kind, text)
-    except ValueError as error:
+    except RecursionError as error:
+        raise _refusal(output.param, TOO_DEEP) from error
+    except (ValueError, TypeError) as error:
         message = f"The schema or grammar in `{output.param}` cannot be read: {str(error)[:500]}"
         raise RequestError(message, param=output.param) from error
+
+
+def _json_grammar(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise ValueError("it is not a JSON object")
+    reduced = ReducedSchema(schema)
+    options = {key: schema[key] for key in ("x-guidance",) if key in schema}
+    return LLMatcher.grammar_from_json_schema(reduced.standalone(reduced.schema) | options, defaults=_JSON_OPTIONS)
 
 
 def _as_named(grammar: str, name: str) -> dict[str, Any]:

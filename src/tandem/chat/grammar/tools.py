@@ -1,97 +1,62 @@
 """Lark grammars, in llguidance's dialect, for tool calls."""
 
-import json
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from tandem.chat.conversation import Tool
+from tandem.chat.grammar.json_rules import literal
+from tandem.chat.grammar.schema import ToolSchema
+from tandem.chat.grammar.vocabulary import GrammarVocabulary
+from tandem.chat.grammar.xml_rules import XmlRules
 from tandem.chat.template import CallFormat
-from tandem.chat.tool_schema import allowed_types, alternatives, properties
 
-_VALUE_END = "\n</parameter>\n"
-_SHARED_RULES = [
-    f"any_value[lazy]: /(?s:.*)/ {json.dumps(_VALUE_END)}",
-    'any_parameter: "<parameter=" /[^<>\\n]{1,64}/ ">\\n" any_value',
-]
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_FREE = "free"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+@dataclass(frozen=True)
+class HeldTool:
+    """A tool whose arguments are held to its schema."""
+
+    schema: ToolSchema
+    rule: str
+    lines: list[str]
+
+    @property
+    def grammar(self) -> str:
+        return "\n".join([f"start: {self.rule}", *self.lines])
 
 
-def _json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE})
+@dataclass(frozen=True)
+class CallGrammar:
+    form: CallFormat
+    vocabulary: GrammarVocabulary
 
+    def hold(self, tool: Tool, rule: str) -> HeldTool:
+        """Raises ValueError or TypeError for a schema that cannot be used."""
+        schema = ToolSchema(tool.parameters)
+        rules = XmlRules(rule, schema, self.vocabulary)
+        if self.form == "xml":
+            body = rules.parameters()
+        else:
+            closed = {"additionalProperties": False} if tool.parameters is None else schema.schema
+            body = rules.value([closed, {"type": ["object"]}])
+        if body is None:
+            raise ValueError("no arguments can match it")
+        if tool.strict and schema.has_overlapping_one_of():
+            raise ValueError("`oneOf` is enforced only when its options exclude each other. Use `anyOf`")
+        if tool.strict and schema.unenforced:
+            raise ValueError(f"`{min(schema.unenforced)}` cannot be enforced here. Remove it, or remove `strict`")
+        return HeldTool(schema, rule, [f"{rule}: {body}", *rules.lines])
 
-def call_rules(tools: Sequence[tuple[Tool, bool]], form: CallFormat, tag_ids: tuple[int, int]) -> list[str]:
-    """Rules that define `call`. Each tool comes with whether its arguments are held to its schema."""
-    names = [f"tool_{index}" for index in range(len(tools))]
-    rules = [f'call: <[{tag_ids[0]}]> "\\n" ({" | ".join(names)}) "\\n" <[{tag_ids[1]}]>']
-    for rule, (tool, exact) in zip(names, tools, strict=True):
-        rules += _xml_tool(rule, tool, exact) if form == "xml" else _json_tool(rule, tool, exact)
-    return rules + _SHARED_RULES
-
-
-def _json_tool(rule: str, tool: Tool, exact: bool) -> list[str]:
-    schema = (tool.parameters or {"additionalProperties": False}) if exact else {}
-    opening = _literal(f'{{"name": {_literal(tool.name)}, "arguments": ')
-    return [f'{rule}: {opening} {rule}_arguments "}}"', f"{rule}_arguments: {_json_rule(schema | {'type': 'object'})}"]
-
-
-def _xml_tool(rule: str, tool: Tool, exact: bool) -> list[str]:
-    root = tool.parameters or {}
-    declared = properties(root)
-    sequence = [_literal(f"<function={tool.name}>\n")]
-    rules: list[str] = []
-    if not exact or (not declared and root.get("additionalProperties")):
-        sequence.append("any_parameter*")
-    else:
-        lists = [node.get("required") for node in alternatives(root, root)]
-        required = {name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)}
-        for index, (key, schema) in enumerate(declared.items()):
-            value = f"{rule}_value_{index}"
-            opening = _literal(f"<parameter={key}>\n")
-            sequence.append(f"({opening} {value})" + ("" if key in required else "?"))
-            rules += _xml_value(value, schema, root)
-    return [f'{rule}: {" ".join(sequence)} "</function>"', *rules]
-
-
-def _xml_value(rule: str, schema: Any, root: dict[str, Any]) -> list[str]:
-    """A value and its closing tag. Strings are raw text; every other type is JSON."""
-    types = allowed_types(schema, root)
-    end = _literal(_VALUE_END)
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    if "string" not in types:
-        return [f"{rule}: {rule}_json {end}", f"{rule}_json: {_json_rule(definitions | schema)}"]
-    branches = [
-        node
-        for node in alternatives(schema, root)
-        if {"type", "enum", "const"} & node.keys() and "string" in allowed_types(node, root)
-    ]
-    texts = [text for node in branches for text in _string_patterns(node)]
-    if not texts or None in texts:
-        return [f"{rule}: any_value"]
-    options, rules = [f"{rule}_text"], [f"{rule}_text[lazy]: ({' | '.join(map(str, texts))}) {end}"]
-    if others := sorted(types - {"string"}):
-        options.append(f"{rule}_json {end}")
-        rules.append(f"{rule}_json: {_json_rule(definitions | {'allOf': [schema, {'type': others}]})}")
-    return [f"{rule}: {' | '.join(options)}", *rules]
-
-
-def _string_patterns(node: dict[str, Any]) -> list[str | None]:
-    """Lark terminals for the strings that a schema allows; None for any string."""
-    values = [node["const"]] if "const" in node else node.get("enum")
-    if isinstance(values, list):
-        return [_literal(value) for value in values if isinstance(value, str)]
-    limits = []
-    if isinstance(pattern := node.get("pattern"), str):
-        before = "" if pattern.startswith("^") else ".*"
-        after = "" if pattern.endswith("$") else ".*"
-        body = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
-        limits.append(f"/{before}(?:{body}){after}/")
-    shortest, longest = node.get("minLength"), node.get("maxLength")
-    if isinstance(shortest, int) or isinstance(longest, int):
-        bounds = [str(bound) if isinstance(bound, int) else "" for bound in (shortest, longest)]
-        limits.append(f"/(?s:.{{{bounds[0] or 0},{bounds[1]}}})/")
-    return [f"({' & '.join(limits)})" if limits else None]
+    def rules(self, names: list[str], held: dict[str, HeldTool]) -> list[str]:
+        """Those that define `call`."""
+        options = []
+        for name in names:
+            rule = held[name].rule if name in held else _FREE
+            if self.form == "xml":
+                opening, closing = f"<function={name}>\n", ""
+            else:
+                opening, closing = f'{{"name": {literal(name)}, "arguments": ', ' "}"'
+            options.append(f"{literal(opening)} {rule}{closing}")
+        start, end = self.vocabulary.call_start, self.vocabulary.call_end
+        lines = [line for tool in [*held.values(), self.hold(Tool("", parameters={}), _FREE)] for line in tool.lines]
+        return [f'call: <[{start}]> "\\n" ({" | ".join(options)}) "\\n" <[{end}]>', *lines]

@@ -19,6 +19,10 @@ class JsonCall:
         self._escaped = False
         self.done = False
 
+    @property
+    def in_value(self) -> bool:
+        return self._in_string
+
     def read(self, text: str, final: bool) -> tuple[int, str]:
         """How much of `text` is used up, and the JSON that it adds: the first object after the name."""
         written: list[str] = []

@@ -1,10 +1,12 @@
 """Splits a model's text into reasoning, content and tool calls. The result does not depend on how the text is cut."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tandem.chat.conversation import Tool
+from tandem.chat.grammar.schema import ToolSchema
 from tandem.chat.output import tags
 from tandem.chat.output.events import OutputEvent
+from tandem.chat.output.guided_calls import GuidedXmlCall
 from tandem.chat.output.json_calls import JsonCall
 from tandem.chat.output.xml_calls import XmlCall
 from tandem.chat.template import CallFormat
@@ -17,9 +19,19 @@ class OutputParser:
 
     A call written while thinking is *tentative*. It is real if the thinking ends with it, and was only a rehearsal
     if more reasoning follows, or if the answer opens with a call of its own.
+
+    Under a grammar, which `schemas` tells of, only what the grammar takes for a call is one.
     """
 
-    def __init__(self, tools: Sequence[Tool], call_format: CallFormat | None, thinking: bool) -> None:
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        call_format: CallFormat | None,
+        thinking: bool,
+        schemas: Mapping[str, ToolSchema] | None = None,
+    ) -> None:
+        self._schemas = schemas
+        self._may_call = schemas is None
         self._tools = {tool.name: tool for tool in tools}
         self._form: type[XmlCall] | type[JsonCall] | None = None
         if tools and call_format:
@@ -30,7 +42,7 @@ class OutputParser:
         """White space at the end of the prose, held because it may only frame a tag."""
         self._skip_newlines = thinking
         self._after_call = False
-        self._call: XmlCall | JsonCall | None = None
+        self._call: XmlCall | GuidedXmlCall | JsonCall | None = None
         self._tentative: list[OutputEvent] = []
         self._tentative_text: list[str] = []
         self._pieces: list[OutputEvent] = []
@@ -39,6 +51,24 @@ class OutputParser:
     def held_content(self) -> str:
         """Text that will be content unless a call follows."""
         return "" if self.thinking or self._call or self._after_call else self._space + self._unread
+
+    @property
+    def in_call(self) -> bool:
+        return self._call is not None
+
+    @property
+    def in_value(self) -> bool:
+        """Inside an argument, with no closing tag in sight."""
+        return self._call is not None and self._call.in_value and "<" not in self._unread
+
+    @property
+    def lacks_answer(self) -> bool:
+        """If the output ended here, it would be nothing but reasoning."""
+        return self.thinking and not self._tentative
+
+    def expect_call(self) -> None:
+        """The next text is the token `<tool_call>`."""
+        self._may_call = True
 
     def feed(self, text: str) -> list[OutputEvent]:
         self._unread += text
@@ -91,7 +121,7 @@ class OutputParser:
     def _read_prose(self, final: bool) -> bool:
         """True when a call starts."""
         text = self._unread
-        tag = text.find("<") if self._form else -1
+        tag = text.find("<") if self._form and self._may_call else -1
         end, name = tags.NO, ""
         while tag >= 0 and self._form:
             end, name = self._form.opening(text, tag, self._tools, final)
@@ -109,7 +139,11 @@ class OutputParser:
         else:
             self._dismiss_tentative()
         self._space = ""
-        self._call = self._form(self._tools.get(name))
+        self._may_call = self._schemas is None
+        if self._schemas is not None and self._form is XmlCall:
+            self._call = GuidedXmlCall(self._tools.get(name), self._schemas.get(name))
+        else:
+            self._call = self._form(self._tools.get(name))
         (self._tentative if self.thinking else self._pieces).append(OutputEvent("call", name))
         return True
 

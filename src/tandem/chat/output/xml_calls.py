@@ -1,5 +1,7 @@
 """Reads one tool call in the XML form: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...`."""
 
+import re
+
 from tandem.chat.conversation import Tool
 from tandem.chat.output import tags
 from tandem.chat.tool_schema import ValueWriter, allowed_types, properties, quote
@@ -11,6 +13,7 @@ _UNCLOSED_VALUE_ENDS = [
     ("</function>", tags.END_OF_OUTPUT),
     ("</tool_call>", tags.END_OF_OUTPUT),
 ]
+_PLAIN_NAME = re.compile(r"[^\s<>]{1,256}")
 _CALL_ENDS = [("</function>", "</tool_call>"), ("</function>",), ("</tool_call>",)]
 
 
@@ -28,10 +31,16 @@ class XmlCall:
     def __init__(self, tool: Tool | None) -> None:
         self._schema = tool.parameters if tool else None
         self._properties = properties(self._schema)
+        odd = [name for name in self._properties if not _PLAIN_NAME.fullmatch(name)]
+        self._odd_names = sorted(odd, key=len, reverse=True)
         self._seen: set[str] = set()
         self._value: ValueWriter | None = None
         self._at_value_start = False
         self.done = False
+
+    @property
+    def in_value(self) -> bool:
+        return self._value is not None
 
     def read(self, text: str, final: bool) -> tuple[int, str]:
         """How much of `text` is used up, and the JSON that it adds."""
@@ -56,11 +65,18 @@ class XmlCall:
     def _closing(self) -> str:
         return "}" if self._seen else "{}"
 
+    def _parameter(self, text: str, at: int, final: bool) -> tuple[int, str]:
+        """Where the opening tag ends, and the name in it. A declared name may hold any character."""
+        for name in self._odd_names:
+            if (end := tags.match(text, at, (f"<parameter={name}>",), final)) != tags.NO:
+                return end, name
+        return tags.match_name(text, at, ("<parameter=",), ">", final)
+
     def _read_between(self, text: str, at: int, final: bool, written: list[str]) -> int:
         at = text.find("<", at)
         if at < 0:
             return len(text)
-        end, key = tags.match_name(text, at, ("<parameter=",), ">", final)
+        end, key = self._parameter(text, at, final)
         if end >= 0:
             written.append(f"{', ' if self._seen else '{'}{quote(key)}: ")
             self._seen.add(key)
@@ -102,5 +118,5 @@ class XmlCall:
         end = tags.match_any(text, tag, _UNCLOSED_VALUE_ENDS, final)
         if end != tags.NO or tag == at or text[tag - 1] != "\n":
             return end
-        end, key = tags.match_name(text, tag, ("<parameter=",), ">", final)
+        end, key = self._parameter(text, tag, final)
         return end if end < 0 or (key in self._properties and key not in self._seen) else tags.NO

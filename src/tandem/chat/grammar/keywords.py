@@ -1,0 +1,105 @@
+"""Reduces a JSON Schema to the keywords that a grammar enforces, with every `$ref` pointing into one `$defs`."""
+
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from tandem.chat.grammar.patterns import whole_string_regex
+from tandem.chat.tool_schema import follow_pointer, type_name
+
+STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
+NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+UNENFORCED = frozenset(
+    {"not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"}
+    | {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+)
+_PLAIN = {*STRING_KEYWORDS, *NUMBER_KEYWORDS, "enum", "minItems", "maxItems"}
+_NAMES = (("$id", ""), ("$anchor", "#"))
+_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+
+
+class ReducedSchema:
+    """Raises ValueError for a reference that leads nowhere, and RecursionError for a long chain of them."""
+
+    def __init__(self, root: Any) -> None:
+        self.unenforced: set[str] = set()
+        self.definitions: dict[str, Any] = {}
+        self._root = root
+        self._names: dict[int, str] = {}
+        self.schema = self._reduce(root)
+
+    def standalone(self, *schemas: Any) -> dict[str, Any]:
+        """All of `schemas`, with the definitions if they need them."""
+        return {"allOf": [True, *schemas]} | ({"$defs": self.definitions} if "'$ref'" in repr(schemas) else {})
+
+    def _reduce(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node is not False
+        kept: dict[str, Any] = {}
+        for key, value in node.items():
+            if key == "const" or value is not None:
+                kept |= self._keyword(key, value, node)
+        for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(kept.get(strict), bool) and kept.pop(strict) and bound in kept:  # draft 4
+                kept[strict] = kept.pop(bound)
+        return {"anyOf": [kept, {"type": ["null"]}]} if node.get("nullable") is True else kept
+
+    def _keyword(self, key: str, value: Any, node: dict[str, Any]) -> dict[str, Any]:
+        match key, value:
+            case "$ref", str():
+                return {key: f"#/$defs/{self._define(value)}"}
+            case "type", _:
+                return {key: list(dict.fromkeys(map(type_name, value if isinstance(value, list) else [value])))}
+            case "properties" | "patternProperties", dict():
+                return {key: {name: self._reduce(inner) for name, inner in value.items()}}
+            case "anyOf" | "oneOf" | "allOf" | "prefixItems", list():
+                return {key: list(map(self._reduce, value))}
+            case "items", list():  # draft 7
+                return {"prefixItems": list(map(self._reduce, value)), key: self._reduce(node.get("additionalItems"))}
+            case "items" | "additionalProperties", _:
+                return {key: self._reduce(value)}
+            case "required", list():
+                return {key: list(dict.fromkeys(name for name in value if isinstance(name, str)))}
+            case "format", _:  # any other is an annotation
+                name = "uuid" if str(value).startswith("uuid") else value
+                return {key: name} if name in _FORMATS else {}
+            case "pattern", str() if whole_string_regex(value) is None:
+                pass
+            case "minProperties" | "maxProperties", _:
+                if all(name in (node.get("required") or ()) for name in node.get("properties") or ()):
+                    return {key: value}
+            case ("uniqueItems", False) | ("propertyNames", True):
+                return {}
+            case "propertyNames", _ if value in ({}, {"type": "string"}):
+                return {}
+            case _ if key not in UNENFORCED:
+                return {key: value} if key in _PLAIN or key == "const" else {}
+        self.unenforced.add(key)
+        return {}
+
+    def _define(self, reference: str) -> str:
+        target = self._find(reference)
+        if not isinstance(target, dict | bool):
+            raise ValueError(f"the $ref {reference[:100]} leads to no schema in it")
+        if id(target) not in self._names:
+            name = self._names[id(target)] = f"d{len(self._names)}"
+            self.definitions[name] = self._reduce(target)
+        return self._names[id(target)]
+
+    def _find(self, reference: str) -> Any:
+        resource, _, fragment = reference.partition("#")
+        base = self._named.get(resource) if resource else self._root
+        if fragment.startswith("/") or not fragment:
+            return follow_pointer(unquote(fragment), base)
+        return self._named.get(f"#{fragment}")
+
+    @cached_property
+    def _named(self) -> dict[str, Any]:
+        """The schemas that have an `$id` or an `$anchor`."""
+        named: dict[str, Any] = {}
+        nodes = [self._root]
+        for node in nodes:
+            if isinstance(node, dict):
+                named |= {mark + node[key]: node for key, mark in _NAMES if isinstance(node.get(key), str)}
+            nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        return named

@@ -1,0 +1,52 @@
+"""The model's tokens as a grammar sees them."""
+
+from collections.abc import Sequence
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from tandem.chat.tokenizer import Tokenizer
+
+VALUE_END = "\n</parameter>\n"
+
+# llguidance allows a whole slice of the vocabulary at once where any text of the slice's kind may follow. Its own
+# slices are for JSON strings; these are for the raw strings of XML calls.
+_RAW_STRING_SLICES = ["(?s:.{1,30})", "(?s:.{1,200})"]
+
+
+class GrammarVocabulary:
+    """Control tokens count as the text that they spell, but for the end tokens and the tags around a call."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
+        controls = {name: token for name, token in tokenizer.control_ids.items() if token < vocab_size}
+        self.call_start, self.call_end = controls.get("<tool_call>"), controls.get("</tool_call>")
+        self.mask_bytes = -(-vocab_size // 32) * 4
+        # Two ids past the mask, which no model can sample. `Matcher` feeds the first, and nothing feeds the second.
+        self.after_value, self.never = 8 * self.mask_bytes, 8 * self.mask_bytes + 1
+        self._tokenizer = tokenizer
+
+        # These are what TokenizerWrapper reads. To llguidance, the byte 0xFF opens a special token.
+        self.tokens = [
+            text if (text := tokenizer.token_bytes(token)) != b"\xff" else b"" for token in range(vocab_size)
+        ]
+        self.tokens += [b""] * (self.after_value - vocab_size) + [b"<after_value>", b"<never>"]
+        tags = [token for token in (self.call_start, self.call_end) if token is not None]
+        self.special_token_ids = [*ends, *tags, self.after_value, self.never]
+        self.eos_token_id, self.bos_token_id = (*ends, self.never)[0], None
+        slices = LLTokenizer.general_slices() + _RAW_STRING_SLICES
+        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=list(ends) or None, slices=slices)
+
+        self.completing: dict[bytes, list[int]] = {}
+        """For the first bytes of VALUE_END, the tokens that hold the rest of it."""
+        end = VALUE_END.encode()
+        for token, text in enumerate(self.tokens):
+            for cut in range(len(end)) if b"\n" in text else ():
+                if text.startswith(end[cut:]) if cut else end in text:
+                    self.completing.setdefault(end[:cut], []).append(token)
+
+    def __call__(self, forced: bytes) -> list[int]:
+        """The usual tokens for text that a grammar forces, unless the tokenizer would normalise it."""
+        tokenizer, text = self._tokenizer, forced.decode()
+        tokens, _ = tokenizer.encode_rendered(tokenizer.escaper.escape(text), (), None)
+        if b"".join(map(tokenizer.token_bytes, tokens)) == forced:
+            return tokens
+        return list(tokenizer.vocabulary.greedy_tokenize(text))
