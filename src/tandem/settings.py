@@ -21,6 +21,7 @@ _RANGES = {
     "gpu_memory_utilization": (0.001, 1),
     "kv_cache_gb": (1e-9, 2**20),
     "host_cache_gb": (0, 2**20),
+    "disk_cache_gb": (1e-9, 2**20),
 }
 
 
@@ -65,6 +66,8 @@ class EngineSettings:
     enable_prefix_caching: bool = True
     prefix_snapshots: int | None = None
     host_cache_gb: float = 0.0
+    disk_cache: str | None = None
+    disk_cache_gb: float = 100.0
 
     num_speculative_tokens: int | None = None
     """None follows load and acceptance; 0 turns the drafter off."""

@@ -12,7 +12,7 @@ from tests.support.simulated_rank import VOCAB, capacity
 from tests.support.simulation import expected, produced
 
 
-def deployment(stages=2, tp=1, **settings):
+def deployment(stages=2, tp=1, pools=None, **settings):
     rope = RopeConfig((1.0,), (0,))
     config = ModelConfig("qwen3_5", ("attention",) * stages, VOCAB, 8, 8, 1, 1, 8, True, 0, rope, 999, False, True, ())
     placements = tuple(
@@ -24,7 +24,7 @@ def deployment(stages=2, tp=1, **settings):
         for tp_rank in range(tp)
     )
     return Deployment(
-        EngineSettings("m", **settings), "m", config, "float32", capacity(), placements, "host", False, ""
+        EngineSettings("m", **settings), "m", config, "float32", capacity(**pools or {}), placements, "host", False, ""
     )
 
 

@@ -1,5 +1,6 @@
 """A worker process around the simulated rank, with faults that tests switch on by making files in a folder."""
 
+import json
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from socket import create_connection
 
 from msgspec.structs import replace
 
+from tandem.contracts.disk_cache import DiskJob, DiskResult, entry_file
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
 from tandem.contracts.request import Logprobs
 from tandem.host.wire import Wire
@@ -55,6 +57,9 @@ def main(switches):
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
     while True:
         plan = wire.receive()
+        if isinstance(plan, DiskJob):
+            threading.Thread(target=run_disk_job, args=(plan, simulated, int(rank), wire, switch), daemon=True).start()
+            continue
         if any(DEADLY_TOKEN in chunk.tokens for chunk in plan.chunks):
             die("device-side assert")
         if plan.verify_weights and switch(f"killed-in-canary-{os.getpid()}"):
@@ -74,6 +79,25 @@ def main(switches):
             result = replace(result, outputs=[replace(one, drafts=[*one.drafts, 1]) for one in result.outputs])
         if placements[int(rank)].shard.is_last:
             wire.send(result)
+
+
+def run_disk_job(job, simulated, rank, wire, switch):
+    while switch("disk-hangs"):
+        time.sleep(0.01)
+    failed = {}
+    for pool, entries in ((simulated._snapshots, job.snapshots), (simulated._pages, job.pages)):
+        for entry, index in entries:
+            file = entry_file(job.folder, entry, rank, draft=job.write)
+            try:
+                if not job.write:
+                    pool[index] = json.loads(file.read_bytes())
+                    continue
+                file.write_bytes(json.dumps(pool[index]).encode())
+                if switch("disk-full"):
+                    raise OSError("No space left on device")
+            except (OSError, ValueError) as error:
+                failed[entry] = str(error)
+    wire.send(DiskResult(job.write, failed))
 
 
 def die(error_output):

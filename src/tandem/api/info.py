@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import time
 from dataclasses import asdict
 from typing import Any
@@ -54,7 +55,7 @@ async def load(service: ServiceDep) -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: ServiceDep) -> Response:
-    service.preprocessor.cache_epoch += 1
+    service.preprocessor.cache_epoch = secrets.randbits(63) + 1  # Not a count, which the disk cache has seen before.
     return json_response({"success": True})
 
 

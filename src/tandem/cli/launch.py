@@ -208,6 +208,10 @@ def _check_together(launch: Launch) -> None:
         raise UsageError(f"--node-rank {engine.node_rank} needs --nnodes {engine.node_rank + 1} or more.")
     if engine.kv_cache_tokens is not None and engine.kv_cache_gb is not None:
         raise UsageError("--kv-cache-tokens and --kv-cache-gb both size the KV pool; keep one of them.")
+    if engine.disk_cache and not engine.enable_prefix_caching:
+        raise UsageError("--disk-cache is a tier of the prefix cache; leave out --no-enable-prefix-caching.")
+    if engine.disk_cache and engine.nnodes > 1:
+        raise UsageError("--disk-cache works on one machine; leave it out with --nnodes.")
     if launch.process.ssl_keyfile and not launch.process.ssl_certfile:
         raise UsageError("--ssl-keyfile needs --ssl-certfile.")
     if launch.server.protect_metrics and not launch.server.api_keys:

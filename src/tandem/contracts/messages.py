@@ -8,6 +8,7 @@ It exits as soon as the connection closes.
 from msgspec import Struct
 
 from tandem.contracts.deployment import CheckResult, Deployment, Transport
+from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.step import StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
@@ -68,5 +69,5 @@ class Failure(Struct, frozen=True, tag=True):
     """Starting again cannot help: a bad checkpoint, too little memory."""
 
 
-ToWorker = Assignment | Publish | StepPlan
-FromWorker = Hello | Publish | Progress | Ready | StepOutput | Failure
+ToWorker = Assignment | Publish | StepPlan | DiskJob
+FromWorker = Hello | Publish | Progress | Ready | StepOutput | DiskResult | Failure

@@ -14,9 +14,12 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tandem.contracts.deployment import Deployment
+from tandem.contracts.disk_cache import DiskResult
 from tandem.contracts.messages import GRAPHS, Ready
 from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.canary import Canary, Verdict
+from tandem.engine.disk_cache.index import DiskIndex
+from tandem.engine.disk_cache.tier import DiskTier
 from tandem.engine.faults import Fault, ShortageError
 from tandem.engine.restart_policy import RestartPolicy
 from tandem.engine.status import ReplicaLog
@@ -30,7 +33,9 @@ T = TypeVar("T")
 
 
 class EngineCore:
-    def __init__(self, deployment: Deployment, replica: int, post: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(
+        self, deployment: Deployment, replica: int, post: Callable[[Callable[[], None]], None], index: DiskIndex | None
+    ) -> None:
         """`post` has the engine's thread run a function, and then call `advance`."""
         stages = deployment.pp_size
         caching = deployment.settings.enable_prefix_caching
@@ -53,13 +58,15 @@ class EngineCore:
         self.restarts = 0
         self.canary = Canary(deployment)
         self.log = ReplicaLog(deployment, replica)
+        wake = partial(post, lambda: None)
+        self.disk = DiskTier(index, deployment, self.supervisor.step_timeout, wake) if index else None
         self._post = post
         self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
         # One thread for good: none need be found when memory is short, and a start always follows the stop before it.
         self._supervisor_thread = ThreadPoolExecutor(1, "tandem-supervisor")
         self._group: WorkerGroup | None = None
         self._step = 0
-        self._in_flight: deque[Callable[[StepOutput], None]] = deque()
+        self._in_flight: deque[Callable[[StepOutput, float], None]] = deque()
         self._step_deadline = math.inf
         self._policy = RestartPolicy()
         self._canary_passed = False
@@ -72,7 +79,13 @@ class EngineCore:
     @property
     def quiet(self) -> bool:
         """Nothing is under way that sleep would cut short."""
-        return not self.starting and not self.load and not self._in_flight
+        return not self.starting and not self.load and not self._in_flight and not self.writing
+
+    @property
+    def writing(self) -> bool:
+        """Conversations are still on their way to the disk cache, or the canary has yet to vouch for them."""
+        vouches = self.deployment.settings.canary_interval and not self.load
+        return bool(self.disk and self.serving and (self.disk.writing or (self.disk.unproved and vouches)))
 
     @property
     def starting(self) -> bool:
@@ -86,7 +99,8 @@ class EngineCore:
     @property
     def deadline(self) -> float:
         """When `advance` must be called, if nothing is posted before."""
-        return min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf)
+        disk = self.disk.deadline if self.disk and self._canary_passed else math.inf
+        return min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf, disk)
 
     def begin(self) -> None:
         self._replace_workers(0.0)
@@ -116,12 +130,21 @@ class EngineCore:
             # After an idle spell nothing vouches for the workers, so the first request waits for the verdict.
             self._canary_passed &= bool(self.scheduler.queue.running)
             self._start_canary()
-        while self._canary_passed and (plan := self.scheduler.next_plan(self._step)):
-            self._send(plan, self._complete)
+        if not (self._group and self._canary_passed):
+            return
+        if self.disk:
+            self.disk.check_deadlines()
+        while plan := self.scheduler.next_plan(self._step):
+            self._send(plan, partial(self._complete, plan))
+        if self.disk:
+            self.disk.advance(self._group.send)
 
     @property
     def _canary_due(self) -> float:
-        return self.canary.due if self.load else math.inf
+        """An idle replica runs it only for what it has written to the disk cache."""
+        if self.load or self.canary.due == math.inf:
+            return self.canary.due
+        return 0.0 if self.disk and self.disk.unproved and not self.disk.writing else math.inf
 
     def _run_grammar(self, job: Callable[[], GrammarMasks]) -> Future[GrammarMasks]:
         future = self._grammar_threads.submit(job)
@@ -133,7 +156,7 @@ class EngineCore:
         future.add_done_callback(lambda _: self._post(partial(then, future)))
         return future
 
-    def _send(self, plan: StepPlan, on_result: Callable[[StepOutput], None]) -> None:
+    def _send(self, plan: StepPlan, on_result: Callable[[StepOutput, float], None]) -> None:
         assert self._group is not None
         if not self._in_flight:
             self._step_deadline = time.perf_counter() + self.supervisor.step_timeout
@@ -141,23 +164,30 @@ class EngineCore:
         self._step += 1
         self._group.send(plan)
 
-    def _take(self, group: WorkerGroup, result: StepOutput) -> None:
+    def _take(self, group: WorkerGroup, result: StepOutput | DiskResult) -> None:
         if group is not self._group:
+            return
+        if isinstance(result, DiskResult):
+            assert self.disk is not None
+            self.disk.take(result)
             return
         if result.step != self._step - len(self._in_flight):
             self._recover(Fault(f"the workers answered step {result.step} out of turn", crash_score=0))
             return
         on_result = self._in_flight.popleft()
-        self._step_deadline = time.perf_counter() + self.supervisor.step_timeout if self._in_flight else math.inf
-        on_result(result)
+        now, began = time.perf_counter(), self._step_deadline - self.supervisor.step_timeout
+        self._step_deadline = now + self.supervisor.step_timeout if self._in_flight else math.inf
+        on_result(result, now - began)
 
-    def _complete(self, result: StepOutput) -> None:
+    def _complete(self, plan: StepPlan, result: StepOutput, seconds: float) -> None:
+        if self.disk:
+            self.disk.time_prefill(plan.chunks, seconds)
         before = self.scheduler.non_finite_spans
         self.scheduler.complete(result)
         if not (spans := self.scheduler.non_finite_spans - before):
             return
         if self._step_down(spans):
-            self._recover(Fault("non-finite values kept coming", crash_score=0))
+            self._recover(Fault("non-finite values kept coming", crash_score=0, wrong_results=True))
         elif self.deployment.settings.canary_interval:
             # If the workers are at fault, find out before the request spends its second try on them.
             self._canary_passed = False
@@ -180,14 +210,16 @@ class EngineCore:
     def _advance_canary(self, next_step: StepPlan | Verdict) -> None:
         if isinstance(next_step, StepPlan):
             plan = replace(next_step, step=self._step)
-            self._send(plan, lambda result: self._advance_canary(self.canary.advance(result.outputs)))
+            self._send(plan, lambda result, _: self._advance_canary(self.canary.advance(result.outputs)))
         elif next_step.problem:
             if next_step.non_finite:
                 self._step_down(1)
-            self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0))
+            self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0, wrong_results=True))
         else:
             if self.started and not self.serving:
                 self.log.info("The workers are back; %d request(s) resume", self.load)
+            if self.disk:
+                self.disk.unproved.clear()
             self._policy.allow_new_starts()
             self._canary_passed = self.started = self.serving = True
             self.unhealthy_reason = None
@@ -209,6 +241,8 @@ class EngineCore:
         self.log.error("Restarting the workers: %s", fault)
         self._drop_workers()
         self.canary.failures += fault.weights_changed
+        if self.disk and fault.wrong_results:
+            self.disk.distrust()
         explained = self.scheduler.restart(fault.crash_score)
         try:
             delay = self._policy.backoff(fault, self.scheduler.tokens_produced, explained)
@@ -243,6 +277,8 @@ class EngineCore:
             self.canary.forget_baseline()  # Other kernels round differently.
         self._group, self.readies, self._step = group, readies, 0
         self._policy.workers_ready(self.scheduler.tokens_produced)
+        if self.disk:
+            self.disk.attach(readies, self.scheduler.queue)
         group.alarm.add_done_callback(lambda _: self._post(partial(self._alarmed, group)))
         self._start_canary()
 

@@ -16,6 +16,8 @@ from tandem.contracts.messages import Ready
 from tandem.contracts.request import Request
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.engine.core import EngineCore
+from tandem.engine.disk_cache.index import open_index
+from tandem.engine.disk_cache.tier import disk_status
 from tandem.engine.generation import AsyncGeneration, deliver
 from tandem.engine.interface import EngineStats, Generation
 from tandem.engine.router import Router
@@ -37,7 +39,8 @@ class AsyncEngine:
         self.failure: Future[str] = Future()
         """Set to the error output when the engine gives up for good."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._cores = [EngineCore(one, replica, self._events.put) for replica, one in enumerate(deployments)]
+        index = open_index(deployments[0].settings)
+        self._cores = [EngineCore(one, replica, self._events.put, index) for replica, one in enumerate(deployments)]
         self._router = Router(self._cores)
         self._sleep = Sleep(self._cores, deployments[0].settings.idle_timeout)
         self._thread = threading.Thread(target=self._run, name="tandem-engine", daemon=True)
@@ -45,6 +48,7 @@ class AsyncEngine:
         self._changed = threading.Condition()
         self._open = 0
         """Requests submitted and not yet finished."""
+        self._writing = False
         self._refusal: str | None = None
         self._closing = False
         self._announced = False
@@ -74,10 +78,10 @@ class AsyncEngine:
             log_summary(core.deployment, replica, core.readies)
 
     def drain(self, timeout: float | None) -> None:
-        """Refuse new requests, and block until the others have finished or the time is up."""
+        """Refuse new requests, and block until the others have finished and reached the disk cache, or time is up."""
         with self._changed:
             self._refusal = self._refusal or _SHUTTING_DOWN
-            self._changed.wait_for(lambda: not self._open or self._closing, timeout)
+            self._changed.wait_for(lambda: not (self._open or self._writing) or self._closing, timeout)
 
     def close(self) -> None:
         """End the open requests with an error, and every worker. Harmless to repeat."""
@@ -138,6 +142,7 @@ class AsyncEngine:
                 "runs": sum(core.canary.runs for core in cores),
                 "failures": sum(core.canary.failures for core in cores),
             },
+            "disk_cache": disk_status([core.disk for core in cores if core.disk], self._writing),
             "pools": {name: stats[name] for name in pools},
         }
 
@@ -227,10 +232,11 @@ class AsyncEngine:
         updates = [update for core in self._cores for update in core.scheduler.take_updates()]
         finished = sum(update.finish_reason is not None for _, update in updates)
         started = all(core.started for core in self._cores)
-        if finished or started != self._announced:
+        writing = any(core.writing for core in self._cores)
+        if finished or (started, writing) != (self._announced, self._writing):
             with self._changed:
                 self._open -= finished
-                self._announced = started
+                self._announced, self._writing = started, writing
                 self._changed.notify_all()
         deliver(updates)
 

@@ -35,6 +35,8 @@ class Fault:
     """Memory, files, ports or threads ran out, so waiting may help."""
     weights_changed: bool = False
     """In memory, as the canary's checksum found."""
+    wrong_results: bool = False
+    """The workers went on computing, but wrongly, so nothing recent that they made can be trusted."""
 
     def __str__(self) -> str:
         return f"{self.reason}\n{self.error_output}".rstrip()
@@ -69,7 +71,7 @@ def diagnose(failed: list[RankStatus]) -> Fault:
         summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
         changed = summary.startswith("WeightsChangedError")
         reason = f"rank {status.rank} failed: {summary}"
-        return Fault(reason, error_output, False, status.trial, 0 if changed else 2, shortage, changed)
+        return Fault(reason, error_output, False, status.trial, 0 if changed else 2, shortage, changed, changed)
     # A kill mostly comes from outside, so it says less about the requests. Linux also kills when memory runs out.
     crash_score = 1 if status.exit_code in (*_KILLED, None) else 2
     shortage = status.exit_code == -9 or bool(_SHORTAGE.search(status.output))
@@ -109,7 +111,9 @@ def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:
     )
     for rank, found in others:
         if found != expected:
-            return Fault(f"ranks {first} and {rank} disagree on a step's tokens or drafts", crash_score=1)
+            return Fault(
+                f"ranks {first} and {rank} disagree on a step's tokens or drafts", crash_score=1, wrong_results=True
+            )
     return None
 
 

@@ -4,13 +4,11 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable
 
 from tandem.contracts.deployment import Deployment
-from tandem.contracts.step import StepOutput
 from tandem.engine.faults import Fault, ShortageError, changed_weights, stalled
 from tandem.engine.status import LoadDisplay, ReplicaLog
-from tandem.engine.worker_group import WorkerGroup
+from tandem.engine.worker_group import OnResult, WorkerGroup
 from tandem.errors import TandemError
 from tandem.host import cluster
 from tandem.host.cluster import Shutdown
@@ -26,9 +24,7 @@ _MIN_REJOIN_SECONDS, _MAX_REJOIN_SECONDS = 15.0, 60.0
 
 
 class Supervisor:
-    def __init__(
-        self, deployment: Deployment, replica: int, on_result: Callable[[WorkerGroup, StepOutput], None]
-    ) -> None:
+    def __init__(self, deployment: Deployment, replica: int, on_result: OnResult) -> None:
         on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
         self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
         self._deployment = deployment

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from tandem.contracts.deployment import Deployment
+from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.messages import (
     SECRET_VARIABLE,
     Assignment,
@@ -38,11 +39,11 @@ log = logging.getLogger("tandem")
 _ERROR_OUTPUT_SECONDS = 0.3
 _EXIT_SECONDS = 10.0
 
+OnResult = Callable[["WorkerGroup", StepOutput | DiskResult], None]
+
 
 class WorkerGroup:
-    def __init__(
-        self, deployment: Deployment, banned: dict[str, str], on_result: "Callable[[WorkerGroup, StepOutput], None]"
-    ) -> None:
+    def __init__(self, deployment: Deployment, banned: dict[str, str], on_result: OnResult) -> None:
         self.ranks = [RankStatus(rank) for rank in range(len(deployment.placements))]
         self.alarm: Future[None] = Future()
         """Set at the first sign of trouble, or when stopped."""
@@ -79,7 +80,7 @@ class WorkerGroup:
     def welcome(self, connection: socket.socket) -> None:
         _in_background(functools.partial(self._handshake, connection))
 
-    def send(self, message: StepPlan | Publish) -> None:
+    def send(self, message: StepPlan | Publish | DiskJob) -> None:
         data = frame(message)
         for outbox in self._outboxes:
             outbox.put(data)
@@ -136,6 +137,9 @@ class WorkerGroup:
             while not isinstance(message := wire.receive(), Failure):
                 if isinstance(message, StepOutput):
                     self._take_output(status, message)
+                    continue
+                if isinstance(message, DiskResult):
+                    self._on_result(self, message)
                     continue
                 if isinstance(message, Publish):
                     self.send(message)

@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from typing import Protocol
 
 from tandem.contracts.step import Admission, Capacity, PageTableUpdate, pages_for
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
@@ -15,9 +16,26 @@ _MIN_UNFINISHED_TOKENS = 256
 """The fewest tokens worth a snapshot when a request leaves early."""
 
 
+class DiskCache(Protocol):
+    """The tier under the prefix cache. Its copies take many steps."""
+
+    @property
+    def holds_pages(self) -> bool: ...
+
+    def restore(self, sequence: Sequence, cached: int, limit: int) -> bool:
+        """Whether more of the first `limit` tokens than the `cached` ones are on their way. It then sets `changed`."""
+
+    def remember(self, sequence: Sequence) -> None:
+        """The sequence has left its slot, and its state in the prefix cache."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has met non-finite values, which may have come from the disk."""
+
+
 class RunQueue:
     def __init__(self, capacity: Capacity, caching: bool) -> None:
         self.cache = PrefixCache(capacity)
+        self.disk: DiskCache | None = None
         self.waiting: list[Sequence] = []
         self.running: list[RunningSeq] = []
         """Like `waiting`, by priority and then arrival."""
@@ -58,7 +76,7 @@ class RunQueue:
                 continue
             tail_start = sequence.tail_start(self._capacity.max_query_len)
             hit, seen = MISS, 0
-            if self._uses_cache(sequence) and not sequence.scores_prompt:
+            if may_hit := self._uses_cache(sequence) and not sequence.scores_prompt:
                 hit = self.cache.find(sequence, tail_start)
                 sequence.waits_for_prefix, seen = find_prefix_producer(sequence, hit, tail_start, self.running)
                 if sequence.waits_for_prefix:
@@ -66,9 +84,11 @@ class RunQueue:
             pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
             # A few spare pages for the others to grow into keep the newcomer from being preempted at once.
             if self.cache.cost(hit, pages) + len(self.running) // 8 > self.cache.available:
-                if self.running or self._pending_inserts:
+                if self.running or self._pending_inserts or (self.disk and self.disk.holds_pages):
                     break
                 hit = MISS  # The request needs the whole pool, with no page over to copy from.
+            elif may_hit and self.disk and self.disk.restore(sequence, hit.length, tail_start):
+                continue
             seqs.append(self._start(sequence, hit, seen, tail_start, pages))
             if not self._free_slots:
                 break
@@ -104,6 +124,10 @@ class RunQueue:
                 self._save(seq, seq.num_computed, Retention.ANSWER)
             elif answered or (exact and position - seq.start >= _MIN_UNFINISHED_TOKENS):
                 self._save(seq, position, Retention.ANSWER)
+            if self.disk:
+                self.disk.remember(seq.sequence)
+        elif seq.non_finite and self.disk:
+            self.disk.forget(seq.sequence)
         self.cache.release(seq.pages)
         self._free_slots.append(seq.slot)
         self.changed = True
@@ -121,9 +145,9 @@ class RunQueue:
         still_pending = []
         for insert in self._pending_inserts:
             if insert.seq.non_finite:
-                self.cache.abandon(insert)
+                self.cache.abandon(insert.pages, insert.snapshot)
             elif insert.length <= insert.seq.num_computed:
-                self.cache.publish(insert)
+                self.cache.publish(insert.seq.sequence, insert.length, insert.pages, insert.snapshot)
             else:
                 still_pending.append(insert)
                 continue

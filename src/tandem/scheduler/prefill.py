@@ -7,7 +7,7 @@ _BLOCK = 64
 """The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
 _MIN_PIPELINE_CHUNK = 256
 _CHUNKS_PER_STAGE = 4
-_ATTENTION_PARITY = 65_536
+ATTENTION_PARITY = 65_536
 """About the context at which attention doubles the cost of a token."""
 _OLDEST_FIRST_EVERY = 4
 
@@ -41,7 +41,7 @@ class ChunkPlanner:
         budget = self._max_tokens
         if others_decode:
             context = max(seq.num_scheduled for seq in seqs)
-            budget = max(int(budget / 4 / (1 + context // 8192 * 8192 / _ATTENTION_PARITY)), _BLOCK)
+            budget = max(int(budget / 4 / (1 + context // 8192 * 8192 / ATTENTION_PARITY)), _BLOCK)
         if self._stages > 1:
             work = sum(seq.tail_start - seq.start for seq in seqs)
             budget = min(budget, max(work // (_CHUNKS_PER_STAGE * self._stages), _MIN_PIPELINE_CHUNK))

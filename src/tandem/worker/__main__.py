@@ -1,7 +1,8 @@
 """The process of one rank: `python -m tandem.worker HOST PORT RANK`.
 
 Three threads. One listens, so that the process ends with its connection whatever the others are stuck in. The main
-one queues each plan's work on the card. The third waits for that work and passes the result on.
+one queues each plan's work on the card. The third waits for that work and passes the result on. The disk
+cache adds one for its reads and one for its writes.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from tandem.contracts.disk_cache import DiskJob
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Publish, ToWorker
 from tandem.errors import TandemError
 from tandem.host.rendezvous import RelayedStore
@@ -40,25 +42,38 @@ def _listen(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore) -> NoRetu
 def _serve(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore, index: int) -> None:
     import torch  # only now, so that Hello does not wait for it
 
+    from tandem.worker.disk_transfer import DiskTransfer
     from tandem.worker.startup import start_rank
 
     assignment = inbox.get()
     runner, ready = start_rank(assignment, index, store, wire.connection.getsockname()[0], wire.send)
-    deliveries: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-
-    def deliver() -> None:
-        while True:
-            if result := deliveries.get()():
-                wire.send(result)
-
-    threading.Thread(target=_or_die, args=(wire, deliver), daemon=True).start()
+    deliveries = _courier(wire)
+    if assignment.deployment.settings.disk_cache:
+        disk = DiskTransfer(runner.state.pages, runner.state.snapshots, index, runner.accelerator)
+        reads, writes = _courier(wire), _courier(wire)
     # A result must not wait for the main thread to finish launching a prefill. Windows waits in whole milliseconds,
     # and spins when asked for less.
     sys.setswitchinterval(0.001 if sys.platform == "win32" else 0.0005)
     wire.send(ready)
     with torch.inference_mode():
         while True:
-            deliveries.put(runner.step(inbox.get()))
+            if isinstance(message := inbox.get(), DiskJob):
+                (writes if message.write else reads).put(disk.begin(message))
+            else:
+                deliveries.put(runner.step(message))
+
+
+def _courier(wire: Wire) -> "queue.SimpleQueue[Callable[[], Any]]":
+    """A thread that calls what is put in the queue, in order, and sends the results to the front end."""
+    calls: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+
+    def deliver() -> None:
+        while True:
+            if result := calls.get()():
+                wire.send(result)
+
+    threading.Thread(target=_or_die, args=(wire, deliver), daemon=True).start()
+    return calls
 
 
 def _or_die(wire: Wire, work: Callable[[], None]) -> NoReturn:

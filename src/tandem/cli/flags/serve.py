@@ -104,6 +104,8 @@ MEMORY = (
     Flag("--enable-prefix-caching", help="Reuse the work done on earlier prompts"),
     Flag("--prefix-snapshots N", integer(0), "Recurrent states that the prefix cache keeps on the cards"),
     Flag("--host-cache-gb GB", number(0), "Host memory for cache entries that leave the cards"),
+    Flag("--disk-cache DIR", word, "Keep conversations in this folder, so that they outlast restarts and sleep"),
+    Flag("--disk-cache-gb GB", number(0, exclusive=True), "The most that --disk-cache holds, in GiB"),
 )
 
 DRAFTS = (

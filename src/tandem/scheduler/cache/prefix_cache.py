@@ -1,5 +1,7 @@
 """The pool of KV pages, and the prefix cache that lives in whatever running requests leave of it."""
 
+import itertools
+from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -39,6 +41,8 @@ class PrefixCache:
         self.cache_copies: list[CacheCopy] = []
         """For the next plan."""
         self.snapshots = SnapshotPool(capacity, self.cache_copies, self._snapshot_lost)
+        self.generations = [0] * self.total
+        """How many owners each page has had."""
         self._needs_snapshots = capacity.needs_snapshots
         self._tree = PrefixTree()
         self._holders = [0] * self.total
@@ -63,6 +67,7 @@ class PrefixCache:
             self._evict(self._nodes[next(iter(self._idle))])
         page = self._free.pop()
         self._holders[page] = 1
+        self.generations[page] += 1
         return page
 
     def release(self, pages: list[int]) -> None:
@@ -76,7 +81,10 @@ class PrefixCache:
                 self._free.append(page)
 
     def find(self, sequence: Sequence, limit: int) -> Hit:
-        match = self._tree.match(sequence.request.cache_salt, sequence.keys, limit)
+        return self.lookup(sequence.request.cache_salt, sequence.keys, limit)
+
+    def lookup(self, salt: str, keys: "array[int]", limit: int) -> Hit:
+        match = self._tree.match(salt, keys, limit)
         if not self._needs_snapshots:
             return Hit(match.length, match.path[1:] + ([match.nearest] if match.nearest else []), [], match.length)
         passed = sorted(filter(match.passes_through, self.snapshots.kept), key=lambda node: node.end)
@@ -84,6 +92,19 @@ class PrefixCache:
             return Hit(0, [], [], match.length)
         last = passed[-1]
         return Hit(last.end, [*match.path[1 : pages_for(last.end)], last], passed, match.length)
+
+    def pages_on_card(self, sequence: Sequence, limit: int) -> list[int]:
+        """The leading whole pages of its first `limit` tokens, whether or not a snapshot follows them."""
+        path = self._tree.match(sequence.request.cache_salt, sequence.keys, limit).path[1:]
+        return [node.page for node in itertools.takewhile(lambda node: not node.on_host, path)]
+
+    def hold_and_extend(self, pages: list[int], count: int) -> list[int] | None:
+        """Those pages and new ones, `count` in all, to be published or abandoned. None: there is no room."""
+        if sum(not self._holders[page] for page in pages) + count - len(pages) > self.available:
+            return None
+        for page in pages:
+            self._hold(page)
+        return pages + [self.take() for _ in range(count - len(pages))]
 
     def cost(self, hit: Hit, pages: int) -> int:
         """How many available pages it takes to claim the hit and then grow to `pages` pages."""
@@ -127,26 +148,25 @@ class PrefixCache:
             self._unshare_last(pages)
         return PendingInsert(seq, length, pages, snapshot)
 
-    def publish(self, insert: PendingInsert) -> None:
-        sequence = insert.seq.sequence
-        nodes = self._tree.extend(sequence.request.cache_salt, sequence.keys, insert.length)
-        for node, page in zip(nodes, insert.pages, strict=True):
+    def publish(self, sequence: Sequence, length: int, pages: list[int], snapshot: Snapshot | None) -> None:
+        nodes = self._tree.extend(sequence.request.cache_salt, sequence.keys, length)
+        for node, page in zip(nodes, pages, strict=True):
             if node.on_host:
                 del self._on_host[node]
                 self._free_on_host.append(node.page)
             if node.on_host or node.page < 0:
                 self._place(node, page)
-        if insert.snapshot:
-            self.snapshots.keep(nodes[-1], insert.snapshot)
-        self.release(insert.pages)
+        if snapshot:
+            self.snapshots.keep(nodes[-1], snapshot)
+        self.release(pages)
         for node in reversed(nodes):
             if node.page in self._idle:
                 self._idle.move_to_end(node.page)
 
-    def abandon(self, insert: PendingInsert) -> None:
-        self.release(insert.pages)
-        if insert.snapshot:
-            self.snapshots.free(insert.snapshot)
+    def abandon(self, pages: list[int], snapshot: Snapshot | None) -> None:
+        self.release(pages)
+        if snapshot:
+            self.snapshots.free(snapshot)
 
     def forget(self, sequence: Sequence) -> None:
         """Drop everything that the sequence may have read or written, and all that builds on it."""

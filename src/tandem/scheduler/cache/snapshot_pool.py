@@ -33,6 +33,8 @@ class Snapshot:
 class SnapshotPool:
     def __init__(self, capacity: Capacity, cache_copies: list[CacheCopy], on_lost: Callable[[Node], None]) -> None:
         self.kept: dict[Node, Snapshot] = {}
+        self.generations = [0] * capacity.snapshots
+        """How many owners each place on the card has had."""
         self._free = list(range(capacity.snapshots))
         self._free_on_host = list(range(capacity.host_snapshots))
         self._cache_copies = cache_copies
@@ -55,7 +57,9 @@ class SnapshotPool:
             ):
                 return None
             self._evict(victim)
-        return Snapshot(self._free.pop(), expiry, shared=retention is Retention.SHARED)
+        index = self._free.pop()
+        self.generations[index] += 1
+        return Snapshot(index, expiry, shared=retention is Retention.SHARED)
 
     def keep(self, node: Node, snapshot: Snapshot) -> None:
         if node in self.kept:

@@ -1,0 +1,1 @@
+"""The prefix cache's tier on disk, which outlasts the workers and the server."""
