@@ -191,6 +191,12 @@ def test_generated_schemas_and_values_agree_with_jsonschema(form):
     assert min(seen.values()) >= 5, seen
 
 
+def admits_as_format(schema, value):
+    matcher = COMPILER.compile(OutputFormat("json", schema, "format"), (), ToolChoice(), None, guide_all=False)
+    tokens = [*TOKENIZER.encode(json.dumps(value)), END]
+    return len(AnswerConstraint(COMPILER.control_ids, "closed", None, matcher).masks(tokens)) == len(tokens) + 1
+
+
 OPERATIONS = {
     "oneOf": [obj(op={"const": "add"}, n=INTEGER), obj(op={"const": "del"}, id=STRING, n=STRING, optional=["n"])]
 }
@@ -255,9 +261,27 @@ def test_a_keyword_that_cannot_be_enforced_is_let_go_unless_the_tool_is_strict(k
     assert guided.result(good) == good and guided.result(good | {"n": "x"}) is None
     with pytest.raises(RequestError, match=f"strict tool `f`, `{keyword}`"):
         Guided(parameters)
-    matcher = COMPILER.compile(OutputFormat("json", parameters, "format"), (), ToolChoice(), None, guide_all=False)
-    tokens = [*TOKENIZER.encode(json.dumps(good)), END]
-    assert len(AnswerConstraint(COMPILER.control_ids, "closed", None, matcher).masks(tokens)) == len(tokens) + 1
+    assert admits_as_format(parameters, good) and not admits_as_format(parameters, good | {"n": "x"})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        FAMILY,
+        {"$ref": "#/$defs/A b", "$defs": {"A b": obj(["kids"], a=INTEGER, kids={"items": {"$ref": "#/$defs/A%20b"}})}},
+        obj(["kids"], a=INTEGER, kids={"items": {"allOf": [{"$ref": "#"}], "description": "One", "nullable": True}}),
+    ],
+)
+def test_a_format_may_be_recursive(schema):
+    assert admits_as_format(schema, {"a": 1, "kids": [{"a": 2, "kids": [{"a": 3}]}]})
+    assert not admits_as_format(schema, {"a": 1, "kids": [{"a": 2, "kids": [{"a": "x"}]}]})
+
+
+def test_the_same_tools_are_compiled_once_and_each_request_starts_afresh(monkeypatch):
+    first = Guided(obj(once=INTEGER))
+    first.matcher.consume(TOKENIZER.control_ids["<tool_call>"])
+    monkeypatch.delattr(GrammarCompiler, "_call_matcher")
+    assert Guided(obj(once=INTEGER)).result({"once": 1}) == {"once": 1}
 
 
 def test_a_short_schema_of_countless_alternatives_is_refused():

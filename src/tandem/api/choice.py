@@ -10,7 +10,7 @@ from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.output.detokenizer import Detokenizer
 from tandem.chat.output.events import OutputEvent
 from tandem.chat.tokenizer import Tokenizer
-from tandem.contracts.request import Logprobs, Request, Update
+from tandem.contracts.request import Logprobs, Progress, Request, Update
 
 
 @dataclass(slots=True)
@@ -127,5 +127,6 @@ class Choice:
                     request.sampling, min_tokens=max(request.sampling.min_tokens - len(self._output), int(not quoted))
                 ),
                 prompt_logprobs=None,
+                progress=Progress(),
                 constraint=budget.budget_after(self._output) if isinstance(budget, AnswerConstraint) else None,
             )

@@ -14,12 +14,16 @@ from tandem.chat.grammar.matcher import Matcher
 from tandem.chat.grammar.precheck import LIMITS, TOO_DEEP, GrammarPrecheck
 from tandem.chat.grammar.tools import CallGrammar, HeldTool
 from tandem.chat.grammar.vocabulary import GrammarVocabulary
+from tandem.chat.lru import BoundedCache
 from tandem.chat.template import CallFormat
 from tandem.chat.thinking import ThinkingTokens
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 1 << 20
+_CACHE_BYTES = 32 << 20
+_BYTES_PER_MATCHER, _BYTES_PER_CHARACTER = 1 << 20, 200
+"""A rough size, by the schemas' length."""
 # Unbounded white space lets a model that dislikes its options pad until the token limit.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})", "coerce_one_of": True}
 
@@ -39,6 +43,8 @@ class GrammarCompiler:
         thinking = ThinkingTokens.of(tokenizer)
         self.control_ids = ControlTokenIds(vocab_size, frozenset(ends), thinking, self._vocabulary.call_start)
         self._precheck = GrammarPrecheck()
+        self._compiled: BoundedCache[str, Matcher] = BoundedCache(_CACHE_BYTES)
+        """An agent sends the same tools with every turn."""
 
     def compile(
         self,
@@ -59,7 +65,18 @@ class GrammarCompiler:
                 raise RequestError("This model's chat template has no tool-call format.", param="tool_choice")
             return self._format_matcher(output) if output else None
 
-        _check_size(json.dumps([tool.parameters for tool in callable_tools]), "tools")
+        _check_size(schemas := json.dumps([tool.parameters for tool in callable_tools]), "tools")
+        outline = [(tool.name, tool.strict) for tool in callable_tools], output, choice, form, guide_all
+        key = schemas + repr(outline)
+        if (matcher := self._compiled.get(key)) is None:
+            matcher = self._call_matcher(output, callable_tools, choice, form, guide_all)
+            self._compiled.put(key, matcher, _BYTES_PER_CHARACTER * len(key) + _BYTES_PER_MATCHER)
+        return matcher.deep_copy()
+
+    def _call_matcher(
+        self, output: OutputFormat | None, tools: list[Tool], choice: ToolChoice, form: CallFormat, guide_all: bool
+    ) -> Matcher:
+        required = choice.mode == "required"
         calls = 'call ("\\n" call)*' if choice.parallel else "call"
         answer: list[dict[str, Any]] = []
         if required:
@@ -70,7 +87,7 @@ class GrammarCompiler:
         else:
             start = [f"start: PROSE? ({calls})?", "PROSE: /(?s:.+)/"]
         param = output.param if answer and output else "tools"
-        by_name = {tool.name: tool for tool in callable_tools}
+        by_name = {tool.name: tool for tool in tools}
         grammar = CallGrammar(form, self._vocabulary)
         held = _hold(grammar, [tool for tool in by_name.values() if tool.strict or required or guide_all])
 
