@@ -66,18 +66,18 @@ class FrontEnd:
         await self.app(scope, incoming.get, send)
 
     async def prompt(self, turns: int) -> Bodies:
-        self.say("Ok")
+        self.say("</think>Ok")
         roles = ("user", "assistant")
         return [{"messages": [{"role": roles[at % 2], "content": self.words(400)} for at in range(2 * turns + 1)]}]
 
     async def follow_up(self, turns: int) -> Bodies:
         [body] = await self.prompt(turns)
         await self.post(json.dumps(body).encode())
-        self.say("Ok")
+        self.say("</think>Ok")
         return [{"messages": [*body["messages"], {"role": "assistant", "content": "Ok"}, user(self.words(100))]}]
 
     async def tools(self, count: int) -> Bodies:
-        self.say("Ok")
+        self.say("</think>Ok")
         properties = [
             {f"p{at}": {"type": "string", "description": self.words(30)} for at in range(5)} for _ in range(count)
         ]
