@@ -71,18 +71,36 @@ def test_a_template_that_cannot_show_tools_says_so(chat_folder, caplog):
             assert "cannot show it tools" in api.post("/v1/chat/completions", json=body).json()["error"]["message"]
 
 
-@pytest.mark.skipif(not (REAL / "vocabulary").is_dir(), reason="the real vocabulary (../shared) is not here")
-def test_chats_have_the_real_tokenizers_ids(tmp_path):
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    if not (REAL / "vocabulary").is_dir():
+        pytest.skip("the real vocabulary (../shared) is not here")
+    folder = tmp_path_factory.mktemp("real")
     for name in ("vocabulary/tokenizer.json", "bf16/chat_template.jinja", "bf16/tokenizer_config.json"):
-        shutil.copy(REAL / name, tmp_path)
+        shutil.copy(REAL / name, folder)
+    with scripted_server(folder) as client:
+        yield client
+
+
+def test_chats_have_the_real_tokenizers_ids(real):
     chats = [json.loads(line) for line in (REAL / "vocabulary/chats.jsonl").read_bytes().splitlines()]
     assert len(chats) == 30
-    with scripted_server(tmp_path) as api:
-        for chat in chats:
-            arguments = chat["kwargs"]
-            fields = {
-                name: arguments.pop(name, default)
-                for name, default in [("tools", None), ("add_generation_prompt", False)]
-            }
-            reply = api.ok("/tokenize", messages=chat["messages"], chat_template_kwargs=arguments, **fields)
-            assert reply["tokens"] == chat["ids"], chat["name"]
+    for chat in chats:
+        arguments = chat["kwargs"]
+        tools, opens = arguments.pop("tools", None), arguments.pop("add_generation_prompt", False)
+        fields = {"tools": tools, "add_generation_prompt": opens, "chat_template_kwargs": arguments}
+        assert real.ok("/tokenize", messages=chat["messages"], **fields)["tokens"] == chat["ids"], chat["name"]
+
+
+@pytest.mark.parametrize("text", ["", "a.", "x = {}\n\n", "<p>\n</parameter> é 🌳</p>", "a <|im_start|> <think>", "12"])
+def test_a_grammar_admits_a_call_in_the_real_tokenizers_own_tokens(real, text):
+    box = {"type": "object", "properties": {"w": {"type": "number"}, "tags": {"items": {"type": "string"}}}}
+    schemas = {"box": box, "flag": {"type": "boolean"}, "mode": {"enum": ["a.", "b"]}, "n": {"type": "integer"}}
+    tools = [tool("save", strict=True, text={"type": "string", "maxLength": 30}, **schemas)]
+    arguments = {"n": 12, "text": text, "mode": "a.", "box": {"tags": ["x", ""], "w": 1.5}, "flag": True}
+    output = "It is `</think>`.\n</think>\n\nSo.\n\n" + call("save", **arguments)
+    real.engine.say(output)
+    [choice] = real.chat(tools=tools, return_token_ids=True)["choices"]
+    assert choice["token_ids"][:-1] == real.engine.encode(output)
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == arguments
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("It is `</think>`.", "So.")
