@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from tandem.chat import attachments, pdf
-from tests.support import pdfs
-from tests.support.scripted import call, scripted_server, tool, user
+from tests.support import pdfs, scripted
+from tests.support.scripted import call, image_part, scripted_server, tool, user
 
 OAKS = {"type": "object", "properties": {"wood": {"type": "string"}}, "required": ["wood"]}
 COUNT = {"name": "count_oaks", "description": "Counts the oaks.", "input_schema": OAKS, "defer_loading": True}
@@ -102,9 +102,17 @@ def test_what_is_refused_in_a_question_is_a_note_in_a_history(api):
     assert "An image was left out" in shown(api, {"type": "image", "source": {"type": "base64", "data": "AAAA"}})
 
 
-def test_an_image_in_a_result_is_a_note_for_a_model_that_cannot_see(chat_folder, monkeypatch):
-    from tests.support import scripted
+def test_past_the_image_limit_the_oldest_go_in_batches(chat_folder):
+    with scripted_server(chat_folder, max_images=4) as api:
+        history, sent, hits = [], [], []
+        for shade in range(1, 8):
+            history += [{"role": "assistant", "content": "Next"}, user([image_part((shade, 0, 0))])]
+            hits.append(api.chat(history)["usage"]["prompt_tokens_details"]["cached_tokens"] > 100)
+            sent.append([image.pixels[0] for image in api.engine.request.images])
+    assert sent[3:] == [[1, 2, 3, 4], [3, 4, 5], [3, 4, 5, 6], [5, 6, 7]] and hits[5]
 
+
+def test_an_image_in_a_result_is_a_note_for_a_model_that_cannot_see(chat_folder, monkeypatch):
     seeing = scripted.model_config
     monkeypatch.setattr(scripted, "model_config", lambda tokenizer: replace(seeing(tokenizer), vision=None))
     with scripted_server(chat_folder) as blind:

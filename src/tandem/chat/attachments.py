@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import logging
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -103,14 +104,20 @@ def with_text_parts(conversation: Conversation, reader: FileReader, call_format:
 def without_unreadable_images(
     conversation: Conversation, load: Callable[[str], object] | None, max_images: int
 ) -> Conversation:
-    """Makes a note of each image in the history that `load` refuses, or of all for a model that cannot see."""
+    """Makes a note of each image in the history that `load` refuses, or of all for a model that cannot see.
+
+    Past `max_images` the oldest go too, half that many at a time, since each time loses the cached prefix.
+    """
     images = sum(isinstance(part, ImageRef) for message in conversation.messages for part in message.parts)
-    if load and images > max_images:
-        return conversation
+    batch = max(1, max_images // 2)
+    excess = math.ceil((images - max_images) / batch) * batch
 
     def checked(part: Part) -> Part:
+        nonlocal excess
         if not isinstance(part, ImageRef):
             return part
+        if load and (excess := excess - 1) >= 0:
+            return "[An older image was left out: the conversation has too many.]"
         try:
             if load:
                 load(part.url)
@@ -118,13 +125,14 @@ def without_unreadable_images(
         except RequestError as error:
             if error.status != 400:
                 raise
-        log.info("An image in a conversation's history cannot be read, and is shown to the model as a note.")
         return "[An image was left out: this server cannot read it.]"
 
     messages = [
         message if message is conversation.question else replace(message, parts=list(map(checked, message.parts)))
         for message in conversation.messages
     ]
+    if messages != conversation.messages:
+        log.info("Images in a history that cannot be read, or are past --max-images, are shown to the model as a note.")
     return replace(conversation, messages=messages)
 
 
