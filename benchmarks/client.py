@@ -21,6 +21,7 @@ class Stream:
     tokens: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     drafted: int = 0
+    accepted: int = 0
 
     @property
     def first_token_seconds(self) -> float:
@@ -82,6 +83,12 @@ def joint_rate(streams: list[Stream]) -> float:
     return sum(s.rate_between(begin, end) for s in streams)
 
 
+def joint_step_seconds(streams: list[Stream]) -> float:
+    """A step's time while every stream is decoding. Random weights accept hardly a draft, and that is corrected for."""
+    tokens_per_step = sum(len(s.tokens) - 1 for s in streams) / sum(len(s.tokens) - 1 - s.accepted for s in streams)
+    return len(streams) * tokens_per_step / joint_rate(streams)
+
+
 def _take(event: dict, result: Stream) -> None:
     if "error" in event:
         raise RuntimeError(event["error"])
@@ -92,3 +99,4 @@ def _take(event: dict, result: Stream) -> None:
     if event.get("usage"):
         result.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
     result.drafted = event.get("timings", {}).get("draft_n", result.drafted)
+    result.accepted = event.get("timings", {}).get("draft_n_accepted", result.accepted)

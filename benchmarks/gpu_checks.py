@@ -19,6 +19,7 @@ from benchmarks import full_size
 from benchmarks.logprob_error import compare
 from benchmarks.table import Table, run_apart
 from tandem.contracts.request import Logprobs
+from tests.support import acceptance
 from tests.support.planting import plant
 from tests.support.server import serve
 
@@ -27,8 +28,13 @@ Verdict = tuple[bool | None, str]
 
 LAYOUTS = {"one rank": (), "TP2": ("-tp", "2"), "PP2": ("-pp", "2")}
 MORE_LAYOUTS = {
-    "TP2xPP2": ("-tp", "2", "-pp", "2"),
-    **{f"TP2 over {link}": ("-tp", "2", "--link", link) for link in ("shm-polling", "shm-staged", "gloo")},
+    "two copies": ("--data-parallel-size", "2"),
+    **{
+        f"{name} over {link}": (*flags, "--link", link)
+        for name, flags in {"TP2": LAYOUTS["TP2"], "TP2xPP2": ("-tp", "2", "-pp", "2")}.items()
+        for link in ("shm-polling", "shm", "shm-staged", "gloo")
+    },
+    "PP2 over gloo": ("-pp", "2", "--link", "gloo"),
 }
 """For one miniature only."""
 MODELS = {
@@ -41,6 +47,13 @@ MODELS = {
     "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),
     "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
 }
+BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurrent_delta", "sample")} | {
+    "decode attention": ("decode_attention", "mtp_attention"),
+    "prefill kernels": ("prefill_attention", "chunked_delta", "gated_norm"),
+    "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
+}
+STRESS = {"one rank": (30_000, 10), "TP2": (1500, 2), "two copies": (3000, 2), "DFlash2": (3000, 2)}
+"""Requests and faults."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
 
@@ -51,7 +64,8 @@ class Checks:
         self._models = reference / "models"
 
     def all(self) -> dict[str, Callable[[], Verdict]]:
-        checks = {"Stress for 3 minutes": self.stress, "Full-size checkpoint from disk": self.full_size}
+        checks = {f"Stress, {name}": partial(self.stress, name) for name in STRESS}
+        checks["Full-size checkpoint from disk"] = self.full_size
         checks |= {f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int4")}
         for layout in LAYOUTS:
             checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
@@ -59,39 +73,55 @@ class Checks:
         checks |= {
             f"Text, mini-fp8, {name}": partial(self.conformance, "mini-fp8", name, "text") for name in MORE_LAYOUTS
         }
+        checks |= {f"Intel profile, {layout}": partial(self.intel_profile, layout) for layout in ("one rank", "TP2")}
+        checks |= {f"Text without Triton's {name}": partial(self.broken, *ops) for name, ops in BROKEN.items()}
+        checks["DFlash2: known answers and acceptance"] = self.dflash
         checks["A million polled exchanges"] = self.polling_soak
         checks["Log-probability error of the 16-bit all-reduce"] = self.wire_precision
-        checks["Same seed, same text with drafts on and off"] = self.same_text
+        checks |= {f"Same seed, same text, {layout}": partial(self.same_text, layout) for layout in ("one rank", "TP2")}
         return checks | {"Log-probability error of lossy options": self.precision}
 
-    def conformance(self, name: str, layout: str, only: str = "") -> Verdict:
+    def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
+        """`planted` is a call in benchmarks.profiles that every worker makes first."""
         groups, folder, *flags = MODELS.get(name, ("text,vision", name))
-        groups, split = only or groups, (LAYOUTS | MORE_LAYOUTS)[layout]
-        flags += [
-            "--devices",
-            ",".join([self._device] * 2 ** split.count("2")),
-            *split,
-            "--num-speculative-tokens",
-            "3",
-            *SMALL,
-        ]
-        with serve(self._models / folder, *flags) as server:
+        groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
+        flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
+        environment = plant(scratch, f"from benchmarks import profiles\nprofiles.{planted}") if planted else {}
+        with serve(self._models / folder, *flags, env=environment) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
             done = subprocess.run(command, capture_output=True, text=True)
             status = httpx.get(f"{server.url}/status").json()
-        problems = [f"{proof['subject']}: {proof['detail']}" for proof in status["proofs"] if not proof["passed"]]
+        failed = [proof for proof in status["proofs"] if not proof["passed"]]
+        problems = [f"{proof['subject']}: {proof['detail']}" for proof in failed if "on purpose" not in proof["detail"]]
+        problems += ["nothing was broken"] * (planted.startswith("break") and not failed)
         problems += [f"rank {rank['rank']} has no graphs" for rank in status["ranks"] if not rank["graphs"]]
         problems += [f"{status['restarts']} restarts"] * bool(status["restarts"])
         report = "; ".join([*(done.stdout + done.stderr).strip().splitlines()[-2:], *problems[:2]])
         return not (done.returncode or problems), f"{report} ({groups})"
 
-    def same_text(self) -> Verdict:
+    def intel_profile(self, layout: str) -> Verdict:
+        return self.conformance("mini-fp8", layout, planted="use_intel_profile()")
+
+    def broken(self, *ops: str) -> Verdict:
+        return self.conformance("mini-fp8", "one rank", "text", f"break_kernels{(*ops,)!r}")
+
+    def dflash(self) -> Verdict:
+        flags = (*self._dflash_flags, "--max-copy-tokens", "0", "--dtype", "float16")
+        passed, report = self.conformance("mini-fp8", "one rank", more=flags)
+        cases = json.loads((self._models / "mini-dflash2/acceptance.json").read_text(encoding="utf-8"))
+        with serve(self._models / "mini-fp8", "--devices", self._device, *flags, *SMALL) as server:
+            found = [acceptance.ask(server.url, case) for case in cases]
+        rate = sum(one.tokens for one in found) / sum(one.rounds for one in found)
+        right = sum(case["completion_tokens"] for case in cases) / sum(len(c["accepted_in_each_round"]) for c in cases)
+        return passed and abs(rate / right - 1) <= 0.05, f"{report}; {rate:.2f} tokens a round against {right:.2f}"
+
+    def same_text(self, layout: str) -> Verdict:
         """Log-probabilities too, bit for bit: equal text alone could be luck."""
         story = {"messages": [{"role": "user", "content": "Tell me a story about the fox."}], "max_tokens": 150}
         story |= {"temperature": 1.2, "logprobs": True, "ignore_eos": True}
         answers, products = [], []
         for drafts, clients in (("0", 1), ("3", 2)):
-            flags = ["--devices", self._device, "--num-speculative-tokens", drafts, *SMALL]
+            flags = [*self._layout(layout), "--num-speculative-tokens", drafts, *SMALL]
             with serve(self._models / "mini-fp8", *flags) as server, ThreadPoolExecutor(clients) as pool:
                 ask = partial(httpx.post, f"{server.url}/v1/chat/completions", timeout=300)
                 ask(json=story)
@@ -144,24 +174,26 @@ class Checks:
             f"{found['exchanges']:,} exchanges in {found['seconds']:.0f} s, {found['wrong_words']} wrong words",
         )
 
+    def _layout(self, name: str) -> list[str]:
+        split = (LAYOUTS | MORE_LAYOUTS)[name]
+        return ["--devices", ",".join([self._device] * 2 ** split.count("2")), *split]
+
+    @property
+    def _dflash_flags(self) -> tuple:
+        return "--draft-model", self._models / "mini-dflash2", "--num-speculative-tokens", "7"
+
     def _texts(self) -> list[str]:
         cases = json.loads((self._models / "cases.json").read_text(encoding="utf-8"))
         texts = [_transcript(case) for case in cases if case["group"] == "text" and "messages" in case["body"]]
         return [text for text in texts if len(text) > 250]
 
-    def stress(self) -> Verdict:
+    def stress(self, name: str) -> Verdict:
         command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
-        command += [
-            "--seconds",
-            "180",
-            "--kills",
-            "3",
-            "--",
-            "--devices",
-            self._device,
-            "--num-speculative-tokens",
-            "3",
-        ]
+        requests, faults = STRESS[name]
+        command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "10"]
+        command += ["--log", self._scratch / f"{name}.log", "--", *self._layout(name.replace("DFlash2", "one rank"))]
+        command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
+        command += ["--max-num-seqs", "16"]
         done = subprocess.run(command, capture_output=True, text=True)
         lines = [" ".join(line.split()) for line in done.stdout.splitlines() if line.startswith(("ok", "FAILED"))]
         return done.returncode == 0, "; ".join(lines) or done.stderr[-500:]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import profiles
 from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.lone_rank import admit, lone_rank, prepare_unprobed
 from tandem.contracts.deployment import Deployment
@@ -75,30 +76,43 @@ def waits_for_device(runner: ModelRunner, plan: StepPlan) -> bool | None:
     return False
 
 
-@torch.inference_mode()
-def measure(model: str, device: str, tp: int, drafts: int, streams: int = 1, context: int = PROMPT) -> dict:
-    settings = EngineSettings(
+def one_rank(
+    model: str, device: str, tp: int = 1, streams: int = 1, context: int = PROMPT, **settings: object
+) -> tuple[Deployment, ModelRunner]:
+    whole = EngineSettings(
         model, load_format="dummy", devices=(device,) * tp, tensor_parallel_size=tp, link="host",
-        num_speculative_tokens=drafts, max_num_seqs=streams, max_model_len=context + 1024,
-        kv_cache_tokens=streams * (context + 1088), enable_prefix_caching=False, language_model_only=True,
+        max_num_seqs=streams, max_model_len=context + 1024, kv_cache_tokens=streams * (context + 1088),
+        enable_prefix_caching=False, language_model_only=True, **settings,
     )  # fmt: skip
-    deployment = prepare_unprobed(settings)
-    runner = lone_rank(deployment)
+    deployment = prepare_unprobed(whole)
+    return deployment, lone_rank(deployment)
+
+
+def prefilled(runner: ModelRunner, drafts: int, streams: int = 1, context: int = PROMPT) -> tuple[StepPlan, StepPlan]:
+    """Brings sequences to their first decode. Returns the last one's prefill, and the plan of a further step."""
     for slot in range(streams):
         prompt = random_prompt(context)
         admit(runner, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
         chunk = StepPlan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
         runner.step(chunk)()
-    prefill = by_kernel(runner, lambda: runner.step(chunk)) if tp == 1 else []
-    runner.step(
-        StepPlan(0, decodes=[Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)], depth=drafts)
-    )()
-    step = StepPlan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
+    first = [Decode(slot, 0, context - 1, prompt[-1:]) for slot in range(streams)]
+    runner.step(StepPlan(0, decodes=first, depth=drafts))()
+    return chunk, StepPlan(0, decodes=[Decode(slot, drafts) for slot in range(streams)], depth=drafts)
+
+
+@torch.inference_mode()
+def measure(
+    model: str, device: str, tp: int, drafts: int, streams: int, context: int, intel: bool, **settings: object
+) -> dict:
+    if intel:
+        profiles.use_intel_profile()
+    deployment, runner = one_rank(model, device, tp, streams, context, num_speculative_tokens=drafts, **settings)
+    chunk, step = prefilled(runner, drafts, streams, context)
     return {
         "step_ms": step_milliseconds(runner, step),
         "decode": by_kernel(runner, lambda: runner.step(step)),
-        "prefill": prefill,
         "waits": waits_for_device(runner, step),
+        "prefill": by_kernel(runner, lambda: runner.step(chunk)) if tp == 1 else [],
         "canary_seconds": runner.accelerator.seconds(lambda: run_canary(runner, deployment), repeats=2),
         "layers": len(deployment.config.layers),
     }
@@ -110,6 +124,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     for name, default in {"tp": 1, "drafts": 0, "streams": 1, "context": PROMPT}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--intel", action="store_true", help="Under the Intel profile")
+    parser.add_argument("--quantization")
+    parser.add_argument("--draft-model")
     print(json.dumps(measure(**vars(parser.parse_args()))))
 
 

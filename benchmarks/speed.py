@@ -20,12 +20,17 @@ from tandem.settings import EngineSettings
 from tests.support.server import serve
 
 OUTPUT = 589
-PARTS = ("plain", "drafts", "long", "int4", "two_ranks", "exchange", "baseline", "inside")
+PARTS = (
+    "plain", "drafts", "long", "int4", "agents", "streams", "streams_int4", "int8", "dflash",
+    "two_ranks", "exchange", "fallbacks", "intel", "baseline", "inside",
+)  # fmt: skip
+ANY_WORDS = {"structured_outputs": {"regex": r"[a-z ]{1,20}(, [a-z ]{1,20}){2000}"}}
 
 
 class Speed:
-    def __init__(self, model: str, device: str, repeats: int) -> None:
+    def __init__(self, model: str, device: str, repeats: int, draft_model: str | None, bf16: str | None) -> None:
         self._model, self._device, self._repeats = model, device, repeats
+        self._draft_model, self._bf16 = draft_model, bf16
         self._bandwidth = run_apart("bandwidth", device)
         self._profiles: dict[str, list] = {}
         print(f"{self._bandwidth['card']}: reads {self._bandwidth['bytes_per_second'] / 1e9:,.0f} GB/s")
@@ -33,7 +38,7 @@ class Speed:
 
     def inside(self) -> None:
         whole, half = (run_apart("inside", self._model, "--device", self._device, "--tp", tp) for tp in (1, 2))
-        self._profiles = {
+        self._profiles |= {
             "Decode step, drafts off": whole["decode"],
             "One rank's share of it under TP2": half["decode"],
             f"Prefill of {PROMPT:,} tokens": whole["prefill"],
@@ -92,6 +97,59 @@ class Speed:
             rate = statistics.median(run.decode_rate for run in runs)
             self._rate("One stream, drafts off, INT4 weights", rate, 1, PROMPT + OUTPUT // 2, quantization="int4")
 
+    def agents(self) -> None:
+        with self._serve() as server:
+            for length in (32, 512):
+                waits = [client.one(server.url, random_prompt(length), 2).first_token_seconds for _ in range(7)]
+                self._table.row(f"First token of {length} new tokens", f"{statistics.median(waits) * 1000:.0f} ms", "")
+            contexts = [random_prompt(20_000) for _ in range(8)]
+            seconds = asyncio.run(_agent_turns(server.url, contexts))
+            self._table.row("8 agents at 20K, each five turns of 1,500 in and 150 out", f"{seconds:.1f} s", "")
+
+    def streams(self, *flags: str) -> None:
+        with self._serve("--num-speculative-tokens", 3, "--max-num-seqs", 32, *flags) as server:
+            for count in (8, 32):
+                runs = client.many(server.url, [random_prompt(900) for _ in range(count)], 256)
+                what = f"{count} streams, 3 drafts, whole step, 1K context, {flags[-1].upper() if flags else 'FP8'}"
+                self._table.row(what, f"{client.joint_step_seconds(runs) * 1000:.1f} ms", "")
+            if not flags:
+                free, held = (self._step_seconds(server.url, 900, **fields) for fields in ({}, ANY_WORDS))
+                self._table.row("A step with 3 drafts under a grammar", f"{held / free:.2f} times", "")
+
+    def streams_int4(self) -> None:
+        self.streams("--quantization", "int4")
+
+    def int8(self) -> None:
+        with self._serve("--num-speculative-tokens", 3, "--max-num-seqs", 1, "--quantization", "int8") as server:
+            step = self._step_seconds(server.url, PROMPT)
+            self._table.row("One stream, 3 drafts, whole step, INT8", f"{step * 1000:.2f} ms", "")
+
+    def dflash(self) -> None:
+        with self._serve("--draft-model", self._draft_model, "--num-speculative-tokens", 7, "--max-num-seqs", 1) as one:
+            for context in (PROMPT, 131_072):
+                step = self._step_seconds(one.url, context)
+                self._table.row(f"DFlash2, 7 drafts, whole step, {context:,} of context", f"{step * 1000:.2f} ms", "")
+            waits = [client.one(one.url, random_prompt(PROMPT), 2).first_token_seconds for _ in range(self._repeats)]
+            self._table.row("Prefill with DFlash2", f"{PROMPT / statistics.median(waits):,.0f} tok/s", "")
+
+    def fallbacks(self) -> None:
+        found = run_apart("fallbacks", self._model, "--device", self._device, "--each")
+        best, _ = found.pop("nothing"), found.pop("graphs")
+        for op, step in found.items():
+            self._table.row(
+                f"A step with 3 drafts without Triton's {op}", f"{step:.1f} ms, {step / best:.2f} times", ""
+            )
+        best, bare = (run_apart("fallbacks", self._bf16, "--device", self._device, *f) for f in ((), ("--no-triton",)))
+        figures = f"{bare['nothing']:.1f} ms, {bare['nothing'] / best['nothing']:.2f} times, {bare['graphs']} graphs"
+        self._table.row("The same with bf16 weights and no Triton at all", figures, "")
+
+    def intel(self) -> None:
+        for tp, what in ((1, "one rank"), (2, "one rank's share under TP2")):
+            found = run_apart("inside", self._model, "--device", self._device, "--intel", "--drafts", 3, "--tp", tp)
+            launches = sum(count for _, count, _ in found["decode"])
+            self._profiles[f"Intel profile, {what}"] = found["decode"]
+            self._table.row(f"Intel profile, 3 drafts, {what}", f"{found['step_ms']:.2f} ms, {launches} launches", "")
+
     def two_ranks(self) -> None:
         flags = ("--devices", f"{self._device},{self._device}", "-tp", 2, "--num-speculative-tokens", 3)
         with self._serve(*flags, "--max-num-seqs", 1, "--max-model-len", 16384, "--kv-cache-tokens", 16384) as server:
@@ -126,6 +184,9 @@ class Speed:
     def _serve(self, *flags: object):
         return serve(self._model, "--load-format", "dummy", "--devices", self._device, *flags)
 
+    def _step_seconds(self, url: str, context: int, **fields: object) -> float:
+        return client.joint_step_seconds([client.one(url, random_prompt(context), 300, **fields)])
+
     def _rate(self, what: str, rate: float, streams: int, context: int, **settings: str) -> None:
         limit = streams * self._bandwidth["bytes_per_second"] / self._step_bytes(streams, context, **settings)
         self._table.row(what, f"{rate:,.1f} tok/s", f"{rate / limit:.0%}")
@@ -143,6 +204,21 @@ class Speed:
         return weights + streams * (cache + state)
 
 
+async def _agent_turns(url: str, contexts: list[list[int]]) -> float:
+    """Seconds for all the turns, once the contexts are cached."""
+
+    async def turns(prompt: list[int]) -> None:
+        for _ in range(5):
+            prompt += random_prompt(1500)
+            prompt += (await client.stream(url, prompt, 150)).tokens
+
+    for context in contexts:
+        context += (await client.stream(url, context, 1)).tokens
+    began = time.perf_counter()
+    await asyncio.gather(*map(turns, contexts))
+    return time.perf_counter() - began
+
+
 async def _beside_a_stream(url: str, prompt: list[int]) -> tuple[Stream, float]:
     other = Stream()
     background = asyncio.create_task(client.stream(url, random_prompt(100), 50_000, other))
@@ -157,12 +233,14 @@ async def _beside_a_stream(url: str, prompt: list[int]) -> tuple[Stream, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="A folder with the model's config.json")
+    parser.add_argument("model", help="A folder with the model's config.json and, for the grammar's row, its tokenizer")
+    parser.add_argument("--draft-model", help="Likewise for its DFlash2 draft model")
+    parser.add_argument("--bf16", help="Likewise for the model with 16-bit weights")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
-    speed = Speed(options.model, options.device, options.repeats)
+    speed = Speed(options.model, options.device, options.repeats, options.draft_model, options.bf16)
     failures = []
     for part in options.only:
         try:

@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from tests.support import acceptance
 from tests.support.server import serve
 from tests.support.shared import MODELS, SHARED, needs_shared
 
@@ -78,4 +79,24 @@ def test_reasoning_tools_and_vision_at_both_bases(layout):
 def test_packed_formats(name, layout):
     folder, *flags = PACKED[name]
     with on_cpu(folder, layout, 3, *flags) as server:
+        conform(f"{server.url}/v1", "text")
+
+
+@pytest.mark.parametrize("layout", ["pp2", pytest.param("one", marks=slow), pytest.param("tp2", marks=slow)])
+def test_dflash_accepts_exactly_what_its_authors_code_does_cold_and_after_a_cache_hit(layout):
+    cases = json.loads((MODELS / "mini-dflash2/acceptance.json").read_text("utf-8"))
+    flags = ("--draft-model", MODELS / "mini-dflash2", "--max-copy-tokens", 0, "--dtype", "float32")
+    with on_cpu("mini-bf16", layout, 7, *flags) as server:
+        for case in cases:
+            rounds = case["accepted_in_each_round"]
+            cold, cached = (acceptance.ask(server.url, case) for _ in range(2))
+            assert cold[:4] == cached[:4] == (case["text"], case["completion_tokens"], sum(rounds), len(rounds))
+            assert cached.cached_tokens > cold.cached_tokens
+
+
+@slow
+@pytest.mark.parametrize("link", ["shm-staged", "gloo"])
+@pytest.mark.parametrize("layout", ["tp2", "pp2", "tp2pp2"])
+def test_the_other_transports(layout, link):
+    with on_cpu("mini-bf16", layout, 3, "--link", link) as server:
         conform(f"{server.url}/v1", "text")

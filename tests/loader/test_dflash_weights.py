@@ -52,8 +52,7 @@ def test_every_rank_of_the_last_stage_holds_the_whole_drafter_and_no_mtp(plain, 
     in_a_layer = {
         "input_norm": ["input_layernorm"],
         "post_attention_norm": ["post_attention_layernorm"],
-        "q": ["self_attn.q_proj"],
-        "kv": ["self_attn.k_proj", "self_attn.v_proj"],
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
         "out": ["self_attn.o_proj"],
         "q_norm": ["self_attn.q_norm"],
         "k_norm": ["self_attn.k_norm"],
@@ -78,7 +77,7 @@ def test_beside_a_float16_target_it_is_bfloat16(plain, drafter):
     assert weights.dflash.layers[0].mlp_conv.base_kernel.dtype == torch.float32
     spec = drafter_spec(checkpoint.config, "float16")
     assert (spec.taps, spec.paged_layers) == ((0, 1), ())
-    assert spec.slot_state == {"dflash.kv": ((2, 2, 2, 32, 64), "bfloat16")}
+    assert spec.slot_state == {f"dflash.layers.{index}.kv": ((1, 2, 2, 64, 64), "bfloat16") for index in range(2)}
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
@@ -90,7 +89,7 @@ def test_only_its_projections_are_quantised_on_load(plain, drafter, quantization
     assert weights.layers[0].down.format == "dense"
     original = leaves(load_all(plain, **flags)[2][0].dflash)
     for name, leaf in leaves(weights.dflash).items():
-        is_projection = name.rpartition(".")[2] in ("fc", "q", "kv", "out", "gate_up", "down")
+        is_projection = name.rpartition(".")[2] in ("fc", "qkv", "out", "gate_up", "down")
         assert getattr(leaf, "format", "").startswith(quantization) == is_projection
         assert (real(leaf) - real(original[name])).norm() <= bound * is_projection * real(leaf).norm()
 
@@ -103,7 +102,7 @@ def test_a_packed_drafter_stays_as_it_is(plain, drafter, tmp_path):
     )
     checkpoint, plan, [weights] = load_all(plain, draft_model=str(folder), draft_quantization="int8")
     assert_planned_bytes(checkpoint, plan, [weights])
-    assert weights.dflash.fc.format == weights.dflash.layers[1].kv.format == "int4"
+    assert weights.dflash.fc.format == weights.dflash.layers[1].qkv.format == "int4"
     expected = leaves(load_all(plain, draft_model=str(twin))[2][0].dflash)
     assert all(torch.equal(real(leaf), real(expected[name])) for name, leaf in leaves(weights.dflash).items())
 

@@ -93,8 +93,9 @@ class SimulatedRank:
         self._snapshots = [None] * capacity.snapshots
         self._host_snapshots = [None] * capacity.host_snapshots
 
-    def run(self, plan):
+    def run(self, plan, late=None):
         capacity = self.capacity
+        assert plan.masks_follow == bool(late)
         assert not (plan.chunks and plan.decodes)
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= capacity.max_chunk_tokens
         slots = [span.slot for span in plan.chunks + plan.decodes]
@@ -118,7 +119,9 @@ class SimulatedRank:
             assert 0 <= row < capacity.draft_vocab_size and 0 <= token < VOCAB
             self.draft_vocab[row] = token
         outputs = [self._chunk(chunk) for chunk in plan.chunks]
-        return StepOutput(plan.step, outputs + [self._decode(decode, plan.depth) for decode in plan.decodes])
+        masks = late.masks if late else [[]] * len(plan.decodes)
+        outputs += [self._decode(one, plan.depth, own) for one, own in zip(plan.decodes, masks, strict=True)]
+        return StepOutput(plan.step, outputs)
 
     def _transfer(self, copy, restored):
         assert copy.source >= 0 and copy.target >= 0
@@ -186,7 +189,7 @@ class SimulatedRank:
             scores.append(Logprobs(float(following), ()))
         return SeqOutput(True, logprobs=scores if chunk.logprobs is not None else [])
 
-    def _decode(self, decode, depth):
+    def _decode(self, decode, depth, late_masks):
         slot = self._slots[decode.slot]
         if decode.tokens:
             assert slot.non_finite or not slot.ended
@@ -209,7 +212,7 @@ class SimulatedRank:
             self._advance(slot, token)
         sampling, token, sampled, scores = slot.admission.sampling, known[-1], [], []
         for index, draft in enumerate([*drafts, None]):
-            token = sample(slot.state, token, sampling, decode.masks[index] if decode.masks else None)
+            token = sample(slot.state, token, sampling, dict(enumerate(decode.masks or late_masks)).get(index))
             sampled.append(token)
             scores.append(Logprobs(float(slot.state), ()))
             slot.ended = token in sampling.stop_token_ids or slot.position + 1 >= slot.admission.max_len

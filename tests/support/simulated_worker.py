@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tandem.contracts.disk_cache import DiskJob, DiskResult, entry_file
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
 from tandem.contracts.request import Logprobs
+from tandem.contracts.step import StepMasks
 from tandem.host.wire import Wire
 from tests.support.simulated_rank import SimulatedRank
 
@@ -55,8 +56,15 @@ def main(switches):
 
     simulated = SimulatedRank(assignment.deployment.capacity, assignment.deployment.pp_size)
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
+    held = []
+
+    def receive_masks():
+        while not isinstance(message := wire.receive(), StepMasks):
+            held.append(message)
+        return message
+
     while True:
-        plan = wire.receive()
+        plan = held.pop(0) if held else wire.receive()
         if isinstance(plan, DiskJob):
             threading.Thread(target=run_disk_job, args=(plan, simulated, int(rank), wire, switch), daemon=True).start()
             continue
@@ -67,7 +75,7 @@ def main(switches):
         if plan.verify_weights and switch(f"link-breaks-in-canary-{os.getpid()}"):
             wire.send(Failure("RuntimeError: Connection closed by peer"))
             os._exit(1)
-        result = simulated.run(plan)
+        result = simulated.run(plan, receive_masks() if plan.masks_follow else None)
         if switch(f"drift-{os.getpid()}"):
             drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outputs]
             result = replace(result, outputs=drifted)

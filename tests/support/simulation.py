@@ -43,6 +43,9 @@ class EvenAfter:
                 break
         return masks
 
+    def forced_tokens(self):
+        return []
+
     def free_tokens(self):
         return max(self.free - self.taken, 0)
 
@@ -87,8 +90,10 @@ class Simulation:
         """Returns whether anything is under way."""
         self.plan()
         busy = bool(self.in_flight)
-        if busy:
+        if busy and not self.in_flight[0].masks_follow:
             self.scheduler.complete(self.rank.run(self.in_flight.popleft()))
+        elif busy and (masks := self.scheduler.next_masks()):
+            self.scheduler.complete(self.rank.run(self.in_flight.popleft(), masks))
         for sequence, update in self.scheduler.take_updates():
             assert not any(earlier.finish_reason for earlier in sequence.reader[-1:])
             sequence.reader.append(update)

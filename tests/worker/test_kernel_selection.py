@@ -19,7 +19,8 @@ from tandem.placement import link_probe
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.autotune import Autotuner
-from tandem.worker.kernel_selection import KernelSelector, model_ops, rank_shapes
+from tandem.worker.contexts import model_context
+from tandem.worker.kernel_selection import KernelSelector
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -69,7 +70,7 @@ def choose(deployment, tmp_path_factory, monkeypatch):
         groups = ParallelGroups(placement.shard, card)
         autotuner = Autotuner(card, groups, cache, cache.banned(), lambda _: None)
         selector = KernelSelector(deployment, card, groups, autotuner, GraphCapturer(card) if graphs else None)
-        selector.select_ops(rank_shapes(deployment, placement.shard), model_ops(deployment, placement.shard))
+        model_context(deployment, placement.shard, selector, groups)
         selector.failed = [check.subject for check in autotuner.checks if not check.passed]
         return selector
 

@@ -186,8 +186,9 @@ def _params(config: DFlashConfig, target: ModelConfig) -> FusedParams:
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         add(f"{layer}.input_norm", "norm", (hidden,), f"{layer}.input_layernorm.weight")
         add(f"{layer}.post_attention_norm", "norm", (hidden,), f"{layer}.post_attention_layernorm.weight")
-        add(f"{layer}.q", "projection", (queries, hidden), f"{attention}.q_proj.weight")
-        add(f"{layer}.kv", "projection", (keys, hidden), f"{attention}.k_proj.weight", f"{attention}.v_proj.weight")
+        rows = {"q": queries, "k": keys, "v": keys}
+        qkv = tuple(param_slice(f"{attention}.{name}_proj.weight", (count, hidden)) for name, count in rows.items())
+        params[f"{layer}.qkv"] = FusedParam("projection", qkv)
         add(f"{layer}.out", "projection", (hidden, queries), f"{attention}.o_proj.weight")
         for key in ("q_norm", "k_norm"):
             add(f"{layer}.{key}", "norm", (config.head_dim,), f"{attention}.{key}.weight")

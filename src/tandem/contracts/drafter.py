@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.step import PAGE_TOKENS, pages_for
 from tandem.contracts.tensor_spec import TensorSpec
 from tandem.settings import FloatName
 
@@ -27,8 +28,16 @@ def dflash_dtype(dtype: FloatName) -> FloatName:
 
 def drafter_spec(config: ModelConfig, dtype: FloatName) -> DrafterSpec | None:
     if dflash := config.dflash:
-        kv = TensorSpec((dflash.layers, 2, dflash.kv_heads, dflash.window, dflash.head_dim), dflash_dtype(dtype))
-        return DrafterSpec("dflash", False, (), {"dflash.kv": kv}, dflash.taps)
+        # A ring of pages, with room for the window and one block.
+        shape = (pages_for(dflash.window + dflash.block_size), 2, dflash.kv_heads, PAGE_TOKENS, dflash.head_dim)
+        rings = {f"dflash.layers.{index}.kv": TensorSpec(shape, dflash_dtype(dtype)) for index in range(dflash.layers)}
+        return DrafterSpec("dflash", False, (), rings, dflash.taps)
     if config.has_mtp:
         return DrafterSpec("mtp", True, ("mtp",), {"mtp.last_hidden": TensorSpec((config.hidden_size,), dtype)})
     return None
+
+
+def taps_before(config: ModelConfig, layer: int) -> tuple[int, ...]:
+    """The drafter's taps that the residual stream has passed when it enters this layer."""
+    spec = drafter_spec(config, "float32")
+    return tuple(tap for tap in spec.taps if tap < layer) if spec else ()

@@ -14,6 +14,7 @@ from tandem.contracts.step import StepOutput, StepPlan
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
 GRAPHS = "graphs"
 """The name of the trial that capturing and replaying graphs is."""
+PREFILL_GRAPHS = "prefill graphs"
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -59,6 +60,8 @@ class Ready(Struct, frozen=True, tag=True):
     """What carries this rank's decode exchanges. It differs from the deployment's if that did not open."""
     weights: list[tuple[str, int]] = []
     """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
+    step_seconds: list[tuple[int, int, float]] = []
+    """(sequences, drafts, seconds): this stage's time for a full decode step at a short context. Empty on the CPU."""
 
 
 class Failure(Struct, frozen=True, tag=True):
@@ -69,5 +72,5 @@ class Failure(Struct, frozen=True, tag=True):
     """Starting again cannot help: a bad checkpoint, too little memory."""
 
 
-ToWorker = Assignment | Publish | StepPlan | DiskJob
+ToWorker = Assignment | Publish | StepPlan | StepMasks | DiskJob
 FromWorker = Hello | Publish | Progress | Ready | StepOutput | DiskResult | Failure

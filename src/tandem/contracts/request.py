@@ -62,6 +62,9 @@ class Constraint(Protocol):
         The constraint is left as it was.
         """
 
+    def forced_tokens(self) -> list[int]:
+        """The usual spelling of the text that must come next, if any. It serves as drafts."""
+
     def free_tokens(self) -> int:
         """How many further tokens are certain to need no mask, whatever they turn out to be."""
 

@@ -37,19 +37,28 @@ class Capacity(Struct, frozen=True):
     host_pages: int
     host_snapshots: int
     needs_snapshots: bool
-    """False when KV pages are all the state there is (no DeltaNet layer, no MTP head): any prefix is then a hit."""
+    """False when KV pages are all the state there is (no DeltaNet layer, no drafter): any prefix is then a hit."""
     depths: tuple[int, ...]
-    """The values that `StepPlan.depth` may take, ascending: (0,) without MTP, (K,) when the user fixed it."""
+    """The values that `StepPlan.depth` may take, ascending: (0,) without a drafter, (K,) when the user fixed it."""
     max_copy_tokens: int
     decode_shapes: tuple[tuple[int, int], ...]
     """The (sequences, width) of every decode step that is prepared. A plan's decodes must fit inside one of them.
     There is always one with `max_num_seqs` sequences and width `depths[0] + 1`."""
     draft_vocab_size: int = field(name="shortlist_rows")
-    """Rows of the draft head; 0 without MTP."""
+    """Rows of the draft head; 0 without a drafter."""
+    prefill_graph_rows: tuple[int, ...] = ()
+    """Ascending. A prefill of up to the last is padded to one of these, and replays a graph."""
 
     @property
     def max_query_len(self) -> int:
         return max(query_len for _, query_len in self.decode_shapes)
+
+    def widest_decode(self, sequences: int) -> int:
+        return max(query_len for count, query_len in self.decode_shapes if count >= sequences)
+
+    def depths_for(self, sequences: int) -> list[int]:
+        """The depths whose drafts a step of this many sequences could verify."""
+        return [depth for depth in self.depths if depth < self.widest_decode(sequences)]
 
 
 class CopyKind(IntEnum):
@@ -146,9 +155,18 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     chunks: list[Chunk] = []
     decodes: list[Decode] = []
     depth: int = 0
-    """How many drafts the MTP head makes for each decode's next step."""
+    """How many drafts the drafter makes for each decode's next step."""
+    masks_follow: bool = False
+    """Ranks run the layers, and then wait for `StepMasks` before they sample. Only with one pipeline stage."""
     verify_weights: bool = False
     """Every rank checks its weights against the checksum taken at loading, and fails if they differ."""
+
+
+class StepMasks(Struct, frozen=True, tag=True):
+    """The grammar masks of a plan's device-fed decodes, which depend on the result of the step before."""
+
+    masks: list[list[bytes | None]]
+    """For each decode, as in `Decode.masks`; rows after a draft that the grammar refuses need none."""
 
 
 class SeqOutput(Struct, frozen=True, array_like=True):

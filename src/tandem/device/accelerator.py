@@ -23,7 +23,7 @@ class Accelerator:
         if self.is_card:
             self.module.set_device(0)
         if kind == "xpu":  # or oneDNN's GEMMs differ in their last bits from run to run, and the canary would object
-            torch.backends.mkldnn.deterministic = True  # type: ignore[attr-defined]
+            torch.backends.mkldnn.deterministic = True  # type: ignore[assignment]
 
     @property
     def collective_backend(self) -> str:

@@ -100,7 +100,8 @@ class EngineCore:
     def deadline(self) -> float:
         """When `advance` must be called, if nothing is posted before."""
         disk = self.disk.deadline if self.disk and self._canary_passed else math.inf
-        return min(self._step_deadline, self._canary_due, self.scheduler.decodes.wait_until or math.inf, disk)
+        masks = self.scheduler.decodes.wait_until or math.inf, self.scheduler.decodes.masks_due or math.inf
+        return min(self._step_deadline, self._canary_due, *masks, disk)
 
     def begin(self) -> None:
         self._replace_workers(0.0)
@@ -123,13 +124,15 @@ class EngineCore:
 
     def advance(self) -> None:
         """Act on deadlines that have passed, and send whatever can be planned."""
-        self.scheduler.decodes.wait_until = None
+        self.scheduler.decodes.wait_until = self.scheduler.decodes.masks_due = None
         if time.perf_counter() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
         if time.perf_counter() >= self._canary_due:
             # After an idle spell nothing vouches for the workers, so the first request waits for the verdict.
             self._canary_passed &= bool(self.scheduler.queue.running)
             self._start_canary()
+        if self._group and (masks := self.scheduler.next_masks()):  # even during a canary, which waits behind that step
+            self._group.send(masks)
         if not (self._group and self._canary_passed):
             return
         if self.disk:
@@ -276,6 +279,7 @@ class EngineCore:
         if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
             self.canary.forget_baseline()  # Other kernels round differently.
         self._group, self.readies, self._step = group, readies, 0
+        self.scheduler.decodes.depths.step_seconds = _step_seconds(self.deployment, readies)
         self._policy.workers_ready(self.scheduler.tokens_produced)
         if self.disk:
             self.disk.attach(readies, self.scheduler.queue)
@@ -293,3 +297,12 @@ class EngineCore:
 
 def _arithmetic(ready: Ready) -> tuple[object, ...]:
     return ready.kernels, ready.arithmetic, ready.graphs
+
+
+def _step_seconds(deployment: Deployment, readies: list[Ready]) -> dict[tuple[int, int], float]:
+    """A step passes through every stage."""
+    total: dict[tuple[int, int], float] = {}
+    for placement, ready in zip(deployment.placements, readies, strict=False):
+        for sequences, depth, seconds in ready.step_seconds if placement.shard.tp_rank == 0 else ():
+            total[sequences, depth] = total.get((sequences, depth), 0.0) + seconds
+    return total

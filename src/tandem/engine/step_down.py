@@ -10,6 +10,7 @@ _COMPILER = "Install a C++ compiler (on Windows, Visual Studio's Build Tools); t
 _REPORT = "Update the driver; the next start tries again. If that does not help, report `tandem doctor`'s output."
 _ADVICE = {
     r"^graphs": ("Decoding is several times slower.", _REPORT),
+    r"^prefill graphs": ("Short prompts wait up to 0.1 s longer.", _REPORT),
     r"^Triton$": ("Decoding takes two to three times as long, and more with quantised weights.", "Install Triton."),
     r"^vllm-xpu-kernels$": ("FP8 weights and long contexts are slower.", "Install the package's xpu extra."),
     r"^the matrix engines": ("Triton's attention and GEMMs are many times slower.", "Install intel-ocloc."),

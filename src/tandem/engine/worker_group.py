@@ -27,7 +27,7 @@ from tandem.contracts.messages import (
     Publish,
     Ready,
 )
-from tandem.contracts.step import StepOutput, StepPlan
+from tandem.contracts.step import StepMasks, StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankStatus, diagnose, disagreement
 from tandem.host import cluster
 from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
@@ -80,7 +80,7 @@ class WorkerGroup:
     def welcome(self, connection: socket.socket) -> None:
         _in_background(functools.partial(self._handshake, connection))
 
-    def send(self, message: StepPlan | Publish | DiskJob) -> None:
+    def send(self, message: StepPlan | StepMasks | Publish | DiskJob) -> None:
         data = frame(message)
         for outbox in self._outboxes:
             outbox.put(data)

@@ -1,5 +1,6 @@
 """Every source of kernels for a kind of device, in order of preference. The reference comes after them all."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -35,8 +36,12 @@ REFERENCE = Backend(
 )
 NATIVE = Backend(
     "native",
-    {"rope_and_cache": attention.rope_and_cache, "recurrent_delta": delta.recurrent_delta, "sample": sampling.sample}
-    | dict.fromkeys(DECODE_ATTENTION, attention.decode_attention),
+    {
+        "rope_and_cache": attention.rope_and_cache,
+        "recurrent_delta": delta.recurrent_delta,
+        "sample": sampling.sample,
+        **dict.fromkeys(DECODE_ATTENTION, attention.decode_attention),
+    },
     needs_host=DECODE_ATTENTION,
     fallback=True,
 )
@@ -47,11 +52,13 @@ def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dic
     """By the library that each needs. A loader raises if that is missing. `planned_bytes` is of all ranks."""
     if kind == "cpu":
         return {"FBGEMM": lambda: [Backend("fbgemm", gemms=fbgemm.gemms(planned_bytes))]}
-    common = {"Triton": partial(_triton, kind, fp8_activations), "PyTorch": lambda: [SDPA, NATIVE]}
-    if kind == "cuda":
-        return dict(common)
-    xpu = {"oneDNN": lambda: [Backend("onednn", gemms=onednn.gemms())], "the matrix engines in Triton": _require_dpas}
-    return {**xpu, **({"vllm-xpu-kernels": _xpu_attention} if onednn.HAS_KERNEL_WHEELS else {}), **common}
+    loaders: dict[str, Callable[[], list[Backend]]] = {}
+    if kind == "xpu":
+        loaders["oneDNN"] = lambda: [Backend("onednn", gemms=onednn.gemms())]
+        loaders["the matrix engines in Triton"] = _require_dpas
+        if sys.platform == "linux":  # it is not built for Windows
+            loaders["vllm-xpu-kernels"] = _xpu_attention
+    return loaders | {"Triton": partial(_triton, kind, fp8_activations), "PyTorch": lambda: [SDPA, NATIVE]}
 
 
 def triton_tuning(kind: str) -> Tuning:

@@ -151,6 +151,13 @@ class SamplingRows:
     """int64 [logits' width]: the token of each column, or -1, when the logits cover only a draft vocabulary."""
 
 
+class Candidates(NamedTuple):
+    """[rows, count] each, best first."""
+
+    logits: Tensor
+    tokens: Tensor
+
+
 class SlotState(NamedTuple):
     """Where each slot's sequence stands; int64 [slots] each."""
 

@@ -1,7 +1,6 @@
 """oneDNN's GEMMs for Intel cards. Each reads a matrix's data where it lies, with only small tensors beside it."""
 
 import importlib
-import sys
 from collections.abc import Callable
 
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 
-HAS_KERNEL_WHEELS = sys.platform == "linux"
-"""vllm-xpu-kernels is not built for Windows."""
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tandem.kernels.metadata import (
     AttentionHeads,
+    Candidates,
     DecodeInput,
     DecodeMetadata,
     GdnState,
@@ -17,7 +18,7 @@ from tandem.kernels.metadata import (
     SlotState,
     Spans,
 )
-from tandem.kernels.reference import attention, delta, elementwise, sampling, steps
+from tandem.kernels.reference import attention, delta, dflash, elementwise, sampling, steps
 
 DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention", "window_attention"})
 """One computation. They are chosen apart, since a library's kernel may serve only the first."""
@@ -57,6 +58,11 @@ class Ops:
     sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample
     prepare_decode: Callable[[SlotState, DecodeInput, DecodeMetadata], None] = steps.prepare_decode
     accept_drafts: Callable[[SlotState, Tensor, DecodeMetadata, Tensor, Tensor, Tensor], None] = steps.accept_drafts
+    dynamic_conv: Callable[[Tensor, Tensor, Tensor, int, int, torch.dtype], Tensor] = dflash.dynamic_conv
+    top_k: Callable[[Tensor, int], Candidates] = dflash.top_k
+    select_drafts: Callable[[Candidates, Tensor, Tensor, Tensor, Tensor, SamplingTables, Spans, int], Tensor] = (
+        dflash.select_drafts
+    )
 
 
 def public_name(op: str) -> str:

@@ -82,6 +82,8 @@ class Batch:
     spans: Spans
     cos_sin: Tensor
     """float32 [rows, rotary pairs, cos|sin]."""
+    taps: Tensor | None = None
+    """float32 [taps, rows, hidden]: where the model leaves the residual stream for its drafter."""
 
     @property
     def is_decode(self) -> bool:

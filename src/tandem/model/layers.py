@@ -19,7 +19,6 @@ class Attention:
         self._context = context
         self._norm = norm
         self._cache = cache
-        self._decode_attention = context.ops.mtp_attention if cache.first_key else context.ops.decode_attention
         self._qkv, self._out = Linear(context, weights.qkv), Linear(context, weights.out)
         self._heads = AttentionHeads(
             context.shard.heads.size, config.attention_gate, weights.q_norm, weights.k_norm, config.norm_eps
@@ -27,7 +26,9 @@ class Attention:
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         queries, qkv = self.update_cache(residual, update, batch)
-        attend = self._decode_attention if batch.is_decode else self._context.ops.prefill_attention
+        ops = self._context.ops
+        decode_attention = ops.mtp_attention if self._cache.first_key else ops.decode_attention
+        attend = decode_attention if batch.is_decode else ops.prefill_attention
         return self._out(attend(queries, qkv, self._heads, self._cache, batch.spans), batch.is_decode)
 
     def update_cache(self, residual: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -62,10 +62,14 @@ class Linear:
 
     def into_swiglu(self, residual: Tensor, update: Tensor, scale: Tensor, is_decode: bool) -> GateUp:
         """`after_norm` for gate | up rows, on its way to `after_swiglu`."""
-        gemm = self._gemm(len(residual), is_decode)
-        if gemm.into_swiglu:
-            return GateUp(gemm.into_swiglu(self._context.norm(residual, update, scale)), activated=True)
+        if self._gemm(len(residual), is_decode).into_swiglu:
+            return self.before_swiglu(self._context.norm(residual, update, scale), is_decode)
         return GateUp(self.after_norm(residual, update, scale, is_decode), activated=False)
+
+    def before_swiglu(self, x: Tensor, is_decode: bool) -> GateUp:
+        """self(x) for gate | up rows, on its way to `after_swiglu`."""
+        gemm = self._gemm(len(x), is_decode)
+        return GateUp(gemm.into_swiglu(x), activated=True) if gemm.into_swiglu else GateUp(gemm.run(x), activated=False)
 
     def after_swiglu(self, gate_up: GateUp, is_decode: bool) -> Tensor:
         """self(silu(gate) * up)."""

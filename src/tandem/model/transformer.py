@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tandem.contracts.drafter import taps_before
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import GdnState, PagedKV
 from tandem.kernels.reference.elementwise import sum_splits
@@ -22,6 +23,9 @@ class Transformer:
     ) -> None:
         self.context = context
         self.rope = Rope(context.config.rope, device)
+        self.taps = taps_before(context.config, context.shard.layers.stop)
+        """The layers whose output the drafter reads, as far as this stage."""
+        self.received_taps = len(taps_before(context.config, context.shard.layers.start))
         self._weights = weights
         self._layers = [DecoderLayer(context, *layer) for layer in zip(weights.layers, states, strict=True)]
         self._head = Linear(context, weights.head, decode_only=True) if weights.head else None
@@ -37,8 +41,11 @@ class Transformer:
     def forward(self, residual: Tensor, batch: Batch) -> ForwardPass:
         """[rows, hidden]: the final hidden states on the last stage; before it, the float32 residual stream."""
         update = None
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers, self.context.shard.layers.start):
             update = yield from layer(residual, update, batch)
+            if batch.taps is not None and index in self.taps:
+                whole = update[0] if len(update) == 1 else sum_splits(update)
+                torch.add(residual, whole, out=batch.taps[self.taps.index(index)])
         if self._weights.final_norm is not None:
             return self.context.norm(residual, update, self._weights.final_norm)
         return residual if update is None else residual.add_(sum_splits(update))

@@ -66,9 +66,7 @@ class DFlashConvWeights:
 class DFlashLayerWeights:
     input_norm: Tensor
     attention_conv: DFlashConvWeights
-    q: Matrix
-    kv: Weight
-    """Rows: keys | values. Apart from `q`, since the context has no queries."""
+    qkv: Weight
     q_norm: Tensor
     k_norm: Tensor
     out: Matrix

@@ -23,6 +23,11 @@ _FEW_SEQUENCES = 4
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _CPU_POOL_BYTES = 4 * GIB
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+_DRAFTED_ROWS = 128
+"""The most rows in a step with drafts. Beyond that, rows are no longer nearly free."""
+_PREFILL_GRAPH_ROWS = (32, 64, 128, 256, 384, 512, 768, 1024)
+_PREFILL_GRAPH_LIMITS = {"cuda": 1024, "xpu": 256}
+"""About where the card becomes slower than the host that launches its kernels, and padding would cost time."""
 # Shares of the memory that is left once the weights are loaded.
 _SLOT_SHARE, _CHUNK_SHARE, _SNAPSHOT_SHARE, _CHEAP_SNAPSHOT_SHARE = 0.15, 0.10, 0.10, 0.02
 _HOST_SNAPSHOT_SHARE = 0.25
@@ -81,7 +86,7 @@ def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: i
     buckets = [*(size for size in steps if size < max_num_seqs), max_num_seqs]
     shapes = {(size, depths[0] + 1) for size in buckets}
     for width in (depth + 1 for depth in depths[1:]):
-        shapes |= {(size, width) for size in buckets if size * width <= (128 if width == 2 else 64)}
+        shapes |= {(size, width) for size in buckets if size * width <= _DRAFTED_ROWS}
     shapes |= {(size, max(8, max_copy_tokens + 1)) for size in buckets if size <= 4}
     return tuple(sorted(shapes))
 
@@ -170,7 +175,15 @@ def _without_pages(
         max_copy_tokens=max_copy_tokens,
         decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
         draft_vocab_size=draft_vocab_size(config),
+        prefill_graph_rows=_prefill_graph_rows(settings, budgets, min(chunk, length)),
     )
+
+
+def _prefill_graph_rows(settings: EngineSettings, budgets: Sequence[Budget], longest: int) -> tuple[int, ...]:
+    most = 0 if settings.enforce_eager else _PREFILL_GRAPH_LIMITS.get(budgets[0].device.partition(":")[0], 0)
+    if budgets[0].ranks[0].shard.tp_size > 1:
+        most = min(most, _DRAFTED_ROWS)  # Larger exchanges belong on the copy engines, which a graph cannot wait for.
+    return tuple(rows for rows in _PREFILL_GRAPH_ROWS if rows <= min(most, longest))
 
 
 def _draft_lengths(config: ModelConfig, settings: EngineSettings) -> tuple[tuple[int, ...], int]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from tandem.checkpoint.open import Checkpoint
 from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
 from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
-from tandem.contracts.drafter import dflash_dtype
+from tandem.contracts.drafter import dflash_dtype, taps_before
 from tandem.contracts.model_config import VISION_SLICE_PATCHES, ModelConfig
 from tandem.contracts.pools import PoolLayout, Specs
 from tandem.contracts.shard import Shard
@@ -94,7 +94,7 @@ class Footprint:
             config.deltanet.value_dim if config.deltanet else 0
         )
         own = tokens * (3 * self.shard.mlp.size * 2 + config.hidden_size * 24 + channels * 10) * self.element // 2
-        taps = sum(tap < self.shard.layers.stop for tap in config.dflash.taps) if config.dflash else 0
+        taps = len(taps_before(config, self.shard.layers.stop))
         return own + tokens * taps * config.hidden_size * 4
 
     def working(self, capacity: Capacity) -> int:
@@ -104,7 +104,8 @@ class Footprint:
         prefill = self.chunk_activations(capacity.max_chunk_tokens) + gathered
         decode_rows = max(sequences * width for sequences, width in capacity.decode_shapes)
         logits = decode_rows * config.vocab_size * 4 * 3 if self.shard.is_last else 0
-        return max(prefill, self._vision_activations(capacity.max_model_len)) + self._dequantised + logits
+        graphs = logits + self.chunk_activations(max(capacity.prefill_graph_rows, default=0))
+        return max(prefill, self._vision_activations(capacity.max_model_len)) + self._dequantised + graphs
 
     def total(self, capacity: Capacity) -> int:
         pools = self.state(capacity) + self.kv(capacity)

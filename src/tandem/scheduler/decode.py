@@ -8,7 +8,7 @@ from itertools import islice
 
 from tandem.contracts.step import Capacity, Decode
 from tandem.scheduler.admission import RunQueue
-from tandem.scheduler.grammar import Executor
+from tandem.scheduler.grammar import OVERLAP_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Executor
 from tandem.scheduler.sequence import RunningSeq, Sequence
 from tandem.scheduler.spec.depth import DepthPolicy
 
@@ -18,6 +18,7 @@ class ScheduledDecode:
     seq: RunningSeq
     decode: Decode
     from_ngram: bool = False
+    masks_follow: bool = False
 
 
 class DecodePlanner:
@@ -27,15 +28,15 @@ class DecodePlanner:
         self.depths = DepthPolicy(capacity.depths)
         self.wait_until: float | None = None
         """Set when the last `plan` held its batch back for masks that should be ready by then."""
+        self.masks_due: float | None = None
+        """Set while a running step waits for masks: when to give up on them."""
         self._stages = stages
         self._max_copy = capacity.max_copy_tokens
+        self._drafting = bool(capacity.depths[-1] or capacity.max_copy_tokens)
         self._run = run
         self._refuse = refuse
         self._lockstep = False
-        self._max_query_len = [
-            max(query_len for sequences, query_len in capacity.decode_shapes if sequences >= count)
-            for count in range(capacity.max_num_seqs + 1)
-        ]
+        self._max_query_len = [capacity.widest_decode(count) for count in range(capacity.max_num_seqs + 1)]
 
     def plan(self, queue: RunQueue) -> tuple[list[ScheduledDecode], int]:
         """The rows, with their pages, and the plan's depth."""
@@ -61,6 +62,31 @@ class DecodePlanner:
             self.depths.count_step()
         return rows, depth
 
+    def late_masks(self, rows: list[ScheduledDecode], queue: RunQueue) -> list[list[bytes | None]] | None:
+        """For a running step, once every earlier result is in. None while some are being worked out."""
+        self.masks_due = None
+        masks = [self._late_masks(row, queue) if row.masks_follow and not row.seq.released else [] for row in rows]
+        return None if self.masks_due else masks
+
+    def _late_masks(self, row: ScheduledDecode, queue: RunQueue) -> list[bytes | None]:
+        """A sequence that gets none is released, so what it samples without them is never read."""
+        seq, sequence = row.seq, row.seq.sequence
+        assert sequence.grammar is not None
+        try:
+            allowed = sequence.grammar.get_masks(sequence.tokens, seq.drafts[: row.decode.drafts], self._run)
+        except Exception as error:
+            self._refuse(sequence, error)
+            return []
+        if allowed is not None:
+            return allowed.masks
+        if (deadline := sequence.grammar.started + OVERLAP_TIMEOUT_SECONDS) > time.perf_counter():
+            self.masks_due = min(deadline, self.masks_due or math.inf)
+        else:
+            sequence.grammar.timed_out = True
+            queue.release(seq)
+            queue.enqueue(sequence)
+        return []
+
     def _fitting(self, rows: list[ScheduledDecode]) -> int:
         count = 1
         while (
@@ -83,23 +109,28 @@ class DecodePlanner:
         if not seq.decodes_in_flight:
             return self._host_fed(seq, copy if from_ngram else seq.drafts[:room], room, from_ngram)
         drafts = min(seq.depth, query_len - 1)
-        if from_ngram or (sequence.grammar and length + seq.tokens_in_flight + drafts >= sequence.grammar.free_until):
-            self._lockstep = True  # The next decode must be host-fed, so everyone waits for the result.
+        grammar, reach = sequence.grammar, length + seq.tokens_in_flight + drafts
+        if grammar and reach >= grammar.free_until and not grammar.overlaps:
+            return None  # It sits this step out, and is host-fed in the next.
+        if from_ngram or (grammar and room > drafts and grammar.forced_until > reach):
+            self._lockstep = True  # The host has longer drafts for the next decode, so everyone waits for the result.
             return None
-        return ScheduledDecode(seq, Decode(seq.slot, drafts))
+        return ScheduledDecode(
+            seq, Decode(seq.slot, drafts), masks_follow=bool(grammar and reach >= grammar.free_until)
+        )
 
     def _host_fed(self, seq: RunningSeq, drafts: list[int], room: int, from_ngram: bool) -> ScheduledDecode | None:
         sequence, grammar = seq.sequence, seq.sequence.grammar
         masks: list[bytes | None] = []
         if grammar:
             try:
-                allowed = grammar.get_masks(sequence.tokens, drafts, self._run)
+                allowed = grammar.get_masks(sequence.tokens, drafts, self._run, room if self._drafting else 0)
             except Exception as error:
                 self._refuse(sequence, error)
                 return None
             if allowed is None:
-                if grammar.deadline > time.perf_counter():
-                    self.wait_until = min(grammar.deadline, self.wait_until or math.inf)
+                if (deadline := grammar.started + TIMEOUT_SECONDS) > time.perf_counter():
+                    self.wait_until = min(deadline, self.wait_until or math.inf)
                 return None
             drafts = allowed.drafts[:room]
             masks = allowed.masks[: len(drafts) + 1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tandem.contracts.request import FinishReason, Update
-from tandem.contracts.step import Capacity, Chunk, SeqOutput, StepOutput, StepPlan
+from tandem.contracts.step import Capacity, Chunk, SeqOutput, StepMasks, StepOutput, StepPlan
 from tandem.errors import RequestError
 from tandem.scheduler.admission import ISOLATE_AT, RunQueue
 from tandem.scheduler.decode import DecodePlanner, ScheduledDecode
@@ -30,6 +30,7 @@ class InFlightStep:
     chunks: list[tuple[RunningSeq, Chunk]] = field(default_factory=list)
     rows: list[ScheduledDecode] = field(default_factory=list)
     depth: int = 0
+    awaits_masks: bool = False
 
     @property
     def seqs(self) -> list[RunningSeq]:
@@ -110,6 +111,7 @@ class Scheduler:
             chunks=[chunk for _, chunk in in_flight.chunks],
             decodes=[row.decode for row in in_flight.rows],
             depth=in_flight.depth,
+            masks_follow=in_flight.awaits_masks,
         )
         self._in_flight.append(in_flight)
         for seq in seqs:
@@ -119,6 +121,16 @@ class Scheduler:
         if tokens := sum(len(chunk.tokens) for chunk in plan.chunks) + sum(decode.query_len for decode in plan.decodes):
             self.step_tokens[1 << (tokens - 1).bit_length()] += 1
         return plan
+
+    def next_masks(self) -> StepMasks | None:
+        """For the oldest plan in flight, if its masks follow it and are ready. Ask again by `decodes.masks_due`."""
+        self.decodes.masks_due = None
+        if not (self._in_flight and self._in_flight[0].awaits_masks):
+            return None
+        if (masks := self.decodes.late_masks(self._in_flight[0].rows, self.queue)) is None:
+            return None
+        self._in_flight[0].awaits_masks = False
+        return StepMasks(masks)
 
     def complete(self, result: StepOutput) -> None:
         """Take the result of the oldest plan in flight."""
@@ -175,7 +187,7 @@ class Scheduler:
             rows, depth = self.decodes.plan(self.queue)
             if rows:
                 self._decodes_turn = False
-                return InFlightStep(rows=rows, depth=depth)
+                return InFlightStep(rows=rows, depth=depth, awaits_masks=any(row.masks_follow for row in rows))
         return InFlightStep([] if self.decodes.wait_until else self._chunks.plan(self.queue.running))
 
     def _take_tokens(self, row: ScheduledDecode, output: SeqOutput) -> None:

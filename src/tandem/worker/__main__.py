@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from tandem.contracts.disk_cache import DiskJob
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Publish, ToWorker
+from tandem.contracts.step import StepMasks
 from tandem.errors import TandemError
 from tandem.host.rendezvous import RelayedStore
 from tandem.host.wire import Wire
@@ -26,20 +27,22 @@ def main(host: str, port: str, index: str) -> None:
     wire = Wire(socket.create_connection((host, int(port))), ToWorker)
     wire.send(Hello(int(index), os.environ.pop(SECRET_VARIABLE, "")))
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()
     store = RelayedStore(wire.send)
-    threading.Thread(target=_listen, args=(wire, inbox, store), daemon=True).start()
-    _or_die(wire, lambda: _serve(wire, inbox, store, int(index)))
+    routes: dict[type, Callable[[Any], None]] = {Publish: store.receive, StepMasks: masks.put}
+    threading.Thread(target=_listen, args=(wire, inbox, routes), daemon=True).start()
+    _or_die(wire, lambda: _serve(wire, inbox, masks, store, int(index)))
 
 
-def _listen(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore) -> NoReturn:
+def _listen(wire: Wire, inbox: queue.SimpleQueue, routes: dict[type, Callable[[Any], None]]) -> NoReturn:
     with contextlib.suppress(OSError):
         while True:
             message = wire.receive()
-            (store.receive if isinstance(message, Publish) else inbox.put)(message)
+            routes.get(type(message), inbox.put)(message)
     os._exit(0)
 
 
-def _serve(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore, index: int) -> None:
+def _serve(wire: Wire, inbox: queue.SimpleQueue, masks: queue.SimpleQueue, store: RelayedStore, index: int) -> None:
     import torch  # only now, so that Hello does not wait for it
 
     from tandem.worker.disk_transfer import DiskTransfer
@@ -47,6 +50,7 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, store: RelayedStore, index: int
 
     assignment = inbox.get()
     runner, ready = start_rank(assignment, index, store, wire.connection.getsockname()[0], wire.send)
+    runner.masks = masks
     deliveries = _courier(wire)
     if assignment.deployment.settings.disk_cache:
         disk = DiskTransfer(runner.state.pages, runner.state.snapshots, index, runner.accelerator)

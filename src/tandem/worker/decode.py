@@ -33,32 +33,56 @@ class DecodeRunner:
         self._drafter = drafter
         self._state = state
         self._accelerator = accelerator
-        self.depths = capacity.depths if drafter else ()
+        self._capacity = capacity
         out_dtype = context.dtype if context.shard.is_last else torch.float32
+        shapes = sorted(set(capacity.decode_shapes), key=lambda shape: (shape[0] * shape[1], shape))
+        most_rows = shapes[-1][0] * shapes[-1][1]
+        taps = torch.zeros((len(model.taps), most_rows, context.config.hidden_size), device=accelerator.device)
         self.batches = [
-            DecodeBatch(sequences, width, capacity.depths[-1], context.config, out_dtype, accelerator)
-            for sequences, width in sorted(set(capacity.decode_shapes), key=lambda shape: (shape[0] * shape[1], shape))
+            DecodeBatch(sequences, width, capacity.depths[-1], context.config, out_dtype, taps, accelerator)
+            for sequences, width in shapes
         ]
         self.graphs: dict[tuple[DecodeBatch, int | None], Graph] = {}
-        """Verification under the depth None, and drafting under each depth."""
+        """The layers under the depth None; sampling and drafting under each depth.
+
+        Grammar masks can arrive between the two. Also, Intel's driver blocks the host when a graph is replayed that
+        is still running, which two that alternate avoid.
+        """
+
+    def depths(self, batch: DecodeBatch) -> list[int]:
+        """None before the last stage."""
+        return self._capacity.depths_for(batch.sequences) if self._state.sampling else []
+
+    def batch_for(self, sequences: int, width: int) -> DecodeBatch:
+        """The smallest shape that holds them."""
+        return next(batch for batch in self.batches if batch.sequences >= sequences and batch.width >= width)
 
     def load(self, decodes: list[Decode], batch: DecodeBatch | None = None) -> DecodeBatch:
-        """Write the inputs into the smallest shape that holds them."""
-        width = max(decode.query_len for decode in decodes)
-        batch = batch or next(b for b in self.batches if b.sequences >= len(decodes) and b.width >= width)
+        batch = batch or self.batch_for(len(decodes), max(decode.query_len for decode in decodes))
         batch.load(decodes, self._state.scratch_slot)
         return batch
 
+    def forward(self, batch: DecodeBatch) -> None:
+        if graph := self.graphs.get((batch, None)):
+            graph.replay()
+        else:
+            self._forward(batch)
+
+    def sample(self, batch: DecodeBatch, depth: int) -> None:
+        if graph := self.graphs.get((batch, depth)):
+            graph.replay()
+        else:
+            self._sample(batch, depth)
+
     def run(self, batch: DecodeBatch, depth: int) -> None:
-        for part in (None, depth) if self._drafter else (None,):
-            if graph := self.graphs.get((batch, part)):
-                graph.replay()
-            else:
-                self._compute(batch, part)
+        self.forward(batch)
+        if self._state.sampling:
+            self.sample(batch, depth)
 
     def capture(self, capturer: GraphCapturer, batch: DecodeBatch) -> None:
-        for part in (None, *self.depths):
-            self.graphs[batch, part] = capturer.capture(partial(self._compute, batch, part))
+        self.graphs[batch, None] = capturer.capture(partial(self._forward, batch))
+        for depth in self.depths(batch):
+            self.graphs[batch, depth] = capturer.capture(partial(self._sample, batch, depth))
 
     def outputs(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[SeqOutput]]:
         """Call the result once the device has caught up."""
@@ -78,27 +102,28 @@ class DecodeRunner:
 
         return read
 
-    def _compute(self, batch: DecodeBatch, depth: int | None) -> None:
-        """Nothing here reads a tensor on the host: running eagerly and capturing a graph call the same functions."""
-        if depth is None:
-            self._verify(batch)
-        elif self._drafter:
+    def _forward(self, batch: DecodeBatch) -> None:
+        """Complete the inputs and run the layers. Running eagerly and capturing a graph call the same functions."""
+        model, state, step = self._model, self._state, batch.step
+        model.context.ops.prepare_decode(state.slot_state, batch.inputs, step)
+        residual = model.embed(step.tokens.flatten()).float() if model.context.shard.is_first else batch.recv_hidden
+        rows = Batch(_spans(batch), model.rope.cos_sin(step.positions.flatten()), batch.taps)
+        batch.hidden_out.copy_(forward_pass.run(model.context, model.forward(residual, rows)))
+        state.slot_state.state_len.index_copy_(0, batch.inputs.slot, step.start + step.num_verified)
+
+    def _sample(self, batch: DecodeBatch, depth: int) -> None:
+        """Sample, commit what was accepted, and draft."""
+        state, slot, step, ops = self._state, batch.inputs.slot, batch.step, self._model.context.ops
+        assert state.sampling is not None
+        rows = SamplingRows(_spans(batch), step.tokens, batch.masks, batch.masked)
+        sampled = ops.sample(self._model.logits(batch.hidden_out), state.sampling, rows).view_as(step.tokens)
+        ops.accept_drafts(state.slot_state, slot, step, sampled, state.sampling.token_counts, batch.result)
+        if self._drafter:
             self._drafter.propose(batch, depth)
             if depth:
-                next_drafts = self._state.slot_state.next_tokens[:, 1 : depth + 1]
-                next_drafts.index_copy_(0, batch.inputs.slot, batch.drafts[:, :depth])
+                state.slot_state.next_tokens[:, 1 : depth + 1].index_copy_(0, slot, batch.drafts[:, :depth])
 
-    def _verify(self, batch: DecodeBatch) -> None:
-        """Complete the inputs, run the layers, sample, and commit what was accepted."""
-        model, state, slot, step = self._model, self._state, batch.inputs.slot, batch.step
-        ops = model.context.ops
-        ops.prepare_decode(state.slot_state, batch.inputs, step)
-        spans = Spans(slot, step.start, step.length, batch.offset, step.num_verified, batch.width, is_decode=True)
-        residual = model.embed(step.tokens.flatten()).float() if model.context.shard.is_first else batch.recv_hidden
-        forward = model.forward(residual, Batch(spans, model.rope.cos_sin(step.positions.flatten())))
-        batch.hidden_out.copy_(forward_pass.run(model.context, forward))
-        state.slot_state.state_len.index_copy_(0, slot, step.start + step.num_verified)
-        if state.sampling is not None:
-            rows = SamplingRows(spans, step.tokens, batch.masks, batch.masked)
-            sampled = ops.sample(model.logits(batch.hidden_out), state.sampling, rows).view_as(step.tokens)
-            ops.accept_drafts(state.slot_state, slot, step, sampled, state.sampling.token_counts, batch.result)
+
+def _spans(batch: DecodeBatch) -> Spans:
+    step = batch.step
+    return Spans(batch.inputs.slot, step.start, step.length, batch.offset, step.num_verified, batch.width, True)

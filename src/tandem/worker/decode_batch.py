@@ -15,8 +15,16 @@ class DecodeBatch:
     """`sequences` spans, `width` rows apart. The host writes the inputs in one copy and reads the result in one."""
 
     def __init__(
-        self, sequences: int, width: int, depth: int, config: ModelConfig, dtype: torch.dtype, accelerator: Accelerator
+        self,
+        sequences: int,
+        width: int,
+        depth: int,
+        config: ModelConfig,
+        dtype: torch.dtype,
+        taps: Tensor,
+        accelerator: Accelerator,
     ) -> None:
+        """`taps` [taps, any rows, hidden] is memory that all shapes share."""
         self.sequences, self.width = sequences, width
         self._accelerator = accelerator
         device, rows = accelerator.device, sequences * width
@@ -31,6 +39,7 @@ class DecodeBatch:
         self.recv_hidden = torch.zeros((rows, config.hidden_size), dtype=torch.float32, device=device)
         self.hidden_out = torch.zeros_like(self.recv_hidden, dtype=dtype)
         """The final hidden states on the last stage; before it, the residual stream."""
+        self.taps = taps.view(-1)[: len(taps) * rows * config.hidden_size].view(len(taps), rows, config.hidden_size)
         scratch = torch.zeros((4, self._pitch), dtype=torch.int64, device=device)[:, :sequences]
         self.step = DecodeMetadata._make((*scratch, torch.zeros_like(tokens), torch.zeros_like(tokens)))
         self.result = torch.zeros((sequences, 3 + width + depth), dtype=torch.int64, device=device)
@@ -44,24 +53,30 @@ class DecodeBatch:
         staged = self._accelerator.pinned_empty(self._inputs.shape, torch.int64)
         inputs = staged.numpy()
         inputs.fill(0)
-        fields, tokens, masked = self._split(inputs)
+        fields, tokens, _ = self._split(inputs)
         fields[0] = scratch_slot
         fields[:, : len(decodes)] = np.transpose(
             [(d.slot, d.start if d.tokens else DEVICE_FED, d.query_len, d.query_len - d.drafts) for d in decodes]
         )
-        masks: dict[int, bytes] = {}
         for index, decode in enumerate(decodes):
             if decode.tokens:
                 tokens[index, : decode.query_len] = decode.tokens
-                first_sampled = index * self.width + decode.query_len - decode.drafts - 1
-                masks |= {row: mask for row, mask in enumerate(decode.masks, first_sampled) if mask is not None}
-        if masks:
-            masked[list(masks)] = 1
-            words = np.stack([np.frombuffer(mask, "<i4") for mask in masks.values()])
-            self.masks.index_copy_(
-                0, self._accelerator.upload(list(masks)), self._accelerator.upload(words, torch.int32)
-            )
         self._inputs.copy_(staged, non_blocking=True)
+        self.load_masks(decodes, [decode.masks for decode in decodes])
+
+    def load_masks(self, decodes: list[Decode], masks: list[list[bytes | None]]) -> None:
+        """Add to the masks that `load` wrote."""
+        by_row = {
+            row: mask
+            for index, (decode, own) in enumerate(zip(decodes, masks, strict=True))
+            for row, mask in enumerate(own, index * self.width + decode.query_len - decode.drafts - 1)
+            if mask is not None
+        }
+        if by_row:
+            rows = self._accelerator.upload(list(by_row))
+            words = np.stack([np.frombuffer(mask, "<i4") for mask in by_row.values()])
+            self.masks.index_copy_(0, rows, self._accelerator.upload(words, torch.int32))
+            self.masked.index_fill_(0, rows, 1)
 
     def output(self, decode: Decode, result: list[int], depth: int, logprobs: list[Logprobs]) -> SeqOutput:
         """From one row of a host copy of `result`, and the scores of all the span's rows if they were asked for."""

@@ -7,8 +7,6 @@ from functools import partial
 import torch
 
 from tandem.contracts.deployment import CheckResult, Deployment
-from tandem.contracts.pools import PoolLayout
-from tandem.contracts.shard import Shard
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
@@ -175,38 +173,3 @@ class KernelSelector:
         run()
         graph = GraphCapturer(self._accelerator).capture(lambda: [run() for _ in range(4)])
         return self._accelerator.seconds(graph.replay, repeats=10) / 4
-
-
-def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
-    """The operations that this rank's part of the model uses."""
-    used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "decode_attention", "prefill_attention", "prepare_decode"]
-    if deployment.config.deltanet:
-        used += ["gated_norm", "recurrent_delta", "chunked_delta"]
-    if shard.tp_size > 1:
-        used += ["sum_splits"]
-    if shard.is_last:
-        used += ["sample", "accept_drafts", *["mtp_attention"] * deployment.config.has_mtp]
-    return used
-
-
-def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
-    config, deltanet = deployment.config, deployment.config.deltanet
-    return Shapes(
-        hidden=config.hidden_size,
-        mlp=shard.mlp.size,
-        vocab=config.vocab_size,
-        heads=shard.heads.size,
-        kv_heads=shard.kv_heads.size,
-        head_dim=config.head_dim,
-        rotating_pairs=len(config.rope.inverse_frequencies),
-        gated=config.attention_gate,
-        normed=config.family != "llama",
-        key_heads=shard.key_heads.size,
-        value_heads=shard.value_heads.size,
-        key_dim=deltanet.key_dim if deltanet else 0,
-        value_dim=deltanet.value_dim if deltanet else 0,
-        taps=deltanet.conv_width if deltanet else 0,
-        dtype=getattr(torch, deployment.dtype),
-        kv_dtype=getattr(torch, PoolLayout(config, deployment.settings, shard, deployment.dtype).kv_dtype),
-        state_dtype=getattr(torch, deployment.settings.state_dtype),
-    )

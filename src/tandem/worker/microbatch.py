@@ -1,23 +1,14 @@
 """Cuts a prefill into microbatches, so that one's exchange crosses the link while the others compute."""
 
-from typing import NamedTuple
-
 from tandem.contracts.step import Chunk
+from tandem.worker.pieces import Piece
 
 MIN_ROWS = 512
 """With fewer, GEMMs are no longer bound by arithmetic, and reading the weights again would cost more than it hides."""
 _MAX_COUNT = 3
-"""An exchange is a copy down, a wait and a copy up. One other microbatch hides each copy, and more only add launches."""
+"""An exchange is a copy down, a wait and a copy up. Another microbatch hides each copy; more only add launches."""
 _ALIGNMENT = 64
 """The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
-
-
-class Piece(NamedTuple):
-    """Consecutive tokens of one chunk."""
-
-    slot: int
-    start: int
-    length: int
 
 
 def max_microbatch_rows(max_chunk_tokens: int) -> int:

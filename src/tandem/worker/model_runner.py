@@ -1,14 +1,14 @@
 """One rank, built and ready to carry out plans."""
 
 from collections.abc import Callable
-from functools import partial
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.pools import PoolLayout
-from tandem.contracts.step import SeqOutput, StepOutput, StepPlan
+from tandem.contracts.step import SeqOutput, StepMasks, StepOutput, StepPlan
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
 from tandem.kernels.gemm import reference_gemm
@@ -20,6 +20,7 @@ from tandem.worker.cache_transfer import CacheTransfer
 from tandem.worker.checksum import WeightChecksum
 from tandem.worker.decode import DecodeRunner
 from tandem.worker.prefill import PrefillRunner
+from tandem.worker.spec.dflash import DFlashDrafter
 from tandem.worker.spec.drafter import Drafter
 from tandem.worker.spec.mtp import MtpDrafter
 from tandem.worker.state import State
@@ -32,6 +33,7 @@ class ModelRunner:
         self,
         deployment: Deployment,
         context: LayerContext,
+        draft_context: LayerContext | None,
         weights: RankWeights,
         groups: ParallelGroups,
         accelerator: Accelerator,
@@ -40,15 +42,20 @@ class ModelRunner:
         layout = PoolLayout(deployment.config, deployment.settings, context.shard, deployment.dtype)
         self.shard = context.shard
         self.accelerator = accelerator
+        self.masks: SimpleQueue[StepMasks] = SimpleQueue()
+        """For the plans whose masks follow them, in order."""
         self._groups = groups
         self.checksum = WeightChecksum(weights, accelerator)
         self.state = State(layout, capacity, weights, accelerator)
         self.cache_transfer = CacheTransfer(capacity, self.state, context.ops, accelerator)
         self.model = Transformer(context, weights, self.state.layer_states, accelerator.device)
         self.drafter: Drafter | None = None
-        if weights.mtp:
+        if weights.dflash and draft_context:
+            self.drafter = DFlashDrafter(self.model, draft_context, weights.dflash, self.state, capacity, accelerator)
+        elif weights.mtp:
             self.drafter = MtpDrafter(self.model, weights.mtp, self.state, capacity, accelerator)
-        self.prefill = PrefillRunner(self.model, _tower(context, weights), self.drafter, self.state, accelerator)
+        tower = _tower(context, weights)
+        self.prefill = PrefillRunner(self.model, tower, self.drafter, self.state, accelerator)
         self.decode = DecodeRunner(self.model, self.drafter, self.state, capacity, accelerator)
 
     @property
@@ -107,13 +114,24 @@ class ModelRunner:
         batch = self.decode.load(plan.decodes)
         if not self.shard.is_first:
             self._groups.receive(batch.recv_hidden)
-        self.decode.run(batch, plan.depth)
+            if self.model.received_taps:
+                self._groups.receive(batch.taps[: self.model.received_taps])
+        self.decode.forward(batch)
         if not self.shard.is_last:
-            return self._send(batch.hidden_out)
+            return self._send(batch.hidden_out, *[batch.taps] * bool(self.model.taps))
+        if plan.masks_follow:  # the device is busy with the layers meanwhile
+            batch.load_masks(plan.decodes, self.masks.get().masks)
+        self.decode.sample(batch, plan.depth)
         return self._reply(plan, self.decode.outputs(batch, plan.decodes, plan.depth))
 
-    def _send(self, hidden: Tensor) -> Delivery:
-        return partial(self._groups.send, self.accelerator.download(hidden))
+    def _send(self, *tensors: Tensor) -> Delivery:
+        on_host = [self.accelerator.download(tensor) for tensor in tensors]
+
+        def send() -> None:
+            for tensor in on_host:
+                self._groups.send(tensor)
+
+        return send
 
     def _reply(self, plan: StepPlan, read_outputs: Callable[[], list[SeqOutput]]) -> Delivery:
         if self.shard.is_last:

@@ -11,7 +11,6 @@ from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Chunk, SeqOutput
 from tandem.device.accelerator import Accelerator
-from tandem.kernels.metadata import Spans
 from tandem.model import forward_pass
 from tandem.model.context import Batch
 from tandem.model.forward_pass import ForwardPass
@@ -19,9 +18,10 @@ from tandem.model.transformer import Transformer
 from tandem.model.vision import VisionTower
 from tandem.worker import microbatch
 from tandem.worker.logprobs import score_tokens
-from tandem.worker.microbatch import Piece
 from tandem.worker.mrope import rope_positions
-from tandem.worker.spec.drafter import Drafter
+from tandem.worker.pieces import upload_spans
+from tandem.worker.prefill_graph import PrefillGraph
+from tandem.worker.spec.drafter import Drafter, PrefilledRows
 from tandem.worker.state import State
 
 
@@ -36,11 +36,13 @@ class PrefillRunner:
     ) -> None:
         self._drafter = drafter
         spec = drafter_spec(model.context.config, "float32")
-        self._sends_embeddings = spec is not None and spec.reads_embeddings
+        self._reads_embeddings = spec is not None and spec.reads_embeddings
         self._model = model
         self._tower = tower
         self._state = state
         self._accelerator = accelerator
+        self.graphs: list[PrefillGraph] = []
+        """Smallest first."""
         self._features: dict[int, dict[int, Tensor]] = {}
         """By slot and image: the tower's output, for an image that goes on into the next chunk."""
 
@@ -48,37 +50,40 @@ class PrefillRunner:
         self._features.pop(slot, None)
 
     def message_shape(self, chunks: list[Chunk]) -> tuple[int, int, int]:
-        """Stages pass on the residual stream, and with images the embeddings too, if the drafter reads them."""
-        config = self._model.context.config
-        with_embeddings = self._sends_embeddings and any(self._images(chunk) for chunk in chunks)
-        return 1 + with_embeddings, sum(len(chunk.tokens) for chunk in chunks), config.hidden_size
+        """What this stage receives: the residual stream, the taps so far, and perhaps the embeddings."""
+        count = 1 + self._model.received_taps + self._passes_embeddings(chunks)
+        return count, sum(len(chunk.tokens) for chunk in chunks), self._model.context.config.hidden_size
 
     def run(self, chunks: list[Chunk], message: Tensor | None) -> Tensor:
         """From the previous stage's message to this stage's, or on the last stage to the rows for `outputs`."""
-        model, upload = self._model, self._accelerator.upload
-        offsets = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        spans = self._spans(microbatch.split(chunks, overlap=False)[0])
-        tokens = upload(np.concatenate([chunk.tokens for chunk in chunks]))
-
+        model, [pieces] = self._model, microbatch.split(chunks, overlap=False)
+        spans = upload_spans(pieces, self._accelerator)
+        tokens = self._accelerator.upload(np.concatenate([chunk.tokens for chunk in chunks]))
+        taps = torch.empty((len(model.taps), *self.message_shape(chunks)[1:]), device=tokens.device)
         embeddings: Tensor | None
         if message is None:
-            embeddings = self._embed(tokens, chunks, offsets)
+            embeddings = self._embed(tokens, chunks)
             residual = embeddings.to(torch.float32, copy=True)
         else:
-            embeddings = message[1].to(model.context.dtype) if len(message) > 1 else None
+            embeddings = message[-1].to(model.context.dtype) if self._passes_embeddings(chunks) else None
             residual = message[0]
+            taps[: model.received_taps] = message[1 : 1 + model.received_taps]
         self._state.slot_state.state_len.index_copy_(0, spans.slot, spans.start + spans.length)
-        if model.context.shard.is_last and not self._drafter and all(chunk.logprobs is None for chunk in chunks):
-            return self._forward(model.update_cache, chunks, spans, residual)
-        out = self._forward(model.forward, chunks, spans, residual)
-        if not model.context.shard.is_last:
-            if embeddings is None or self.message_shape(chunks)[0] == 1:
-                return out[None]
-            return torch.stack((out, embeddings.float()))
 
+        batch = Batch(spans, self._cos_sin(chunks), taps)
+        if graph := next((graph for graph in self.graphs if graph.holds(pieces)), None):
+            out = graph.run(pieces, residual, batch)
+        elif model.context.shard.is_last and not self._drafter and all(chunk.logprobs is None for chunk in chunks):
+            return self._forward(model.update_cache, chunks, residual, batch)
+        else:
+            out = self._forward(model.forward, chunks, residual, batch)
+        if not model.context.shard.is_last:
+            passed = [embeddings[None].float()] if embeddings is not None and self._passes_embeddings(chunks) else []
+            return torch.cat((out[None], taps, *passed)) if passed or model.taps else out[None]
         if self._drafter:
-            positions = upload(np.concatenate([np.arange(len(chunk.tokens)) + chunk.start for chunk in chunks]))
-            self._drafter.observe(spans, positions, model.embed(tokens) if embeddings is None else embeddings, out)
+            if embeddings is None and self._reads_embeddings:
+                embeddings = model.embed(tokens)
+            self._drafter.observe(PrefilledRows(pieces, spans, embeddings, out, taps))
         return out
 
     def outputs(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[SeqOutput]]:
@@ -96,26 +101,25 @@ class PrefillRunner:
             for rows, scores in readers
         ]
 
+    def _passes_embeddings(self, chunks: list[Chunk]) -> bool:
+        """The last stage can look up a text's embeddings for its drafter, but not an image's."""
+        return self._reads_embeddings and any(self._images(chunk) for chunk in chunks)
+
     def _forward(
-        self, forward: Callable[[Tensor, Batch], ForwardPass], chunks: list[Chunk], spans: Spans, residual: Tensor
+        self, forward: Callable[[Tensor, Batch], ForwardPass], chunks: list[Chunk], residual: Tensor, whole: Batch
     ) -> Tensor:
-        context, cos_sin = self._model.context, self._cos_sin(chunks)
+        context = self._model.context
         microbatches = microbatch.split(chunks, context.groups.overlaps)
         if len(microbatches) == 1:
-            return forward_pass.run(context, forward(residual, Batch(spans, cos_sin)))
+            return forward_pass.run(context, forward(residual, whole))
+        assert whole.taps is not None
         rows = [sum(piece.length for piece in pieces) for pieces in microbatches]
-        batches = map(Batch, map(self._spans, microbatches), cos_sin.split(rows))
+        spans = [upload_spans(pieces, self._accelerator) for pieces in microbatches]
+        batches = map(Batch, spans, whole.cos_sin.split(rows), whole.taps.split(rows, dim=1))
         return torch.cat(forward_pass.interleave(context, list(map(forward, residual.split(rows), batches))))
 
-    def _spans(self, pieces: list[Piece]) -> Spans:
-        slots, starts, lengths = map(list, zip(*pieces, strict=True))
-        fields = [slots, starts, lengths, [0, *accumulate(lengths)][:-1]]
-        # An even width keeps each field aligned; a kernel would compile again for one that is not.
-        padded = self._accelerator.upload([field + [0] * (len(pieces) % 2) for field in fields])
-        slot, start, length, offset = padded[:, : len(pieces)]
-        return Spans(slot, start, length, offset, length, max(lengths), is_decode=False)
-
-    def _embed(self, tokens: Tensor, chunks: list[Chunk], offsets: list[int]) -> Tensor:
+    def _embed(self, tokens: Tensor, chunks: list[Chunk]) -> Tensor:
+        offsets = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
         embeddings = self._model.embed(tokens)
         for chunk, offset in zip(chunks, offsets, strict=False):
             stop = chunk.start + len(chunk.tokens)

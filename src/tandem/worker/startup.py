@@ -3,12 +3,11 @@
 import gc
 import os
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import GRAPHS, Assignment, Progress, Ready
+from tandem.contracts.messages import GRAPHS, PREFILL_GRAPHS, Assignment, Progress, Ready
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.links.connect import Connector
@@ -17,9 +16,9 @@ from tandem.host.probe_cache import ProbeCache
 from tandem.host.rendezvous import Store
 from tandem.kernels.selftest.compare import describe
 from tandem.loader.load import load_rank
-from tandem.model.context import LayerContext
 from tandem.worker.autotune import Autotuner
-from tandem.worker.kernel_selection import KernelSelector, model_ops, rank_shapes
+from tandem.worker.contexts import draft_context, model_context
+from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.microbatch import max_microbatch_rows
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.warmup import Warmup
@@ -64,9 +63,10 @@ def start_rank(
     autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
     selector = KernelSelector(deployment, accelerator, groups, autotuner, capturer if graphs else None)
-    ops = selector.select_ops(rank_shapes(deployment, placement.shard), model_ops(deployment, placement.shard))
-    context = LayerContext(deployment.config, placement.shard, dtype, ops, partial(selector.select_gemm, dtype), groups)
-    runner = ModelRunner(deployment, context, weights, groups, accelerator)
+    context = model_context(deployment, placement.shard, selector, groups)
+    runner = ModelRunner(
+        deployment, context, draft_context(deployment, context, selector), weights, groups, accelerator
+    )
 
     torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))
     accelerator.release_cache()
@@ -76,6 +76,11 @@ def start_rank(
         accelerator.release_cache()
     if (accelerator.is_card or graphs) and (check := warmup.decode(capturer if graphs else None)):
         autotuner.checks.append(check)
+    if reason := assignment.banned.get(PREFILL_GRAPHS):
+        autotuner.checks.append(CheckResult(PREFILL_GRAPHS, False, reason, remembered=True))
+    if runner.decode.graphs and not groups.all_max([bool(reason)])[0] and (check := warmup.prefill_graphs(capturer)):
+        autotuner.checks.append(check)
+    step_seconds = warmup.time_steps() if accelerator.is_card else []
     accelerator.synchronize()
     gc.collect()
     gc.freeze()  # or a full collection over torch's objects would stall a step now and then
@@ -90,6 +95,7 @@ def start_rank(
         transport=connector.transport,
         arithmetic=selector.fingerprint,
         weights=runner.checksum.digest,
+        step_seconds=step_seconds,
     )
 
 

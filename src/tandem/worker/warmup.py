@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import GRAPHS, Progress
+from tandem.contracts.messages import GRAPHS, PREFILL_GRAPHS, Progress
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import (
     PAGE_TOKENS,
@@ -26,6 +27,10 @@ from tandem.kernels.gemm import SKINNY_ROWS
 from tandem.kernels.selftest.compare import WrongResultError, describe, relative_error, tolerance
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.model_runner import ModelRunner
+from tandem.worker.prefill_graph import PrefillGraph
+
+_PADDING_TOLERANCE = 0.1
+"""Padding can change a library GEMM's order of summing, and with it how activations round to FP8, in every layer."""
 
 
 class Warmup:
@@ -74,6 +79,61 @@ class Warmup:
                 capturer = None
         return check
 
+    def prefill_graphs(self, capturer: GraphCapturer) -> CheckResult | None:
+        """Capture each size and hold it to eager. A failure costs only these graphs."""
+        graphs, sizes = self._runner.prefill.graphs, self._capacity.prefill_graph_rows
+        for done, rows in enumerate(reversed(sizes)):  # the smaller ones then fit in the memory of the largest
+            self._report(Progress("checking prefill graphs", done, len(sizes), trial=PREFILL_GRAPHS))
+            failure = self._attempt(self._capture_prefill, capturer, rows) or self._attempt(self._compare_prefill, rows)
+            self._report(Progress("checking prefill graphs", done + 1, len(sizes)))
+            if failure:
+                graphs.clear()
+                return CheckResult(PREFILL_GRAPHS, False, failure)
+        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager") if graphs else None
+
+    def time_steps(self) -> list[tuple[int, int, float]]:
+        """`Ready.step_seconds`, by which the scheduler chooses how many drafts to verify."""
+        capacity, decode_runner, found = self._capacity, self._runner.decode, []
+        for sequences in sorted({count for count, _ in capacity.decode_shapes}) if len(capacity.depths) > 1 else ():
+            self._report(Progress("timing steps"))
+            count = min(sequences, capacity.pages)
+            for depth in capacity.depths_for(sequences):
+                self._admit(count)
+                decodes = [Decode(slot, depth, 0, [0] * (depth + 1)) for slot in range(count)]
+                batch = decode_runner.load(decodes, decode_runner.batch_for(sequences, depth + 1))
+                seconds = self._runner.accelerator.seconds(partial(decode_runner.run, batch, depth), repeats=2)
+                found.append((sequences, depth, seconds))
+        return found
+
+    def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
+        runner = self._runner
+        graph = PrefillGraph(runner.model, rows, runner.state.scratch_slot, runner.accelerator, capturer)
+        runner.prefill.graphs.insert(0, graph)
+
+    def _compare_prefill(self, rows: int) -> None:
+        """On two sequences that leave a few rows for padding."""
+        runner, chance = self._runner, random.Random(0)
+        lengths = (min(rows - 8, self._capacity.max_model_len - 1, (self._capacity.pages - 1) * PAGE_TOKENS), 5)
+        self._admit(2)
+        runner.state.map_pages(
+            [PageTableUpdate(0, 0, list(range(1, 1 + pages_for(lengths[0])))), PageTableUpdate(1, 0, [0])]
+        )
+        tokens = [chance.choices(range(self._config.vocab_size), k=length) for length in lengths]
+        chunks = [Chunk(slot, 0, own, logprobs=1) for slot, own in enumerate(tokens)]
+
+        def run() -> Tensor:
+            message = None if runner.shard.is_first else self._noise(runner.prefill.message_shape(chunks))
+            return runner.prefill.run(chunks, message)
+
+        replayed, graphs = run(), runner.prefill.graphs
+        try:
+            runner.prefill.graphs = []
+            expected = run()
+        finally:
+            runner.prefill.graphs = graphs
+        if relative_error([replayed], [expected]) > _PADDING_TOLERANCE:
+            raise WrongResultError(f"the graph for {rows} rows differs from eager")
+
     def _capture(self, capturer: GraphCapturer, batch: DecodeBatch) -> None:
         self._runner.decode.capture(capturer, batch)
 
@@ -98,7 +158,8 @@ class Warmup:
         count = min(batch.sequences, self._capacity.slots, self._capacity.pages)
         self._admit(count)
         seen, starts = [], [0] * count
-        for turn, depth in enumerate([*(decode_runner.depths or [0]), max(decode_runner.depths, default=0)]):
+        depths = decode_runner.depths(batch) or [0]
+        for turn, depth in enumerate([*depths, depths[-1]]):
             decodes = []
             for slot in range(count - (turn == 1 and count > 1)):
                 tokens = [chance.randrange(self._config.vocab_size) for _ in range(chance.randint(1, batch.width))]

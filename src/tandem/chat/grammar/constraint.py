@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tandem.chat.grammar.matcher import Matcher, allows
 from tandem.chat.prompt import Thinking
@@ -67,6 +68,11 @@ class AnswerConstraint:
             self._matcher.rollback(position)
             self._matcher.check()
         return masks
+
+    def forced_tokens(self) -> list[int]:
+        if self._matcher is None or self._thinking.phase != "closed":
+            return []
+        return list(takewhile(lambda token: token < self._control_ids.vocab_size, self._matcher.forced_tokens()))
 
     def free_tokens(self) -> int:
         if self._matcher:

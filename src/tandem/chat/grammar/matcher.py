@@ -6,6 +6,7 @@ whole vocabulary. So the lexeme is greedy, and this class ends it by feeding a t
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from llguidance import LLMatcher
 
@@ -66,6 +67,9 @@ class Matcher:
         if narrowed.count(0) == len(narrowed):
             raise RequestError("The output grammar cannot go on: a value would have to hold `</parameter>`.")
         return bytes(narrowed)
+
+    def forced_tokens(self) -> list[int]:
+        return list(takewhile(lambda token: token != self.vocabulary.after_value, self.inner.compute_ff_tokens()))
 
     def check(self) -> None:
         if self.inner.is_error():

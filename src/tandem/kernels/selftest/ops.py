@@ -7,15 +7,18 @@ no business reading.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tandem.contracts.model_config import DFlashConfig
 from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import (
     AttentionHeads,
+    Candidates,
     DecodeInput,
     DecodeMetadata,
     GdnState,
@@ -28,7 +31,7 @@ from tandem.kernels.metadata import (
 from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
-REFERENCE_ON_CPU = frozenset({"sample", "prepare_decode", "accept_drafts"})
+REFERENCE_ON_CPU = frozenset({"sample", "prepare_decode", "accept_drafts", "top_k", "select_drafts"})
 """Their references are small, and lean on sorting and indexing, which some drivers get wrong."""
 
 
@@ -54,13 +57,13 @@ class Shapes:
     context: int = 9000
     """Of the longest attention span; more than one round of the key splits."""
     chunk: int = 1029
-    window: int = field(default=200, repr=False)
+    dflash: DFlashConfig | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class OpTestCase:
     arguments: tuple
-    observe: Callable[[Tensor], list[Tensor]] = lambda out: [out]
+    observe: Callable[[Any], list[Tensor]] = lambda out: [out]
     """From the kernel's result: everything that it was meant to define, in place or not."""
     coarse: bool = False
     """Results are rounded to FP8, where a last-bit difference in the input can move a whole step."""
@@ -112,8 +115,9 @@ class OpTestCases:
         return self._attention(*self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], True), first_key=1)
 
     def window_attention(self) -> OpTestCase:
-        window = self._shapes.window
-        return self._attention(*self._spans([1, 126, 9, 3 * window + 5], [8, 8, 0, 8], is_decode=True), window=window)
+        window, block = self._dflash.window, self._dflash.block_size
+        spans, rows = self._spans([1, 126, 9, 3 * window + 5], [block, block, 0, block], is_decode=True)
+        return self._attention(spans, rows, window=window)
 
     def prefill_attention(self) -> OpTestCase:
         s = self._shapes
@@ -175,6 +179,37 @@ class OpTestCases:
             lambda _: [*slot_state, token_counts, result],
             exact=True,
         )
+
+    def dynamic_conv(self) -> OpTestCase:
+        s, block, taps = self._shapes, self._dflash.block_size, self._dflash.conv_taps
+        x = self._random(2, 2 * block, s.hidden) * 1e5  # as large as a real sublayer's output
+        kernels = self._random(2, 2 * block, 2 * taps * s.hidden // self._dflash.conv_group_size)
+        return OpTestCase((x, kernels, self._random(2, taps, s.hidden), 1, block, torch.float32))
+
+    def top_k(self) -> OpTestCase:
+        logits = self._random(2, 5, self._shapes.vocab)
+        logits[0, 0, -9:] += 9  # many of the best in one group, which is the last
+        return OpTestCase((logits, self._dflash.selector_top_k), list)
+
+    def select_drafts(self) -> OpTestCase:
+        block, rank, count, vocab = (
+            self._dflash.block_size,
+            self._dflash.selector_rank,
+            self._dflash.selector_top_k,
+            999,
+        )
+        spans, rows = self._spans([1, 70, 5000], [block] * 3, is_decode=True)
+        floats = self._integers([0, 1, 2])[:, None] * self._ones(SAMPLING_COLUMNS)
+        tables = SamplingTables(floats, self._below(2**32, 3, SAMPLING_COLUMNS), floats, floats)
+        candidates = Candidates(self._random(len(rows), count), self._below(vocab, len(rows), count))
+        codebooks = (self._random(2, vocab, rank) * rank**-0.25).to(self._shapes.dtype)
+        arguments = (candidates, self._random(2, len(rows), rank), *codebooks, self._below(vocab, 3), tables, spans)
+        return OpTestCase((*arguments, block - 1))
+
+    @property
+    def _dflash(self) -> DFlashConfig:
+        assert self._shapes.dflash is not None
+        return self._shapes.dflash
 
     def _step(self) -> tuple[SlotState, DecodeInput, DecodeMetadata]:
         """Device-fed and given spans of every length, some at or past their limit."""

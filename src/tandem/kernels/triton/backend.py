@@ -13,6 +13,7 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import (
     attention,
     chunked_delta,
+    dflash,
     elementwise,
     fp8_quant,
     gemm,
@@ -47,6 +48,9 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "sample": sampling.sample,
         "prepare_decode": steps.prepare_decode,
         "accept_drafts": steps.accept_drafts,
+        "dynamic_conv": dflash.dynamic_conv,
+        "top_k": dflash.top_k,
+        "select_drafts": dflash.select_drafts,
     }
     return {name: partial(kernel, tuning) for name, kernel in kernels.items()}
 

@@ -111,6 +111,25 @@ def _tile_gemm(
 
 
 @triton.jit
+def _dequantized_tile_gemm(
+    x: Pointer, data: Pointer, scale: Value, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value,
+    acc: Value, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
+) -> Value:  # fmt: skip
+    """For many rows the matrix unit is the limit, so integer weights get their zeros and groups' scales first."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    if FORMAT == "int4":
+        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
+        tile = tl.interleave(even, odd) - (zero.to(tl.float16) - 8.0)[:, None]
+    else:
+        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K) - (zero.to(tl.float16) - 128.0)[:, None]
+    tile = tile.to(dtype)
+    if GROUP < K:
+        tile *= scale.to(dtype)[:, None]
+    inputs = x + batch[None, :] * K + first + tl.arange(0, BLOCK_K)[:, None]
+    return dot(tile, tl.load(inputs, mask=batch[None, :] < rows, other=0.0), acc)
+
+
+@triton.jit
 def _load_scales_zeros(
     scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
@@ -132,7 +151,7 @@ def gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    DEQUANTIZE: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
@@ -159,7 +178,13 @@ def gemm_kernel(
     for step in tl.range(0, SHARE, BLOCK_K, loop_unroll_factor=UNROLL):
         first = split * SHARE + step
         next_scale, next_zero = _load_scales_zeros(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
-        if GROUP < K:
+        if DEQUANTIZE:
+            acc = _dequantized_tile_gemm(
+                x, data, scale, zero, outputs, batch, rows, first, acc, K, GROUP, FORMAT, BLOCK_K, PTX
+            )
+            if GROUP < K:
+                scale, zero = next_scale, next_zero
+        elif GROUP < K:
             part = tl.zeros_like(acc)
             part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
             acc += part * scale.to(tl.float32)[:, None]
@@ -206,9 +231,15 @@ def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongs
         out = x.new_empty((rows, matrix.outputs // 2))
     else:
         out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
+    launch(tuning, matrix, x, out, swiglu, alongside)
+    return out
+
+
+def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool, alongside: bool) -> None:
+    rows, splits = len(x), 1 if swiglu else len(out)
     if not alongside and gemm_w4a16.supports(tuning, matrix, x):
         gemm_w4a16.launch(tuning, matrix, x, out, swiglu)
-        return out
+        return
     block_m = next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
     tile = tuning.gemm_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
     block_k = _block_inputs(tuning.gemm.columns, matrix)
@@ -217,10 +248,9 @@ def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongs
         unroll, stages = 1, 1 + (stages - 1) * unroll
     gemm_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
         x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
-        splits, block_m, tile.rows, block_k, unroll, alongside and tuning.pdl, tuning.ptx,
+        splits, block_m, tile.rows, block_k, unroll, False, alongside and tuning.pdl, tuning.ptx,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["first_output", "count"])

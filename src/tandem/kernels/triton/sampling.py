@@ -93,15 +93,26 @@ def _mix(word: Value) -> Value:
 
 
 @triton.jit
+def noise_keys(integers: Pointer, position: Value) -> tuple:
+    """From a slot's seed, for the token at `position`."""
+    first = _mix(tl.load(integers + _SEED_LOW).to(tl.uint32) ^ _mix(position.to(tl.uint32) + 1))
+    return first, _mix(tl.load(integers + _SEED_HIGH).to(tl.uint32) ^ _mix(first + 1))
+
+
+@triton.jit
+def gumbel_noise(tokens: Value, first: Value, second: Value) -> Value:
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
+    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
+
+
+@triton.jit
 def _best(
     score: Value, kept: Value, columns: Value, draft_vocab: Pointer, first: Value, second: Value, noisy: Value,
     DRAFT_VOCAB: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The largest score plus noise among those kept, and its token."""
     tokens = tl.load(draft_vocab + columns, mask=kept, other=0).to(tl.int32) if DRAFT_VOCAB else columns
-    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
-    noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
-    score = tl.where(kept, score + tl.where(noisy, noise, 0.0), -_INFINITY)
+    score = tl.where(kept, score + tl.where(noisy, gumbel_noise(tokens, first, second), 0.0), -_INFINITY)
     best = tl.max(score)
     return best, tl.min(tl.where(score == best, tokens, 0x7FFFFFFF))
 
@@ -163,9 +174,7 @@ def pick_kernel(
     noisy = tl.load(floats + _TEMPERATURE) > 0
     top_k, top_p = tl.where(noisy, tl.load(integers + _TOP_K), 1).to(tl.int32), tl.load(floats + _TOP_P)
     floor = top + tl.log(tl.load(floats + _MIN_P))
-    position = (tl.load(starts + span) + step + 1).to(tl.uint32)
-    first = _mix(tl.load(integers + _SEED_LOW).to(tl.uint32) ^ _mix(position + 1))
-    second = _mix(tl.load(integers + _SEED_HIGH).to(tl.uint32) ^ _mix(first + 1))
+    first, second = noise_keys(integers, tl.load(starts + span) + step + 1)
     whole_mass = tl.sum(mass * tl.exp(peak - top))
 
     token = tl.full((), -1, tl.int32)

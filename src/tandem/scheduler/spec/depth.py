@@ -4,7 +4,7 @@ import logging
 
 log = logging.getLogger("tandem")
 
-# A step's cost, in units of one pass over the weights.
+# A step's cost on CPU ranks, which are not timed, in units of one pass over the weights.
 _COST_PER_DRAFT = 0.05
 _COST_PER_SEQUENCE = 0.012
 _COST_PER_ROW = 0.005
@@ -20,6 +20,8 @@ class DepthPolicy:
         self.acceptance = 0.75
         """The chance that a draft is right when those before it were."""
         self.collapses = 0
+        self.step_seconds: dict[tuple[int, int], float] = {}
+        """By (sequences, depth), as measured on the cards."""
         self._depths = depths
         self._steps = 0
         self._judged = 0
@@ -55,4 +57,6 @@ class DepthPolicy:
 
     def _speed(self, sequences: int, depth: int) -> float:
         tokens = sum(self.acceptance**drafts for drafts in range(depth + 1))
+        if timed := [count for count, drafts in self.step_seconds if drafts == depth and count >= sequences]:
+            return tokens / self.step_seconds[min(timed), depth]
         return tokens / (1 + _COST_PER_DRAFT * depth + sequences * (_COST_PER_SEQUENCE + _COST_PER_ROW * (depth + 1)))

@@ -36,7 +36,7 @@ class NgramProposer:
         return []
 
     def learn(self, paid: bool) -> None:
-        """Ask for a longer match after a copy that did worse than the MTP head would have."""
+        """Ask for a longer match after a copy that did worse than the drafter would have."""
         self._match = max(self._match // 2, _MIN_MATCH) if paid else min(self._match * 2, _MAX_MATCH)
 
     def _hash(self, keys: "array[int]", end: int) -> int:

@@ -1,11 +1,23 @@
 """What the step asks of a drafter. `contracts/drafter.py` has the half that the planner and the cache see."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from tandem.kernels.metadata import Spans
 from tandem.worker.decode_batch import DecodeBatch
+from tandem.worker.pieces import Piece
+
+
+class PrefilledRows(NamedTuple):
+    pieces: list[Piece]
+    spans: Spans
+    """The same on the device."""
+    embeddings: Tensor | None
+    """[rows, hidden], if the drafter's spec asks for them."""
+    hidden: Tensor
+    taps: Tensor
+    """float32 [taps, rows, hidden]."""
 
 
 class Drafter(Protocol):
@@ -15,8 +27,8 @@ class Drafter(Protocol):
     def allocated_bytes(self) -> int:
         """Beyond the checkpoint's weights and the pools."""
 
-    def observe(self, spans: Spans, positions: Tensor, embeddings: Tensor, hidden: Tensor) -> None:
-        """Take in prefilled rows: their indices in their sequences [rows], inputs and outputs [rows, hidden]."""
+    def observe(self, rows: PrefilledRows) -> None:
+        """Take in what a prefill has computed."""
 
     def propose(self, batch: DecodeBatch, depth: int) -> None:
         """Take in the rows that the step has just accepted, then write `depth` drafts to `batch.drafts`.

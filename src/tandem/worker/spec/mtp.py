@@ -12,7 +12,9 @@ from tandem.model.transformer import Transformer
 from tandem.model.weights import MtpWeights
 from tandem.worker.checksum import tensors_in
 from tandem.worker.decode_batch import DecodeBatch
+from tandem.worker.pieces import positions_of
 from tandem.worker.spec.draft_head import DraftHead
+from tandem.worker.spec.drafter import PrefilledRows
 from tandem.worker.state import State
 
 
@@ -22,6 +24,7 @@ class MtpDrafter:
     ) -> None:
         self._model = model
         self._state = state
+        self._accelerator = accelerator
         self._last_hidden = state.slots["mtp.last_hidden"]  # [slots, hidden], of the position before the next row
         self._mtp = MtpHead(model.context, weights, PagedKV(state.pages["mtp.kv"], state.page_table, first_key=1))
         self.head = DraftHead(model, capacity.draft_vocab_size, accelerator)
@@ -37,10 +40,12 @@ class MtpDrafter:
     def update_vocab(self, changes: list[tuple[int, int]]) -> None:
         self.head.replace(changes)
 
-    def observe(self, spans: Spans, positions: Tensor, embeddings: Tensor, hidden: Tensor) -> None:
+    def observe(self, rows: PrefilledRows) -> None:
+        assert rows.embeddings is not None
+        spans, hidden, positions = rows.spans, rows.hidden, self._accelerator.upload(positions_of(rows.pieces))
         previous = hidden.roll(1, 0).index_copy_(0, spans.offset, self._last_hidden[spans.slot])
         self._last_hidden.index_copy_(0, spans.slot, hidden[spans.offset + spans.length - 1])
-        self._mtp.update_cache(embeddings, previous, Batch(spans, self._model.rope.cos_sin(positions)))
+        self._mtp.update_cache(rows.embeddings, previous, Batch(spans, self._model.rope.cos_sin(positions)))
 
     def propose(self, batch: DecodeBatch, depth: int) -> None:
         """The head's row at position p pairs token p with the model's hidden state of p - 1.

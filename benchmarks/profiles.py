@@ -1,0 +1,59 @@
+"""Makes a rank on an NVIDIA card start as an Intel card's would, or with some of its kernels broken."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tandem.device.accelerator import Accelerator
+from tandem.kernels import backends
+from tandem.kernels.gemm import Gemm, GemmBackend
+from tandem.kernels.triton import backend, gemm
+from tandem.kernels.triton.tuning import for_intel
+
+
+def use_intel_profile() -> None:
+    """Intel's tiles, racing and graph renewal, with no overlapped launches and no PTX outside the link's fences.
+
+    In oneDNN's place there is a GEMM that, like it, takes one launch, fuses nothing and gives a 16-bit result.
+    """
+    nvidia = backends.triton_tuning
+
+    def tuning(kind: str):
+        return replace(for_intel(nvidia(kind).num_sms), isa="ptx", large_registers=None)
+
+    def library(matrix, x):
+        out = x.new_empty((1, len(x), matrix.outputs))
+        gemm.launch(replace(nvidia("cuda"), pdl=False), matrix, x, out, swiglu=False, alongside=False)
+        return out
+
+    def loaders(kind: str, *_: object) -> dict:
+        bind = lambda matrix, _: Gemm(partial(library, matrix)) if matrix.format != "dense" else None  # noqa: E731
+        ours, plain = tuning(kind), tuning(kind).simplified()
+        offers = [
+            backends.Backend("library", gemms=[GemmBackend("library", bind, prefill=False)]),
+            backends.Backend("triton", backend.ops(ours), backend.gemms(ours, False)),
+            backends.Backend("plain triton", backend.ops(plain), fallback=True),
+        ]
+        return {"all": lambda: [*offers, backends.SDPA, backends.NATIVE]}
+
+    backends.triton_tuning, backends.backend_loaders = tuning, loaders
+    Accelerator.skips_timing, Accelerator.replays_before_renewal = False, 1000
+    Accelerator.new_graph = lambda self: torch.cuda.CUDAGraph(keep_graph=True)
+
+
+def break_kernels(*names: str) -> None:
+    """These operations' Triton kernels raise, as they would if they did not compile."""
+    working = backend.ops
+
+    def broken(*_: object) -> None:
+        raise RuntimeError("broken on purpose")
+
+    backend.ops = lambda tuning: working(tuning) | dict.fromkeys(names, broken)
+
+
+def remove_triton() -> None:
+    def missing(*_: object) -> None:
+        raise ImportError("removed on purpose")
+
+    backends._triton = missing

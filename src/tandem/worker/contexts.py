@@ -1,0 +1,97 @@
+"""Which operations a rank needs, at which shapes: for its part of the model, and for a draft model."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.drafter import dflash_dtype
+from tandem.contracts.pools import PoolLayout
+from tandem.contracts.shard import Shard
+from tandem.device.parallel import ParallelGroups
+from tandem.kernels.selftest.ops import Shapes
+from tandem.model.context import LayerContext
+from tandem.worker.kernel_selection import KernelSelector
+
+_DFLASH_OPS = (
+    "sum_splits", "fused_add_rms_norm", "swiglu", "rope_and_cache", "window_attention",
+    "dynamic_conv", "top_k", "select_drafts",
+)  # fmt: skip
+
+
+def model_context(
+    deployment: Deployment, shard: Shard, selector: KernelSelector, groups: ParallelGroups
+) -> LayerContext:
+    shapes = rank_shapes(deployment, shard)
+    ops = selector.select_ops(shapes, model_ops(deployment, shard))
+    return LayerContext(
+        deployment.config, shard, shapes.dtype, ops, partial(selector.select_gemm, shapes.dtype), groups
+    )
+
+
+def draft_context(deployment: Deployment, model: LayerContext, selector: KernelSelector) -> LayerContext | None:
+    """None on a rank without a draft model."""
+    if deployment.config.dflash is None or not model.shard.is_last:
+        return None
+    shapes = dflash_shapes(deployment, rank_shapes(deployment, model.shard))
+    return replace(
+        model,
+        config=replace(deployment.config, norm_eps=deployment.config.dflash.norm_eps),
+        dtype=shapes.dtype,
+        ops=selector.select_ops(shapes, _DFLASH_OPS, prefix="draft "),
+        select_gemm=partial(selector.select_gemm, shapes.dtype),
+    )
+
+
+def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
+    """The operations that this rank's part of the model uses."""
+    used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "decode_attention", "prefill_attention", "prepare_decode"]
+    if deployment.config.deltanet:
+        used += ["gated_norm", "recurrent_delta", "chunked_delta"]
+    if shard.tp_size > 1:
+        used += ["sum_splits"]
+    if shard.is_last:
+        used += ["sample", "accept_drafts", *["mtp_attention"] * deployment.config.has_mtp]
+    return used
+
+
+def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
+    config, deltanet = deployment.config, deployment.config.deltanet
+    return Shapes(
+        hidden=config.hidden_size,
+        mlp=shard.mlp.size,
+        vocab=config.vocab_size,
+        heads=shard.heads.size,
+        kv_heads=shard.kv_heads.size,
+        head_dim=config.head_dim,
+        rotating_pairs=len(config.rope.inverse_frequencies),
+        gated=config.attention_gate,
+        normed=config.family != "llama",
+        key_heads=shard.key_heads.size,
+        value_heads=shard.value_heads.size,
+        key_dim=deltanet.key_dim if deltanet else 0,
+        value_dim=deltanet.value_dim if deltanet else 0,
+        taps=deltanet.conv_width if deltanet else 0,
+        dtype=getattr(torch, deployment.dtype),
+        kv_dtype=getattr(torch, PoolLayout(config, deployment.settings, shard, deployment.dtype).kv_dtype),
+        state_dtype=getattr(torch, deployment.settings.state_dtype),
+    )
+
+
+def dflash_shapes(deployment: Deployment, model: Shapes) -> Shapes:
+    config, dtype = deployment.config.dflash, getattr(torch, dflash_dtype(deployment.dtype))
+    assert config is not None
+    return replace(
+        model,
+        mlp=config.intermediate_size,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        rotating_pairs=len(config.rope.inverse_frequencies),
+        gated=False,
+        normed=True,
+        dtype=dtype,
+        kv_dtype=dtype,
+        dflash=config,
+    )

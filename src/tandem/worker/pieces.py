@@ -1,0 +1,39 @@
+"""A prefill's rows, as the host knows them."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tandem.device.accelerator import Accelerator
+from tandem.kernels.metadata import Spans
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one chunk."""
+
+    slot: int
+    start: int
+    length: int
+
+
+def positions_of(pieces: list[Piece]) -> np.ndarray:
+    return np.concatenate([np.arange(piece.start, piece.start + piece.length) for piece in pieces])
+
+
+def upload_fields(pieces: list[Piece], accelerator: Accelerator) -> Tensor:
+    """[slot | start | length | offset, pieces], for rows that follow one another."""
+    slots, starts, lengths = map(list, zip(*pieces, strict=True))
+    fields = [slots, starts, lengths, [0, *accumulate(lengths)][:-1]]
+    # An even width keeps each field aligned; a kernel would compile again for one that is not.
+    return accelerator.upload([field + [0] * (len(pieces) % 2) for field in fields])[:, : len(pieces)]
+
+
+def prefill_spans(fields: Tensor, width: int) -> Spans:
+    slot, start, length, offset = fields
+    return Spans(slot, start, length, offset, length, width, is_decode=False)
+
+
+def upload_spans(pieces: list[Piece], accelerator: Accelerator) -> Spans:
+    return prefill_spans(upload_fields(pieces, accelerator), max(piece.length for piece in pieces))
