@@ -3,6 +3,9 @@
 import pytest
 
 GAPS = {
+    "test_a_hub_snapshot_of_links_with_an_unlisted_draft_head_loads": (
+        "Wine's CreateSymbolicLink reports success and makes no link"
+    ),
     "test_printed_commands_can_be_pasted_into_this_systems_shell[quotes]": (
         "Wine's `cmd /c` leaves the caret in an escaped quote"
     ),
