@@ -1,7 +1,6 @@
 """Faults planted in real ranks, met through HTTP with drafts and the cache on."""
 
 import itertools
-import time
 from functools import partial
 
 import psutil
@@ -14,7 +13,6 @@ from tests.support.server import serve
 from tests.support.waiting import until
 
 FLAGS = ("--num-speculative-tokens", 3, "--max-num-batched-tokens", 64, "--max-num-seqs", 4, "--max-model-len", 1024)
-CANARY_INTERVAL = 1
 SEEDS = itertools.count()
 """Every prompt is new, so that none is answered from pages that an earlier test has overwritten."""
 
@@ -31,7 +29,7 @@ def saboteur(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["-tp", "-pp"])
 def client(request, folder, saboteur):
-    timing = ("--step-timeout", 5, "--canary-interval", CANARY_INTERVAL)
+    timing = ("--step-timeout", 5, "--canary-interval", 1)
     with serve(folder, request.param, 2, *FLAGS, *timing, env=saboteur.environment) as server:
         yield Client(server, oracle(folder))
 
@@ -49,12 +47,17 @@ def fresh(length):
     return ids(length, next(SEEDS))
 
 
+def stats_with_the_canary_due(client):
+    """It then runs before the next request."""
+    until(lambda: client.status()["canary"]["due"])
+    return client.stats()
+
+
 def test_pages_and_slots_full_of_nan_do_not_reach_their_next_owners(client, saboteur):
-    before = client.stats()
+    before = stats_with_the_canary_due(client)
     # The next admission is the canary's, and at that moment every page and slot is free.
     for rank in (0, 1):
         saboteur.order(rank, "fill", when="admission")
-    time.sleep(CANARY_INTERVAL)
     together(*[partial(client.ask, fresh(length), 9) for length in (1, 63, 64, 65)])
     after = client.stats()
     assert (after["corrupted_requests"], after["restarts"]) == (before["corrupted_requests"], before["restarts"])
@@ -78,9 +81,8 @@ def test_a_request_that_meets_nan_twice_fails_alone(client, saboteur):
 
 
 def test_silently_changed_weights_are_caught_by_the_next_canary(client, saboteur):
-    before = client.stats()
+    before = stats_with_the_canary_due(client)
     saboteur.order(1, "change weights")
-    time.sleep(CANARY_INTERVAL)
     at_first_token = []
     client.ask(fresh(30), on_tokens=lambda got: got and not at_first_token and at_first_token.append(client.stats()))
     assert at_first_token[0]["canary_failures"] == before["canary_failures"] + 1

@@ -102,7 +102,8 @@ def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, sw
 def test_an_idle_server_rests_and_the_canary_catches_its_drift_before_the_next_answer(start, switches):
     engine = start(stages=1, canary_interval=0.1)
     (switches / f"drift-{workers(engine)[0].pid}").touch()
-    time.sleep(0.5)
+    until(lambda: engine.status()["canary"]["due"])
+    time.sleep(0.3)
     assert engine.stats().canary_runs == 1
     assert_right(engine, request(text(20)))
     assert (engine.stats().canary_failures, engine.stats().restarts) == (1, 1)

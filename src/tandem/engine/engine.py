@@ -141,6 +141,7 @@ class AsyncEngine:
             "canary": {
                 "runs": sum(core.canary.runs for core in cores),
                 "failures": sum(core.canary.failures for core in cores),
+                "due": any(time.perf_counter() >= core.canary.due for core in cores),
             },
             "disk_cache": disk_status([core.disk for core in cores if core.disk], self._writing),
             "pools": {name: stats[name] for name in pools},
