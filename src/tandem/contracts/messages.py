@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tandem.contracts.deployment import CheckResult, Deployment, Transport
 from tandem.contracts.disk_cache import DiskJob, DiskResult
-from tandem.contracts.step import StepOutput, StepPlan
+from tandem.contracts.step import StepMasks, StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
 GRAPHS = "graphs"
