@@ -3,11 +3,14 @@
 import pytest
 
 GAPS = {
+    "test_a_grammar_that_would_overflow_the_stack_is_refused": (
+        "Wine ends only the thread whose stack overflows, so the grammar is refused for its time instead"
+    ),
     "test_a_hub_snapshot_of_links_with_an_unlisted_draft_head_loads": (
         "Wine's CreateSymbolicLink reports success and makes no link"
     ),
-    "test_printed_commands_can_be_pasted_into_this_systems_shell[quotes]": (
-        "Wine's `cmd /c` leaves the caret in an escaped quote"
+    "test_printed_commands_can_be_pasted_into_this_systems_shell[quoted word]": (
+        "Wine's `cmd /c` keeps the carets when escaped quotes lie between quoted pieces"
     ),
     "test_the_launcher_for_cmd_passes_every_value_literally[beyond ascii]": (
         "Wine's cmd reads a script in the OEM code page, whatever chcp has set"

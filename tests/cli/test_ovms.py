@@ -198,7 +198,7 @@ def test_bad_lines_are_refused_and_save_nothing(folder, line, message):
     assert not list(folder.iterdir())
 
 
-@pytest.mark.parametrize("name", ["a b", '{"a": 1}'], ids=["spaces", "quotes"])
+@pytest.mark.parametrize("name", ["a b", '{"a": 1}', 'a "b" c'], ids=["spaces", "json", "quoted word"])
 def test_printed_commands_can_be_pasted_into_this_systems_shell(tmp_path, caplog, name):
     folder = tmp_path / "Übung's (new) models & 100%PATH%"
     folder.mkdir()
