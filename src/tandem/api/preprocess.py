@@ -20,6 +20,7 @@ from tandem.chat.output.detokenizer import OutputOptions
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import CallFormat, ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
+from tandem.checkpoint.end_tokens import tokenizer_end_tokens
 from tandem.contracts.model_config import ModelConfig, VisionConfig
 from tandem.contracts.request import Request, Sampling
 from tandem.errors import RequestError, TandemError
@@ -37,7 +38,10 @@ def _with_arguments(conversation: Conversation, fields: GenerationFields) -> Con
 
 class Preprocessor:
     def __init__(self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int) -> None:
-        self._config = config
+        tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
+        ends = [token for token in tokenizer_end_tokens(tokenizer_folder) if 0 <= token < config.vocab_size]
+        self.eos_token_ids = tuple(dict.fromkeys([*config.eos_token_ids, *ends]))
+        self._config = config = replace(config, eos_token_ids=self.eos_token_ids)
         self._settings = settings
         self._max_model_len = max_model_len
         self._policy = SamplingPolicy(folder, config, settings)
@@ -49,7 +53,6 @@ class Preprocessor:
         self._grammars: GrammarCompiler | None = None
         self._builder: PromptBuilder | None = None
 
-        tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
         source = files.template_source(tokenizer_folder, settings.chat_template)
         self.tokenizer_info = files.tokenizer_info(tokenizer_folder, source)
         definition = files.tokenizer_definition(tokenizer_folder)

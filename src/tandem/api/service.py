@@ -143,7 +143,7 @@ class Service:
             model, choice_requests = self.model_name(generate.fields.model), self.preprocessor.choice_requests(generate)
             tokens = sum(len(choice_request.request.prompt) for choice_request in choice_requests)
             reserve(_CHOICE_BYTES_PER_TOKEN * tokens, "its prompts times `n`")
-            tokenizer, eos = self.preprocessor.tokenizer, self.config.eos_token_ids
+            tokenizer, eos = self.preprocessor.tokenizer, self.preprocessor.eos_token_ids
             template, prompt = self.preprocessor.template, choice_requests[0].request.prompt
             if tokenizer and template and isinstance(source := generate.prompts[0], Conversation):
                 starts = find_message_starts(source, prompt, tokenizer.control_ids, template.user_opening)

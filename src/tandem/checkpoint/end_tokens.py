@@ -1,6 +1,5 @@
 """The tokens that end a turn. Published checkpoints name them in up to four places, and seldom all in one."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +39,18 @@ def end_tokens(document: dict[str, Any], folder: Path, vocab_size: int) -> tuple
     ):
         given = validated(fields, _Config, origin).eos_token_id
         tokens += [given] if isinstance(given, int) else given
-    # A plan needs no tokenizer, and a server reports a missing or damaged one when it loads it.
-    with contextlib.suppress(TandemError, OSError, msgspec.DecodeError):
-        tokens += _tokenizer_end_tokens(folder)
+    tokens += tokenizer_end_tokens(folder)
     return tuple(token for token in dict.fromkeys(tokens) if 0 <= token < vocab_size)
 
 
-def _tokenizer_end_tokens(folder: Path) -> list[int]:
+def tokenizer_end_tokens(folder: Path) -> list[int]:
+    try:
+        return _read_tokenizer(folder)
+    except (TandemError, msgspec.DecodeError):
+        return []  # A plan needs no tokenizer, and a server reports a damaged one when it loads it.
+
+
+def _read_tokenizer(folder: Path) -> list[int]:
     fields = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
         folder / "tokenizer_config.json"
     )
