@@ -110,9 +110,9 @@ def _values(unit: str, count: int) -> Call:
 
 
 def _mixed(client: int) -> Call:
-    """Every body is of about 100 MiB. One in four holds a 64-megapixel image, and the others too much text."""
-    if client % 4 == 0:
-        return _image(client, "RGBA" if client % 8 else "RGB")
+    """Every body is of about 100 MiB. One in eight holds a 64-megapixel image, and the others too much text."""
+    if client % 8 == 0:
+        return _image(client, "RGBA" if client % 16 else "RGB")
     return _message("a <b> ") if client % 2 else _prompt(COMPLETIONS, "a ", 99 * MIB)
 
 
@@ -120,10 +120,11 @@ def _mixed(client: int) -> Call:
 CASES: list[tuple[str, float, Callable[[int], Call]]] = [
     ("64-megapixel images and 100 MiB bodies", 1, _mixed),
     ("/tokenize, 7.9 million emoji", 1 / 32, lambda _: _prompt("/tokenize", "🦣", 4 * 7_900_000)),
-    ("70 MiB of <think>", 1 / 8, lambda _: _prompt(COMPLETIONS, "<think>", 70 * MIB)),
+    ("70 MiB of <think>", 1 / 16, lambda _: _prompt(COMPLETIONS, "<think>", 70 * MIB)),
     ("n: 128 on 250,000 tokens", 1 / 32, _choices),
-    ("4 million numbers", 1 / 32, lambda _: _values("1000,", 3_999_000)),
-    ("1 million objects", 1 / 32, lambda _: _values('{"a":1},', 1_000_000)),
+    ("4 million numbers", 1 / 64, lambda _: _values("1000,", 3_999_000)),
+    ("2 million lists", 1 / 64, lambda _: _values("[1],", 1_990_000)),
+    ("1 million objects", 1 / 64, lambda _: _values('{"a":1},', 1_000_000)),
 ]
 
 

@@ -31,7 +31,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, errors = browser.new_page(viewport={"width": 1100, "height": 800}), []
+    page, errors = browser.new_page(viewport={"width": 1100, "height": 900}), []
     page.on("pageerror", lambda error: errors.append(error))
     yield page
     page.close()

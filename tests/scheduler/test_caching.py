@@ -162,8 +162,10 @@ def test_a_non_finite_step_is_recomputed_once_and_nothing_of_it_is_cached(positi
 
 def test_a_request_is_told_where_it_parted_from_the_cache_and_how_far_its_prefill_is():
     simulation, first = Simulation(), text(900)
-    assert simulation.ask(request(first)).request.progress.parted_at == 0
-    assert simulation.ask(request(first)).request.progress.parted_at is None
+    answered = simulation.ask(request(first))
+    for prompt, parted_at in [([*answered.tokens, *text(99, 1)], None), (first, None), ([29, *first], 0)]:
+        assert simulation.ask(request(prompt)).request.progress.parted_at == parted_at
+    assert answered.request.progress.parted_at is None
     changed = simulation.submit(request([*first[:333], 29, *first[334:]]))
     progress, positions = changed.request.progress, set()
     while simulation.step():

@@ -2,8 +2,11 @@
 
 import asyncio
 import codecs
+import gc
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,7 +22,7 @@ MAX_BODY_BYTES = 100 << 20
 MAX_NESTING = 64
 MAX_VALUES = 4_000_000
 # Others may be waiting for the memory that an upload holds, so it may neither stall nor trickle.
-STALL_SECONDS = 20.0
+STALL_SECONDS = 30.0
 MIN_BYTES_PER_SECOND = 64 << 10
 
 _PURPOSE = "its body"
@@ -79,7 +82,7 @@ def parse_body(raw: bytearray, shape: type[Body]) -> Body:
         raise RequestError(f"The request body holds over {MAX_VALUES:,} values.", status=413)
     reserve(size.decoded_bytes, _PURPOSE)
     try:
-        with scratch(size.scratch_bytes, _PURPOSE):
+        with scratch(size.scratch_bytes, _PURPOSE), _collector_paused():
             value = _decode(raw)
     except RecursionError as error:
         raise _too_deep() from error
@@ -88,7 +91,18 @@ def parse_body(raw: bytearray, shape: type[Body]) -> Body:
     raw.clear()
     if size.containers > MAX_NESTING:  # spares a walk over a long list of token ids
         _check_nesting(value)
-    return convert(value, shape)
+    with _collector_paused():
+        return convert(value, shape)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """msgspec keeps the interpreter lock for a whole call, and collections within it make that four times longer."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def convert(value: Any, shape: type[Body], within: str = "") -> Body:

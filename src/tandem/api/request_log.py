@@ -18,7 +18,7 @@ PREFILL_NOTICE_SECONDS = 5.0
 @dataclass(frozen=True)
 class CacheMiss:
     token: int
-    """The first of the prompt, from 0, that no earlier prompt or answer had in that place."""
+    """The first of the prompt, from 0, that differs from the most similar prompt in the cache."""
     message: int | None = None
     messages: int | None = None
     role: str | None = None

@@ -91,7 +91,7 @@ class Tokenizer:
         self, text: str, offsets: Sequence[int], limit: int | None, escaped: bool
     ) -> tuple[list[int], list[int]]:
         """Gives up a little past `limit`, so that a text that only just overflows is told its exact length."""
-        most = sys.maxsize if limit is None else limit + min(limit, 1 << 18)
+        most = sys.maxsize if limit is None else limit + min(limit, 1 << 18) * (len(text) < 16 * limit)
         tokens = array("i")
         indices = [0] * len(offsets)
         start, previous = 0, ""

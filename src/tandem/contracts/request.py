@@ -76,7 +76,7 @@ class Progress:
     scheduled_at: float = 0.0
     cached_tokens: int = 0
     parted_at: int | None = None
-    """The first token in which the prompt differs from all that the cache has seen, if there is one."""
+    """Where the prompt leaves the most similar one in the cache. None if it only adds to it."""
     position: int = 0
     updated_at: float = 0.0
 

@@ -190,7 +190,8 @@ class RunQueue:
         if not sequence.scheduled_at:
             sequence.scheduled_at, sequence.cached_tokens = time.perf_counter(), hit.length
             progress = request.progress
-            progress.parted_at = seen if self._caching and seen < tail_start else None
+            if self._uses_cache(sequence) and seen < tail_start and not self.cache.only_extends(sequence, seen):
+                progress.parted_at = None if sequence.scores_prompt else seen
             progress.cached_tokens, progress.scheduled_at = hit.length, sequence.scheduled_at
         elif not sequence.has_output:
             sequence.cached_tokens = min(sequence.cached_tokens, hit.length)

@@ -2,6 +2,7 @@
 import { $, element } from "./dom.js";
 import { call, explained, showKeyBox } from "./server.js";
 
+const ENDINGS = { stop: "done", length: "cut off", abort: "stopped", error: "failed" };
 let last = null, speeds = [], answeredAt = null;
 
 const count = value => Math.round(value).toLocaleString("en-US");
@@ -41,7 +42,7 @@ function missed({ token, message, messages, role }) {
 
 function request(each) {
   const progress = each.state === "prefill" ? [bar(each.prompt_tokens, each.computed_tokens, each.cached_tokens)] : [];
-  return element("div", "request", element("strong", "", each.state), ` ${each.path}`, element("span", "", span(each.seconds)),
+  return element("div", "request", element("strong", "", ENDINGS[each.state] ?? each.state), ` ${each.path}`, element("span", "", span(each.seconds)),
     ...progress,
     note(`${count(each.prompt_tokens)} in (${count(each.cached_tokens)} cached)`, `${count(each.generated_tokens)} out`,
       `queued ${span(each.queue_seconds)}`, each.first_token_seconds !== null && `first token ${span(each.first_token_seconds)}`,

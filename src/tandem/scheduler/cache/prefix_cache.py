@@ -106,6 +106,10 @@ class PrefixCache:
             self._hold(page)
         return pages + [self.take() for _ in range(count - len(pages))]
 
+    def only_extends(self, sequence: Sequence, seen: int) -> bool:
+        """The prompt goes on where an earlier one ended, and contradicts none."""
+        return self._tree.ends_at(sequence.request.cache_salt, sequence.keys, seen)
+
     def cost(self, hit: Hit, pages: int) -> int:
         """How many available pages it takes to claim the hit and then grow to `pages` pages."""
         unheld = sum(node.on_host or not self._holders[node.page] for node in hit.nodes)

@@ -83,6 +83,16 @@ class PrefixTree:
                 return Match(keys, limit, path, nearest, node.end + shared)
             path.append(child)
 
+    def ends_at(self, salt: str, keys: "array[int]", length: int) -> bool:
+        """Whether the tree holds keys[:length], and nothing that goes on from there."""
+        match = self.match(salt, keys, length)
+        node = match.path[-1]
+        key = keys[node.end : length].tobytes()
+        index = bisect.bisect_right(node.sorted_keys, key)
+        return match.length == length and not any(
+            other.startswith(key) for other in node.sorted_keys[index : index + 1]
+        )
+
     def extend(self, salt: str, keys: "array[int]", length: int) -> list[Node]:
         """The nodes of keys[:length]. Those that are new have no page yet."""
         root_key = _root_key(salt)
