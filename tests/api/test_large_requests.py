@@ -98,6 +98,14 @@ def test_a_small_request_passes_those_that_wait(tight):
         assert waiting.result().status_code == 200
 
 
+def test_a_stored_history_counts_as_if_it_were_sent_again(tight):
+    first = tight.ok("/v1/responses", input=[user("Hi") | {"padding": "x" * 8 * MIB}])
+    tight.engine.say("Ok", stall=60)
+    body = {"input": "And?", "previous_response_id": first["id"], "stream": True}
+    with tight.stream("POST", "/v1/responses", json=body):
+        assert memory(tight)["used_bytes"] > 8 * MIB
+
+
 def test_an_upload_that_stalls_gives_its_memory_back(tight, monkeypatch):
     monkeypatch.setattr(bodies, "STALL_SECONDS", 0.3)
     with socket.create_connection(("127.0.0.1", tight.base_url.port)) as connection:

@@ -22,7 +22,7 @@ class JsonSize:
     """Needed on top while the longest string is unescaped and widened."""
 
 
-def measure_json(raw: bytearray) -> JsonSize:
+def measure_json(raw: bytes | bytearray) -> JsonSize:
     """Of UTF-8. Python stores a string at the width of its widest character: one emoji makes it four times larger."""
     counts: Counter[bytes] = Counter()
     quotes = text_bytes = scratch_bytes = 0
@@ -43,7 +43,7 @@ def measure_json(raw: bytearray) -> JsonSize:
     return JsonSize(counts[b","] + containers, containers, text_bytes + length * width + value_bytes, scratch_bytes)
 
 
-def _chunks(raw: bytearray) -> Iterator[bytes]:
+def _chunks(raw: bytes | bytearray) -> Iterator[bytes]:
     """With escaped backslashes and quotes blanked, so that every quote left opens or closes a string."""
     carried = b""
     for start in range(0, len(raw), _CHUNK):

@@ -4,7 +4,9 @@ from typing import Any
 
 import msgspec
 
+from tandem.api.json_size import measure_json
 from tandem.chat.lru import BoundedCache
+from tandem.chat.memory_budget import reserve
 from tandem.errors import RequestError
 
 STORE_BYTES = 128 << 20
@@ -44,4 +46,5 @@ class ResponseStore:
         if encoded is None:
             message = f"`{name[:100]}` is not stored: only recent responses are kept. Send the whole conversation."
             raise RequestError(message, param=param, status=404)
+        reserve(measure_json(encoded).decoded_bytes, "its stored history")
         return msgspec.json.decode(encoded)
