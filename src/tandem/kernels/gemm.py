@@ -37,6 +37,8 @@ class Gemm:
     """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
     """`run`, straight after another GEMM of the same input, at the same time as which it may work."""
+    best_above_rows: int | None = None
+    """For a prefill GEMM that reads its weights once and can be captured: it serves any step of more rows."""
 
 
 @dataclass(frozen=True)

@@ -83,4 +83,6 @@ class Linear:
     def _gemm(self, rows: int, is_decode: bool) -> Gemm:
         if rows <= DECODE_ROWS:
             return self._decode
+        if rows > (self._prefill.best_above_rows or rows):
+            return self._prefill
         return self._batched if is_decode or rows <= SKINNY_ROWS else self._prefill

@@ -27,6 +27,8 @@ from tandem.kernels.triton.tuning import Tuning
 
 FP8_GEMM_K_MULTIPLE = 512
 """The library takes scales four blocks at a time."""
+_FP8_ARITHMETIC_ROWS = 64
+"""Beyond this, 16-bit arithmetic takes longer than reading the weights."""
 _WIDEST_NORM = 8192
 """A program holds a whole row."""
 
@@ -114,4 +116,5 @@ def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None
         after_swiglu=partial(after, fp8_quant.swiglu),
         after_norm=partial(after, fp8_quant.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
         after_gated_norm=partial(after, fp8_quant.gated_norm),
+        best_above_rows=_FP8_ARITHMETIC_ROWS,
     )

@@ -1,7 +1,7 @@
 """The skinny GEMM of a few activation rows with packed weights, and unpacking for the library's GEMM.
 
-The weight tile is the left operand, so the batch is the narrow side of the matrix unit. The split of the inputs
-depends on the matrix alone (split-K), so results are batch-invariant.
+The weight tile is the left operand, so the batch is the narrow side of the matrix unit. Up to 16 rows the split of
+the inputs (split-K) depends on the matrix alone, so results are batch-invariant.
 """
 
 import torch
@@ -80,7 +80,7 @@ def _tile_gemm(
     x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, acc: Value,
     K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Zeros come off afterwards, times the inputs' sum: subtracted first, they send the tile through shared memory."""
+    """Zeros come off afterwards, times the inputs' sum, which leaves the tile in the layout that it was read in."""
     dtype: tl.constexpr = x.dtype.element_ty
     inside = batch[None, :] < rows
     if FORMAT == "int4":
@@ -111,22 +111,18 @@ def _tile_gemm(
 
 
 @triton.jit
-def _dequantized_tile_gemm(
-    x: Pointer, data: Pointer, scale: Value, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value,
-    acc: Value, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
+def _centred_tile_gemm(
+    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, acc: Value,
+    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """For many rows the matrix unit is the limit, so integer weights get their zeros and groups' scales first."""
-    dtype: tl.constexpr = x.dtype.element_ty
+    """`_tile_gemm` with the zeros taken off the weights, which halves the matrix unit's work."""
     if FORMAT == "int4":
         even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
         tile = tl.interleave(even, odd) - (zero.to(tl.float16) - 8.0)[:, None]
     else:
         tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K) - (zero.to(tl.float16) - 128.0)[:, None]
-    tile = tile.to(dtype)
-    if GROUP < K:
-        tile *= scale.to(dtype)[:, None]
     inputs = x + batch[None, :] * K + first + tl.arange(0, BLOCK_K)[:, None]
-    return dot(tile, tl.load(inputs, mask=batch[None, :] < rows, other=0.0), acc)
+    return dot(tile.to(x.dtype.element_ty), tl.load(inputs, mask=batch[None, :] < rows, other=0.0), acc)
 
 
 @triton.jit
@@ -151,7 +147,7 @@ def gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    DEQUANTIZE: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    CENTRED: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
@@ -178,20 +174,18 @@ def gemm_kernel(
     for step in tl.range(0, SHARE, BLOCK_K, loop_unroll_factor=UNROLL):
         first = split * SHARE + step
         next_scale, next_zero = _load_scales_zeros(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
-        if DEQUANTIZE:
-            acc = _dequantized_tile_gemm(
-                x, data, scale, zero, outputs, batch, rows, first, acc, K, GROUP, FORMAT, BLOCK_K, PTX
-            )
-            if GROUP < K:
-                scale, zero = next_scale, next_zero
-        elif GROUP < K:
+        # Centred tiles never add straight into `acc`: left in flight across turns, such a GEMM has given wrong sums.
+        if GROUP < K or CENTRED:
             part = tl.zeros_like(acc)
-            part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+            if CENTRED:
+                part = _centred_tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+            else:
+                part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
             acc += part * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
         else:
             acc = _tile_gemm(x, data, zero, outputs, batch, rows, first, acc, K, FORMAT, BLOCK_K, PTX)
-    if FORMAT != "dense" and GROUP == K:
+    if FORMAT != "dense" and GROUP == K and not CENTRED:
         acc *= scale.to(tl.float32)[:, None]
 
     if SWIGLU:
@@ -217,16 +211,16 @@ def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
     return whole_tiles and matrix.outputs // _COUNTED_ROWS >= 2 * tuning.num_sms
 
 
-def split_k(tuning: Tuning, matrix: Matrix) -> int:
+def split_k(tuning: Tuning, matrix: Matrix, rows: int = 1) -> int:
     steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.gemm.columns, matrix))
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
-    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.gemm_programs * tuning.num_sms
+    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.gemm_programs(rows) * tuning.num_sms
     return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
 
 
 def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
     """Partial float32 [splits, rows, outputs]; or, through SwiGLU, [rows, outputs / 2] in the type of `x`."""
-    rows, splits = x.shape[0], 1 if swiglu else split_k(tuning, matrix)
+    rows, splits = x.shape[0], 1 if swiglu else split_k(tuning, matrix, len(x))
     if swiglu:
         out = x.new_empty((rows, matrix.outputs // 2))
     else:
@@ -242,13 +236,13 @@ def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool,
         return
     block_m = next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
     tile = tuning.gemm_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
-    block_k = _block_inputs(tuning.gemm.columns, matrix)
+    block_k = _block_inputs(tile.columns, matrix)
     unroll, stages = tile.unroll, tile.stages
     if triton.cdiv(matrix.inputs, block_k) // splits % unroll:  # as many tiles in flight, one at a time
         unroll, stages = 1, 1 + (stages - 1) * unroll
     gemm_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
         x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
-        splits, block_m, tile.rows, block_k, unroll, False, alongside and tuning.pdl, tuning.ptx,
+        splits, block_m, tile.rows, block_k, unroll, tile.centred, alongside and tuning.pdl, tuning.ptx,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
 

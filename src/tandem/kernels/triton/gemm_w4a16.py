@@ -15,7 +15,7 @@ from tandem.kernels.triton.common import Pointer, Value, pdl_launch_dependents, 
 from tandem.kernels.triton.tuning import Tuning
 
 _OUTPUTS, _GROUP, _WARPS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(2)
-_ROW_TILES, _MOST_ROWS = (1, 4, 8, 16), 32
+_ROW_TILES, _MOST_ROWS = (1, 4, 8, 16), 16
 _REGISTERS = 96
 """With more, a processor holds eight programs where a large matrix needs nine, and the rest run afterwards."""
 _TURNS_IN_FLIGHT = 15

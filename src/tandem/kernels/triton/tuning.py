@@ -11,6 +11,8 @@ class Tile:
     warps: int = 4
     stages: int = 1
     unroll: int = 1
+    centred: bool = False
+    """Integer weights lose their zeros before they are multiplied."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Tuning:
     """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers."""
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
-    gemm_programs: float = 1.9
-    """The inputs are split until there are this many programs for each processor."""
+    split_programs: tuple[float, float] = (1.9, 3.8)
+    """The inputs are split until each processor has this many programs: usually, and for 17 to 32 rows."""
     decode_attention: Tile = Tile(32, 32, stages=5)
     """Query rows (tokens times grouped heads) by keys."""
     prefill_attention: Tile = Tile(128, 64, warps=8, stages=3)
@@ -64,9 +66,18 @@ class Tuning:
         return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=small, prefill_attention=small, plain=True)
 
     def gemm_tile(self, weights: str, rows: int, programs: int) -> Tile:
-        if weights != "int4" and rows <= 8 and programs >= 3.8 * self.num_sms:
-            return self.gemm  # the card is full even so, and a larger tile reads the activations less often
-        return self.packed_gemm if self.packed_gemm and weights != "dense" and rows <= 16 else self.gemm
+        full = programs >= 3.8 * self.num_sms
+        if self.packed_gemm is None or weights == "dense":
+            return self.gemm
+        if weights == "int8":  # the fewer programs share a processor, the further ahead each must read
+            return replace(self.gemm, centred=True, stages=self.gemm.stages + (rows <= 16 and not full))
+        if rows > 16:
+            return replace(self.gemm, centred=weights == "int4")
+        # A card that is full even so gains from a larger tile, which reads the activations less often.
+        return self.gemm if weights != "int4" and rows <= 8 and full else self.packed_gemm
+
+    def gemm_programs(self, rows: int) -> float:
+        return self.split_programs[16 < rows <= 32]
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
         if self.plain:
@@ -94,7 +105,7 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
     if shared_bytes < 200_000:
         tuning = replace(tuning, chunked=Tile(64, 64, stages=2))
         return replace(tuning, prefill_attention=Tile(64, 32, stages=3), decode_attention=Tile(32, 32, stages=3))
-    return tuning
+    return replace(tuning, gemm_rows=(*tuning.gemm_rows, 128))
 
 
 def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
@@ -102,7 +113,7 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         num_sms,
         gemm=Tile(64, 64, warps=8, stages=2),
         gemm_rows=(16, 32),
-        gemm_programs=4,
+        split_programs=(4, 4),
         decode_attention=Tile(32, 32, warps=16),
         prefill_attention=Tile(64, 32, warps=32),
         attention_piece=64,
