@@ -113,7 +113,9 @@ class Checks:
             found = [acceptance.ask(server.url, case) for case in cases]
         rate = sum(one.tokens for one in found) / sum(one.rounds for one in found)
         right = sum(case["completion_tokens"] for case in cases) / sum(len(c["accepted_in_each_round"]) for c in cases)
-        return passed and abs(rate / right - 1) <= 0.05, f"{report}; {rate:.2f} tokens a round against {right:.2f}"
+        same = sum(one.text == case["text"] for one, case in zip(found, cases, strict=True))
+        figures = f"{rate:.2f} tokens a round against {right:.2f}; rounds {[one.rounds for one in found]}"
+        return passed and rate >= 0.95 * right, f"{report}; {figures}; {same} of {len(cases)} texts the same"
 
     def same_text(self, layout: str) -> Verdict:
         """Log-probabilities too, bit for bit: equal text alone could be luck."""

@@ -24,7 +24,7 @@ PARTS = (
     "plain", "drafts", "long", "int4", "agents", "streams", "streams_int4", "int8", "dflash",
     "two_ranks", "exchange", "fallbacks", "intel", "baseline", "inside",
 )  # fmt: skip
-ANY_WORDS = {"structured_outputs": {"regex": r"[a-z ]{1,20}(, [a-z ]{1,20}){2000}"}}
+IN_A_STRING = {"structured_outputs": {"regex": r'[^"\\]*'}}
 
 
 class Speed:
@@ -113,7 +113,7 @@ class Speed:
                 what = f"{count} streams, 3 drafts, whole step, 1K context, {flags[-1].upper() if flags else 'FP8'}"
                 self._table.row(what, f"{client.joint_step_seconds(runs) * 1000:.1f} ms", "")
             if not flags:
-                free, held = (self._step_seconds(server.url, 900, **fields) for fields in ({}, ANY_WORDS))
+                free, held = (self._step_seconds(server.url, 900, **fields) for fields in ({}, IN_A_STRING))
                 self._table.row("A step with 3 drafts under a grammar", f"{held / free:.2f} times", "")
 
     def streams_int4(self) -> None:

@@ -2,7 +2,9 @@
 
 Kernels go to SPIR-V with Intel's Triton, which is installed into a folder of its own on first use, and on to a
 bmg-g31 binary when ocloc is there. Nothing is executed. Exits with 1 when a kernel does not compile, a matrix kernel
-has no dpas, or a decode kernel spills. Needs Linux on x86-64, and the Python in which Tandem is installed.
+has no dpas, a decode kernel spills, a prefill kernel spills more than its budget, or the link's kernel lacks its uncached
+accesses and system fences. The plain configurations need only compile.
+Needs Linux on x86-64, and the Python in which Tandem is installed.
 """
 
 import argparse
@@ -28,7 +30,7 @@ TRITON_XPU = "triton-xpu==3.3.0b1"
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ocloc", help="Intel's offline compiler, version 25 or later (default: the one on PATH)")
-    parser.add_argument("--quick", action="store_true", help="One shape for each kernel, at TP2")
+    parser.add_argument("--quick", action="store_true", help="One shape for each kernel at TP2, and no plain ones")
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
     parser.add_argument("--only", type=re.compile, default="", metavar="PATTERN", help="Kernels whose names match")
     parser.add_argument("--toolchain", type=Path, default=cache_folder() / "battlemage", help="Where Triton is kept")
@@ -67,13 +69,14 @@ def compile_all(options: argparse.Namespace) -> list[Row]:
     missing = {name for name in launches.kernel_names() if options.only.search(name)}
     absent_card.compile_instead_of_launching(options.only.search, lambda *pair: launched.append(pair))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for tp in (2,) if options.quick else (1, 2):
-            for launch in launches.Rank(tp, getattr(torch, options.dtype), options.quick).launches():
+        for tp, plain in [(2, False)] if options.quick else [(1, False), (2, False), (2, True)]:
+            for launch in launches.Rank(tp, getattr(torch, options.dtype), options.quick or plain, plain).launches():
                 launch.call()
                 for name, kernel in launched:
                     missing.discard(name)
-                    title = name.removesuffix("_kernel") + (f" ({launch.variant})" if launch.variant else "")
-                    row = rows.setdefault(title, Row(title))
+                    variant = ", ".join(filter(None, [launch.variant, "plain" * plain]))
+                    title = name.removesuffix("_kernel") + (f" ({variant})" if variant else "")
+                    row = rows.setdefault(title, Row(title, may_spill=plain, polls=name == "all_gather_kernel"))
                     row.decode |= launch.decode
                     if isinstance(kernel, Exception):
                         row.errors.append(f"{type(kernel).__name__}: {kernel.__cause__ or kernel}")

@@ -1,9 +1,9 @@
-"""Calls the GEMM's own launch code with shape-only tensors, as one rank of Qwen3.8-27B on a B70 would."""
+"""Calls the kernels' own launch code with shape-only tensors, as one rank of Qwen3.8-27B on a B70 would."""
 
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,12 +14,14 @@ from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton import all_gather, backend, gemm, tuning
+from tandem.kernels.triton import all_gather, backend, gemm, int8_inputs, tuning
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
 HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
 KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_TAPS = 16, 48, 128, 4
+DRAFT_HEADS, DRAFT_KV_HEADS, DRAFT_HEAD_DIM, DRAFT_WINDOW = 32, 8, 128, 2048
+DRAFT_BLOCK, DRAFT_TOP_K, DRAFT_RANK = 8, 16, 256
 XE_CORES = 32
 SEQUENCES, DECODE_WIDTH, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
@@ -49,10 +51,12 @@ def matrix_of(form: Format, outputs: int, inputs: int, dtype: torch.dtype) -> Ma
 
 
 class Rank:
-    def __init__(self, tp: int, dtype: torch.dtype, quick: bool) -> None:
+    def __init__(self, tp: int, dtype: torch.dtype, quick: bool, plain: bool = False) -> None:
         """`quick` keeps one shape and one source of inputs for each kernel."""
         self.tp, self.dtype, self.quick = tp, dtype, quick
         self.tuning = tuning.for_intel(XE_CORES, "large")
+        if plain:
+            self.tuning = self.tuning.simplified()
         self.ops = backend.ops(self.tuning)
         self.channels = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM // tp
         mixed = VALUE_HEADS * DELTA_DIM // tp
@@ -75,7 +79,10 @@ class Rank:
             yield from self._layers(is_decode=True, split=split)
             yield from self._sampling(split)
         yield from self._bookkeeping()
-        yield from self._polling()
+        yield from self._int8_inputs()
+        yield from self._dflash()
+        if not self.tuning.plain:
+            yield from self._polling()
 
     def _gemms(self) -> Iterator[Launch]:
         for form in FORMATS:
@@ -148,6 +155,38 @@ class Rank:
         inputs, token_counts = metadata.DecodeInput(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
         yield Launch("", True, partial(self.ops["prepare_decode"], slot_state, inputs, step))
         yield Launch("", True, partial(self.ops["accept_drafts"], slot_state, each, step, rows, token_counts, rows))
+
+    def _int8_inputs(self) -> Iterator[Launch]:
+        rows, given = SEQUENCES * DECODE_WIDTH, (self.tuning, self.dtype)
+        gate_up, down = (self._result(name, rows, split=False) for name in ("gate_up", "down"))
+        yield Launch(
+            "", True, partial(int8_inputs.plain, *given, shaped(rows, self.shapes["out"][1], dtype=self.dtype))
+        )
+        yield Launch("", True, partial(int8_inputs.swiglu, *given, gate_up))
+        for normed in (down[0],) if self.quick else (down[0], None):
+            operands = (shaped(rows, HIDDEN), down, shaped(HIDDEN), 1e-6, normed)
+            yield Launch("", True, partial(int8_inputs.fused_add_rms_norm, *given, *operands))
+
+    def _dflash(self) -> Iterator[Launch]:
+        half, whole = partial(shaped, dtype=torch.bfloat16), partial(shaped, dtype=torch.int64)
+        spans, rows = replace(self._spans(True), width=DRAFT_BLOCK), SEQUENCES * DRAFT_BLOCK
+        qkv = half(1, rows, (DRAFT_HEADS + 2 * DRAFT_KV_HEADS) * DRAFT_HEAD_DIM)
+        heads = metadata.AttentionHeads(DRAFT_HEADS, False, shaped(DRAFT_HEAD_DIM), shaped(DRAFT_HEAD_DIM), 1e-6)
+        pages = half(64, 2, DRAFT_KV_HEADS, PAGE_TOKENS, DRAFT_HEAD_DIM)
+        cache = metadata.PagedKV(pages, shaped(8, 4097, dtype=torch.int32), window=DRAFT_WINDOW)
+        tables = metadata.SamplingTables(shaped(8, SAMPLING_COLUMNS), whole(8, SAMPLING_COLUMNS), qkv, qkv)
+        candidates = metadata.Candidates(shaped(rows, DRAFT_TOP_K), whole(rows, DRAFT_TOP_K))
+        selector = (half(1, rows, DRAFT_RANK), half(VOCAB, DRAFT_RANK), half(VOCAB, DRAFT_RANK), whole(SEQUENCES))
+        conv = (half(1, rows, HIDDEN), half(1, rows, HIDDEN // 4), shaped(2, 2, HIDDEN))
+        for op, *operands in (
+            ("rope_and_cache", qkv, shaped(rows, DRAFT_HEAD_DIM // 2, 2), heads, cache, spans, torch.bfloat16),
+            ("window_attention", half(rows, DRAFT_HEADS, DRAFT_HEAD_DIM), qkv, heads, cache, spans),
+            ("dynamic_conv", *conv, 0, DRAFT_BLOCK, torch.bfloat16),
+            ("dynamic_conv", *conv, 1, DRAFT_BLOCK, torch.float32),
+            ("top_k", shaped(1, rows, VOCAB, dtype=self.dtype), DRAFT_TOP_K),
+            ("select_drafts", candidates, *selector, tables, spans, DRAFT_BLOCK - 1),
+        ):
+            yield Launch("DFlash2", True, partial(self.ops[op], *operands))
 
     def _polling(self) -> Iterator[Launch]:
         words = shaped(all_gather.buffer_words(2, 1 << 20), dtype=torch.int32)

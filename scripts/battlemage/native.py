@@ -10,6 +10,13 @@ DEVICE = "bmg-g31"
 LARGE_REGISTERS = "-cl-intel-256-GRF-per-thread"
 REBUILD_ABOVE_SPILL_BYTES = 1000
 """Triton's Intel driver builds a kernel again with 256 registers when it spills more than this."""
+HOST_ACCESSES = {
+    "uncached load": r"load\.ugm\.d32\.a64\.uc\.uc +\(32\|",
+    "uncached store": r"store\.ugm\.d32\.a64\.uc\.uc +\(32\|",
+    "system release fence": r"fence\.ugm\.evict\.sysrel",
+    "system acquire fence": r"fence\.ugm\.invalidate\.sysacq",
+}
+"""What polling host memory needs, as the disassembly spells it. The inline assembly assumes 32 lanes."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,8 @@ class Binary:
     instructions: int
     dpas: int
     """Instructions for the matrix engine."""
+    host_accesses: frozenset[str]
+    """Which of HOST_ACCESSES it has."""
 
 
 def build(ocloc: str, spirv: bytes, flags: str) -> Binary:
@@ -37,7 +46,8 @@ def read_binary(kernel_info: str, assembly: str) -> Binary:
     opcodes = re.findall(r"^(?:\(.*?\))?[ \t]+([a-z]+)", assembly, re.MULTILINE)
     if not opcodes or not number("grf_count"):
         raise RuntimeError("ocloc's disassembly is not in the expected form")
-    return Binary(number("grf_count"), number("spill_size"), len(opcodes), opcodes.count("dpas"))
+    accesses = frozenset(name for name, pattern in HOST_ACCESSES.items() if re.search(pattern, assembly))
+    return Binary(number("grf_count"), number("spill_size"), len(opcodes), opcodes.count("dpas"), accesses)
 
 
 def _build_once(ocloc: str, spirv: bytes, flags: str) -> Binary:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from battlemage.native import Binary
+from battlemage.native import HOST_ACCESSES, Binary
 
 SHARED_MEMORY_BYTES = 128 * 1024
+PREFILL_SPILL_BYTES = 512
+"""A little more than any prefill kernel spills now."""
 
 
 @dataclass
@@ -16,6 +18,9 @@ class Row:
     decode: bool = False
     matrix: bool = False
     """It has a `tl.dot`."""
+    may_spill: bool = False
+    polls: bool = False
+    """It waits on host memory."""
     builds: int = 0
     shared_bytes: int = 0
     asks_for_dpas: bool = True
@@ -28,8 +33,13 @@ class Row:
         yield from dict.fromkeys(self.errors)
         if self.matrix and not (self.asks_for_dpas and all(binary.dpas for _, binary in self.binaries)):
             yield "a matrix kernel has no dpas"
-        if spill := max((binary.spill_bytes for decode, binary in self.binaries if decode), default=0):
-            yield f"a decode kernel spills {spill} bytes"
+        for step, is_decode, budget in (("decode", True, 0), ("prefill", False, PREFILL_SPILL_BYTES)):
+            spill = max((binary.spill_bytes for decode, binary in self.binaries if decode == is_decode), default=0)
+            if spill > budget and not self.may_spill:
+                yield f"a {step} kernel spills {spill} bytes"
+        for access in HOST_ACCESSES if self.polls else ():
+            if not all(access in binary.host_accesses for _, binary in self.binaries):
+                yield f"it has no {access}"
         if self.shared_bytes > SHARED_MEMORY_BYTES:
             yield f"it needs {self.shared_bytes} bytes of shared memory, and the card has {SHARED_MEMORY_BYTES}"
 

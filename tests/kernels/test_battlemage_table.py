@@ -22,9 +22,10 @@ def faults(monkeypatch):
     return of
 
 
-def test_only_a_decode_kernel_must_not_spill(faults):
+def test_a_decode_kernel_must_not_spill_and_a_prefill_kernel_only_a_little(faults):
     assert faults(spill=64) == ["a decode kernel spills 64 bytes"]
-    assert faults(spill=64, decode=False) == faults() == []
+    assert faults(spill=64, decode=False) == faults() == faults(spill=9999, may_spill=True) == []
+    assert faults(spill=9999, decode=False) == ["a prefill kernel spills 9999 bytes"]
 
 
 def test_a_matrix_kernel_must_use_the_matrix_engine(faults):
