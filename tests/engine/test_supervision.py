@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 
+import psutil
 import pytest
 
 from tandem.contracts.messages import Hello
@@ -39,7 +40,8 @@ def test_a_stream_survives_many_kills_with_nothing_lost_or_repeated(start):
 
     def kill_now_and_then(updates):
         if len(updates) % 20 == 0:
-            workers(engine)[len(updates) // 20 % 2].kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # These updates were queued before the last kill.
+                workers(engine)[len(updates) // 20 % 2].kill()
 
     assert_right(engine, request(text(300), 700), on_update=kill_now_and_then)
     assert engine.stats().restarts >= 9
