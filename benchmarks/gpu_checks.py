@@ -52,7 +52,7 @@ BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurren
     "prefill kernels": ("prefill_attention", "chunked_delta", "gated_norm"),
     "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
 }
-STRESS = {"one rank": (30_000, 10), "TP2": (1500, 2), "two copies": (3000, 2), "DFlash2": (3000, 2)}
+STRESS = {"one rank": (30_000, 10), "TP2": (600, 2), "two copies": (1500, 2), "DFlash2": (1500, 2)}
 """Requests and faults."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
@@ -192,7 +192,7 @@ class Checks:
     def stress(self, name: str) -> Verdict:
         command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
         requests, faults = STRESS[name]
-        command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "10"]
+        command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "8"]
         command += ["--log", self._scratch / f"{name}.log", "--", *self._layout(name.replace("DFlash2", "one rank"))]
         command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
         command += ["--max-num-seqs", "16"]

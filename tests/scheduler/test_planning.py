@@ -118,7 +118,7 @@ def test_nothing_is_written_or_produced_past_the_context_limit(remaining):
 
 
 def test_constrained_and_free_streams_stay_in_one_batch(monkeypatch):
-    monkeypatch.setattr(grammar, "TIMEOUT_SECONDS", 1000)
+    monkeypatch.setattr(grammar, "QUICK_SECONDS", 1000)
     simulation = Simulation()
     simulation.jobs_lag = True
     constrained = simulation.submit(request(text(9), 30, constraint=EvenAfter()))

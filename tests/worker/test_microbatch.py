@@ -18,4 +18,4 @@ def test_microbatches_cover_the_rows_in_order_and_fit_the_links_buffers(lengths,
     assert rows == [(chunk.slot, 5 + row) for chunk in chunks for row in range(len(chunk.tokens))]
     assert all((piece.start - 5) % 64 == 0 for pieces in found for piece in pieces)
     largest = max(sum(piece.length for piece in pieces) for pieces in found)
-    assert (len(found) <= 3 and largest <= max_microbatch_rows(sum(lengths))) if overlap else len(found) == 1
+    assert (len(found) <= 2 and largest <= max_microbatch_rows(sum(lengths))) if overlap else len(found) == 1

@@ -1,12 +1,12 @@
-"""Cuts a prefill into microbatches, so that one's exchange crosses the link while the others compute."""
+"""Cuts a prefill into microbatches, so that one's exchange crosses the link while the other computes."""
 
 from tandem.contracts.step import Chunk
 from tandem.worker.pieces import Piece
 
 MIN_ROWS = 512
 """With fewer, GEMMs are no longer bound by arithmetic, and reading the weights again would cost more than it hides."""
-_MAX_COUNT = 3
-"""An exchange is a copy down, a wait and a copy up. Another microbatch hides each copy; more only add launches."""
+_MAX_COUNT = 2
+"""Each repeats every launch, and with three the host is slower than an H200."""
 _ALIGNMENT = 64
 """The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
 

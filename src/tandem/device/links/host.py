@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ DMA_SLOTS = _MAX_UNFINISHED + 3
 """A rank publishes exchange n only once it has read n - 2. So once n - 2 is finished here, n - 4's slot is free."""
 _ONE_COPY_BYTES = 256 << 10
 """Up to here, bringing a rank's own part back with the others' costs less than another copy."""
+_PIECE_BYTES = 12 << 20
+"""A larger exchange goes in pieces, so that one comes up while the next goes down."""
 _DMA_BYTES = 1 << 20
 """From here on, the CPU's copies in and out of shared memory cost more than the copy streams' events."""
 
@@ -33,14 +35,18 @@ class Transport(Protocol):
     def all_gather(self, parts: Bytes) -> None: ...
 
 
+class _Piece(NamedTuple):
+    host: Tensor
+    out: Tensor
+    """Both uint8 [ranks, bytes]."""
+    downloaded: Any
+
+
 @dataclass(eq=False)
 class _Exchange:
-    x: Tensor
     out: Tensor
-    host: Tensor
-    """uint8 [ranks, bytes]."""
-    publish_and_wait: Callable[[], None]
-    downloaded: Any
+    direct: Mailbox | None
+    pieces: list[_Piece]
     uploaded: Any = None
 
 
@@ -86,18 +92,20 @@ class HostLink:
         One thread does it all: Intel's Windows driver can deadlock when several submit.
         """
         module = self._accelerator.module
-        if self._dma and x.nbytes <= self._dma.part_bytes:
+        direct = self._dma if self._dma and x.nbytes <= self._dma.part_bytes else None
+        if direct:
             self._dma_started += 1
-            host = torch.from_numpy(self._dma.parts[self._dma_started % DMA_SLOTS, :, : x.nbytes])
-            publish_and_wait = partial(self._dma.publish_and_wait, x.nbytes)
+            host = torch.from_numpy(direct.parts[self._dma_started % DMA_SLOTS, :, : x.nbytes])
         else:
             host = self._accelerator.pinned_empty((self._ranks, x.nbytes), torch.uint8)
-            publish_and_wait = partial(self._transport.all_gather, host.numpy())
-        exchange = _Exchange(x, self._with_own_part(x), host, publish_and_wait, module.Event())
+        exchange = _Exchange(self._with_own_part(x), direct, [])
+        size, out = _PIECE_BYTES if direct else x.nbytes, exchange.out.view(self._ranks, -1).view(torch.uint8)
         self._download_stream.wait_stream(module.current_stream())
         with module.stream(self._download_stream):
-            host[self._rank].copy_(x.view(-1).view(torch.uint8), non_blocking=True)
-            exchange.downloaded.record()
+            for on_host, on_card in zip(host.split(size, dim=1), out.split(size, dim=1), strict=True):
+                on_host[self._rank].copy_(on_card[self._rank], non_blocking=True)
+                exchange.pieces.append(_Piece(on_host, on_card, module.Event()))
+                exchange.pieces[-1].downloaded.record()
         self._unfinished.append(exchange)
         if len(self._unfinished) > _MAX_UNFINISHED:
             self._finish_oldest()
@@ -113,10 +121,14 @@ class HostLink:
         module, exchange = self._accelerator.module, self._unfinished.popleft()
         if len(self._uploads) > 1:
             self._uploads.popleft().synchronize()
-        exchange.downloaded.synchronize()
-        exchange.publish_and_wait()
         with module.stream(self._upload_stream):
-            self._upload(exchange.host, exchange.out.view(self._ranks, -1).view(torch.uint8))
+            for host, out, downloaded in exchange.pieces:
+                downloaded.synchronize()
+                if exchange.direct:
+                    exchange.direct.publish_and_wait(host.shape[1])
+                else:
+                    self._transport.all_gather(host.numpy())
+                self._upload(host, out)
             exchange.uploaded = module.Event()
             exchange.uploaded.record()
         self._uploads.append(exchange.uploaded)

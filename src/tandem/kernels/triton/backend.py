@@ -89,8 +89,13 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | N
     if not gemm.supports(matrix):
         return None
     run = partial(gemm.gemm, tuning, matrix)
-    into_swiglu = partial(run, swiglu=True) if gemm.fuses_swiglu(tuning, matrix) else None
-    return Gemm(run, into_swiglu, alongside=partial(run, alongside=True))
+
+    def into_swiglu(x: Tensor) -> Tensor:
+        if gemm.split_k(tuning, matrix, len(x)) > gemm.split_k(tuning, matrix):
+            return elementwise.swiglu(tuning, run(x), x.dtype)
+        return run(x, swiglu=True)
+
+    return Gemm(run, into_swiglu if gemm.fuses_swiglu(tuning, matrix) else None, alongside=partial(run, alongside=True))
 
 
 def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

@@ -174,18 +174,18 @@ def gemm_kernel(
     for step in tl.range(0, SHARE, BLOCK_K, loop_unroll_factor=UNROLL):
         first = split * SHARE + step
         next_scale, next_zero = _load_scales_zeros(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
-        # Centred tiles never add straight into `acc`: left in flight across turns, such a GEMM has given wrong sums.
-        if GROUP < K or CENTRED:
-            part = tl.zeros_like(acc)
-            if CENTRED:
-                part = _centred_tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
-            else:
-                part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+        part = tl.zeros_like(acc) if GROUP < K else acc
+        if CENTRED:
+            part = _centred_tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+        else:
+            part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+        if GROUP < K:
+            # Scaling centred tiles first would be quicker, but Triton 3.6 has compiled that to wrong sums.
             acc += part * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
         else:
-            acc = _tile_gemm(x, data, zero, outputs, batch, rows, first, acc, K, FORMAT, BLOCK_K, PTX)
-    if FORMAT != "dense" and GROUP == K and not CENTRED:
+            acc = part
+    if FORMAT != "dense" and GROUP == K:
         acc *= scale.to(tl.float32)[:, None]
 
     if SWIGLU:
@@ -215,7 +215,8 @@ def split_k(tuning: Tuning, matrix: Matrix, rows: int = 1) -> int:
     steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.gemm.columns, matrix))
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
     tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.gemm_programs(rows) * tuning.num_sms
-    return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
+    least = 2 if tuning.gemm_programs(rows) > tuning.gemm_programs(1) else 1  # which also shortens the last wave
+    return next((count for count in divisors if count >= least and count * tiles >= wanted), divisors[-1])
 
 
 def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:

@@ -71,6 +71,8 @@ class Tuning:
             return self.gemm
         if weights == "int8":  # the fewer programs share a processor, the further ahead each must read
             return replace(self.gemm, centred=True, stages=self.gemm.stages + (rows <= 16 and not full))
+        if rows > 32 and weights == "int4":
+            return Tile(64, 64, stages=4, centred=True)
         if rows > 16:
             return replace(self.gemm, centred=weights == "int4")
         # A card that is full even so gains from a larger tile, which reads the activations less often.
