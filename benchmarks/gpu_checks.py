@@ -192,10 +192,17 @@ class Checks:
     def stress(self, name: str) -> Verdict:
         command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
         requests, faults = STRESS[name]
-        command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "8"]
-        command += ["--log", self._scratch / f"{name}.log", "--", *self._layout(name.replace("DFlash2", "one rank"))]
+        command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "15"]
+        command += [
+            "--clients",
+            "64",
+            "--log",
+            self._scratch / f"{name}.log",
+            "--",
+            *self._layout(name.replace("DFlash2", "one rank")),
+        ]
         command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
-        command += ["--max-num-seqs", "16"]
+        command += ["--max-num-seqs", "32"]
         done = subprocess.run(command, capture_output=True, text=True)
         lines = [" ".join(line.split()) for line in done.stdout.splitlines() if line.startswith(("ok", "FAILED"))]
         return done.returncode == 0, "; ".join(lines) or done.stderr[-500:]

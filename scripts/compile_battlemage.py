@@ -2,9 +2,9 @@
 
 Kernels go to SPIR-V with Intel's Triton, which is installed into a folder of its own on first use, and on to a
 bmg-g31 binary when ocloc is there. Nothing is executed. Exits with 1 when a kernel does not compile, a matrix kernel
-has no dpas, a decode kernel spills, a prefill kernel spills more than its budget, or the link's kernel lacks its uncached
-accesses and system fences. The plain configurations need only compile.
-Needs Linux on x86-64, and the Python in which Tandem is installed.
+has no dpas, a decode kernel spills, a prefill kernel spills more than its budget, or the link's kernel lacks its
+uncached accesses and system fences. The plain configurations need only compile. Needs Linux on x86-64, and the Python
+in which Tandem is installed.
 """
 
 import argparse

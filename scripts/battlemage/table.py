@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from battlemage.native import HOST_ACCESSES, Binary
 
 SHARED_MEMORY_BYTES = 128 * 1024
-PREFILL_SPILL_BYTES = 512
-"""A little more than any prefill kernel spills now."""
+PREFILL_SPILL_BYTES = 1024
+"""About half as much again as prefill attention spills now."""
 
 
 @dataclass

@@ -51,7 +51,7 @@ class EngineSettings:
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     state_dtype: FloatName = "float32"
     fp8_activations: bool = True
-    """Lets prefill round activations to FP8 on cards with FP8 arithmetic."""
+    """Lets steps of over 64 rows round activations to FP8 on cards with FP8 arithmetic."""
     kernels: Literal["auto", "reference"] = "auto"
     enforce_eager: bool = False
 

@@ -13,6 +13,7 @@ import torch
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.onednn import gemms
 from tandem.kernels.selftest.compare import relative_error, tolerance
+from tandem.kernels.selftest.gemm import GemmTest
 from tandem.loader.quantize import quantize
 
 FP8_SCHEMA = "fp8_gemm_w8a16(Tensor A, Tensor B, Tensor? B_scale_, Tensor? bias_) -> Tensor"
@@ -142,3 +143,12 @@ def test_what_onednn_cannot_take_is_left_to_other_products():
 def test_without_the_optional_package_only_fp8_is_lost(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_xpu_kernels._xpu_C", None)
     assert [candidate.name for candidate in gemms()] == ["onednn int4", "onednn int8"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+def test_int8_with_its_inputs_written_by_the_kernels_before_it():
+    backend = pytest.importorskip("tandem.kernels.triton.backend", reason="Triton is not installed")
+    matrix = random_matrix("int8", 64, 160, 160)
+    gemm = backend.onednn_int8(backend.Tuning(num_sms=1)).bind(matrix, torch.float16)
+    assert gemm.after_norm and gemm.after_swiglu
+    assert GemmTest(matrix, torch.float16, (1, 5)).error(gemm) < tolerance(torch.float16)

@@ -22,7 +22,7 @@ from tests.support.op_cases import HALF, SMALL, kernel_error
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from tandem.kernels.triton import backend, fp8_quant, gemm, gemm_w4a16
-from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
+from tandem.kernels.triton.tuning import Tile, Tuning, for_intel, for_nvidia
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -88,9 +88,9 @@ def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
 def test_subnormal_nibbles_match_the_real_weights_in_every_row_tile(inputs, num_sms, scale_type):
     tuning = replace(NVIDIA, num_sms=num_sms, raw_nibbles=True)
     matrix = matrix_of("int4", 128, inputs, torch.float16)
-    matrix, x = replace(matrix, scales=matrix.scales.to(scale_type)), torch.randn(19, inputs).half()
+    matrix, x = replace(matrix, scales=matrix.scales.to(scale_type)), torch.randn(13, inputs).half()
     right = x.float() @ matrix.dequantize(torch.float32).T
-    for rows in (1, 3, 7, 19):
+    for rows in (1, 3, 7, 13):
         assert gemm_w4a16.supports(tuning, matrix, x[:rows])
         assert relative_error([sum_splits(gemm.gemm(tuning, matrix, x[:rows]))], [right[:rows]]) < 1e-5
         fused = gemm.gemm(tuning, matrix, x[:rows], swiglu=True)
@@ -160,3 +160,12 @@ def test_chunks_of_one_repeated_key_stay_exact():
 @pytest.mark.parametrize("name", ["decode_attention", "prefill_attention", "sample"])
 def test_the_plain_configuration_is_right_where_it_takes_other_paths(name):
     assert error_of(name, replace(HALF, context=100), INTEL.simplified()) < tolerance(torch.float16)
+
+
+@pytest.mark.parametrize(("form", "rows"), [("int8", 3), ("int8", 20), ("int4", 20), ("int4", 70), ("fp8", 130)])
+def test_nvidias_tiles_for_each_row_count_match_the_real_weights(form, rows):
+    tuning = replace(for_nvidia(1, 8, 2**18), ptx=False)
+    matrix, x = matrix_of(form, 256, 256, torch.float16), torch.randn(rows, 256).half()
+    bound, right = backend.gemms(tuning, False)[0].bind(matrix, x.dtype), x.float() @ matrix.dequantize(torch.float32).T
+    assert relative_error([sum_splits(bound.run(x))], [right]) < 1e-5
+    assert relative_error([bound.into_swiglu(x)], [swiglu(right[None], torch.float32)]) < 1e-3

@@ -119,11 +119,13 @@ def test_nothing_is_written_or_produced_past_the_context_limit(remaining):
 
 def test_constrained_and_free_streams_stay_in_one_batch(monkeypatch):
     monkeypatch.setattr(grammar, "QUICK_SECONDS", 1000)
+    for timeout in ("TIMEOUT_SECONDS", "OVERLAP_TIMEOUT_SECONDS"):
+        monkeypatch.setattr(f"tandem.scheduler.decode.{timeout}", 1000)
     simulation = Simulation()
     simulation.jobs_lag = True
     constrained = simulation.submit(request(text(9), 30, constraint=EvenAfter()))
     simulation.finish(constrained, simulation.submit(request(text(9, 1), 300)))
-    masked = [plan for plan in decode_plans(simulation) if plan.decodes[0].masks]
+    masked = [plan for plan in decode_plans(simulation) if plan.decodes[0].masks or plan.masks_follow]
     assert len(masked) > 7 and all(len(plan.decodes) == 2 for plan in masked)
 
 

@@ -87,7 +87,7 @@ ARITHMETIC = (
         "auto (as --dtype), or fp8 for twice the tokens",
     ),
     Flag("--mamba-ssm-cache-dtype TYPE", _float_name("float32"), "The DeltaNet state's type", field="state_dtype"),
-    Flag("--fp8-activations", help="Let prefill round activations to FP8 on cards with FP8 arithmetic"),
+    Flag("--fp8-activations", help="Use FP8 activations in steps of over 64 rows, on cards that can"),
     Flag("--kernels SET", choice("auto", "reference"), "auto (the fastest that pass their check) or reference"),
     Flag("--enforce-eager", help="Capture no graphs"),
 )
