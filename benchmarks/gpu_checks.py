@@ -39,6 +39,7 @@ MORE_LAYOUTS = {
 """For one miniature only."""
 MODELS = {
     "mini-fp8": ("text,reasoning,tools,vision", "mini-fp8"),
+    "mini-bf16": ("text,vision", "mini-bf16"),
     "mini-int8-ov": ("text,vision", "mini-int8-ov"),
     "mini-int4-ov": ("text", "mini-int4-ov"),
     "mini-awq-int4": ("text", "mini-awq-int4"),
@@ -52,7 +53,7 @@ BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurren
     "prefill kernels": ("prefill_attention", "chunked_delta", "gated_norm"),
     "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
 }
-STRESS = {"one rank": (30_000, 10), "TP2": (600, 2), "two copies": (1500, 2), "DFlash2": (1500, 2)}
+STRESS = {"two copies": (30_000, 10), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
 """Requests and faults."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
@@ -69,7 +70,6 @@ class Checks:
         checks |= {f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int4")}
         for layout in LAYOUTS:
             checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
-        checks["Known answers, mini-bf16, one rank"] = partial(self.conformance, "mini-bf16", "one rank")
         checks |= {
             f"Text, mini-fp8, {name}": partial(self.conformance, "mini-fp8", name, "text") for name in MORE_LAYOUTS
         }
@@ -83,7 +83,7 @@ class Checks:
 
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
         """`planted` is a call in benchmarks.profiles that every worker makes first."""
-        groups, folder, *flags = MODELS.get(name, ("text,vision", name))
+        groups, folder, *flags = MODELS[name]
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = plant(scratch, f"from benchmarks import profiles\nprofiles.{planted}") if planted else {}
@@ -193,16 +193,10 @@ class Checks:
         command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
         requests, faults = STRESS[name]
         command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "15"]
-        command += [
-            "--clients",
-            "64",
-            "--log",
-            self._scratch / f"{name}.log",
-            "--",
-            *self._layout(name.replace("DFlash2", "one rank")),
-        ]
+        command += ["--clients", "64", "--log", self._scratch / f"{name}.log", "--"]
+        command += self._layout(name.replace("DFlash2", "one rank"))
         command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
-        command += ["--max-num-seqs", "32"]
+        command += ["--max-num-seqs", "32", "--kv-cache-tokens", "4096", "--max-num-batched-tokens", "2048"]
         done = subprocess.run(command, capture_output=True, text=True)
         lines = [" ".join(line.split()) for line in done.stdout.splitlines() if line.startswith(("ok", "FAILED"))]
         return done.returncode == 0, "; ".join(lines) or done.stderr[-500:]

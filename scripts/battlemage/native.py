@@ -11,8 +11,8 @@ LARGE_REGISTERS = "-cl-intel-256-GRF-per-thread"
 REBUILD_ABOVE_SPILL_BYTES = 1000
 """Triton's Intel driver builds a kernel again with 256 registers when it spills more than this."""
 HOST_ACCESSES = {
-    "uncached load": r"load\.ugm\.d32\.a64\.uc\.uc +\(32\|",
-    "uncached store": r"store\.ugm\.d32\.a64\.uc\.uc +\(32\|",
+    "uncached load": r"send\.ugm \(32\|.*load\.ugm\.d32\.a64\.uc\.uc",
+    "uncached store": r"send\.ugm \(32\|.*store\.ugm\.d32\.a64\.uc\.uc",
     "system release fence": r"fence\.ugm\.evict\.sysrel",
     "system acquire fence": r"fence\.ugm\.invalidate\.sysacq",
 }

@@ -37,3 +37,16 @@ def test_a_matrix_kernel_must_use_the_matrix_engine(faults):
 def test_a_disassembly_in_another_form_is_an_error_and_not_a_pass(faults):
     with pytest.raises(RuntimeError, match="expected form"):
         faults(listing="")
+
+
+def test_the_links_kernel_must_have_uncached_accesses_of_32_lanes_and_system_fences(faults):
+    listing = LISTING + (
+        "        send.ugm (32|M0) null r4 r8:2 0x0 0x08020584 {I@1,$4} // wr:4+2, rd:0; store.ugm.d32.a64.uc.uc\n"
+        "(W)     send.ugm (1|M0) r4 r20 null:0 0x0 0x02101A1F {$8} // wr:1+0, rd:1; fence.ugm.evict.sysrel\n"
+        "(W)     send.ugm (1|M0) r4 r20 null:0 0x0 0x02102C1F {$0} // wr:1+0, rd:1; fence.ugm.invalidate.sysacq\n"
+        "        send.ugm (32|M0) r6 r29 null:0 0x0 0x08220580 {I@2,$1} // wr:4+0, rd:2; load.ugm.d32.a64.uc.uc\n"
+    )
+    assert faults(polls=True, listing=listing) == []
+    for spoilt in (listing.replace(".uc.uc", ".ca.ca"), listing.replace("(32|", "(16|")):
+        assert faults(polls=True, listing=spoilt) == ["it has no uncached load", "it has no uncached store"]
+    assert faults(polls=True, listing=listing.replace("sysacq", "gpu")) == ["it has no system acquire fence"]

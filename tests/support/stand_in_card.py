@@ -179,6 +179,8 @@ def _plant_rival_gemms(together):
     KernelSelector._time_gemm = seconds
     if not together:
         ParallelGroups.all_gather_object = lambda self, value: [value]
+        # Otherwise the slower rank would recall the other's choice.
+        os.environ["TANDEM_CACHE_DIR"] = os.path.join(os.environ["TANDEM_CACHE_DIR"], os.environ["LOCAL_RANK"])
 
 
 def _plant_patient_polling():
