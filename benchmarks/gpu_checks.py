@@ -19,6 +19,7 @@ from benchmarks import full_size
 from benchmarks.logprob_error import compare
 from benchmarks.table import Table, run_apart
 from tandem.contracts.request import Logprobs
+from tandem.host.probe_cache import CACHE_VARIABLE
 from tests.support import acceptance
 from tests.support.planting import plant
 from tests.support.server import serve
@@ -86,7 +87,10 @@ class Checks:
         groups, folder, *flags = MODELS[name]
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
-        environment = plant(scratch, f"from benchmarks import profiles\nprofiles.{planted}") if planted else {}
+        environment = {}
+        if planted:  # Other checks must not recall the kernels that it chooses.
+            environment = plant(scratch, f"from benchmarks import profiles\nprofiles.{planted}")
+            environment[CACHE_VARIABLE] = scratch
         with serve(self._models / folder, *flags, env=environment) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
             done = subprocess.run(command, capture_output=True, text=True)

@@ -175,3 +175,11 @@ def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
     monkeypatch.setattr(precheck, "TIMEOUT_SECONDS", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         constraint("choice", [f"other {number}" for number in range(1000)])
+
+
+def test_the_text_that_a_grammar_forces_is_offered_as_drafts_but_not_while_thinking():
+    sentence = "The only answer there is."
+    forced = constraint("choice", [sentence]).forced_tokens()
+    assert forced == TOKENIZER.encode(sentence)[: len(forced)] and len(forced) > 2
+    assert constraint("choice", ["yes", "no"]).forced_tokens() == []
+    assert constraint("choice", [sentence], thinking="open").forced_tokens() == []
