@@ -38,7 +38,7 @@ def test_a_model_that_can_be_served_gets_a_whole_report(examined):
     assert report["cards"][0]["gigabytes_per_second"]["memory"] > 0
     assert [(link["link"], link["latency_us"] > 0) for link in report["links"]] == [("host", True)]
     text = as_text(report)
-    assert "rank 1 on cpu" in text and "pass  host link" in text and "The model can be served" in text
+    assert "rank 1 on cpu" in text and "pass  shm link" in text and "The model can be served" in text
 
 
 def test_the_report_holds_no_secret_address_or_home_path(examined, home):

@@ -44,12 +44,16 @@ def test_requests_that_arrive_while_it_falls_asleep_or_wakes_are_all_answered(st
         assert engine.unhealthy_reason() is None
         assert produced([update async for update in engine.submit(asked)]) == expected(asked)
 
-    async def race(delay):
+    async def race(delay, once_begun):
+        """A request that comes before the workers begin to end spares them, so some rounds wait for that."""
+        naps = caplog.text.count("Going to sleep")
         asleep = asyncio.wrap_future(engine.sleep())
+        while once_begun and caplog.text.count("Going to sleep") == naps:
+            await asyncio.sleep(0.001)
         await asyncio.gather(asleep, *[answer(request(text(20, n)), delay + n * dice.random() / 20) for n in range(4)])
 
-    for delay in (0, 0, 0.001, 0.003, 0.01, 0.05):
-        asyncio.run(race(delay))
+    for delay, once_begun in [(0, False), (0, True), (0.001, False), (0.003, True), (0.01, False), (0.05, True)]:
+        asyncio.run(race(delay, once_begun))
     assert caplog.text.count("Waking up") >= 3 and engine.stats().restarts == 0
 
 

@@ -148,7 +148,7 @@ def test_without_the_optional_package_only_fp8_is_lost(monkeypatch):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 def test_int8_with_its_inputs_written_by_the_kernels_before_it():
     backend = pytest.importorskip("tandem.kernels.triton.backend", reason="Triton is not installed")
-    matrix = random_matrix("int8", 64, 160, 160)
+    matrix, _ = random_matrix("int8", 64, 160, 160)
     gemm = backend.onednn_int8(backend.Tuning(num_sms=1)).bind(matrix, torch.float16)
     assert gemm.after_norm and gemm.after_swiglu
     assert GemmTest(matrix, torch.float16, (1, 5)).error(gemm) < tolerance(torch.float16)
