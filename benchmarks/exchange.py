@@ -2,18 +2,30 @@
 
 import argparse
 import json
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.inside import step_milliseconds
 from benchmarks.lone_rank import NoExchange, admit, prepare_unprobed, rank_with_prompt_peer
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan
+from tandem.device.links.host import HostLink
 from tandem.settings import EngineSettings
 from tandem.worker.warmup import Warmup
 
 DRAFTS = 3
+
+
+def transfer_only(link: HostLink, half: Tensor, count: int) -> None:
+    """A prefill's exchanges with nothing to compute: the time that the card's bus needs for them."""
+    pending = link.start_all_reduce(half)
+    for _ in range(2 * count - 1):
+        previous, pending = pending, link.start_all_reduce(half)
+        previous()
+    pending()
 
 
 @torch.inference_mode()
@@ -28,6 +40,9 @@ def measure(model: str, device: str) -> dict:
     groups, prompt = runner._groups, random_prompt(PROMPT)
     polling, host = groups._link, groups._prefill_link
     found: dict = {"exchanges": 2 * len(deployment.config.layers) + 2 + 3 * DRAFTS}
+    half = torch.zeros((PROMPT // 2, deployment.config.hidden_size), dtype=torch.bfloat16, device=device)
+    transfers = partial(transfer_only, host, half, 2 * len(deployment.config.layers))
+    found["transfer_seconds"] = runner.accelerator.seconds(transfers, repeats=2)
     for name, link, prefill_link in (("polling", polling, host), ("shm", host, host), ("none", NoExchange(), None)):
         groups._link, groups._prefill_link = link, prefill_link
         if name != "polling":

@@ -169,6 +169,7 @@ class Speed:
         seconds = found["shm"]["prefill_seconds"]
         ratio = f"{seconds / none['prefill_seconds']:.2f} times ({seconds * 1000:.0f} ms)"
         self._table.row("That rank's prefill, against no exchange", ratio, "")
+        self._table.row("Its transfers alone", f"{found['transfer_seconds'] * 1000:.0f} ms", "")
 
     def baseline(self) -> None:
         found = run_apart("baseline", self._model, "--dummy", "--device", self._device)

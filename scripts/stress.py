@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Hold a server to known answers under disconnects, preemption, killed and frozen workers, and few open files.
 
-    python scripts/stress.py MODEL CASES.json --requests 10000 --kills 20 -- -tp 2 --kv-cache-tokens 2048
+    python scripts/stress.py MODEL CASES.json --requests 10000 --kills 20 -- -tp 2 --kv-cache-tokens 4096
 
 Starts `tandem serve MODEL` with the flags after `--`. CASES.json is a list of {"name", "group", "path", "body",
 "expect"}: `body` is posted to /v1 + `path` at temperature 0, and `expect` gives any of text, reasoning, tool_calls,
