@@ -6,10 +6,12 @@ from collections import Counter
 import pytest
 import torch
 
+from tandem.checkpoint.quant_format import quantized_format
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import CacheCopy, Chunk, CopyKind, Decode, StepPlan
 from tandem.kernels.gemm import FUSED_HEAD
 from tandem.worker.kernel_selection import KernelSelector
+from tandem.worker.spec import draft_head
 from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle_logits, write_checkpoint
 from tests.support.gemms import FUSED_FORMS, fused_gemm
 from tests.support.rig import DEPTH, EXACT, GREEDY, SLOTS, VOCAB, Rig, Run
@@ -186,3 +188,14 @@ def test_replacing_shortlist_rows_changes_the_drafts_and_no_output(built):
     assert after.output[:12] == before.output[:12]
     after.assert_matches_transformers()
     assert after.drafts == expected_drafts(rig, after.tokens, draft_vocab) != expected_drafts(rig, after.tokens)
+
+
+@pytest.mark.parametrize(("limit", "held"), [(2**30, "dense"), (0, "int4")])
+def test_a_small_draft_head_is_not_packed_where_that_has_no_fast_gemm(tmp_path, monkeypatch, limit, held):
+    monkeypatch.setattr(draft_head, "draft_head_format", lambda *shape, on_cpu: quantized_format("int4", *shape))
+    monkeypatch.setattr(draft_head, "_MAX_DENSE_BYTES", limit)
+    rig = Rig(write_checkpoint(tmp_path, vision=True))
+    run = Run(rig, ids(40)).prefill().generate(6)
+    run.assert_matches_transformers()
+    assert rig.rank.drafter.head.matrix.format == held
+    assert held != "dense" or run.drafts == expected_drafts(rig, run.tokens)

@@ -39,6 +39,8 @@ class Gemm:
     """`run`, straight after another GEMM of the same input, at the same time as which it may work."""
     best_above_rows: int | None = None
     """For a prefill GEMM that reads its weights once and can be captured: it serves any step of more rows."""
+    dequantizes: bool = False
+    """It writes out the real weights at every call, which takes many times as long as reading them."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def concatenated(gemms: list[Gemm]) -> Gemm:
 def reference_gemm(matrix: Matrix) -> Gemm:
     if matrix.format == "dense":
         return Gemm(lambda x: F.linear(x[None], matrix.data))
-    return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix))
+    return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix), dequantizes=True)
 
 
 REFERENCE_GEMM = GemmBackend("torch", lambda matrix, _: reference_gemm(matrix))

@@ -25,8 +25,6 @@ from tandem.kernels.triton.common import (
 from tandem.kernels.triton.tuning import Tuning
 
 _INITIAL_MAX = tl.constexpr(-1e30)
-_SHARED_KEY_STAGES = 3
-"""Tiles that read the same keys mostly find them cached, so two programs to a processor beat reading far ahead."""
 
 
 @triton.jit
@@ -266,7 +264,6 @@ def decode_attention(
     sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile_rows)
     split_out = queries.new_empty((*queries.shape[:2], splits, dim), dtype=torch.float32)
     split_lse = queries.new_empty(split_out.shape[:3], dtype=torch.float32)
-    stages = tile.stages if row_tiles == 1 else min(tile.stages, _SHARED_KEY_STAGES)
     where = (spans.slot, spans.start, spans.length, spans.offset)
     # In a large batch one program takes several parts in turn, rather than launching thousands that find no keys.
     programs = min(splits, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * row_tiles))
@@ -274,7 +271,7 @@ def decode_attention(
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
         cache.page_table.shape[1], cache.first_key, row_tiles,
         _scale(dim), group, kv_heads, dim, page_tokens, tile_rows, tile.columns, min(dim, tuning.attention_piece),
-        splits, tuning.attention_run, cache.window, **tuning.launch(tile.warps, stages, matrix=True),
+        splits, tuning.attention_run, cache.window, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     out, block = torch.empty_like(queries), min(dim, 64)
     merge_splits_kernel[(shape.heads * dim // block, spans.width, sequences)](

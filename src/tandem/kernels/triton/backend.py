@@ -101,7 +101,7 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | N
 def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format == "dense" or not gemm.supports(matrix):
         return None
-    return Gemm(partial(dequantize_and_matmul, partial(gemm.dequantize, tuning, matrix), matrix))
+    return Gemm(partial(dequantize_and_matmul, partial(gemm.dequantize, tuning, matrix), matrix), dequantizes=True)
 
 
 def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

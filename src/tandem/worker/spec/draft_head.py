@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.quant_format import draft_head_format
+from tandem.checkpoint.quant_format import DENSE, QuantFormat, draft_head_format
 from tandem.contracts.shard import Range
 from tandem.contracts.step import initial_draft_vocab
 from tandem.device.accelerator import Accelerator
+from tandem.kernels.gemm import Gemm
 from tandem.loader.quantize import quantize_rows, zero_matrix
 from tandem.model.transformer import Transformer
 
 _ROWS_AT_ONCE = 2048
+_MAX_DENSE_BYTES = 512 << 20
+"""A head up to this size does without packing where that has no fast GEMM. The plan's reserve holds the difference."""
 
 
 class DraftHead:
@@ -20,18 +23,25 @@ class DraftHead:
         context, hidden = model.context, model.context.config.hidden_size
         self._model = model
         self._accelerator = accelerator
-        self._format = draft_head_format(rows, hidden, on_cpu=not accelerator.is_card)
-        self.matrix = zero_matrix(self._format, rows, hidden, context.dtype, accelerator.device)
         self.tokens = torch.full((rows,), -1, device=accelerator.device)
         """int64 [rows]: each row's token, or -1 while the row is free."""
-        self.replace(list(enumerate(initial_draft_vocab(context.config.vocab_size, rows))))
-        self.logits = context.select_gemm(self.matrix, "decode", mutable=True).run
+        gemm = self._build(draft_head_format(rows, hidden, on_cpu=not accelerator.is_card))
+        if gemm.dequantizes and rows * hidden * context.dtype.itemsize <= _MAX_DENSE_BYTES:
+            gemm = self._build(DENSE)
+        self.logits = gemm.run
 
     def replace(self, changes: list[tuple[int, int]]) -> None:
         for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):
             rows, tokens = piece.unbind(1)
             self.tokens[rows] = tokens
             self._write(rows, self._model.head_rows(tokens))
+
+    def _build(self, format: QuantFormat) -> Gemm:
+        context, rows = self._model.context, len(self.tokens)
+        self._format = format
+        self.matrix = zero_matrix(format, rows, context.config.hidden_size, context.dtype, self._accelerator.device)
+        self.replace(list(enumerate(initial_draft_vocab(context.config.vocab_size, rows))))
+        return context.select_gemm(self.matrix, "decode", mutable=True)
 
     def _write(self, rows: Tensor, values: Tensor) -> None:
         fresh = zero_matrix(self._format, len(rows), values.shape[1], values.dtype, values.device)
