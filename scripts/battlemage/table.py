@@ -7,7 +7,7 @@ from battlemage.native import HOST_ACCESSES, Binary
 
 SHARED_MEMORY_BYTES = 128 * 1024
 PREFILL_SPILL_BYTES = 1024
-"""About half as much again as prefill attention spills now."""
+"""A little above what prefill attention spills."""
 
 
 @dataclass
