@@ -3,7 +3,7 @@
 import pytest
 
 GAPS = {
-    "test_a_grammar_that_would_overflow_the_stack_is_refused": (
+    "test_a_grammar_that_would_overflow_the_stack_is_refused[lark]": (
         "Wine ends only the thread whose stack overflows, so the grammar is refused for its time instead"
     ),
     "test_a_hub_snapshot_of_links_with_an_unlisted_draft_head_loads": (

@@ -1,10 +1,10 @@
 """Grammars, budgets and images meet real drafts: on random weights, and on the trained miniature when it is here."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.scripted import Client, image_part, tool, user
@@ -97,7 +97,10 @@ def test_the_miniature_names_a_colour_and_ends_forced_calls_by_itself(trained):
 
 def test_a_turn_that_ends_while_thinking_goes_on_from_the_cache_wherever_that_is_in_a_draft(live):
     def computed():
-        return float(re.search(r"iteration_tokens_total_sum\S* (\S+)", live.get("/metrics").text)[1])
+        families = text_string_to_metric_families(live.get("/metrics").text)
+        return next(
+            s.value for family in families for s in family.samples if s.name == "vllm:iteration_tokens_total_sum"
+        )
 
     [end] = live.ok("/tokenize", prompt="<|im_end|>")["tokens"]
     fields = {"logit_bias": {str(end): 100}, "temperature": 0, "return_token_ids": True, "logprobs": True}

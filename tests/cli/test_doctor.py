@@ -14,7 +14,7 @@ from tests.support.server import TANDEM
 
 def doctor(*flags, **environment):
     command = [*TANDEM, "doctor", *map(str, flags)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8")
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import functools
-import io
 import signal
 import sys
 import time
@@ -153,8 +152,6 @@ async def _qualify(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace, command: Callable[[argparse.Namespace], Coroutine[Any, Any, int]]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot carry all that a model writes.
     try:
         return asyncio.run(command(args))
     except KeyboardInterrupt:
