@@ -100,3 +100,9 @@ def test_dflash_accepts_exactly_what_its_authors_code_does_cold_and_after_a_cach
 def test_the_other_transports(layout, link):
     with on_cpu("mini-bf16", layout, 3, "--link", link) as server:
         conform(f"{server.url}/v1", "text")
+
+
+@slow
+def test_two_replicas():
+    with serve(MODELS / "mini-bf16", "--devices", "cpu,cpu", "-dp", 2) as server:
+        conform(f"{server.url}/v1", "text")
