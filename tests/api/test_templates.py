@@ -8,6 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
+from tandem.errors import TandemError
 from tests.support.scripted import call, scripted_server, tool, user
 from tests.support.shared import SHARED
 from tests.support.tokenizer import make_tokenizer
@@ -104,3 +105,14 @@ def test_a_grammar_admits_a_call_in_the_real_tokenizers_own_tokens(real, text):
     assert choice["token_ids"][:-1] == real.engine.encode(output)
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == arguments
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("It is `</think>`.", "So.")
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["by flag", "the model's own"])
+def test_an_empty_template_file_stops_the_start(tmp_path, named):
+    path = tmp_path / "chat_template.jinja"
+    path.write_text("\n")
+    with (
+        pytest.raises(TandemError, match=r"chat_template\.jinja is empty"),
+        scripted_server(tmp_path, chat_template=str(path) if named else None),
+    ):
+        pass

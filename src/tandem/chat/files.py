@@ -59,12 +59,12 @@ def tokenizer_info(folder: Path, template: str | None) -> dict[str, Any]:
 def template_source(folder: Path, chosen: str | None) -> str | None:
     if chosen is not None:
         if os.path.isfile(chosen):
-            return read_text(Path(chosen))
+            return _read_template(Path(chosen))
         if "{{" not in chosen and "{%" not in chosen:
             raise TandemError(f"--chat-template {chosen} is not a file, nor the text of a template. Check the path.")
         return chosen
     if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
+        return _read_template(folder / "chat_template.jinja")
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = read_optional_json(folder / name).get("chat_template")
         if isinstance(source, list):
@@ -73,3 +73,10 @@ def template_source(folder: Path, chosen: str | None) -> str | None:
         if source:
             return str(source)
     return None
+
+
+def _read_template(path: Path) -> str:
+    source = read_text(path)
+    if not source.strip():
+        raise TandemError(f"The chat template {path} is empty. Restore it, or name another with --chat-template.")
+    return source
