@@ -118,7 +118,8 @@ def _mixed(client: int) -> Call:
 
 # A name, how many of the clients take part, and what each sends.
 CASES: list[tuple[str, float, Callable[[int], Call]]] = [
-    ("64-megapixel images and 100 MiB bodies", 1, _mixed),
+    ("64-megapixel images in 100 MiB bodies", 1, lambda client: _image(client, "RGBA" if client % 2 else "RGB")),
+    ("100 MiB bodies, most with too long a prompt", 1, _mixed),
     ("/tokenize, 7.9 million emoji", 1 / 32, lambda _: _prompt("/tokenize", "🦣", 4 * 7_900_000)),
     ("70 MiB of <think>", 1 / 16, lambda _: _prompt(COMPLETIONS, "<think>", 70 * MIB)),
     ("n: 128 on 250,000 tokens", 1 / 32, _choices),
