@@ -4,7 +4,7 @@ import torch
 from tandem.kernels import fbgemm
 from tandem.kernels.matrix import Matrix
 
-pytestmark = pytest.mark.skipif(not fbgemm.gemms(0), reason="FBGEMM needs an x86 processor")
+pytestmark = pytest.mark.skipif(not fbgemm.gemms(0), reason="this PyTorch has no FBGEMM")
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
