@@ -10,14 +10,14 @@ from benchmarks import profiles
 from benchmarks.inside import one_rank, prefilled, step_milliseconds
 from tandem.device.graphs import GraphCapturer
 from tandem.host.probe_cache import ProbeCache
-from tandem.kernels.ops import public_name
+from tandem.kernels.ops import PREFILL_ATTENTION, public_name
 from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import model_context, model_ops
 from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.warmup import Warmup
 
 DRAFTS = 3
-PREFILL_OPS = {"prefill_attention", "chunked_delta", "gated_norm"}
+PREFILL_OPS = {*PREFILL_ATTENTION, "chunked_delta", "gated_norm"}
 
 
 @torch.inference_mode()

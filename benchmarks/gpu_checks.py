@@ -35,7 +35,7 @@ MORE_LAYOUTS = {
         for name, flags in {"TP2": LAYOUTS["TP2"], "TP2xPP2": ("-tp", "2", "-pp", "2")}.items()
         for link in ("shm-polling", "shm", "shm-staged", "gloo")
     },
-    "PP2 over gloo": ("-pp", "2", "--link", "gloo"),
+    **{f"PP2 over {link}": ("-pp", "2", "--link", link) for link in ("shm-polling", "gloo")},
 }
 """For one miniature only."""
 MODELS = {
@@ -51,11 +51,11 @@ MODELS = {
 }
 BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurrent_delta", "sample")} | {
     "decode attention": ("decode_attention", "mtp_attention"),
-    "prefill kernels": ("prefill_attention", "chunked_delta", "gated_norm"),
+    "prefill kernels": ("prefill_attention", "split_prefill_attention", "chunked_delta", "gated_norm"),
     "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
 }
-STRESS = {"two copies": (30_000, 10), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
-"""Requests and faults."""
+STRESS = {"two copies": (3000, 2), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
+"""Requests and faults. `scripts/stress.py` makes longer runs."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
 
@@ -68,7 +68,9 @@ class Checks:
     def all(self) -> dict[str, Callable[[], Verdict]]:
         checks = {f"Stress, {name}": partial(self.stress, name) for name in STRESS}
         checks["Full-size checkpoint from disk"] = self.full_size
-        checks |= {f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int4")}
+        checks |= {
+            f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int8", "int4")
+        }
         for layout in LAYOUTS:
             checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
         checks |= {
@@ -243,6 +245,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         checks = Checks(options.reference, options.device, Path(scratch)).all()
         chosen = [name for name in checks if any(word in name for word in options.only)]
+        # On one card a polled exchange takes a whole time slice, so those checks start first.
+        chosen.sort(key=lambda name: "poll" not in name)
         running = {pool.submit(_attempt, checks[name]): name for name in chosen}
         for future in as_completed(running):
             passed, detail = future.result()

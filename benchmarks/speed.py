@@ -21,7 +21,7 @@ from tests.support.server import serve
 
 OUTPUT = 589
 PARTS = (
-    "plain", "drafts", "long", "int4", "agents", "streams", "streams_int4", "int8", "dflash",
+    "plain", "drafts", "long", "int4", "agents", "streams", "streams_int4", "int8", "dflash", "dflash_prefill",
     "two_ranks", "exchange", "fallbacks", "intel", "baseline", "inside",
 )  # fmt: skip
 IN_A_STRING = {"structured_outputs": {"regex": r'[^"\\]*'}}
@@ -129,8 +129,18 @@ class Speed:
             for context in (PROMPT, 131_072):
                 step = self._step_seconds(one.url, context)
                 self._table.row(f"DFlash2, 7 drafts, whole step, {context:,} of context", f"{step * 1000:.2f} ms", "")
-            waits = [client.one(one.url, random_prompt(PROMPT), 2).first_token_seconds for _ in range(self._repeats)]
-            self._table.row("Prefill with DFlash2", f"{PROMPT / statistics.median(waits):,.0f} tok/s", "")
+
+    def dflash_prefill(self) -> None:
+        """Two servers take turns, since a card's clock drifts by as much as the difference."""
+        small = ("--max-num-seqs", 1, "--max-model-len", 16384, "--kv-cache-tokens", 16384)
+        with self._serve("--draft-model", self._draft_model, *small) as one, self._serve(*small) as other:
+            turns = [
+                [client.one(server.url, random_prompt(PROMPT), 2).first_token_seconds for server in (one, other)]
+                for _ in range(3 * self._repeats)
+            ]
+        dflash, mtp = map(statistics.median, zip(*turns, strict=True))
+        figures = f"{PROMPT / dflash:,.0f} tok/s against {PROMPT / mtp:,.0f}, or {dflash / mtp:.3f} times as long"
+        self._table.row("Prefill with DFlash2, against MTP", figures, "")
 
     def fallbacks(self) -> None:
         found = run_apart("fallbacks", self._model, "--device", self._device, "--each")

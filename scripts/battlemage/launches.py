@@ -135,6 +135,8 @@ class Rank:
             yield launch("rope_and_cache", qkv, cos_sin, layout, cache, spans, dtype, variant=variant)
             attention = "decode_attention" if is_decode else "prefill_attention"
             yield launch(attention, queries, qkv, layout, cache, spans, variant=variant)
+            if not is_decode:
+                yield launch("split_prefill_attention", queries, qkv, layout, cache, spans, variant=variant)
 
     def _sampling(self, split: bool) -> Iterator[Launch]:
         spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)

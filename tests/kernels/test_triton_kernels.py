@@ -60,6 +60,10 @@ def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
     assert torch.equal(whole[first_rows], alone[first_rows])
 
 
+def test_attention_takes_a_wide_tile_for_seven_drafts_of_six_grouped_heads():
+    assert error_of("decode_attention", replace(HALF, heads=6, kv_heads=1), NVIDIA) < tolerance(torch.float16)
+
+
 def matrix_of(form, outputs, inputs, dtype):
     weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0))
     weight *= torch.linspace(0.02, 0.2, outputs)[:, None] * torch.linspace(1, 3, inputs)
@@ -162,10 +166,26 @@ def test_the_plain_configuration_is_right_where_it_takes_other_paths(name):
     assert error_of(name, replace(HALF, context=100), INTEL.simplified()) < tolerance(torch.float16)
 
 
-@pytest.mark.parametrize(("form", "rows"), [("int8", 3), ("int8", 20), ("int4", 20), ("int4", 70), ("fp8", 130)])
-def test_nvidias_tiles_for_each_row_count_match_the_real_weights(form, rows):
-    tuning = replace(for_nvidia(1, 8, 2**18), ptx=False)
+@pytest.mark.parametrize("tma", [False, True])
+@pytest.mark.parametrize(
+    ("form", "rows"), [("int8", 3), ("int8", 20), ("int4", 20), ("int4", 70), ("fp8", 20), ("fp8", 130)]
+)
+def test_nvidias_tiles_for_each_row_count_match_the_real_weights(form, rows, tma):
+    tuning = replace(for_nvidia(1, 8, 2**18), ptx=False, tma=tma)
     matrix, x = matrix_of(form, 256, 256, torch.float16), torch.randn(rows, 256).half()
     bound, right = backend.gemms(tuning, False)[0].bind(matrix, x.dtype), x.float() @ matrix.dequantize(torch.float32).T
     assert relative_error([sum_splits(bound.run(x))], [right]) < 1e-5
     assert relative_error([bound.into_swiglu(x)], [swiglu(right[None], torch.float32)]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("form", "outputs", "inputs", "rows"),
+    [("int8", 64, 768, 3), ("int4", 72, 192, 20), ("int4", 72, 96, 40)],
+    ids=["a wide tile would straddle splits", "groups of 64", "groups of 32"],
+)
+def test_nvidias_tiles_fit_uneven_splits_and_small_groups(form, outputs, inputs, rows):
+    tuning = replace(for_nvidia(1, 8, 2**18), ptx=False, tma=True)
+    matrix, x = matrix_of(form, outputs, inputs, torch.float16), torch.randn(rows, inputs).half()
+    partials = gemm.gemm(tuning, matrix, x)
+    assert len(partials) > 1 or form == "int4"
+    assert relative_error([sum_splits(partials)], [x.float() @ matrix.dequantize(torch.float32).T]) < 1e-5

@@ -48,7 +48,7 @@ def operator():
     library._destroy()
 
 
-@pytest.mark.parametrize("name", ["decode_attention", "prefill_attention"])
+@pytest.mark.parametrize("name", ["decode_attention", "prefill_attention", "split_prefill_attention"])
 @pytest.mark.parametrize("shapes", [HALF, GATED], ids=["plain", "gated"])
 def test_it_matches_the_reference_over_pages_with_nan_in_their_tails(name, shapes):
     assert kernel_error(name, shapes, xpu_attention.attend) < tolerance(torch.float16)

@@ -10,6 +10,7 @@ from tandem.checkpoint.quant_format import quantized_format
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import CacheCopy, Chunk, CopyKind, Decode, StepPlan
 from tandem.kernels.gemm import FUSED_HEAD
+from tandem.kernels.ops import PREFILL_ATTENTION
 from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.spec import draft_head
 from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle_logits, write_checkpoint
@@ -177,6 +178,31 @@ def test_a_snapshot_saved_after_drafts_holds_just_the_accepted_ones(rig, accepte
         run.generate_without_drafts(5).assert_matches_transformers()
     assert (restored.tokens, restored.drafts) == (saved.tokens, expected_drafts(rig, saved.tokens))
     assert torch.equal(restored.logprobs, saved.logprobs)
+
+
+@pytest.mark.parametrize("position", [2, 19, 20, 21, 22])
+def test_a_snapshot_keeps_the_convolutions_history_wherever_its_ring_wraps(rig, position):
+    assert rig.rank.state.gdn_states[0].input_ring.shape[1] == 19
+    saved = Run(rig, ids(position + 1)).prefill()
+    restored = Run(rig, saved.tokens, slot=1)
+    rig.step(
+        cache_copies=[
+            CacheCopy(CopyKind.SAVE, saved.slot, 0, position),
+            CacheCopy(CopyKind.COPY_PAGE, saved.pages[0], restored.pages[0]),
+            CacheCopy(CopyKind.RESTORE, 0, restored.slot, position),
+        ]
+    )
+    restored.position, restored.rows = position, saved.rows
+    restored.generate_without_drafts(4).assert_matches_transformers()
+
+
+def test_only_short_prefills_split_their_attention(rig, monkeypatch):
+    ops, calls = rig.rank.model.context.ops, set()
+    for name in PREFILL_ATTENTION:
+        attend = getattr(ops, name)
+        monkeypatch.setitem(vars(ops), name, lambda q, *rest, n=name, f=attend: calls.add((n, len(q))) or f(q, *rest))
+    Run(rig, ids(301)).prefill(257).prefill(43).generate(3).assert_matches_transformers()
+    assert calls == {("prefill_attention", 257), ("split_prefill_attention", 43)}
 
 
 def test_replacing_shortlist_rows_changes_the_drafts_and_no_output(built):

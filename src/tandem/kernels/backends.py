@@ -11,7 +11,7 @@ import torch
 from tandem.kernels import fbgemm, onednn, xpu_attention
 from tandem.kernels.gemm import REFERENCE_GEMM, GemmBackend
 from tandem.kernels.native import attention, delta, sampling
-from tandem.kernels.ops import DECODE_ATTENTION, Ops
+from tandem.kernels.ops import DECODE_ATTENTION, PREFILL_ATTENTION, Ops
 from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
 
@@ -32,7 +32,7 @@ REFERENCE = Backend(
     "torch",
     {op.name: getattr(Ops(), op.name) for op in fields(Ops)},
     [REFERENCE_GEMM],
-    DECODE_ATTENTION | {"rope_and_cache", "prefill_attention", "recurrent_delta", "chunked_delta", "sample"},
+    DECODE_ATTENTION | PREFILL_ATTENTION | {"rope_and_cache", "recurrent_delta", "chunked_delta", "sample"},
 )
 NATIVE = Backend(
     "native",
@@ -45,7 +45,7 @@ NATIVE = Backend(
     needs_host=DECODE_ATTENTION,
     fallback=True,
 )
-SDPA = Backend("sdpa", {"prefill_attention": attention.prefill_attention}, needs_host=frozenset({"prefill_attention"}))
+SDPA = Backend("sdpa", dict.fromkeys(PREFILL_ATTENTION, attention.prefill_attention), needs_host=PREFILL_ATTENTION)
 
 
 def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dict[str, Callable[[], list[Backend]]]:
@@ -90,7 +90,7 @@ def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
 
 def _xpu_attention() -> list[Backend]:
     xpu_attention.load()
-    ops = dict.fromkeys(("decode_attention", "prefill_attention"), xpu_attention.attend)
+    ops = dict.fromkeys(("decode_attention", *PREFILL_ATTENTION), xpu_attention.attend)
     return [Backend("vllm-xpu-kernels", ops, reads_fp8_cache=False)]
 
 

@@ -22,6 +22,9 @@ from tandem.kernels.reference import attention, delta, dflash, elementwise, samp
 
 DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention", "window_attention"})
 """One computation. They are chosen apart, since a library's kernel may serve only the first."""
+PREFILL_ATTENTION = frozenset({"prefill_attention", "split_prefill_attention"})
+SPLIT_PREFILL_ROWS = 256
+"""Up to here a prefill has too few tiles of queries to fill a card, so its attention is split along the keys."""
 
 _PUBLIC_NAMES = {
     "sum_splits": "total",
@@ -53,6 +56,8 @@ class Ops:
     window_attention: AttentionOp = attention.attend
     """For a cache with a `window`."""
     prefill_attention: AttentionOp = attention.attend
+    split_prefill_attention: AttentionOp = attention.attend
+    """For up to SPLIT_PREFILL_ROWS rows."""
     recurrent_delta: Callable[[Tensor, Tensor, GdnState, Spans, Tensor, float], Tensor] = delta.recurrent_delta
     chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta
     sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample

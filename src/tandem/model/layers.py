@@ -7,6 +7,7 @@
 from torch import Tensor
 
 from tandem.kernels.metadata import AttentionHeads, GdnState, PagedKV
+from tandem.kernels.ops import SPLIT_PREFILL_ROWS
 from tandem.model.context import Batch, LayerContext
 from tandem.model.forward_pass import ForwardPass
 from tandem.model.linear import Linear
@@ -27,8 +28,10 @@ class Attention:
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         queries, qkv = self.update_cache(residual, update, batch)
         ops = self._context.ops
-        decode_attention = ops.mtp_attention if self._cache.first_key else ops.decode_attention
-        attend = decode_attention if batch.is_decode else ops.prefill_attention
+        if batch.is_decode:
+            attend = ops.mtp_attention if self._cache.first_key else ops.decode_attention
+        else:
+            attend = ops.split_prefill_attention if len(queries) <= SPLIT_PREFILL_ROWS else ops.prefill_attention
         return self._out(attend(queries, qkv, self._heads, self._cache, batch.spans), batch.is_decode)
 
     def update_cache(self, residual: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,13 @@
 """The copies that the prefix cache orders: between slots, snapshots, pages and host memory."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from tandem.contracts.step import CacheCopy, Capacity, CopyKind
 from tandem.device.accelerator import Accelerator
+from tandem.device.graphs import Graph, GraphCapturer
 from tandem.kernels.metadata import Spans
 from tandem.kernels.ops import Ops
 from tandem.worker.state import State
@@ -17,6 +20,8 @@ class CacheTransfer:
         self._state = state
         self._ops = ops
         self._accelerator = accelerator
+        self._span = torch.zeros((3, 2), dtype=torch.int64, device=accelerator.device)  # slot | start | 0, aligned
+        self.commit_graph: Graph | None = None
         pairs = {name: (state.slots[name], saved) for name, saved in state.snapshots.items()}
         # Of a ring, only the positions just before the snapshot's are saved. Everything else is saved whole.
         self._rings = [pair for name, pair in pairs.items() if name.endswith(".input_ring")]
@@ -43,29 +48,31 @@ class CacheTransfer:
             for source, target in zip(sources, targets, strict=True):
                 target[copy.target].copy_(source[copy.source])
 
+    def commit_state(self, slot: int, position: int) -> None:
+        """Replay the slot's accepted drafts into its state, by running an empty span that starts after them."""
+        self._span.copy_(self._accelerator.upload([[slot, 0], [position, 0], [0, 0]]))
+        if self.commit_graph:
+            self.commit_graph.replay()
+        else:
+            self._commit()
+
+    def capture(self, capturer: GraphCapturer) -> None:
+        """Launched one by one, the commit's kernels would keep the host busy for as long as a step takes."""
+        self.commit_graph = capturer.capture(self._commit)
+
     def _save(self, slot: int, snapshot: int, position: int) -> None:
-        self._commit_state(slot, position)
-        for live, saved in self._whole:
-            saved[snapshot].copy_(live[slot])
-        if self._rings:
-            history = self._history_indices(position)
-            for ring, saved in self._rings:
-                torch.index_select(ring[slot], 0, history, out=saved[snapshot])
+        if self._state.gdn_states:
+            self.commit_state(slot, position)
+        for live, saved in self._views(slot, snapshot, position):
+            saved.copy_(live)
 
     def _restore(self, snapshot: int, slot: int, position: int) -> None:
-        for live, saved in self._whole:
-            live[slot].copy_(saved[snapshot])
+        for live, saved in self._views(slot, snapshot, position):
+            live.copy_(saved)
         self._state.slot_state.state_len[slot].fill_(position)
-        if self._rings:
-            history = self._history_indices(position)
-            for ring, saved in self._rings:
-                ring[slot].index_copy_(0, history, saved[snapshot])
 
-    def _commit_state(self, slot: int, position: int) -> None:
-        """Replay the slot's accepted drafts into its state, by running an empty span that starts after them."""
-        if not self._state.gdn_states:
-            return
-        slots, start, nothing = self._accelerator.upload([[slot, 0], [position, 0], [0, 0]])[:, :1]
+    def _commit(self) -> None:
+        slots, start, nothing = self._span[:, :1]
         spans = Spans(slots, start, nothing, nothing, nothing, width=1, is_decode=True)
         first = self._state.gdn_states[0]
         heads, dim = first.state.shape[1:3]
@@ -74,13 +81,21 @@ class CacheTransfer:
         unused_norm = first.conv.new_empty(dim)
         for gdn in self._state.gdn_states:
             self._ops.recurrent_delta(qkvz, ba, gdn, spans, unused_norm, 1.0)
-        self._state.slot_state.state_len[slot].fill_(position)
+        self._state.slot_state.state_len.index_copy_(0, slots, start)
 
-    def _history_indices(self, position: int) -> Tensor:
-        """With four taps and a ring of 19, position 20 keeps entries 17, 18 and 0."""
-        gdn = self._state.gdn_states[0]
-        history = range(position - gdn.conv.shape[0] + 1, position)
-        return self._accelerator.upload([earlier % gdn.input_ring.shape[1] for earlier in history])
+    def _views(self, slot: int, snapshot: int, position: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The slot's tensors, each with the snapshot's.
+
+        With four taps and a ring of 19, position 20 keeps entries 17 and 18, and then 0.
+        """
+        for live, saved in self._whole:
+            yield live[slot], saved[snapshot]
+        for ring, saved in self._rings:
+            size, kept = ring.shape[1], saved.shape[1]
+            first = (position - kept) % size
+            yield ring[slot, first : first + kept], saved[snapshot, : size - first]
+            if first + kept > size:
+                yield ring[slot, : first + kept - size], saved[snapshot, size - first :]
 
 
 def _on_host(pool: Tensor, count: int) -> Tensor:

@@ -46,7 +46,8 @@ def draft_context(deployment: Deployment, model: LayerContext, selector: KernelS
 
 def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
     """The operations that this rank's part of the model uses."""
-    used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "decode_attention", "prefill_attention", "prepare_decode"]
+    used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "prepare_decode"]
+    used += ["decode_attention", "prefill_attention", "split_prefill_attention"]
     if deployment.config.deltanet:
         used += ["gated_norm", "recurrent_delta", "chunked_delta"]
     if shard.tp_size > 1:

@@ -14,7 +14,7 @@ from tandem.kernels import backends
 from tandem.kernels.backends import REFERENCE, Backend
 from tandem.kernels.gemm import SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.ops import Ops, public_name
+from tandem.kernels.ops import PREFILL_ATTENTION, Ops, public_name
 from tandem.kernels.selftest.compare import describe, relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
 from tandem.kernels.selftest.ops import REFERENCE_ON_CPU, OpTestCases, Shapes
@@ -141,7 +141,7 @@ class KernelSelector:
         return require_within(error, 0.0 if mine.exact else max(tolerance(*dtypes), 0.02 * mine.coarse))
 
     def _time_op(self, shapes: Shapes, op: str, backend: Backend) -> float:
-        in_prefill, needs_host = op in ("prefill_attention", "chunked_delta"), op in backend.needs_host
+        in_prefill, needs_host = op in (*PREFILL_ATTENTION, "chunked_delta"), op in backend.needs_host
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make(op).arguments)

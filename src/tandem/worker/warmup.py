@@ -77,6 +77,14 @@ class Warmup:
             if failure:
                 decode_runner.graphs.clear()
                 capturer = None
+        if capturer and self._capacity.snapshots and self._runner.state.gdn_states:
+            self._report(Progress("checking graphs", trial=GRAPHS))
+            failure = self._commit_graph(capturer)
+            self._report(Progress("checking graphs"))
+            if failure:
+                decode_runner.graphs.clear()
+                self._runner.cache_transfer.commit_graph = None
+                return CheckResult(GRAPHS, False, failure)
         return check
 
     def prefill_graphs(self, capturer: GraphCapturer) -> CheckResult | None:
@@ -104,6 +112,24 @@ class Warmup:
                 seconds = self._runner.accelerator.seconds(partial(decode_runner.run, batch, depth), repeats=2)
                 found.append((sequences, depth, seconds))
         return found
+
+    def _commit_graph(self, capturer: GraphCapturer) -> str | None:
+        def compare() -> None:
+            if relative_error(self._commit_a_draft(), expected) > tolerance(self._runner.model.context.dtype):
+                raise WrongResultError("the graph that commits drafts differs from eager")
+
+        expected = self._commit_a_draft()
+        return self._attempt(self._runner.cache_transfer.capture, capturer) or self._attempt(compare)
+
+    def _commit_a_draft(self) -> list[Tensor]:
+        """The state that results, for one head of each layer."""
+        runner = self._runner
+        self._admit(1)
+        batch = runner.decode.load([Decode(0, 1, 0, [1, 2])])
+        batch.recv_hidden.copy_(self._noise(batch.recv_hidden.shape))
+        runner.decode.forward(batch)
+        runner.cache_transfer.commit_state(0, min(2, self._limit - 1))
+        return [gdn.state[0, -1].clone() for gdn in runner.state.gdn_states]
 
     def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
         runner = self._runner

@@ -123,6 +123,9 @@ class OpTestCases:
         s = self._shapes
         return self._attention(*self._spans([0, 63, s.context // 2, 0], [69, 1, s.chunk, 0], is_decode=False))
 
+    def split_prefill_attention(self) -> OpTestCase:
+        return self._attention(*self._spans([0, 63, self._shapes.context, 0], [69, 1, 43, 0], is_decode=False))
+
     def recurrent_delta(self) -> OpTestCase:
         spans, rows = self._spans([0, 2, 40, 9], [3, 1, 4, 0], is_decode=True)
         spans = replace(spans, num_verified=self._integers([2, 1, 1, 0]))

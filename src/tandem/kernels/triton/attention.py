@@ -5,6 +5,8 @@ cannot see changes nothing, so a row's result does not depend on the drafts afte
 """
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -25,6 +27,8 @@ from tandem.kernels.triton.common import (
 from tandem.kernels.triton.tuning import Tuning
 
 _INITIAL_MAX = tl.constexpr(-1e30)
+_PREFILL_SPLITS = 16
+"""Fewer than a decode has, since every row keeps a float32 result for each."""
 
 
 @triton.jit
@@ -54,13 +58,25 @@ def _load_tile(pointers: Pointer, written: Value, MASKED: tl.constexpr) -> Value
 
 
 @triton.jit
+def _pairwise_sum(x: Value) -> Value:
+    """[rows, columns] to [rows]. `tl.sum` adds in an order that depends on the tile's layout, and so on its rows."""
+    if x.shape[1] == 1:
+        return x.reshape(x.shape[0])
+    else:
+        return _pairwise_sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2))
+
+
+@triton.jit
 def _attend_block(
     q: Value, m_i: Value, l_i: Value, acc: Value, kv_base: Pointer, table_row: Pointer,
     first: Value, positions: Value, stop: Value, first_key: Value,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """One step of the online softmax, over keys [first, first + KEYS). Unless MASKED, every row sees all of them."""
+    """One step of the online softmax, over keys [first, first + KEYS). Unless MASKED, every row sees all of them.
+
+    `l_i` is [rows], or [rows, KEYS] if the caller sums it at the end.
+    """
     page = tl.load(table_row + first // PAGE).to(tl.int64)
     lanes = tl.arange(0, KEYS)
     ptrs = kv_base + page * (2 * KV_HEADS * PAGE * DIM) + first % PAGE * DIM
@@ -80,7 +96,7 @@ def _attend_block(
     m_new = tl.maximum(m_i, tl.max(scores, 1))
     p, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
     acc = dot(p.to(q.dtype), v.to(q.dtype), acc * alpha[:, None])
-    return m_new, l_i * alpha + tl.sum(p, 1), acc
+    return m_new, tl.fma(l_i, alpha[:, None], p) if len(l_i.shape) == 2 else l_i * alpha + tl.sum(p, 1), acc
 
 
 @triton.jit
@@ -140,9 +156,10 @@ def decode_attention_kernel(
     q = tl.load(queries + rows[:, None] * DIM + dims[None, :], mask=live[:, None], other=0.0)
     for split in range(tl.program_id(0), tl.minimum(KV_SPLITS, tl.cdiv(count, RUN)), tl.num_programs(0)):
         m_i = tl.full((ROWS,), _INITIAL_MAX, tl.float32)
-        l_i, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
         if PIECE > 0:
-            acc = tl.trans(acc)
+            l_i, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((DIM, ROWS), tl.float32)
+        else:
+            l_i, acc = tl.zeros((ROWS, KEYS), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
         rest = tl.minimum(tl.maximum(count % (KV_SPLITS * RUN) - split * RUN, 0), RUN)
         for dealt in range(0, count // (KV_SPLITS * RUN) * RUN + rest, KEYS):
             first = origin + (dealt // RUN * KV_SPLITS + split) * RUN + dealt % RUN
@@ -166,6 +183,8 @@ def decode_attention_kernel(
                 )  # fmt: skip
         if PIECE > 0:
             acc = tl.trans(acc)
+        else:
+            l_i = _pairwise_sum(l_i)
         l_i = tl.where(l_i == 0, 1.0, l_i)
         ptrs = rows * KV_SPLITS + split
         tl.store(split_lse + ptrs, m_i + tl.log2(l_i), mask=live)
@@ -259,9 +278,11 @@ def decode_attention(
     tuning: Tuning, queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans
 ) -> Tensor:
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
-    tile, splits, group = tuning.decode_attention, tuning.attention_splits, shape.heads // kv_heads
-    tile_rows = 16 if spans.width * group <= 16 and not tuning.attention_piece else tile.rows
-    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile_rows)
+    splits, group = tuning.attention_splits, shape.heads // kv_heads
+    tile = next(
+        (one for one in tuning.decode_attention if one.rows >= spans.width * group), tuning.decode_attention[-1]
+    )
+    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile.rows)
     split_out = queries.new_empty((*queries.shape[:2], splits, dim), dtype=torch.float32)
     split_lse = queries.new_empty(split_out.shape[:3], dtype=torch.float32)
     where = (spans.slot, spans.start, spans.length, spans.offset)
@@ -270,16 +291,20 @@ def decode_attention(
     decode_attention_kernel[(programs, kv_heads * row_tiles, sequences)](
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
         cache.page_table.shape[1], cache.first_key, row_tiles,
-        _scale(dim), group, kv_heads, dim, page_tokens, tile_rows, tile.columns, min(dim, tuning.attention_piece),
+        _scale(dim), group, kv_heads, dim, page_tokens, tile.rows, tile.columns, min(dim, tuning.attention_piece),
         splits, tuning.attention_run, cache.window, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
-    out, block = torch.empty_like(queries), min(dim, 64)
+    out, block = torch.empty_like(queries), min(dim, tuning.attention_piece or dim)
     merge_splits_kernel[(shape.heads * dim // block, spans.width, sequences)](
         split_out, split_lse, qkv, out, *where, split_stride(qkv),
         shape.heads, dim, qkv.shape[2], shape.gated, splits, tuning.attention_run, cache.window, block, qkv.shape[0],
         **tuning.launch(4),
     )  # fmt: skip
     return out.flatten(1)
+
+
+def split_prefill_attention(tuning: Tuning, *arguments: Any) -> Tensor:
+    return decode_attention(replace(tuning, attention_splits=min(tuning.attention_splits, _PREFILL_SPLITS)), *arguments)
 
 
 def prefill_attention(

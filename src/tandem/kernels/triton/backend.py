@@ -45,6 +45,7 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "mtp_attention": attention.decode_attention,
         "window_attention": attention.decode_attention,
         "prefill_attention": attention.prefill_attention,
+        "split_prefill_attention": attention.split_prefill_attention,
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
         "sample": sampling.sample,
@@ -89,13 +90,8 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | N
     if not gemm.supports(matrix):
         return None
     run = partial(gemm.gemm, tuning, matrix)
-
-    def into_swiglu(x: Tensor) -> Tensor:
-        if gemm.split_k(tuning, matrix, len(x)) > gemm.split_k(tuning, matrix):
-            return elementwise.swiglu(tuning, run(x), x.dtype)
-        return run(x, swiglu=True)
-
-    return Gemm(run, into_swiglu if gemm.fuses_swiglu(tuning, matrix) else None, alongside=partial(run, alongside=True))
+    into_swiglu = partial(run, swiglu=True) if gemm.fuses_swiglu(tuning, matrix) else None
+    return Gemm(run, into_swiglu, alongside=partial(run, alongside=True))
 
 
 def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

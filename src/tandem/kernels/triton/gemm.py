@@ -4,10 +4,14 @@ The weight tile is the left operand, so the batch is the narrow side of the matr
 the inputs (split-K) depends on the matrix alone, so results are batch-invariant.
 """
 
+import math
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import gemm_w4a16
@@ -30,6 +34,7 @@ _SPREAD = """prmt.b32 $0, $2, 0, 0x4140; lop3.b32 $0, $0, {0}, {1}, 0xEA;
 prmt.b32 $1, $2, 0, 0x4342; lop3.b32 $1, $1, {0}, {1}, 0xEA;"""
 _SPREAD_LOW = tl.constexpr(_SPREAD.format("0x000F000F", "0x64006400"))
 _SPREAD_HIGH = tl.constexpr(_SPREAD.format("0x00F000F0", "0x54005400"))
+_SPREAD_BYTES = tl.constexpr("prmt.b32 $0, $2, 0x64, 0x4140; prmt.b32 $1, $2, 0x64, 0x4342;")
 
 
 @triton.jit
@@ -39,32 +44,39 @@ def _biased_halves(small: Value) -> Value:
 
 
 @triton.jit
-def _nibble_tiles(
-    data: Pointer, outputs: Value, first: Value, K: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr
-) -> tuple:
-    """The even and the odd inputs of an INT4 tile, less 8. Interleaving them would cost more than all the rest."""
-    packed = tl.load(data + outputs.to(tl.int64)[:, None] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2))
-    if PTX:  # two values to an instruction; the high nibble stays where it is, under the exponent of 64
-        even = tl.inline_asm_elementwise(_SPREAD_LOW, "=&r,=&r,r", [packed], tl.float16, True, 4)
-        odd = tl.inline_asm_elementwise(_SPREAD_HIGH, "=&r,=&r,r", [packed], tl.float16, True, 4)
-        return even - 1032.0, odd - 72.0
-    else:
-        return _biased_halves(packed & 15) - 1032.0, _biased_halves(packed >> 4) - 1032.0
+def _load_weights(
+    data: Pointer, outputs: Value, first: Value, K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> Value:
+    """BLOCK_K inputs of each output from `first` on, as they are stored."""
+    PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
+    columns = first // PACKED + tl.arange(0, BLOCK_K // PACKED)[None, :]
+    ptrs = data + outputs.to(tl.int64)[:, None] * (K // PACKED) + columns
+    return tl.load(ptrs) if K % BLOCK_K == 0 else tl.load(ptrs, mask=columns < K, other=0.0)
 
 
 @triton.jit
-def _weight_tile(
-    data: Pointer, outputs: Value, first: Value, K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr
-) -> Value:
-    """The stored values [outputs, BLOCK_K] from input `first` on; for INT8, less 128."""
-    inputs = first + tl.arange(0, BLOCK_K)[None, :]
-    ptrs = data + outputs.to(tl.int64)[:, None] * K + inputs
-    tile = tl.load(ptrs) if K % BLOCK_K == 0 else tl.load(ptrs, mask=inputs < K, other=0.0)
-    if FORMAT == "int8":
-        tile = _biased_halves(tile) - 1152.0
-    elif FORMAT != "dense":
-        tile = tile.to(tl.float16)
-    return tile
+def _nibbles(packed: Value, zero: Value, PTX: tl.constexpr) -> tuple:
+    """The even and the odd inputs of an INT4 tile, less `zero`. Interleaving them costs more than all the rest."""
+    if PTX:  # two values to an instruction; the high nibble stays where it is, under the exponent of 64
+        even = tl.inline_asm_elementwise(_SPREAD_LOW, "=&r,=&r,r", [packed], tl.float16, True, 4)
+        odd = tl.inline_asm_elementwise(_SPREAD_HIGH, "=&r,=&r,r", [packed], tl.float16, True, 4)
+        return even - (1024.0 + zero), odd - (64.0 + zero)
+    else:
+        return _biased_halves(packed & 15) - (1024.0 + zero), _biased_halves(packed >> 4) - (1024.0 + zero)
+
+
+@triton.jit
+def _unpack(stored: Value, zero: Value, FORMAT: tl.constexpr, PTX: tl.constexpr) -> Value:
+    """A packed tile's values as float16, which holds them exactly. Integers lose `zero`."""
+    if FORMAT == "int4":
+        even, odd = _nibbles(stored, zero, PTX)
+        return tl.interleave(even, odd)
+    elif FORMAT == "int8" and PTX:
+        return tl.inline_asm_elementwise(_SPREAD_BYTES, "=&r,=&r,r", [stored], tl.float16, True, 4) - (1024.0 + zero)
+    elif FORMAT == "int8":
+        return _biased_halves(stored) - (1024.0 + zero)
+    else:
+        return stored if FORMAT == "dense" else stored.to(tl.float16)
 
 
 @triton.jit
@@ -92,7 +104,7 @@ def _tile_gemm(
             both = tl.load(x.to(tl.pointer_type(tl.uint32)) + pairs, mask=inside, other=0)
             even_x = both.to(tl.uint16).to(dtype, bitcast=True)
             odd_x = (both >> 16).to(tl.uint16).to(dtype, bitcast=True)
-        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
+        even, odd = _nibbles(_load_weights(data, outputs, first, K, FORMAT, BLOCK_K), 8.0, PTX)
         ones = _ones_like(even, PTX).to(dtype)
         sums = dot(ones, odd_x, dot(ones, even_x, tl.zeros_like(acc)))
         acc = dot(odd.to(dtype), odd_x, dot(even.to(dtype), even_x, acc))
@@ -102,7 +114,7 @@ def _tile_gemm(
         if K % BLOCK_K != 0:
             inside &= inputs < K
         activations = tl.load(x + batch[None, :] * K + inputs, mask=inside, other=0.0)
-        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K)
+        tile = _unpack(_load_weights(data, outputs, first, K, FORMAT, BLOCK_K), 128.0, FORMAT, PTX)
         acc = dot(tile.to(dtype), activations, acc)
         if FORMAT == "int8":
             sums = dot(_ones_like(tile, PTX).to(dtype), activations, tl.zeros_like(acc))
@@ -112,17 +124,11 @@ def _tile_gemm(
 
 @triton.jit
 def _centred_tile_gemm(
-    x: Pointer, data: Pointer, zero: Value, outputs: Value, batch: Value, rows: Value, first: Value, acc: Value,
-    K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
-) -> Value:  # fmt: skip
+    stored: Value, zero: Value, activations: Value, acc: Value, FORMAT: tl.constexpr, PTX: tl.constexpr
+) -> Value:
     """`_tile_gemm` with the zeros taken off the weights, which halves the matrix unit's work."""
-    if FORMAT == "int4":
-        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, PTX)
-        tile = tl.interleave(even, odd) - (zero.to(tl.float16) - 8.0)[:, None]
-    else:
-        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K) - (zero.to(tl.float16) - 128.0)[:, None]
-    inputs = x + batch[None, :] * K + first + tl.arange(0, BLOCK_K)[:, None]
-    return dot(tile.to(x.dtype.element_ty), tl.load(inputs, mask=batch[None, :] < rows, other=0.0), acc)
+    tile = _unpack(stored, zero.to(tl.float16)[:, None], FORMAT, PTX)
+    return dot(tile.to(activations.dtype), tl.trans(activations), acc)
 
 
 @triton.jit
@@ -147,8 +153,10 @@ def gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, rows: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, SWIGLU: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
-    CENTRED: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    CENTRED: tl.constexpr, TMA: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With TMA, `x` and `data` are the descriptors that `_descriptors` makes."""
+    PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
     split, tile_index = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
@@ -158,10 +166,14 @@ def gemm_kernel(
     else:
         block_start = tile_index * BLOCK_N
         outputs = block_start + lanes if N % BLOCK_N == 0 else tl.minimum(block_start + lanes, N - 1)
-    if PDL and FORMAT != "dense":
-        PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
+    if PDL and FORMAT != "dense" and not TMA:
         lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
         prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
+    if PDL and FORMAT == "int4" and TMA:
+        groups = tl.minimum(tl.arange(0, 64) * GROUP, SHARE - 1) + split * SHARE
+        halves = tl.minimum(block_start + tl.arange(0, 2) * (N // 2 if SWIGLU else BLOCK_N // 2), N - 1)
+        prefetch(scales + groups[:, None] // GROUP * N + halves[None, :])
+        prefetch(zeros + groups[:, None] // GROUP * N + halves[None, :])
     if not ALONGSIDE:  # otherwise the GEMM before this one has waited for the same input
         pdl_wait(PDL)
     if not SWIGLU:  # a GEMM that started now would crowd onto whichever processors came free first
@@ -175,8 +187,16 @@ def gemm_kernel(
         first = split * SHARE + step
         next_scale, next_zero = _load_scales_zeros(scales, zeros, outputs, first + BLOCK_K, N, K, GROUP, FORMAT)
         part = tl.zeros_like(acc) if GROUP < K else acc
-        if CENTRED:
-            part = _centred_tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
+        if TMA:
+            if FORMAT == "int4":  # with zeros from the turn before, the tile would pass through shared memory again
+                zero = tl.load(zeros + first // GROUP * N + outputs)
+            stored = data.load([block_start, 0, first // PACKED]).reshape(BLOCK_N, BLOCK_K // PACKED)
+            part = _centred_tile_gemm(stored, zero, x.load([tl.program_id(1) * BLOCK_M, first]), part, FORMAT, PTX)
+        elif CENTRED:
+            stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
+            inputs = x + batch[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
+            activations = tl.load(inputs, mask=batch[:, None] < rows, other=0.0)
+            part = _centred_tile_gemm(stored, zero, activations, part, FORMAT, PTX)
         else:
             part = _tile_gemm(x, data, zero, outputs, batch, rows, first, part, K, FORMAT, BLOCK_K, PTX)
         if GROUP < K:
@@ -214,9 +234,9 @@ def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
 def split_k(tuning: Tuning, matrix: Matrix, rows: int = 1) -> int:
     steps = triton.cdiv(matrix.inputs, _block_inputs(tuning.gemm.columns, matrix))
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
-    tiles, wanted = triton.cdiv(matrix.outputs, _COUNTED_ROWS), tuning.gemm_programs(rows) * tuning.num_sms
-    least = 2 if tuning.gemm_programs(rows) > tuning.gemm_programs(1) else 1  # which also shortens the last wave
-    return next((count for count in divisors if count >= least and count * tiles >= wanted), divisors[-1])
+    tiles = triton.cdiv(matrix.outputs, _COUNTED_ROWS)
+    wanted = tuning.gemm_programs(matrix.format, rows) * tuning.num_sms
+    return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
 
 
 def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
@@ -236,14 +256,19 @@ def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool,
         gemm_w4a16.launch(tuning, matrix, x, out, swiglu)
         return
     block_m = next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
-    tile = tuning.gemm_tile(matrix.format, block_m, programs=matrix.outputs // _COUNTED_ROWS * splits)
-    block_k = _block_inputs(tile.columns, matrix)
+    if x.dtype == torch.float32:  # its tiles would not fit in shared memory
+        tuning = replace(tuning, tma=False)
+    programs = matrix.outputs // _COUNTED_ROWS * splits
+    tile = tuning.gemm_tile(matrix.format, matrix.group < matrix.inputs, block_m, programs)
+    block_k = _block_inputs(tile.columns, matrix, splits)
     unroll, stages = tile.unroll, tile.stages
     if triton.cdiv(matrix.inputs, block_k) // splits % unroll:  # as many tiles in flight, one at a time
         unroll, stages = 1, 1 + (stages - 1) * unroll
+    data, scales, zeros = _tensors(matrix)
+    operands = _descriptors(x, data, (block_m, tile.rows, block_k), swiglu) if tile.tma else (x, data)
     gemm_kernel[(triton.cdiv(matrix.outputs, tile.rows) * splits, triton.cdiv(rows, block_m))](
-        x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
-        splits, block_m, tile.rows, block_k, unroll, tile.centred, alongside and tuning.pdl, tuning.ptx,
+        *operands, scales, zeros, out, rows, matrix.outputs, matrix.inputs, matrix.group, matrix.format, swiglu,
+        splits, block_m, tile.rows, block_k, unroll, tile.centred, tile.tma, alongside and tuning.pdl, tuning.ptx,
         **tuning.launch(tile.warps, stages, matrix=True),
     )  # fmt: skip
 
@@ -259,13 +284,8 @@ def dequantize_kernel(
     outputs = first_output + tl.minimum(rows, count - 1)
     first = tl.program_id(0) * BLOCK_K
     scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
-    if FORMAT == "int4":
-        even, odd = _nibble_tiles(data, outputs, first, K, BLOCK_K, False)
-        tile = tl.interleave(even, odd).to(tl.float32) - (zero.to(tl.float32) - 8.0)[:, None]
-    else:
-        tile = _weight_tile(data, outputs, first, K, FORMAT, BLOCK_K).to(tl.float32)
-        if FORMAT == "int8":
-            tile -= (zero.to(tl.float32) - 128.0)[:, None]
+    stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
+    tile = _unpack(stored, zero.to(tl.float16)[:, None], FORMAT, False).to(tl.float32)
     ptrs = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
     tl.store(ptrs, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
 
@@ -285,6 +305,14 @@ def _tensors(matrix: Matrix) -> list[Tensor]:
     return [matrix.data if part is None else part for part in (matrix.data, matrix.scales, matrix.zeros)]
 
 
-def _block_inputs(wanted: int, matrix: Matrix) -> int:
-    """A packed tile must lie inside one group."""
-    return wanted if matrix.format == "dense" else min(wanted, matrix.group & -matrix.group)
+def _descriptors(x: Tensor, data: Tensor, block: tuple[int, int, int], swiglu: bool) -> tuple:
+    """`block` is (rows, outputs, inputs). The weights are seen as [outputs / 2, gate|up, bytes], or as one half."""
+    (rows, outputs, inputs), halves = block, 2 if swiglu else 1
+    weights = data.unflatten(0, (halves, -1)).transpose(0, 1)
+    weight_block = [outputs // halves, halves, inputs * data.shape[1] // x.shape[1]]
+    return TensorDescriptor.from_tensor(x, [rows, inputs]), TensorDescriptor.from_tensor(weights, weight_block)
+
+
+def _block_inputs(wanted: int, matrix: Matrix, splits: int = 1) -> int:
+    """A packed tile must lie inside one group, and one split."""
+    return wanted if matrix.format == "dense" else math.gcd(wanted, matrix.group, matrix.inputs // splits)

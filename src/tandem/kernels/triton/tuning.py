@@ -13,6 +13,8 @@ class Tile:
     unroll: int = 1
     centred: bool = False
     """Integer weights lose their zeros before they are multiplied."""
+    tma: bool = False
+    """The tensor memory accelerator (NVIDIA from Hopper on) fetches both operands. It implies `centred`."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Tuning:
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     split_programs: tuple[float, float] = (1.9, 3.8)
-    """The inputs are split until each processor has this many programs: usually, and for 17 to 32 rows."""
-    decode_attention: Tile = Tile(32, 32, stages=5)
-    """Query rows (tokens times grouped heads) by keys."""
+    """The inputs are split until each processor has this many programs: usually, and where unpacking is the limit."""
+    decode_attention: tuple[Tile, ...] = (Tile(16, 32, stages=5), Tile(32, 32, stages=5), Tile(64, 32, stages=4))
+    """Query rows (tokens times grouped heads) by keys; the smallest that holds a span. All take as many keys."""
     prefill_attention: Tile = Tile(128, 64, warps=8, stages=3)
     attention_splits: int = 64
     attention_run: int = 128
@@ -54,6 +56,8 @@ class Tuning:
     """INT4 weights go to the matrix unit as subnormal numbers."""
     pdl: bool = False
     """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
+    tma: bool = False
+    """There is a tensor memory accelerator."""
     large_registers: str | None = None
     """Intel's `grf_mode` for the matrix kernels."""
 
@@ -63,14 +67,20 @@ class Tuning:
     def simplified(self) -> "Tuning":
         """With no more warps than score tiles, which has crashed Intel's compiler."""
         small = Tile(16, 32, warps=8)
-        return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=small, prefill_attention=small, plain=True)
+        return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=(small,), prefill_attention=small, plain=True)
 
-    def gemm_tile(self, weights: str, rows: int, programs: int) -> Tile:
+    def gemm_tile(self, weights: str, grouped: bool, rows: int, programs: int) -> Tile:
+        """`grouped`: a row has several scales. The fewer programs share a processor, the further ahead each reads."""
         full = programs >= 3.8 * self.num_sms
         if self.packed_gemm is None or weights == "dense":
             return self.gemm
-        if weights == "int8":  # the fewer programs share a processor, the further ahead each must read
+        if weights == "int8" and rows <= 8:
+            return replace(self.gemm, columns=256, centred=True)
+        if weights == "int8":
             return replace(self.gemm, centred=True, stages=self.gemm.stages + (rows <= 16 and not full))
+        # Scaling a tile's sum waits for the matrix unit. With TMA and no such wait, Triton 3.6 has given wrong sums.
+        if rows > 16 and self.tma and grouped:
+            return replace(self.gemm, tma=True, stages=3 + (rows <= 32 and (weights == "int4" or not full)))
         if rows > 32 and weights == "int4":
             return Tile(64, 64, stages=4, centred=True)
         if rows > 16:
@@ -78,8 +88,8 @@ class Tuning:
         # A card that is full even so gains from a larger tile, which reads the activations less often.
         return self.gemm if weights != "int4" and rows <= 8 and full else self.packed_gemm
 
-    def gemm_programs(self, rows: int) -> float:
-        return self.split_programs[16 < rows <= 32]
+    def gemm_programs(self, weights: str, rows: int) -> float:
+        return self.split_programs[16 < rows <= 32 and weights != "fp8_block"]
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
         if self.plain:
@@ -103,10 +113,11 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
         isa="ptx",
         raw_nibbles=True,
         pdl=generation >= 9,
+        tma=generation == 9,
     )
     if shared_bytes < 200_000:
-        tuning = replace(tuning, chunked=Tile(64, 64, stages=2))
-        return replace(tuning, prefill_attention=Tile(64, 32, stages=3), decode_attention=Tile(32, 32, stages=3))
+        tuning = replace(tuning, chunked=Tile(64, 64, stages=2), prefill_attention=Tile(64, 32, stages=3))
+        return replace(tuning, decode_attention=(Tile(16, 32, stages=3), Tile(32, 32, stages=3)))
     return replace(tuning, gemm_rows=(*tuning.gemm_rows, 128))
 
 
@@ -116,7 +127,7 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         gemm=Tile(64, 64, warps=8, stages=2),
         gemm_rows=(16, 32),
         split_programs=(4, 4),
-        decode_attention=Tile(32, 32, warps=16),
+        decode_attention=(Tile(32, 32, warps=16),),
         prefill_attention=Tile(64, 32, warps=32),
         attention_piece=64,
         attention_splits=32,
