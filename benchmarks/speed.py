@@ -196,7 +196,9 @@ class Speed:
         return serve(self._model, "--load-format", "dummy", "--devices", self._device, *flags)
 
     def _step_seconds(self, url: str, context: int, **fields: object) -> float:
-        return client.joint_step_seconds([client.one(url, random_prompt(context), 300, **fields)])
+        prompt = random_prompt(context)
+        runs = (client.one(url, prompt, 300, **fields) for _ in range(self._repeats))
+        return statistics.median(client.joint_step_seconds([run]) for run in runs)
 
     def _rate(self, what: str, rate: float, streams: int, context: int, **settings: str) -> None:
         limit = streams * self._bandwidth["bytes_per_second"] / self._step_bytes(streams, context, **settings)
