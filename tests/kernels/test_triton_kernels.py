@@ -168,7 +168,7 @@ def test_the_plain_configuration_is_right_where_it_takes_other_paths(name):
 
 @pytest.mark.parametrize("tma", [False, True])
 @pytest.mark.parametrize(
-    ("form", "rows"), [("int8", 3), ("int8", 20), ("int4", 20), ("int4", 70), ("fp8", 20), ("fp8", 130)]
+    ("form", "rows"), [("int8", 3), ("int8", 12), ("int8", 20), ("int4", 20), ("int4", 70), ("fp8", 20), ("fp8", 130)]
 )
 def test_nvidias_tiles_for_each_row_count_match_the_real_weights(form, rows, tma):
     tuning = replace(for_nvidia(1, 8, 2**18), ptx=False, tma=tma)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tandem.worker.warmup import Warmup
 from tests.support.checkpoints import write_checkpoint
+from tests.support.dflash import write_dflash
 from tests.support.rig import SLOTS, Rig, Run
 from tests.support.served import ids
 
@@ -42,6 +43,19 @@ def test_padded_prefills_mixed_with_eager_ones_match_transformers(rig):
     assert replayed == [32, 128, 128]
     for run in runs:
         run.generate(6).assert_matches_transformers()
+
+
+@pytest.mark.parametrize("dflash", [False, True], ids=["MTP", "DFlash2"])
+def test_the_drafter_meets_each_chunk_size_of_the_graphs_before_serving(tmp_path, monkeypatch, dflash):
+    for name in ("model", "draft"):
+        (tmp_path / name).mkdir()
+    model, seen = write_checkpoint(tmp_path / "model"), set()
+    rig = Rig(model, draft_model=str(write_dflash(tmp_path / "draft", model)) if dflash else None)
+    observe = rig.rank.drafter.observe
+    monkeypatch.setattr(rig.rank.drafter, "observe", lambda rows: (seen.add(len(rows.hidden)), observe(rows)))
+    assert capture(rig, lambda work: work()).passed
+    assert seen >= {64, 128}
+    Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(rig):

@@ -27,8 +27,12 @@ from tandem.kernels.gemm import SKINNY_ROWS
 from tandem.kernels.selftest.compare import WrongResultError, describe, relative_error, tolerance
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.model_runner import ModelRunner
+from tandem.worker.pieces import Piece, upload_spans
 from tandem.worker.prefill_graph import PrefillGraph
+from tandem.worker.spec.drafter import PrefilledRows
 
+_WARMUP_ROWS = 64
+"""The scheduler cuts long prompts at multiples of this."""
 _PADDING_TOLERANCE = 0.1
 """Padding can change a library GEMM's order of summing, and with it how activations round to FP8, in every layer."""
 
@@ -97,7 +101,10 @@ class Warmup:
             if failure:
                 graphs.clear()
                 return CheckResult(PREFILL_GRAPHS, False, failure)
-        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager") if graphs else None
+        if not graphs:
+            return None
+        self._drafter_prefill(min(sizes[-1], self._capacity.max_model_len - 1))
+        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager")
 
     def time_steps(self) -> list[tuple[int, int, float]]:
         """`Ready.step_seconds`, by which the scheduler chooses how many drafts to verify."""
@@ -130,6 +137,24 @@ class Warmup:
         runner.decode.forward(batch)
         runner.cache_transfer.commit_state(0, min(2, self._limit - 1))
         return [gdn.state[0, -1].clone() for gdn in runner.state.gdn_states]
+
+    def _drafter_prefill(self, longest: int) -> None:
+        """It runs eagerly after a graph, and the library loads a GEMM's kernel when a row count first needs it.
+
+        Loading waits for the card, and so holds back the previous step's result until the whole graph has run.
+        """
+        runner = self._runner
+        if runner.drafter is None:
+            return
+        runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(longest))])
+        for rows in range(_WARMUP_ROWS, longest + 1, _WARMUP_ROWS):
+            pieces, taps = (
+                [Piece(0, 0, rows)],
+                self._noise((1 + len(runner.model.taps), rows, self._config.hidden_size)),
+            )
+            hidden = taps[0].to(runner.model.context.dtype)
+            spans = upload_spans(pieces, runner.accelerator)
+            runner.drafter.observe(PrefilledRows(pieces, spans, hidden, hidden, taps[1:]))
 
     def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
         runner = self._runner

@@ -60,10 +60,10 @@ def _load_tile(pointers: Pointer, written: Value, MASKED: tl.constexpr) -> Value
 @triton.jit
 def _pairwise_sum(x: Value) -> Value:
     """[rows, columns] to [rows]. `tl.sum` adds in an order that depends on the tile's layout, and so on its rows."""
-    if x.shape[1] == 1:
-        return x.reshape(x.shape[0])
-    else:
-        return _pairwise_sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2))
+    for _ in tl.static_range(8):  # enough for 256 columns; Intel's Triton allows no recursion
+        if x.shape[1] > 1:
+            x = tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2)
+    return x.reshape(x.shape[0])
 
 
 @triton.jit

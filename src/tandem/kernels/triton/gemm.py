@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton import gemm_w4a16
@@ -166,10 +165,10 @@ def gemm_kernel(
     else:
         block_start = tile_index * BLOCK_N
         outputs = block_start + lanes if N % BLOCK_N == 0 else tl.minimum(block_start + lanes, N - 1)
-    if PDL and FORMAT != "dense" and not TMA:
+    if PDL and (FORMAT != "dense" and not TMA):
         lines = tl.minimum(tl.arange(0, 2) * 128, SHARE // PACKED - 1)
         prefetch(data + (outputs.to(tl.int64) * K + split * SHARE)[:, None] // PACKED + lines[None, :])
-    if PDL and FORMAT == "int4" and TMA:
+    if PDL and (FORMAT == "int4" and TMA):
         groups = tl.minimum(tl.arange(0, 64) * GROUP, SHARE - 1) + split * SHARE
         halves = tl.minimum(block_start + tl.arange(0, 2) * (N // 2 if SWIGLU else BLOCK_N // 2), N - 1)
         prefetch(scales + groups[:, None] // GROUP * N + halves[None, :])
@@ -307,6 +306,8 @@ def _tensors(matrix: Matrix) -> list[Tensor]:
 
 def _descriptors(x: Tensor, data: Tensor, block: tuple[int, int, int], swiglu: bool) -> tuple:
     """`block` is (rows, outputs, inputs). The weights are seen as [outputs / 2, gate|up, bytes], or as one half."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # older builds of Intel's Triton lack it
+
     (rows, outputs, inputs), halves = block, 2 if swiglu else 1
     weights = data.unflatten(0, (halves, -1)).transpose(0, 1)
     weight_block = [outputs // halves, halves, inputs * data.shape[1] // x.shape[1]]

@@ -23,7 +23,10 @@ class Tuning:
     gemm: Tile = Tile(64, 128, stages=3)
     """Outputs by inputs of the weight tile."""
     packed_gemm: Tile | None = None
-    """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers."""
+    """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers.
+
+    With four warps, 16 rows would compile to `wgmma`, which sums packed weights in another order than 8 rows do.
+    """
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     split_programs: tuple[float, float] = (1.9, 3.8)
@@ -74,10 +77,10 @@ class Tuning:
         full = programs >= 3.8 * self.num_sms
         if self.packed_gemm is None or weights == "dense":
             return self.gemm
-        if weights == "int8" and rows <= 8:
-            return replace(self.gemm, columns=256, centred=True)
+        if weights == "int8" and rows <= 16:
+            return replace(self.gemm if rows <= 8 else self.packed_gemm, columns=256, unroll=1, centred=True)
         if weights == "int8":
-            return replace(self.gemm, centred=True, stages=self.gemm.stages + (rows <= 16 and not full))
+            return replace(self.gemm, centred=True)
         # Scaling a tile's sum waits for the matrix unit. With TMA and no such wait, Triton 3.6 has given wrong sums.
         if rows > 16 and self.tma and grouped:
             return replace(self.gemm, tma=True, stages=3 + (rows <= 32 and (weights == "int4" or not full)))
