@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tandem.contracts.step import CacheCopy, CopyKind
 from tandem.worker.warmup import Warmup
@@ -24,11 +25,13 @@ def test_a_snapshot_holds_accepted_drafts_whether_or_not_its_graph_is_sound(tmp_
             return SimpleNamespace(replay=work)
         return SimpleNamespace(replay=lambda: replays.append(sound and work()))
 
+    capacity, capturer = replace(rank.decode._capacity, prefill_graph_rows=(32,)), SimpleNamespace(capture=capture)
+    warmup = Warmup(rank, rank._groups, capacity, lambda _: None)
     with torch.inference_mode():
-        check = Warmup(rank, rank._groups, rank.decode._capacity, lambda _: None).decode(
-            SimpleNamespace(capture=capture)
-        )
-    assert check.passed == sound and bool(rank.decode.graphs) == sound
+        assert warmup.decode(capturer).passed
+        check = warmup.prefill_graphs(capturer)
+    assert check.passed == sound and bool(rank.cache_transfer.commit_graph) == sound
+    assert rank.decode.graphs
     assert sound or "commits drafts" in check.detail
 
     replays.clear()

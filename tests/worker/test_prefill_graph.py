@@ -21,7 +21,7 @@ def rig(tmp_path):
 @torch.inference_mode()
 def capture(rig, replay):
     """`replay` is given the captured work."""
-    capacity = replace(rig.rank.decode._capacity, prefill_graph_rows=(32, 128))
+    capacity = replace(rig.rank.decode._capacity, prefill_graph_rows=(32, 128), snapshots=0)
     capturer = SimpleNamespace(capture=lambda work: SimpleNamespace(replay=lambda: replay(work)))
     return Warmup(rig.rank, rig.rank._groups, capacity, lambda _: None).prefill_graphs(capturer)
 

@@ -81,19 +81,14 @@ class Warmup:
             if failure:
                 decode_runner.graphs.clear()
                 capturer = None
-        if capturer and self._capacity.snapshots and self._runner.state.gdn_states:
-            self._report(Progress("checking graphs", trial=GRAPHS))
-            failure = self._commit_graph(capturer)
-            self._report(Progress("checking graphs"))
-            if failure:
-                decode_runner.graphs.clear()
-                self._runner.cache_transfer.commit_graph = None
-                return CheckResult(GRAPHS, False, failure)
         return check
 
     def prefill_graphs(self, capturer: GraphCapturer) -> CheckResult | None:
-        """Capture each size and hold it to eager. A failure costs only these graphs."""
+        """Capture a snapshot's commit and each size, and hold them to eager. A failure costs only these graphs."""
         graphs, sizes = self._runner.prefill.graphs, self._capacity.prefill_graph_rows
+        if self._capacity.snapshots and self._runner.state.gdn_states and (failure := self._capture_commit(capturer)):
+            self._runner.cache_transfer.commit_graph = None
+            return CheckResult(PREFILL_GRAPHS, False, failure)
         for done, rows in enumerate(reversed(sizes)):  # the smaller ones then fit in the memory of the largest
             self._report(Progress("checking prefill graphs", done, len(sizes), trial=PREFILL_GRAPHS))
             failure = self._attempt(self._capture_prefill, capturer, rows) or self._attempt(self._compare_prefill, rows)
@@ -120,13 +115,16 @@ class Warmup:
                 found.append((sequences, depth, seconds))
         return found
 
-    def _commit_graph(self, capturer: GraphCapturer) -> str | None:
+    def _capture_commit(self, capturer: GraphCapturer) -> str | None:
         def compare() -> None:
             if relative_error(self._commit_a_draft(), expected) > tolerance(self._runner.model.context.dtype):
                 raise WrongResultError("the graph that commits drafts differs from eager")
 
+        self._report(Progress("checking prefill graphs", trial=PREFILL_GRAPHS))
         expected = self._commit_a_draft()
-        return self._attempt(self._runner.cache_transfer.capture, capturer) or self._attempt(compare)
+        failure = self._attempt(self._runner.cache_transfer.capture, capturer) or self._attempt(compare)
+        self._report(Progress("checking prefill graphs"))
+        return failure
 
     def _commit_a_draft(self) -> list[Tensor]:
         """The state that results, for one head of each layer."""
@@ -141,20 +139,19 @@ class Warmup:
     def _drafter_prefill(self, longest: int) -> None:
         """It runs eagerly after a graph, and the library loads a GEMM's kernel when a row count first needs it.
 
-        Loading waits for the card, and so holds back the previous step's result until the whole graph has run.
+        Loading can wait for the card, and so hold back the previous step's result until the whole graph has run.
         """
         runner = self._runner
         if runner.drafter is None:
             return
         runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(longest))])
         for rows in range(_WARMUP_ROWS, longest + 1, _WARMUP_ROWS):
-            pieces, taps = (
-                [Piece(0, 0, rows)],
-                self._noise((1 + len(runner.model.taps), rows, self._config.hidden_size)),
+            pieces, shape = [Piece(0, 0, rows)], (rows, self._config.hidden_size)
+            hidden = self._noise(shape).to(runner.model.context.dtype)
+            taps = self._noise((len(runner.model.taps), *shape))
+            runner.drafter.observe(
+                PrefilledRows(pieces, upload_spans(pieces, runner.accelerator), hidden, hidden, taps)
             )
-            hidden = taps[0].to(runner.model.context.dtype)
-            spans = upload_spans(pieces, runner.accelerator)
-            runner.drafter.observe(PrefilledRows(pieces, spans, hidden, hidden, taps[1:]))
 
     def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
         runner = self._runner
