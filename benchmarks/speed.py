@@ -133,14 +133,17 @@ class Speed:
     def dflash_prefill(self) -> None:
         """Two servers take turns, since a card's clock drifts by as much as the difference."""
         small = ("--max-num-seqs", 1, "--max-model-len", 16384, "--kv-cache-tokens", 16384)
-        with self._serve("--draft-model", self._draft_model, *small) as one, self._serve(*small) as other:
-            turns = [
-                [client.one(server.url, random_prompt(PROMPT), 2).first_token_seconds for server in (one, other)]
-                for _ in range(3 * self._repeats)
-            ]
-        dflash, mtp = map(statistics.median, zip(*turns, strict=True))
-        figures = f"{PROMPT / dflash:,.0f} tok/s against {PROMPT / mtp:,.0f}, or {dflash / mtp:.3f} times as long"
-        self._table.row("Prefill with DFlash2, against MTP", figures, "")
+        for name, flags in {"MTP": (), "drafts off": ("--num-speculative-tokens", 0)}.items():
+            with self._serve("--draft-model", self._draft_model, *small) as one, self._serve(*small, *flags) as other:
+                turns = [
+                    [client.one(server.url, random_prompt(PROMPT), 2).first_token_seconds for server in (one, other)]
+                    for _ in range(3 * self._repeats)
+                ]
+            dflash, base = map(statistics.median, zip(*turns, strict=True))
+            rates = f"{PROMPT / dflash:,.0f} tok/s against {PROMPT / base:,.0f}"
+            self._table.row(
+                f"Prefill with DFlash2, against {name}", f"{rates}, or {dflash / base:.3f} times as long", ""
+            )
 
     def fallbacks(self) -> None:
         found = run_apart("fallbacks", self._model, "--device", self._device, "--each")
