@@ -6,6 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tandem.model.linear import Linear
 from tandem.worker.warmup import Warmup
 from tests.support.checkpoints import write_checkpoint
 from tests.support.dflash import write_dflash
@@ -28,7 +29,7 @@ def capture(rig, replay):
 
 def test_padded_prefills_mixed_with_eager_ones_match_transformers(rig):
     replayed = []
-    assert capture(rig, lambda work: (replayed.append(work.__self__._rows), work())).passed
+    assert capture(rig, lambda work: (replayed.append(work.__self__.rows), work())).passed
     replayed.clear()
     rig.fill_pools_with_nan()
     with torch.inference_mode():
@@ -45,17 +46,42 @@ def test_padded_prefills_mixed_with_eager_ones_match_transformers(rig):
         run.generate(6).assert_matches_transformers()
 
 
-@pytest.mark.parametrize("dflash", [False, True], ids=["MTP", "DFlash2"])
-def test_the_drafter_meets_each_chunk_size_of_the_graphs_before_serving(tmp_path, monkeypatch, dflash):
+@pytest.fixture(params=["MTP", "DFlash2"])
+def drafting_rig(request, tmp_path):
+    """Makes a new one at each call."""
     for name in ("model", "draft"):
         (tmp_path / name).mkdir()
-    model, seen = write_checkpoint(tmp_path / "model"), set()
-    rig = Rig(model, draft_model=str(write_dflash(tmp_path / "draft", model)) if dflash else None)
-    observe = rig.rank.drafter.observe
-    monkeypatch.setattr(rig.rank.drafter, "observe", lambda rows: (seen.add(len(rows.hidden)), observe(rows)))
+    model = write_checkpoint(tmp_path / "model")
+    draft_model = str(write_dflash(tmp_path / "draft", model)) if request.param == "DFlash2" else None
+    return lambda: Rig(model, draft_model=draft_model)
+
+
+def test_after_a_graph_the_drafters_gemms_meet_only_row_counts_that_warmup_ran(drafting_rig, monkeypatch):
+    rig, seen, run = drafting_rig(), set(), Linear.__call__
+    monkeypatch.setattr(Linear, "__call__", lambda self, x, is_decode: (seen.add(len(x)), run(self, x, is_decode))[1])
     assert capture(rig, lambda work: work()).passed
-    assert seen >= {64, 128}
-    Run(rig, ids(70)).prefill().generate(4).assert_matches_transformers()
+    warmed = seen.copy()
+    seen.clear()
+    sequence = Run(rig, ids(200))
+    for length in (7, 33, 99):
+        rig.step(chunks=[replace(sequence.next_chunk(length), logprobs=None)])
+    assert seen == {32, 128} <= warmed
+
+
+def test_padding_does_not_reach_the_drafters_state(drafting_rig):
+    eager, padded = drafting_rig(), drafting_rig()
+    assert capture(padded, lambda work: work()).passed
+    for rig in (eager, padded):
+        rig.fill_pools_with_nan()
+        runs = [Run(rig, ids(200, seed=slot), slot=slot) for slot in range(SLOTS)]
+        for lengths in [(1, 20), (90, 9)]:
+            rig.step(chunks=[run.next_chunk(length) for run, length in zip(runs, lengths, strict=True)])
+    expected, found = (
+        {name: pool for name, pool in (state.slots | state.pages).items() if name.startswith(("mtp.", "dflash."))}
+        for state in (eager.rank.state, padded.rank.state)
+    )
+    assert any(pool.isfinite().any() for pool in expected.values())
+    torch.testing.assert_close(found, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(rig):

@@ -1,6 +1,7 @@
 """uvicorn, stopped on Tandem's terms: the first signal drains, the second aborts, and a failed engine is an error."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -72,6 +73,8 @@ class _Server(BoundedServer):
         assert sockets is not None
         open_to_clients(sockets[0])
         await super().startup(sockets)
+        gc.collect()
+        gc.freeze()  # or each full collection would stall every stream while it walks the imported modules
         self._announce(*sockets[0].getsockname()[:2])
 
     async def on_tick(self, counter: int) -> bool:

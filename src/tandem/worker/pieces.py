@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.device.accelerator import Accelerator
@@ -18,8 +19,14 @@ class Piece(NamedTuple):
     length: int
 
 
-def positions_of(pieces: list[Piece]) -> np.ndarray:
-    return np.concatenate([np.arange(piece.start, piece.start + piece.length) for piece in pieces])
+def positions_of(pieces: list[Piece], padded_rows: int) -> np.ndarray:
+    positions = np.concatenate([np.arange(piece.start, piece.start + piece.length) for piece in pieces])
+    return np.pad(positions, (0, max(padded_rows - len(positions), 0)))
+
+
+def pad_rows(x: Tensor, padded_rows: int) -> Tensor:
+    """[..., rows, columns] with rows of zeros after it, if it has fewer."""
+    return F.pad(x, (0, 0, 0, padded_rows - x.shape[-2])) if x.shape[-2] < padded_rows else x
 
 
 def upload_fields(pieces: list[Piece], accelerator: Accelerator) -> Tensor:

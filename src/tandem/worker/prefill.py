@@ -83,7 +83,7 @@ class PrefillRunner:
         if self._drafter:
             if embeddings is None and self._reads_embeddings:
                 embeddings = model.embed(tokens)
-            self._drafter.observe(PrefilledRows(pieces, spans, embeddings, out, taps))
+            self._drafter.observe(PrefilledRows(pieces, spans, embeddings, out, taps, graph.rows if graph else 0))
         return out
 
     def outputs(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[SeqOutput]]:

@@ -21,7 +21,7 @@ class PrefillGraph:
     ) -> None:
         context, device = model.context, accelerator.device
         self._model = model
-        self._rows = rows
+        self.rows = rows
         self._padding = Piece(scratch_slot, 0, 0)
         self._accelerator = accelerator
         self._fields = upload_fields([self._padding] * _SPANS, accelerator)
@@ -32,7 +32,7 @@ class PrefillGraph:
         self._graph = capturer.capture(self._forward)
 
     def holds(self, pieces: list[Piece]) -> bool:
-        return len(pieces) <= _SPANS and sum(piece.length for piece in pieces) <= self._rows
+        return len(pieces) <= _SPANS and sum(piece.length for piece in pieces) <= self.rows
 
     def run(self, pieces: list[Piece], residual: Tensor, batch: Batch) -> Tensor:
         """As `Transformer.forward`."""
@@ -45,5 +45,5 @@ class PrefillGraph:
         return self._residual[:rows].to(context.dtype if context.shard.is_last else torch.float32, copy=True)
 
     def _forward(self) -> None:
-        batch = Batch(prefill_spans(self._fields, self._rows), self._cos_sin, self._taps)
+        batch = Batch(prefill_spans(self._fields, self.rows), self._cos_sin, self._taps)
         self._residual.copy_(forward_pass.run(self._model.context, self._model.forward(self._residual, batch)))

@@ -27,12 +27,8 @@ from tandem.kernels.gemm import SKINNY_ROWS
 from tandem.kernels.selftest.compare import WrongResultError, describe, relative_error, tolerance
 from tandem.worker.decode_batch import DecodeBatch
 from tandem.worker.model_runner import ModelRunner
-from tandem.worker.pieces import Piece, upload_spans
 from tandem.worker.prefill_graph import PrefillGraph
-from tandem.worker.spec.drafter import PrefilledRows
 
-_WARMUP_ROWS = 64
-"""The scheduler cuts long prompts at multiples of this."""
 _PADDING_TOLERANCE = 0.1
 """Padding can change a library GEMM's order of summing, and with it how activations round to FP8, in every layer."""
 
@@ -96,10 +92,7 @@ class Warmup:
             if failure:
                 graphs.clear()
                 return CheckResult(PREFILL_GRAPHS, False, failure)
-        if not graphs:
-            return None
-        self._drafter_prefill(min(sizes[-1], self._capacity.max_model_len - 1))
-        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager")
+        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager") if graphs else None
 
     def time_steps(self) -> list[tuple[int, int, float]]:
         """`Ready.step_seconds`, by which the scheduler chooses how many drafts to verify."""
@@ -135,23 +128,6 @@ class Warmup:
         runner.decode.forward(batch)
         runner.cache_transfer.commit_state(0, min(2, self._limit - 1))
         return [gdn.state[0, -1].clone() for gdn in runner.state.gdn_states]
-
-    def _drafter_prefill(self, longest: int) -> None:
-        """It runs eagerly after a graph, and the library loads a GEMM's kernel when a row count first needs it.
-
-        Loading can wait for the card, and so hold back the previous step's result until the whole graph has run.
-        """
-        runner = self._runner
-        if runner.drafter is None:
-            return
-        runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(longest))])
-        for rows in range(_WARMUP_ROWS, longest + 1, _WARMUP_ROWS):
-            pieces, shape = [Piece(0, 0, rows)], (rows, self._config.hidden_size)
-            hidden = self._noise(shape).to(runner.model.context.dtype)
-            taps = self._noise((len(runner.model.taps), *shape))
-            runner.drafter.observe(
-                PrefilledRows(pieces, upload_spans(pieces, runner.accelerator), hidden, hidden, taps)
-            )
 
     def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
         runner = self._runner

@@ -15,7 +15,7 @@ from tandem.model.transformer import Transformer
 from tandem.model.weights import DFlashWeights
 from tandem.worker.checksum import tensors_in
 from tandem.worker.decode_batch import DecodeBatch
-from tandem.worker.pieces import Piece, positions_of, upload_spans
+from tandem.worker.pieces import Piece, pad_rows, positions_of, upload_spans
 from tandem.worker.spec.draft_head import DraftHead
 from tandem.worker.spec.drafter import PrefilledRows
 from tandem.worker.state import State
@@ -67,9 +67,10 @@ class DFlashDrafter:
             length = min(piece.length, self._config.window)
             pieces.append(Piece(piece.slot, piece.start + piece.length - length, length))
             taps.append(rows.taps[:, stop - length : stop])
-        cos_sin = self._rope.cos_sin(self._accelerator.upload(positions_of(pieces)))
+        cos_sin = self._rope.cos_sin(self._accelerator.upload(positions_of(pieces, rows.padded_rows)))
         batch = Batch(upload_spans(pieces, self._accelerator), cos_sin)
-        self.model.update_cache(taps[0] if len(taps) == 1 else torch.cat(taps, dim=1), batch)
+        joined = taps[0] if len(taps) == 1 else torch.cat(taps, dim=1)
+        self.model.update_cache(pad_rows(joined, rows.padded_rows), batch)
 
     def propose(self, batch: DecodeBatch, depth: int) -> None:
         """Say a step ran positions 10 to 17, and accepted three rows. Those join the context, which now ends at 12.

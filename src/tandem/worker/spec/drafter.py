@@ -18,6 +18,12 @@ class PrefilledRows(NamedTuple):
     hidden: Tensor
     taps: Tensor
     """float32 [taps, rows, hidden]."""
+    padded_rows: int
+    """The size of the graph that ran them, or 0. The drafter pads its GEMMs to it, so that warmup has met every size.
+
+    A library loads a kernel when a row count first needs it. That waits for the whole graph, and meanwhile holds back
+    the previous step's tokens.
+    """
 
 
 class Drafter(Protocol):

@@ -12,7 +12,7 @@ from tandem.model.transformer import Transformer
 from tandem.model.weights import MtpWeights
 from tandem.worker.checksum import tensors_in
 from tandem.worker.decode_batch import DecodeBatch
-from tandem.worker.pieces import positions_of
+from tandem.worker.pieces import pad_rows, positions_of
 from tandem.worker.spec.draft_head import DraftHead
 from tandem.worker.spec.drafter import PrefilledRows
 from tandem.worker.state import State
@@ -42,10 +42,11 @@ class MtpDrafter:
 
     def observe(self, rows: PrefilledRows) -> None:
         assert rows.embeddings is not None
-        spans, hidden, positions = rows.spans, rows.hidden, self._accelerator.upload(positions_of(rows.pieces))
+        spans, positions = rows.spans, self._accelerator.upload(positions_of(rows.pieces, rows.padded_rows))
+        embeddings, hidden = pad_rows(rows.embeddings, rows.padded_rows), pad_rows(rows.hidden, rows.padded_rows)
         previous = hidden.roll(1, 0).index_copy_(0, spans.offset, self._last_hidden[spans.slot])
         self._last_hidden.index_copy_(0, spans.slot, hidden[spans.offset + spans.length - 1])
-        self._mtp.update_cache(rows.embeddings, previous, Batch(spans, self._model.rope.cos_sin(positions)))
+        self._mtp.update_cache(embeddings, previous, Batch(spans, self._model.rope.cos_sin(positions)))
 
     def propose(self, batch: DecodeBatch, depth: int) -> None:
         """The head's row at position p pairs token p with the model's hidden state of p - 1.
