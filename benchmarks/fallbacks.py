@@ -30,10 +30,10 @@ def measure(model: str, device: str, each: bool, no_triton: bool) -> dict:
     ops, groups, card = runner.model.context.ops, runner._groups, runner.accelerator
     for op in sorted(set(model_ops(deployment, runner.shard)) - PREFILL_OPS - {"mtp_attention"}) if each else ():
         failed = [op, "mtp_attention"] if op == "decode_attention" else [op]  # one kernel serves both
-        banned = {f"kernel {public_name(name)}: triton": "on purpose" for name in failed}
+        disabled = {f"kernel {public_name(name)}: triton": "on purpose" for name in failed}
         capturer, cache = GraphCapturer(card), ProbeCache([replace(deployment.placements[0].card, name=op)])
         selector = KernelSelector(
-            deployment, card, groups, Autotuner(card, groups, cache, banned, lambda _: 0), capturer
+            deployment, card, groups, Autotuner(card, groups, cache, disabled, lambda _: 0), capturer
         )
         vars(ops).update(vars(model_context(deployment, runner.shard, selector, groups).ops))
         runner.decode.graphs.clear()

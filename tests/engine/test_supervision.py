@@ -131,7 +131,7 @@ def test_a_request_that_is_never_finite_fails_without_a_restart(start):
 def test_non_finite_values_under_graphs_step_down_to_eager_and_lose_no_request(start, switches):
     engine = start(stages=1)
     assert_right(engine, request(text(100), 200), on_update=lambda _: (switches / "graphs-nan").touch())
-    assert engine.status()["graphs"] == 0 and "graphs" in engine.status()["banned"]
+    assert engine.status()["graphs"] == 0 and "graphs" in engine.status()["disabled"]
 
 
 def test_a_slow_constraint_holds_up_nobody_else(start):

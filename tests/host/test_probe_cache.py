@@ -25,14 +25,14 @@ def test_a_later_start_reads_what_an_earlier_one_stored(cache):
     later = ProbeCache([replace(ARC, free_bytes=123)])
     assert later.get("products/int4: 5120×5120") == {"choice": "onednn", "times": [1.5, 2]}
     assert later.get("graphs") is None
-    assert later.banned() == {"graphs": "hung"}
+    assert later.disabled() == {"graphs": "hung"}
     assert later.path.is_relative_to(cache)
 
 
 @pytest.mark.parametrize("change", [{"name": "Arc B580"}, {"driver": "1.15"}, {"device": "xpu:1"}])
 def test_another_card_or_driver_starts_afresh(change):
     ProbeCache([ARC]).ban("graphs", "hung")
-    assert ProbeCache([replace(ARC, **change)]).banned() == {}
+    assert ProbeCache([replace(ARC, **change)]).disabled() == {}
 
 
 def test_another_version_of_tandem_starts_afresh(monkeypatch):
@@ -45,7 +45,7 @@ def test_forgetting_removes_records_and_bans():
     ProbeCache([ARC]).put("link", "wedged")
     ProbeCache([ARC]).ban("graphs", "hung")
     clear_probe_cache()
-    assert (ProbeCache([ARC]).get("link"), ProbeCache([ARC]).banned()) == (None, {})
+    assert (ProbeCache([ARC]).get("link"), ProbeCache([ARC]).disabled()) == (None, {})
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b"7", b"\xff\xfe", b'{"version": 1}'])
@@ -55,7 +55,7 @@ def test_a_corrupt_record_counts_as_missing_and_is_replaced(content):
     store.ban("graphs", "hung")
     for file in store.path.iterdir():
         file.write_bytes(content)
-    assert (store.get("link"), store.banned()) == (None, {})
+    assert (store.get("link"), store.disabled()) == (None, {})
     store.put("link", 2)
     assert ProbeCache([ARC]).get("link") == 2
 
@@ -74,7 +74,7 @@ def test_an_unwritable_folder_keeps_records_for_this_run(cache, caplog):
     store = ProbeCache([ARC])
     store.put("link", [1])
     store.ban("graphs", "hung")
-    assert (store.get("link"), store.banned()) == ([1], {"graphs": "hung"})
+    assert (store.get("link"), store.disabled()) == ([1], {"graphs": "hung"})
     assert caplog.text.count("TANDEM_CACHE_DIR") == 1
 
 
@@ -91,7 +91,7 @@ assert "torch" not in sys.modules
 """
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
-    assert len(ProbeCache([]).banned()) == 60
+    assert len(ProbeCache([]).disabled()) == 60
 
 
 def test_a_record_that_is_being_replaced_is_waited_for(monkeypatch, caplog):

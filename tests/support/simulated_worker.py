@@ -42,15 +42,15 @@ def main(switches):
         threading.Event().wait()
     if switch("broken") and rank == "0":
         die("the driver is gone")
-    if "fancy kernel" not in assignment.banned and rank == "0":
-        wire.send(Progress("trying a kernel", trial="fancy kernel"))
+    if "fancy kernel" not in assignment.disabled and rank == "0":
+        wire.send(Progress("trying a kernel", under_test="fancy kernel"))
         if switch("trial-crashes"):
             die("illegal instruction")
         if switch("trial-hangs"):
             threading.Event().wait()
     wire.send(Progress("warming up"))
-    graphs = 0 if "graphs" in assignment.banned else 4
-    kernels = {"product": "plain" if "fancy kernel" in assignment.banned else "fancy"}
+    graphs = 0 if "graphs" in assignment.disabled else 4
+    kernels = {"product": "plain" if "fancy kernel" in assignment.disabled else "fancy"}
     weights = [("m/first.safetensors", 1), ("m/second.safetensors", 2 + switch("other-weights"))]
     wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, [], weights=weights))
 

@@ -68,7 +68,7 @@ def choose(deployment, tmp_path_factory, monkeypatch):
             (cache.path / name).write_text(json.dumps(content), encoding="utf-8")
         monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
         groups = ParallelGroups(placement.shard, card)
-        autotuner = Autotuner(card, groups, cache, cache.banned(), lambda _: None)
+        autotuner = Autotuner(card, groups, cache, cache.disabled(), lambda _: None)
         selector = KernelSelector(deployment, card, groups, autotuner, GraphCapturer(card) if graphs else None)
         model_context(deployment, placement.shard, selector, groups)
         selector.failed = [check.subject for check in autotuner.checks if not check.passed]

@@ -31,7 +31,7 @@ class Publish(Struct, frozen=True, tag=True):
 
 class Assignment(Struct, frozen=True, tag=True):
     deployment: Deployment
-    banned: dict[str, str] = {}
+    disabled: dict[str, str] = {}
     """Trials that must not be repeated, each with the reason. Banning `graphs` makes the worker run eagerly."""
 
 
@@ -41,7 +41,7 @@ class Progress(Struct, frozen=True, tag=True):
     activity: str
     done: int = 0
     total: int = 0
-    trial: str | None = None
+    under_test: str | None = None
     """Set while something unproved runs. If the worker dies or hangs now, the next start bans this trial."""
 
 

@@ -13,22 +13,22 @@ TOLERANCE = 1e-3
 _PROMPT_TOKENS = 24
 _MAX_POSITIONS = 48
 
-Probe = Generator[StepPlan, list[SeqOutput], "CanaryResult | None"]
+Probe = Generator[StepPlan, list[SeqOutput], "ProbeOutput | None"]
 """Yields plans and is sent their outputs. Returns None if one of them was not finite."""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CanaryResult:
     problem: str | None
     non_finite: bool
 
 
 @dataclass(frozen=True)
-class CanaryResult:
+class ProbeOutput:
     logprobs: tuple[float, ...]
     drafts: tuple[int, ...]
 
-    def difference(self, baseline: "CanaryResult") -> str | None:
+    def difference(self, baseline: "ProbeOutput") -> str | None:
         pairs = zip(self.logprobs, baseline.logprobs, strict=True)
         drift = max(0.0 if now == then else abs(now - then) for now, then in pairs)
         if drift > TOLERANCE:
@@ -44,7 +44,7 @@ class Canary:
         self.due = math.inf
         """When the next run should start."""
         self._deployment = deployment
-        self._baseline: CanaryResult | None = None
+        self._baseline: ProbeOutput | None = None
         self._probe: Probe | None = None
 
     @property
@@ -55,7 +55,7 @@ class Canary:
         self.due, self._probe = math.inf, probe(self._deployment)
         return next(self._probe)
 
-    def advance(self, outputs: list[SeqOutput]) -> StepPlan | Verdict:
+    def advance(self, outputs: list[SeqOutput]) -> StepPlan | CanaryResult:
         """Takes the outputs of the last plan."""
         assert self._probe is not None
         try:
@@ -70,7 +70,7 @@ class Canary:
     def forget_baseline(self) -> None:
         self._baseline = None
 
-    def _judge(self, result: CanaryResult | None) -> Verdict:
+    def _judge(self, result: ProbeOutput | None) -> CanaryResult:
         self.runs += 1
         baseline = self._baseline = self._baseline or result
         problem = result.difference(baseline) if result and baseline else "it met non-finite values"
@@ -78,7 +78,7 @@ class Canary:
             self.failures += 1
         else:
             self.due = time.perf_counter() + (self._deployment.settings.canary_interval or math.inf)
-        return Verdict(problem, non_finite=result is None)
+        return CanaryResult(problem, non_finite=result is None)
 
 
 def probe(deployment: Deployment) -> Probe:
@@ -115,4 +115,4 @@ def probe(deployment: Deployment) -> Probe:
     rows = [output.logprobs[0] for output in decoded]
     logprobs = tuple(value for row in rows for value in (row.chosen, *(value for _, value in row.top)))
     fixed_drafts = tuple(first.drafts) if capacity.draft_vocab_size >= vocab_size else ()
-    return None if any(map(math.isnan, logprobs)) else CanaryResult(logprobs, fixed_drafts)
+    return None if any(map(math.isnan, logprobs)) else ProbeOutput(logprobs, fixed_drafts)

@@ -17,7 +17,7 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.disk_cache import DiskResult
 from tandem.contracts.messages import GRAPHS, Ready
 from tandem.contracts.step import StepOutput, StepPlan
-from tandem.engine.canary import Canary, Verdict
+from tandem.engine.canary import Canary, CanaryResult
 from tandem.engine.disk_cache.index import DiskIndex
 from tandem.engine.disk_cache.tier import DiskTier
 from tandem.engine.faults import Fault, ShortageError
@@ -100,8 +100,9 @@ class EngineCore:
     def deadline(self) -> float:
         """When `advance` must be called, if nothing is posted before."""
         disk = self.disk.deadline if self.disk and self._canary_passed else math.inf
-        masks = self.scheduler.decodes.wait_until or math.inf, self.scheduler.decodes.masks_due or math.inf
-        return min(self._step_deadline, self._canary_due, *masks, disk)
+        plan = self.scheduler.plan_deadline if self._group and self._canary_passed else math.inf
+        masks = self.scheduler.masks_deadline if self._group else math.inf
+        return min(self._step_deadline, self._canary_due, plan, masks, disk)
 
     def begin(self) -> None:
         self._replace_workers(0.0)
@@ -124,7 +125,6 @@ class EngineCore:
 
     def advance(self) -> None:
         """Act on deadlines that have passed, and send whatever can be planned."""
-        self.scheduler.decodes.wait_until = self.scheduler.decodes.masks_due = None
         if time.perf_counter() >= self._step_deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
         if time.perf_counter() >= self._canary_due:
@@ -199,10 +199,10 @@ class EngineCore:
     def _step_down(self, spans: int) -> bool:
         """Count non-finite spans. Once they keep coming under graphs, ban graphs and say so."""
         frequent = self._policy.count_non_finite(spans)
-        if not frequent or GRAPHS in self.supervisor.banned or not any(ready.graphs for ready in self.readies):
+        if not frequent or GRAPHS in self.supervisor.disabled or not any(ready.graphs for ready in self.readies):
             return False
         self.log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
-        self.supervisor.banned = self.supervisor.banned | {GRAPHS: "non-finite values kept coming"}
+        self.supervisor.disabled = self.supervisor.disabled | {GRAPHS: "non-finite values kept coming"}
         self._policy.allow_new_starts()
         return True
 
@@ -210,7 +210,7 @@ class EngineCore:
         if not self.canary.running:
             self._advance_canary(self.canary.start())
 
-    def _advance_canary(self, next_step: StepPlan | Verdict) -> None:
+    def _advance_canary(self, next_step: StepPlan | CanaryResult) -> None:
         if isinstance(next_step, StepPlan):
             plan = replace(next_step, step=self._step)
             self._send(plan, lambda result, _: self._advance_canary(self.canary.advance(result.outputs)))
@@ -279,7 +279,8 @@ class EngineCore:
         if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
             self.canary.forget_baseline()  # Other kernels round differently.
         self._group, self.readies, self._step = group, readies, 0
-        self.scheduler.decodes.depths.step_seconds = _step_seconds(self.deployment, readies)
+        ranks = zip(self.deployment.placements, readies, strict=False)
+        self.scheduler.set_step_times([ready.step_seconds for rank, ready in ranks if rank.shard.tp_rank == 0])
         self._policy.workers_ready(self.scheduler.tokens_produced)
         if self.disk:
             self.disk.attach(readies, self.scheduler.queue)
@@ -297,12 +298,3 @@ class EngineCore:
 
 def _arithmetic(ready: Ready) -> tuple[object, ...]:
     return ready.kernels, ready.arithmetic, ready.graphs
-
-
-def _step_seconds(deployment: Deployment, readies: list[Ready]) -> dict[tuple[int, int], float]:
-    """A step passes through every stage."""
-    total: dict[tuple[int, int], float] = {}
-    for placement, ready in zip(deployment.placements, readies, strict=False):
-        for sequences, depth, seconds in ready.step_seconds if placement.shard.tp_rank == 0 else ():
-            total[sequences, depth] = total.get((sequences, depth), 0.0) + seconds
-    return total

@@ -53,7 +53,7 @@ class RankStatus:
 
     @property
     def trial(self) -> str | None:
-        return self.progress.trial if self.progress and not self.ready else None
+        return self.progress.under_test if self.progress and not self.ready else None
 
 
 def diagnose(failed: list[RankStatus]) -> Fault:

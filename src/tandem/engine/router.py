@@ -1,7 +1,5 @@
 """Which replica runs which request. A sequence is only its tokens, so while it waits it can move to any of them."""
 
-import itertools
-
 from tandem.contracts.request import FinishReason
 from tandem.contracts.step import pages_for
 from tandem.engine.core import EngineCore
@@ -14,11 +12,9 @@ _CHANCE_TOKENS = 16
 class Router:
     def __init__(self, cores: list[EngineCore]) -> None:
         self._cores = cores
-        self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
-        sequence.order = (sequence.request.priority, next(self._arrivals))
-        self._choose(sequence).scheduler.queue.enqueue(sequence)
+        self._choose(sequence).scheduler.add(sequence)
 
     def end(self, sequence: Sequence, reason: FinishReason) -> None:
         for core in self._cores:
@@ -82,5 +78,5 @@ def _cached_prefix(core: EngineCore, sequence: Sequence) -> tuple[int, bool]:
 
 
 def _move(sequence: Sequence, source: EngineCore, target: EngineCore) -> None:
-    source.scheduler.queue.withdraw(sequence)
-    target.scheduler.queue.enqueue(sequence)
+    source.scheduler.withdraw(sequence)
+    target.scheduler.add(sequence)

@@ -27,6 +27,6 @@ def collect_stats(cores: list[EngineCore], sleeping: bool) -> EngineStats:
         restarts=sum(core.restarts for core in cores),
         canary_runs=sum(core.canary.runs for core in cores),
         canary_failures=sum(core.canary.failures for core in cores),
-        acceptance_collapses=sum(scheduler.decodes.depths.collapses for scheduler in schedulers),
+        acceptance_collapses=sum(scheduler.acceptance_collapses for scheduler in schedulers),
         step_tokens=tuple(sorted(step_tokens.items())),
     )

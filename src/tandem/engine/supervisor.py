@@ -32,7 +32,7 @@ class Supervisor:
         self._log = ReplicaLog(deployment, replica)
         self._on_result = on_result
         self._probe_cache = ProbeCache([placement.card for placement in deployment.placements])
-        self.banned = self._probe_cache.banned()
+        self.disabled = self._probe_cache.disabled()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._group: WorkerGroup | None = None
@@ -54,7 +54,7 @@ class Supervisor:
         """
         failures, shortages, last_trial = 0, 0, None
         patience_ends = time.perf_counter() + _SHORTAGE_SECONDS * patient
-        for trial, reason in () if self._has_started else self.banned.items():
+        for trial, reason in () if self._has_started else self.disabled.items():
             self._log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)
         while isinstance(result := self._try_start(delay, failures, last_trial), Fault):
             fault = result
@@ -69,7 +69,9 @@ class Supervisor:
                     raise ShortageError(f"The workers failed to start {shortages} times: {fault}")
                 delay = min(0.25 * 2**shortages, _MAX_RETRY_DELAY)
             elif (
-                fault.trial and fault.trial not in self.banned and (fault.trial == last_trial or not self._has_started)
+                fault.trial
+                and fault.trial not in self.disabled
+                and (fault.trial == last_trial or not self._has_started)
             ):
                 self._ban(fault.trial, fault.reason)
                 continue
@@ -102,7 +104,7 @@ class Supervisor:
             with self._lock:
                 if self._closed.is_set():
                     raise TandemError("The server was stopped.")
-                group = self._group = WorkerGroup(self._deployment, dict(self.banned), self._on_result)
+                group = self._group = WorkerGroup(self._deployment, dict(self.disabled), self._on_result)
                 self._listener = self._listener or self._listen()
             group.launch(*self._listener.getsockname()[:2])
             fault = self._await_ready(group, self._allowed_silence(failures), last_trial)
@@ -130,7 +132,7 @@ class Supervisor:
 
     def _ban(self, trial: str, reason: str) -> None:
         self._log.warning("Starting again without %s, because %s while trying it (%s)", trial, reason, HOW_TO_FORGET)
-        self.banned = self.banned | {trial: reason}
+        self.disabled = self.disabled | {trial: reason}
         self._probe_cache.ban(trial, reason)
 
     def _allowed_silence(self, failures: int) -> float:

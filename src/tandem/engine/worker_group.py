@@ -43,14 +43,14 @@ OnResult = Callable[["WorkerGroup", StepOutput | DiskResult], None]
 
 
 class WorkerGroup:
-    def __init__(self, deployment: Deployment, banned: dict[str, str], on_result: OnResult) -> None:
+    def __init__(self, deployment: Deployment, disabled: dict[str, str], on_result: OnResult) -> None:
         self.ranks = [RankStatus(rank) for rank in range(len(deployment.placements))]
         self.alarm: Future[None] = Future()
         """Set at the first sign of trouble, or when stopped."""
         self.news = threading.Event()
         """Set whenever a rank or a node has said something about starting."""
         self._deployment = deployment
-        self._banned = banned
+        self._banned = disabled
         self._on_result = on_result
         self._secret = secrets.token_hex(16)
         self._lock = threading.RLock()

@@ -65,7 +65,7 @@ class ProbeCache:
         """Store anything that JSON can hold. It has reached the disk when this returns."""
         self._write(self._file("record", name), name, value)
 
-    def banned(self) -> dict[str, str]:
+    def disabled(self) -> dict[str, str]:
         """Trials that crashed or hung these cards, each with the reason."""
         files = {file for file in self._unsaved if file.name.startswith("ban-")}
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ from tandem.contracts.step import Admission, Capacity, PageTableUpdate, pages_fo
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
 from tandem.scheduler.cache.snapshot_points import choose_snapshot_points, find_prefix_producer
 from tandem.scheduler.cache.snapshot_pool import Retention
-from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.sequence import RunningSequence, Sequence
 
 ISOLATE_AT = 4
 """Requests with this crash score run one at a time, so that the next death names one."""
@@ -37,7 +37,7 @@ class RunQueue:
         self.cache = PrefixCache(capacity)
         self.disk: DiskCache | None = None
         self.waiting: list[Sequence] = []
-        self.running: list[RunningSeq] = []
+        self.running: list[RunningSequence] = []
         """Like `waiting`, by priority and then arrival."""
         self.admissions: list[Admission] = []
         self.page_table_updates: list[PageTableUpdate] = []
@@ -65,7 +65,7 @@ class RunQueue:
             self.waiting.remove(sequence)
             self.changed = True
 
-    def admit(self) -> list[RunningSeq]:
+    def admit(self) -> list[RunningSequence]:
         """Admit waiting requests in order, until one does not fit."""
         if not self.changed:
             return []
@@ -94,7 +94,7 @@ class RunQueue:
                 break
         return seqs
 
-    def grow(self, seq: RunningSeq, positions: int) -> bool:
+    def grow(self, seq: RunningSequence, positions: int) -> bool:
         """Give a sequence pages for that many positions, preempting from the back. False: it cannot run this step."""
         missing = pages_for(min(positions, seq.sequence.max_len - 1)) - len(seq.pages)
         if missing <= 0:
@@ -112,7 +112,7 @@ class RunQueue:
         seq.pages += pages
         return True
 
-    def release(self, seq: RunningSeq, answered: bool = False) -> None:
+    def release(self, seq: RunningSequence, answered: bool = False) -> None:
         """Free a slot and its pages, leaving in the cache what may be of use."""
         seq.sequence.seq = None
         self.running.remove(seq)
@@ -132,7 +132,7 @@ class RunQueue:
         self._free_slots.append(seq.slot)
         self.changed = True
 
-    def save_at_point(self, seq: RunningSeq) -> None:
+    def save_at_point(self, seq: RunningSequence) -> None:
         """Call once the plan with a sequence's chunk is made: the save belongs in the plan after it."""
         if seq.num_scheduled in seq.snapshot_points and not self._save(
             seq, seq.num_scheduled, seq.snapshot_points.pop(seq.num_scheduled)
@@ -155,7 +155,7 @@ class RunQueue:
             self.changed = True
         self._pending_inserts = still_pending
 
-    def _save(self, seq: RunningSeq, length: int, retention: Retention) -> bool:
+    def _save(self, seq: RunningSequence, length: int, retention: Retention) -> bool:
         insert = self.cache.save(seq, length, retention) if length > seq.start else None
         if insert:
             self._pending_inserts.append(insert)
@@ -175,7 +175,7 @@ class RunQueue:
             seq.sequence.crash_score >= ISOLATE_AT for seq in self.running
         )
 
-    def _start(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> RunningSeq:
+    def _start(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> RunningSequence:
         request, slot = sequence.request, self._free_slots.pop()
         self.cache.snapshots.review(hit.passed, request.boundaries, tail_start)
         pages = self.cache.claim(hit, slot)
@@ -183,7 +183,7 @@ class RunQueue:
         snapshot_points = {}
         if self._uses_cache(sequence):
             snapshot_points = choose_snapshot_points(sequence, hit, seen, tail_start, self._capacity.needs_snapshots)
-        seq = sequence.seq = RunningSeq(sequence, slot, pages, hit.length, tail_start, snapshot_points)
+        seq = sequence.seq = RunningSequence(sequence, slot, pages, hit.length, tail_start, snapshot_points)
         self.waiting.remove(sequence)
         bisect.insort(self.running, seq, key=lambda other: other.sequence.order)
 

@@ -9,13 +9,13 @@ from itertools import islice
 from tandem.contracts.step import Capacity, Decode
 from tandem.scheduler.admission import RunQueue
 from tandem.scheduler.grammar import OVERLAP_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Executor
-from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.sequence import RunningSequence, Sequence
 from tandem.scheduler.spec.depth import DepthPolicy
 
 
 @dataclass(slots=True)
 class ScheduledDecode:
-    seq: RunningSeq
+    seq: RunningSequence
     decode: Decode
     from_ngram: bool = False
     masks_follow: bool = False
@@ -96,7 +96,7 @@ class DecodePlanner:
             count += 1
         return count
 
-    def _row(self, seq: RunningSeq, query_len: int, depth: int) -> ScheduledDecode | None:
+    def _row(self, seq: RunningSequence, query_len: int, depth: int) -> ScheduledDecode | None:
         sequence = seq.sequence
         length = len(sequence.tokens)
         if seq.decodes_in_flight and (self._stages > 1 or length + seq.decodes_in_flight >= sequence.max_len):
@@ -119,7 +119,7 @@ class DecodePlanner:
             seq, Decode(seq.slot, drafts), masks_follow=bool(grammar and reach >= grammar.free_until)
         )
 
-    def _host_fed(self, seq: RunningSeq, drafts: list[int], room: int, from_ngram: bool) -> ScheduledDecode | None:
+    def _host_fed(self, seq: RunningSequence, drafts: list[int], room: int, from_ngram: bool) -> ScheduledDecode | None:
         sequence, grammar = seq.sequence, seq.sequence.grammar
         masks: list[bytes | None] = []
         if grammar:

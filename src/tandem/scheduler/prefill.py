@@ -1,7 +1,7 @@
 """Cuts prompts into chunks and packs them into one plan."""
 
 from tandem.contracts.step import Capacity, Chunk
-from tandem.scheduler.sequence import RunningSeq
+from tandem.scheduler.sequence import RunningSequence
 
 _BLOCK = 64
 """The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
@@ -18,7 +18,7 @@ class ChunkPlanner:
         self._stages = stages
         self._plans = 0
 
-    def plan(self, running: list[RunningSeq]) -> list[tuple[RunningSeq, Chunk]]:
+    def plan(self, running: list[RunningSequence]) -> list[tuple[RunningSequence, Chunk]]:
         seqs = [seq for seq in running if seq.prefilling]
         if not seqs:
             return []
@@ -27,7 +27,7 @@ class ChunkPlanner:
         if self._plans % _OLDEST_FIRST_EVERY:
             seqs.sort(key=lambda seq: (seq.sequence.request.priority, seq.tail_start - seq.num_scheduled))
         budget = self._budget(seqs, others_decode=len(seqs) < len(running))
-        chunks: list[tuple[RunningSeq, Chunk]] = []
+        chunks: list[tuple[RunningSequence, Chunk]] = []
         for seq in seqs:
             size = min([seq.tail_start, *seq.snapshot_points]) - seq.num_scheduled
             if size > budget:
@@ -37,7 +37,7 @@ class ChunkPlanner:
                 budget -= size
         return chunks
 
-    def _budget(self, seqs: list[RunningSeq], others_decode: bool) -> int:
+    def _budget(self, seqs: list[RunningSequence], others_decode: bool) -> int:
         budget = self._max_tokens
         if others_decode:
             context = max(seq.num_scheduled for seq in seqs)
@@ -48,7 +48,7 @@ class ChunkPlanner:
         return min(budget, self._max_tokens)
 
 
-def _next_chunk(seq: RunningSeq, size: int) -> Chunk:
+def _next_chunk(seq: RunningSequence, size: int) -> Chunk:
     sequence, start, end = seq.sequence, seq.num_scheduled, seq.num_scheduled + size
     images, pixels = sequence.request.images, {}
     while seq.images_sent < len(images) and images[seq.images_sent].start < end:

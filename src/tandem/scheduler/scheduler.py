@@ -1,7 +1,7 @@
 """Turns requests into plans, and the plans' results into updates. One thread uses it."""
 
-import itertools
 import logging
+import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ from typing import TypeVar
 from tandem.contracts.request import FinishReason, Update
 from tandem.contracts.step import Capacity, Chunk, SeqOutput, StepMasks, StepOutput, StepPlan
 from tandem.errors import RequestError
-from tandem.scheduler.admission import ISOLATE_AT, RunQueue
+from tandem.scheduler.admission import ISOLATE_AT, DiskCache, RunQueue
 from tandem.scheduler.decode import DecodePlanner, ScheduledDecode
 from tandem.scheduler.grammar import Executor
 from tandem.scheduler.prefill import ChunkPlanner
-from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.sequence import RunningSequence, Sequence
 from tandem.scheduler.spec.draft_vocab import DraftVocab
 
 log = logging.getLogger("tandem")
@@ -27,13 +27,13 @@ _CLEAR_AFTER_TOKENS = 4
 
 @dataclass
 class InFlightStep:
-    chunks: list[tuple[RunningSeq, Chunk]] = field(default_factory=list)
+    chunks: list[tuple[RunningSequence, Chunk]] = field(default_factory=list)
     rows: list[ScheduledDecode] = field(default_factory=list)
     depth: int = 0
     awaits_masks: bool = False
 
     @property
-    def seqs(self) -> list[RunningSeq]:
+    def seqs(self) -> list[RunningSequence]:
         return [seq for seq, _ in self.chunks] + [row.seq for row in self.rows]
 
 
@@ -54,16 +54,48 @@ class Scheduler:
         self._draft_vocab = DraftVocab(vocab_size, capacity.draft_vocab_size)
         self._in_flight: deque[InFlightStep] = deque()
         self._updates: list[tuple[Sequence, Update]] = []
-        self._arrivals = itertools.count()
         self._decodes_turn = True
 
     @property
     def sequences(self) -> list[Sequence]:
         return [seq.sequence for seq in self.queue.running] + self.queue.waiting
 
+    @property
+    def plan_deadline(self) -> float:
+        """When to call `next_plan` again, if the last call held a step back for a grammar's masks."""
+        return self.decodes.wait_until or math.inf
+
+    @property
+    def masks_deadline(self) -> float:
+        """When to call `next_masks` again, if the last call found masks that were not ready."""
+        return self.decodes.masks_due or math.inf
+
+    @property
+    def acceptance_collapses(self) -> int:
+        return self.decodes.depths.collapses
+
     def add(self, sequence: Sequence) -> None:
-        sequence.order = (sequence.request.priority, next(self._arrivals))
         self.queue.enqueue(sequence)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Remove a sequence without finishing it, so that another replica can take it."""
+        self.queue.withdraw(sequence)
+
+    def attach_disk(self, disk: DiskCache) -> None:
+        """Put a disk cache under the prefix cache. Call this again after each `restart`."""
+        self.queue.disk = disk
+
+    def retry_admission(self) -> None:
+        """Have the next plan try to admit waiting requests, because what they waited for has happened."""
+        self.queue.changed = True
+
+    def set_step_times(self, stages: list[list[tuple[int, int, float]]]) -> None:
+        """Take the decode steps' times that each pipeline stage measured at start-up."""
+        total: dict[tuple[int, int], float] = {}
+        for stage in stages:
+            for sequences, depth, seconds in stage:
+                total[sequences, depth] = total.get((sequences, depth), 0.0) + seconds
+        self.decodes.depths.step_seconds = total
 
     def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         """Finish a request early. Harmless if it has finished."""
@@ -171,6 +203,7 @@ class Scheduler:
         self.queue.preemptions = preemptions
         self._draft_vocab = DraftVocab(self._vocab_size, self._capacity.draft_vocab_size)
         self._in_flight.clear()
+        self.decodes.wait_until = self.decodes.masks_due = None
         for sequence in sequences:
             self.queue.enqueue(sequence)
         for sequence in culprits:
@@ -229,7 +262,7 @@ class Scheduler:
         )
         self._updates.append((sequence, update))
 
-    def _recompute_non_finite(self, seq: RunningSeq) -> None:
+    def _recompute_non_finite(self, seq: RunningSequence) -> None:
         sequence = seq.sequence
         seq.non_finite = True
         self.non_finite_spans += 1

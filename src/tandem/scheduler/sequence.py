@@ -1,6 +1,7 @@
-"""A request in the scheduler. A Sequence outlives preemptions and restarts; a RunningSeq is one stay in a slot."""
+"""A request in the scheduler. A Sequence outlives preemptions and restarts; a RunningSequence is one stay in a slot."""
 
 import hashlib
+import time
 from array import array
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,13 +26,13 @@ class Sequence:
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
         self.grammar = GrammarRunner(request.constraint, self.prompt_length) if request.constraint else None
         self.ngram = NgramProposer(self.max_len)
-        self.order = (request.priority, 0)
-        self.seq: RunningSeq | None = None
+        self.order = (request.priority, time.perf_counter_ns())
+        self.seq: RunningSequence | None = None
         self.finished = False
 
         self.scheduled_at = 0.0
         self.cached_tokens = 0
-        self.waits_for_prefix: tuple[RunningSeq, int] | None = None
+        self.waits_for_prefix: tuple[RunningSequence, int] | None = None
         """Another request that is computing this one's prefix, and that prefix's length."""
         self.corrupted = False
         """It has met a non-finite step, so it keeps away from the cache and gets no third try."""
@@ -67,7 +68,7 @@ class Sequence:
 
 
 @dataclass(eq=False)
-class RunningSeq:
+class RunningSequence:
     sequence: Sequence
     slot: int
     pages: list[int]

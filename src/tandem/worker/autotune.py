@@ -35,13 +35,13 @@ class Autotuner:
         accelerator: Accelerator,
         groups: ParallelGroups,
         cache: ProbeCache,
-        banned: dict[str, str],
+        disabled: dict[str, str],
         report: Callable[[Progress], None],
     ) -> None:
         self._accelerator = accelerator
         self._groups = groups
         self._cache = cache
-        self._banned = banned
+        self._disabled = disabled
         self._report = report
         self._selected: dict[str, str] = {}
         self._verdicts: dict[tuple[str, str], CheckResult] = {}
@@ -111,20 +111,20 @@ class Autotuner:
 
     def _run_check(self, subject: str, candidate: Candidate, remembered: bool) -> CheckResult:
         title, trial = f"{subject}: {candidate.name}", _trial(subject, candidate)
-        if trial in self._banned:
-            return CheckResult(title, False, self._banned[trial], remembered=True)
-        self._report(Progress(f"checking {subject}", trial=trial))
+        if trial in self._disabled:
+            return CheckResult(title, False, self._disabled[trial], remembered=True)
+        self._report(Progress(f"checking {subject}", under_test=trial))
         try:
             verdict = CheckResult(title, True, candidate.check(), remembered)
         except Exception as error:
-            self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is banned
+            self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is disabled
             verdict = CheckResult(title, False, describe(error))
         self._report(Progress(f"checking {subject}"))
         return verdict
 
     def _time(self, key: str, subject: str, candidate: Candidate, trial: str) -> float:
         if (key, candidate.name) not in self._times:
-            self._report(Progress(f"timing {subject}", trial=trial))
+            self._report(Progress(f"timing {subject}", under_test=trial))
             try:
                 self._times[key, candidate.name] = candidate.seconds()
             except Exception as error:

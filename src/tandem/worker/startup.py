@@ -60,7 +60,7 @@ def start_rank(
         loaded,
         deployment.draft_folder,
     )
-    autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.banned, report)
+    autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.disabled, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
     selector = KernelSelector(deployment, accelerator, groups, autotuner, capturer if graphs else None)
     context = model_context(deployment, placement.shard, selector, groups)
@@ -76,7 +76,7 @@ def start_rank(
         accelerator.release_cache()
     if (accelerator.is_card or graphs) and (check := warmup.decode(capturer if graphs else None)):
         autotuner.checks.append(check)
-    if reason := assignment.banned.get(PREFILL_GRAPHS):
+    if reason := assignment.disabled.get(PREFILL_GRAPHS):
         autotuner.checks.append(CheckResult(PREFILL_GRAPHS, False, reason, remembered=True))
     if runner.decode.graphs and not groups.all_max([bool(reason)])[0] and (check := warmup.prefill_graphs(capturer)):
         autotuner.checks.append(check)
@@ -110,9 +110,9 @@ def _first_graph(
     capturer = GraphCapturer(accelerator)
     if assignment.deployment.settings.enforce_eager or not capturer.available:
         return False
-    failure = assignment.banned.get(GRAPHS)
+    failure = assignment.disabled.get(GRAPHS)
     if failure is None:
-        report(Progress("checking graphs", trial=GRAPHS))
+        report(Progress("checking graphs", under_test=GRAPHS))
         counter = torch.zeros(1, device=accelerator.device).add_(0)
         try:
             capturer.capture(lambda: counter.add_(1)).replay()
@@ -123,6 +123,6 @@ def _first_graph(
     if not groups.all_max([failure is not None])[0]:
         return True
     autotuner.checks.append(
-        CheckResult(GRAPHS, False, failure or "they failed on another rank", GRAPHS in assignment.banned)
+        CheckResult(GRAPHS, False, failure or "they failed on another rank", GRAPHS in assignment.disabled)
     )
     return False

@@ -70,7 +70,7 @@ class Warmup:
             expected = self._run_dummy_steps(batch)
             if capturer is None:
                 continue
-            self._report(Progress("checking graphs", done, len(decode_runner.batches), trial=GRAPHS))
+            self._report(Progress("checking graphs", done, len(decode_runner.batches), under_test=GRAPHS))
             failure = self._attempt(self._capture, capturer, batch) or self._attempt(self._compare, batch, expected)
             self._report(Progress("checking graphs", done + 1, len(decode_runner.batches)))
             check = CheckResult(GRAPHS, not failure, failure or f"{len(decode_runner.graphs)} graphs match eager")
@@ -86,7 +86,7 @@ class Warmup:
             self._runner.cache_transfer.commit_graph = None
             return CheckResult(PREFILL_GRAPHS, False, failure)
         for done, rows in enumerate(reversed(sizes)):  # the smaller ones then fit in the memory of the largest
-            self._report(Progress("checking prefill graphs", done, len(sizes), trial=PREFILL_GRAPHS))
+            self._report(Progress("checking prefill graphs", done, len(sizes), under_test=PREFILL_GRAPHS))
             failure = self._attempt(self._capture_prefill, capturer, rows) or self._attempt(self._compare_prefill, rows)
             self._report(Progress("checking prefill graphs", done + 1, len(sizes)))
             if failure:
@@ -113,7 +113,7 @@ class Warmup:
             if relative_error(self._commit_a_draft(), expected) > tolerance(self._runner.model.context.dtype):
                 raise WrongResultError("the graph that commits drafts differs from eager")
 
-        self._report(Progress("checking prefill graphs", trial=PREFILL_GRAPHS))
+        self._report(Progress("checking prefill graphs", under_test=PREFILL_GRAPHS))
         expected = self._commit_a_draft()
         failure = self._attempt(self._runner.cache_transfer.capture, capturer) or self._attempt(compare)
         self._report(Progress("checking prefill graphs"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tandem.contracts.step import PAGE_TOKENS, CacheCopy, Capacity, CopyKind, pages_for
 from tandem.scheduler.cache.radix_tree import Node, PrefixTree
 from tandem.scheduler.cache.snapshot_pool import Retention, Snapshot, SnapshotPool
-from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.sequence import RunningSequence, Sequence
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ MISS = Hit(0, [], [], 0)
 class PendingInsert:
     """State that is saved, and held back from the cache until the step that made it is known to be finite."""
 
-    seq: RunningSeq
+    seq: RunningSequence
     length: int
     pages: list[int]
     snapshot: Snapshot | None
@@ -135,7 +135,7 @@ class PrefixCache:
             self.snapshots.restore(hit.passed[-1], slot)
         return pages
 
-    def save(self, seq: RunningSeq, length: int, retention: Retention) -> PendingInsert | None:
+    def save(self, seq: RunningSequence, length: int, retention: Retention) -> PendingInsert | None:
         """Save a sequence that stands at `length`, if there is room."""
         needs_copy = length % PAGE_TOKENS != 0 and not seq.released
         if needs_copy and not self.available:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tandem.scheduler.cache.prefix_cache import Hit
 from tandem.scheduler.cache.radix_tree import common_length
 from tandem.scheduler.cache.snapshot_pool import Retention
-from tandem.scheduler.sequence import RunningSeq, Sequence
+from tandem.scheduler.sequence import RunningSequence, Sequence
 
 _BOUNDARY_GAP = 16
 """A message boundary this near the point before it is served well enough by that point."""
@@ -37,13 +37,13 @@ def choose_snapshot_points(
 
 
 def find_prefix_producer(
-    sequence: Sequence, hit: Hit, tail_start: int, running: Iterable[RunningSeq]
-) -> tuple[tuple[RunningSeq, int] | None, int]:
+    sequence: Sequence, hit: Hit, tail_start: int, running: Iterable[RunningSequence]
+) -> tuple[tuple[RunningSequence, int] | None, int]:
     """A running request that will cache more of this prompt, with that length; and how far it follows any other.
 
     Gives the producer a point where the two part, if it has not passed there yet.
     """
-    best: tuple[RunningSeq, int] | None = None
+    best: tuple[RunningSequence, int] | None = None
     seen = hit.seen
     for seq in running:
         if not seq.pending_snapshots or seq.sequence.request.cache_salt != sequence.request.cache_salt:
