@@ -73,7 +73,7 @@ def _cached_prefix(core: EngineCore, sequence: Sequence) -> tuple[int, bool]:
     if hit.length < _CHANCE_TOKENS:
         return 0, False
     system_prompt = len(boundaries) == 2 and 0 <= hit.length - boundaries[0] < _CHANCE_TOKENS
-    branch_point = bool(hit.passed) and cache.snapshots.kept[hit.passed[-1]].shared
+    branch_point = bool(hit.snapshots_on_path) and cache.snapshots.kept[hit.snapshots_on_path[-1]].shared
     return hit.length, system_prompt or branch_point
 
 

@@ -177,7 +177,7 @@ class RunQueue:
 
     def _start(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> RunningSequence:
         request, slot = sequence.request, self._free_slots.pop()
-        self.cache.snapshots.review(hit.passed, request.boundaries, tail_start)
+        self.cache.snapshots.review(hit.snapshots_on_path, request.boundaries, tail_start)
         pages = self.cache.claim(hit, slot)
         pages += [self.cache.take() for _ in range(page_count - len(pages))]
         snapshot_points = {}

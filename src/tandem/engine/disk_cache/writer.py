@@ -74,7 +74,7 @@ class DiskWriter:
         pages: dict[str, Source] = {}
         for end in self._worth_writing(names):
             hit = cache.lookup(names.salt, names.keys, end)
-            snapshot = cache.snapshots.kept[hit.passed[-1]] if hit.passed else None
+            snapshot = cache.snapshots.kept[hit.snapshots_on_path[-1]] if hit.snapshots_on_path else None
             nodes = dict(zip(names.pages(hit.length), hit.nodes, strict=False))
             size = len(pages.keys() | nodes) * store.page.nbytes
             size += (len(snapshots) + 1) * store.snapshot.nbytes if snapshot else 0
@@ -96,7 +96,7 @@ class DiskWriter:
         if not store.needs_snapshots:
             end = min(hit.length // PAGE_TOKENS, store.index.limit // store.page.nbytes) * PAGE_TOKENS
             return [end] if end > store.longest_prefix(names, end) else []
-        ends = sorted({node.end for node in hit.passed[:1] + hit.passed[-2:]})
+        ends = sorted({node.end for node in hit.snapshots_on_path[:1] + hit.snapshots_on_path[-2:]})
         chosen = [end for end in ends if end - store.longest_prefix(names, end) >= self._min_gain]
         return chosen[:-1] if len(chosen) > 1 and chosen[-1] - chosen[-2] < self._min_gain else chosen
 

@@ -16,9 +16,9 @@ class Hit:
     length: int
     nodes: list[Node]
     """The pages that hold those tokens."""
-    passed: list[Node]
+    snapshots_on_path: list[Node]
     """Every node with a snapshot on the way, in order."""
-    seen: int
+    matched_len: int
     """How far the prompt follows an earlier one, which may be further than any snapshot."""
 
 
@@ -131,8 +131,8 @@ class PrefixCache:
         pages = [node.page for node in hit.nodes]
         if hit.length % PAGE_TOKENS:
             self._unshare_last(pages)
-        if hit.passed:
-            self.snapshots.restore(hit.passed[-1], slot)
+        if hit.snapshots_on_path:
+            self.snapshots.restore(hit.snapshots_on_path[-1], slot)
         return pages
 
     def save(self, seq: RunningSequence, length: int, retention: Retention) -> PendingInsert | None:

@@ -44,7 +44,7 @@ def find_prefix_producer(
     Gives the producer a point where the two part, if it has not passed there yet.
     """
     best: tuple[RunningSequence, int] | None = None
-    seen = hit.seen
+    seen = hit.matched_len
     for seq in running:
         if not seq.pending_snapshots or seq.sequence.request.cache_salt != sequence.request.cache_salt:
             continue
