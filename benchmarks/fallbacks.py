@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from benchmarks import profiles
 from benchmarks.inside import one_rank, prefilled, step_milliseconds
+from tandem.contracts.components import KernelCandidate, KernelKey
 from tandem.device.graphs import GraphCapturer
 from tandem.host.probe_cache import ProbeCache
-from tandem.kernels.ops import PREFILL_ATTENTION, public_name
+from tandem.kernels.ops import PREFILL_ATTENTION
 from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import model_context, model_ops
 from tandem.worker.kernel_selection import KernelSelector
@@ -30,7 +31,7 @@ def measure(model: str, device: str, each: bool, no_triton: bool) -> dict:
     ops, groups, card = runner.model.context.ops, runner._groups, runner.accelerator
     for op in sorted(set(model_ops(deployment, runner.shard)) - PREFILL_OPS - {"mtp_attention"}) if each else ():
         failed = [op, "mtp_attention"] if op == "decode_attention" else [op]  # one kernel serves both
-        disabled = {f"kernel {public_name(name)}: triton": "on purpose" for name in failed}
+        disabled = {KernelCandidate(KernelKey(name), "triton"): "on purpose" for name in failed}
         capturer, cache = GraphCapturer(card), ProbeCache([replace(deployment.placements[0].card, name=op)])
         selector = KernelSelector(
             deployment, card, groups, Autotuner(card, groups, cache, disabled, lambda _: 0), capturer

@@ -127,7 +127,7 @@ class Checks:
         """Log-probabilities too, bit for bit: equal text alone could be luck."""
         story = {"messages": [{"role": "user", "content": "Tell me a story about the fox."}], "max_tokens": 150}
         story |= {"temperature": 1.2, "logprobs": True, "ignore_eos": True}
-        answers, products = [], []
+        answers, gemms = [], []
         for drafts, clients in (("0", 1), ("3", 2)):
             flags = [*self._layout(layout), "--num-speculative-tokens", drafts, *SMALL]
             with serve(self._models / "mini-fp8", *flags) as server, ThreadPoolExecutor(clients) as pool:
@@ -135,10 +135,10 @@ class Checks:
                 ask(json=story)
                 replies = pool.map(lambda seed, ask=ask: ask(json=story | {"seed": seed}), range(8))
                 answers.append([reply.json()["choices"][0]["logprobs"]["content"] for reply in replies])
-                products.append(httpx.get(f"{server.url}/status").json()["kernels"]["decode fp8_block product"])
+                gemms.append(httpx.get(f"{server.url}/status").json()["kernels"]["decode fp8_block gemm"])
         same = sum(plain == drafted for plain, drafted in zip(*answers, strict=True))
         varied = len({json.dumps(answer) for answer in answers[0]}) > 1
-        return same == 8 and varied, f"{same} of 8 seeds equal in tokens and log-probabilities; products: {products}"
+        return same == 8 and varied, f"{same} of 8 seeds equal in tokens and log-probabilities; gemms: {gemms}"
 
     def invariance(self, quantization: str) -> Verdict:
         """At the 27B's shapes. Its first four layers meet every kernel."""

@@ -30,7 +30,7 @@ def by_kernel(runner: ModelRunner, work: Callable[[], object]) -> list[tuple[str
     spent, clock = defaultdict(list), events[0].time_range.start
     for event in events:
         ours = event.name.isidentifier() and event.name.endswith("_kernel")
-        library = "library products" if "nvjet" in event.name or "gemm" in event.name else "PyTorch's own"
+        library = "library GEMMs" if "nvjet" in event.name or "gemm" in event.name else "PyTorch's own"
         spent[event.name.removesuffix("_kernel") if ours else library].append(
             event.time_range.end - max(clock, event.time_range.start)
         )

@@ -31,8 +31,8 @@ OPTIONS = {
 CHUNK = 256
 
 
-def prefer_fp8(_autotuner, _subject, _context, candidates) -> int:
-    """On a small model the FP8 GEMM may lose the race for speed, and there would be nothing to measure."""
+def prefer_fp8(_autotuner, _key, _context, candidates) -> int:
+    """On a small model the FP8 GEMM may lose the benchmark, and there would be nothing to measure."""
     names = [candidate.name for candidate in candidates]
     return names.index("fp8 activations") if "fp8 activations" in names else 0
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from tandem.contracts.components import TRITON
 from tandem.device.accelerator import Accelerator
 from tandem.kernels import backends
 from tandem.kernels.gemm import Gemm, GemmBackend
@@ -35,7 +36,7 @@ def use_intel_profile() -> None:
             backends.Backend("triton", backend.ops(ours), backend.gemms(ours, False)),
             backends.Backend("plain triton", backend.ops(plain), fallback=True),
         ]
-        return {"all": lambda: [*offers, backends.SDPA, backends.NATIVE]}
+        return {TRITON: lambda: [*offers, backends.SDPA, backends.NATIVE]}
 
     backends.triton_tuning, backends.backend_loaders = tuning, loaders
     Accelerator.skips_timing, Accelerator.replays_before_renewal = False, 1000

@@ -75,7 +75,7 @@ def test_with_no_model_the_machine_is_checked_and_each_layout_predicted():
     report = json.loads(result.stdout)
     assert (report["version"], report["can_serve"], report["shape"]) == (1, True, "Qwen3.8-27B")
     ((run,), (link,), (warning,)) = report["formats"], report["links"], report["warnings"]
-    assert "decode int8 product" in run["kernels"] and link["latency_us"] > 0 and "ONEAPI_ROOT" in warning
+    assert "decode int8 gemm" in run["kernels"] and link["latency_us"] > 0 and "ONEAPI_ROOT" in warning
     layouts = [
         (row["tensor_parallel_size"], row["pipeline_parallel_size"], row["timed"]) for row in report["predictions"]
     ]

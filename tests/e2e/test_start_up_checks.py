@@ -71,8 +71,8 @@ def test_bad_kernels_and_a_stale_graph_are_left_out_and_a_crash_is_not_repeated(
         assert "139" in failed["sample: triton"]["detail"]
         assert "differs from eager" in failed["graphs"]["detail"]
         assert any(subject.endswith(": vendor") for subject in failed)
-        assert "add_norm: triton" in {proof["subject"] for proof in status["proofs"]} - failed.keys()
-        assert {choice for name, choice in status["kernels"].items() if name != "add_norm"} == {"torch"}
+        assert "fused_add_rms_norm: triton" in {proof["subject"] for proof in status["proofs"]} - failed.keys()
+        assert {choice for name, choice in status["kernels"].items() if name != "fused_add_rms_norm"} == {"torch"}
         assert status["graphs"] == 0
         assert log.count("Not using swiglu") == log.count("Not using graphs") == log.count("Starting again") == 1
     with started(kernels=True) as (_, failed, log):
@@ -81,7 +81,7 @@ def test_bad_kernels_and_a_stale_graph_are_left_out_and_a_crash_is_not_repeated(
 
 def test_ranks_that_prefer_different_gemms_answer_rightly_apart_and_then_choose_together(started, tmp_path):
     def choices(status):
-        return [rank["kernels"]["decode dense product"] for rank in status["ranks"]]
+        return [rank["kernels"]["decode dense gemm"] for rank in status["ranks"]]
 
     with started("--devices", "cpu,cpu", "-tp", "2", gemms="apart") as (status, failed, _):
         assert choices(status) == ["whole", "split"] and not failed

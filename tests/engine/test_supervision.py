@@ -95,10 +95,10 @@ def test_a_permanent_failure_is_reported_in_the_workers_words(start, switches):
 def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, switches, fault, monkeypatch, caplog):
     monkeypatch.setattr(supervisor, "_TRIAL_SECONDS", 2)
     (switches / fault).touch()
-    assert start(stages=1).status()["kernels"] == {"product": "plain"}
+    assert start(stages=1).status()["kernels"] == {"swiglu": "plain"}
     (switches / fault).unlink()
-    assert start(stages=1).status()["kernels"] == {"product": "plain"}
-    assert caplog.text.count("Starting again without fancy kernel") == 1
+    assert start(stages=1).status()["kernels"] == {"swiglu": "plain"}
+    assert caplog.text.count("Starting again without swiglu: fancy") == 1
 
 
 def test_an_idle_server_rests_and_the_canary_catches_its_drift_before_the_next_answer(start, switches):

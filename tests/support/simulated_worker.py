@@ -10,6 +10,7 @@ from socket import create_connection
 
 from msgspec.structs import replace
 
+from tandem.contracts.components import GRAPHS, KernelCandidate, KernelKey
 from tandem.contracts.disk_cache import DiskJob, DiskResult, entry_file
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
 from tandem.contracts.request import Logprobs
@@ -19,6 +20,7 @@ from tests.support.simulated_rank import SimulatedRank
 
 DEADLY_TOKEN = 490
 NAN_SEED = 13
+FANCY_KERNEL = KernelCandidate(KernelKey("swiglu"), "fancy")
 
 
 def main(switches):
@@ -42,15 +44,15 @@ def main(switches):
         threading.Event().wait()
     if switch("broken") and rank == "0":
         die("the driver is gone")
-    if "fancy kernel" not in assignment.disabled and rank == "0":
-        wire.send(Progress("trying a kernel", under_test="fancy kernel"))
+    if FANCY_KERNEL not in assignment.disabled and rank == "0":
+        wire.send(Progress("trying a kernel", under_test=FANCY_KERNEL))
         if switch("trial-crashes"):
             die("illegal instruction")
         if switch("trial-hangs"):
             threading.Event().wait()
     wire.send(Progress("warming up"))
-    graphs = 0 if "graphs" in assignment.disabled else 4
-    kernels = {"product": "plain" if "fancy kernel" in assignment.disabled else "fancy"}
+    graphs = 0 if GRAPHS in assignment.disabled else 4
+    kernels = {"swiglu": "plain" if FANCY_KERNEL in assignment.disabled else "fancy"}
     weights = [("m/first.safetensors", 1), ("m/second.safetensors", 2 + switch("other-weights"))]
     wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, [], weights=weights))
 

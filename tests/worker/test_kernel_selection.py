@@ -1,12 +1,11 @@
 """A timing taken on a busy card must not cost the graphs, or results that are the same in any batch."""
 
-import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tandem.contracts.components import GEMM, KernelCandidate, KernelKey
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
@@ -15,7 +14,6 @@ from tandem.kernels import backends
 from tandem.kernels.gemm import Gemm, GemmBackend
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import Ops
-from tandem.placement import link_probe
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tandem.worker.autotune import Autotuner
@@ -59,19 +57,16 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture
 def choose(deployment, tmp_path_factory, monkeypatch):
-    def choice(card, graphs, files=(), folder=None):
+    def choice(card, graphs, folder=None):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(folder or tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
         cache = ProbeCache([placement.card])
-        cache.path.mkdir(parents=True, exist_ok=True)
-        for name, content in dict(files).items():
-            (cache.path / name).write_text(json.dumps(content), encoding="utf-8")
         monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
         groups = ParallelGroups(placement.shard, card)
         autotuner = Autotuner(card, groups, cache, cache.disabled(), lambda _: None)
         selector = KernelSelector(deployment, card, groups, autotuner, GraphCapturer(card) if graphs else None)
         model_context(deployment, placement.shard, selector, groups)
-        selector.failed = [check.subject for check in autotuner.checks if not check.passed]
+        selector.failed = [str(check.subject) for check in autotuner.checks if not check.passed]
         return selector
 
     def capture(self, work):
@@ -84,17 +79,17 @@ def choose(deployment, tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize(("graphs", "rotation"), [(True, "triton"), (False, "torch")])
 def test_a_quicker_reference_wins_unless_it_would_break_the_graph(choose, graphs, rotation):
     choice = choose(BusyCard(), graphs)
-    assert (choice.names["swiglu"], choice.names["rotate_and_store"]) == ("torch", rotation)
+    assert (choice.names["swiglu"], choice.names["rope_and_cache"]) == ("torch", rotation)
 
 
-def test_known_fast_operations_are_not_raced(choose):
+def test_known_fast_operations_are_not_benchmarked(choose):
     card = BusyCard()
     card.skips_timing = True
     choice = choose(card, graphs=False)
-    assert choice.names["swiglu"] == choice.names["rotate_and_store"] == "triton"
+    assert choice.names["swiglu"] == choice.names["rope_and_cache"] == "triton"
 
 
-def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fingerprint(choose):
+def test_known_fast_gemms_serve_in_their_order_and_the_choice_shows_in_the_fingerprint(choose):
     fingerprints = set()
     for known_fast, winner in ((True, "triton"), (False, "second")):
         card = BusyCard()
@@ -102,22 +97,30 @@ def test_known_fast_products_serve_in_their_order_and_the_choice_shows_in_the_fi
         choice = choose(card, graphs=False)
         for rows in ("decode", "prefill"):
             choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
-        assert (choice.names["decode dense product"], choice.names["prefill dense product"]) == (winner, winner)
+        assert (choice.names["decode dense gemm"], choice.names["prefill dense gemm"]) == (winner, winner)
         fingerprints.add(choice.fingerprint)
     assert len(fingerprints) == 2
 
 
-def test_what_the_first_release_remembered_still_holds(choose, deployment, monkeypatch):
-    """Its files name as winners kernels that would lose today's race, and ban one that would win."""
-    files = json.loads(Path(__file__).with_name("probe_cache_v1.json").read_text(encoding="utf-8"))
-    choice = choose(BusyCard(), graphs=False, files=files)
-    choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), "decode")
-    assert choice.names["swiglu"] == choice.names["decode dense product"] == "triton"
-    assert choice.names["rotate_and_store"] == "torch"
+def test_a_winner_is_remembered_even_if_the_text_of_its_key_is_reworded(choose, tmp_path, monkeypatch):
+    idle = BusyCard()
+    idle.skips_timing = True
+    assert choose(idle, graphs=False, folder=tmp_path).names["swiglu"] == "triton"
+    monkeypatch.setattr(KernelKey, "__str__", lambda key: f"the [{key.op}] kernel")
+    # A new benchmark on the busy card would choose the reference.
+    assert choose(BusyCard(), graphs=False, folder=tmp_path).names["the [swiglu] kernel"] == "triton"
 
-    monkeypatch.setattr(link_probe, "link_variables", lambda _: {})
-    link = link_probe.probe_link([deployment.placements[0].card] * 2, link_probe.LinkTest("device", 2, 64, "bfloat16"))
-    assert (link.error, link.remembered) == ("rank 1 hung for 90 s while connecting", True)
+
+def test_a_gemm_that_crashed_is_disabled_at_every_shape_of_its_row_class(choose, deployment, tmp_path, monkeypatch):
+    monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path))
+    crashed = KernelCandidate(KernelKey(GEMM, "decode", "dense"), "triton")
+    ProbeCache([deployment.placements[0].card]).disable(crashed, "it crashed")
+    card = BusyCard()
+    card.skips_timing = True
+    choice = choose(card, graphs=False, folder=tmp_path)
+    for rows, outputs in (("decode", 32), ("decode", 48), ("prefill", 32)):
+        choice.select_gemm(torch.float32, Matrix("dense", torch.randn(outputs, 64)), rows)
+    assert (choice.names["decode dense gemm"], choice.names["prefill dense gemm"]) == ("second", "triton")
 
 
 def card_with(*offers):
@@ -133,25 +136,25 @@ def no_compiler(*arguments):
 def test_a_failure_is_tried_again_at_the_next_start_and_a_fallback_serves_meanwhile(choose, tmp_path):
     calls = []
     plain = backends.Backend("plain", {"swiglu": lambda *given: calls.append(1) or Ops().swiglu(*given)}, fallback=True)
-    broken, mended = (backends.Backend("triton", {"swiglu": kernel}) for kernel in (no_compiler, Ops().swiglu))
+    broken, repaired = (backends.Backend("triton", {"swiglu": kernel}) for kernel in (no_compiler, Ops().swiglu))
     for _ in range(2):
         choice = choose(card_with(broken, plain), graphs=False, folder=tmp_path)
         assert (choice.names["swiglu"], choice.failed) == ("plain", ["swiglu: triton"])
-    choice = choose(card_with(mended, plain), graphs=False, folder=tmp_path)
+    choice = choose(card_with(repaired, plain), graphs=False, folder=tmp_path)
     assert (choice.names["swiglu"], choice.failed) == ("triton", [])
     calls.clear()
-    assert choose(card_with(mended, plain), graphs=False).names["swiglu"] == "triton" and not calls
+    assert choose(card_with(repaired, plain), graphs=False).names["swiglu"] == "triton" and not calls
 
 
 def test_a_capture_that_fails_while_timing_does_not_stop_the_start(choose, monkeypatch):
     monkeypatch.setattr(GraphCapturer, "capture", no_compiler)
     choice = choose(BusyCard(), graphs=True)
     choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), "decode")
-    assert choice.names["decode dense product"] == "triton"
-    assert "swiglu: triton in a graph" in choice.failed
+    assert choice.names["decode dense gemm"] == "triton"
+    assert "swiglu: triton" in choice.failed
 
 
-def test_gemms_race_at_the_row_counts_that_they_will_serve(choose):
+def test_gemms_are_benchmarked_at_the_row_counts_that_they_will_serve(choose):
     card = BusyCard()
 
     def offer(name, seconds):
@@ -162,8 +165,8 @@ def test_gemms_race_at_the_row_counts_that_they_will_serve(choose):
         return GemmBackend(name, lambda matrix, _: Gemm(lambda x: run(matrix, x)))
 
     offers = [offer("by row", lambda rows: rows * 1e-8), offer("flat", lambda rows: 2e-7)]
-    card.backend = lambda: [backends.Backend("rivals", gemms=offers)]
+    card.backend = lambda: [backends.Backend("others", gemms=offers)]
     choice = choose(card, graphs=False)
     for rows in ("decode", "batched decode"):
         choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
-    assert (choice.names["decode dense product"], choice.names["batched decode dense product"]) == ("by row", "flat")
+    assert (choice.names["decode dense gemm"], choice.names["batched decode dense gemm"]) == ("by row", "flat")

@@ -3,7 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
+from tandem.contracts.components import Component
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import Capacity
@@ -31,10 +33,15 @@ class DeviceInfo(Struct, frozen=True):
 class CheckResult(Struct, frozen=True):
     """One start-up check, as `/status` and `tandem doctor` show it."""
 
-    subject: str
+    subject: Component | str
+    """What was checked. Text is for subjects that are only shown, such as a link probe or a compiler."""
     passed: bool
     detail: str = ""
     remembered: bool = False
+
+    def as_json(self) -> dict[str, str | bool]:
+        """Return the result as `/status` shows it, with the subject as text."""
+        return asdict(self) | {"subject": str(self.subject)}
 
 
 class Transports(Struct, frozen=True):

@@ -7,14 +7,12 @@ It exits as soon as the connection closes.
 
 from msgspec import Struct
 
+from tandem.contracts.components import Component
 from tandem.contracts.deployment import CheckResult, Deployment, Transport
 from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.step import StepMasks, StepOutput, StepPlan
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
-GRAPHS = "graphs"
-"""The name of the trial that capturing and replaying graphs is."""
-PREFILL_GRAPHS = "prefill graphs"
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -31,8 +29,8 @@ class Publish(Struct, frozen=True, tag=True):
 
 class Assignment(Struct, frozen=True, tag=True):
     deployment: Deployment
-    disabled: dict[str, str] = {}
-    """Trials that must not be repeated, each with the reason. Banning `graphs` makes the worker run eagerly."""
+    disabled: dict[Component, str] = {}
+    """The components that the worker must not use, each with the reason."""
 
 
 class Progress(Struct, frozen=True, tag=True):
@@ -41,8 +39,8 @@ class Progress(Struct, frozen=True, tag=True):
     activity: str
     done: int = 0
     total: int = 0
-    under_test: str | None = None
-    """Set while something unproved runs. If the worker dies or hangs now, the next start bans this trial."""
+    under_test: Component | None = None
+    """The unverified component that is running. If the worker dies or hangs now, the supervisor disables it."""
 
 
 class Ready(Struct, frozen=True, tag=True):

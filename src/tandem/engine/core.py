@@ -13,9 +13,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from tandem.contracts.components import GRAPHS
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.disk_cache import DiskResult
-from tandem.contracts.messages import GRAPHS, Ready
+from tandem.contracts.messages import Ready
 from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.canary import Canary, CanaryResult
 from tandem.engine.disk_cache.index import DiskIndex

@@ -136,7 +136,7 @@ class AsyncEngine:
             "trouble": self.unhealthy_reason(),
             "sleeping": stats["sleeping"],
             "restarts": sum(core.restarts for core in cores),
-            "disabled": {trial: why for core in cores for trial, why in core.supervisor.disabled.items()},
+            "disabled": {str(part): why for core in cores for part, why in core.supervisor.disabled.items()},
             "step_timeout": cores[0].supervisor.step_timeout,
             "canary": {
                 "runs": sum(core.canary.runs for core in cores),

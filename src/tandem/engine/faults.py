@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from tandem.contracts.components import Component
 from tandem.contracts.messages import Failure, Progress, Ready
 from tandem.contracts.step import StepOutput
 from tandem.errors import TandemError
@@ -28,7 +29,7 @@ class Fault:
     """One line."""
     error_output: str = ""
     permanent: bool = False
-    trial: str | None = None
+    trial: Component | None = None
     crash_score: int = 2
     """How strongly this points at the requests that were running."""
     shortage: bool = False
@@ -52,7 +53,7 @@ class RankStatus:
     output: str = ""
 
     @property
-    def trial(self) -> str | None:
+    def trial(self) -> Component | None:
         return self.progress.under_test if self.progress and not self.ready else None
 
 

@@ -14,7 +14,7 @@ from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.contracts.tensor_spec import GIB
-from tandem.engine import step_down
+from tandem.engine.fallback_warnings import fallback_warnings
 from tandem.engine.faults import RankStatus
 from tandem.host.probe_cache import software_versions
 
@@ -90,7 +90,7 @@ def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> N
             ready.graphs,
         )
     log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
-    for warning in step_down.warnings(check for ready in readies for check in ready.checks):
+    for warning in fallback_warnings(check for ready in readies for check in ready.checks):
         log.warning("%s", warning)
     capacity = deployment.capacity
     tokens = (capacity.pages - 1) * PAGE_TOKENS
@@ -116,7 +116,7 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
         "reason": deployment.reason,
         "kernels": _kernels(readies),
         "graphs": min((ready.graphs for ready in readies), default=0),
-        "proofs": msgspec.to_builtins(list(checks)),
+        "proofs": [check.as_json() for check in checks],
         "capacity": capacity | {"kv_cache_tokens": (deployment.capacity.pages - 1) * PAGE_TOKENS},
         "weight_format": deployment.weight_format,
         "drafter": drafter.name if drafter else None,

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 
+from tandem.contracts.components import Component
 from tandem.contracts.deployment import Deployment
 from tandem.engine.faults import Fault, ShortageError, changed_weights, stalled
 from tandem.engine.status import LoadDisplay, ReplicaLog
@@ -97,7 +98,7 @@ class Supervisor:
                 self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
 
-    def _try_start(self, delay: float, failures: int, last_trial: str | None) -> WorkerGroup | Fault:
+    def _try_start(self, delay: float, failures: int, last_trial: Component | None) -> WorkerGroup | Fault:
         self.stop_workers()
         self._closed.wait(delay)
         try:
@@ -130,10 +131,10 @@ class Supervisor:
             except (OSError, RuntimeError):  # Closed, or out of files or threads for now.
                 self._closed.wait(0.1)
 
-    def _ban(self, trial: str, reason: str) -> None:
+    def _ban(self, trial: Component, reason: str) -> None:
         self._log.warning("Starting again without %s, because %s while trying it (%s)", trial, reason, HOW_TO_FORGET)
         self.disabled = self.disabled | {trial: reason}
-        self._probe_cache.ban(trial, reason)
+        self._probe_cache.disable(trial, reason)
 
     def _allowed_silence(self, failures: int) -> float:
         """A restart is held to what the last start needed, and gets longer each time that it fails."""
@@ -141,7 +142,7 @@ class Supervisor:
         usual = max(self.step_timeout, 3 * self._longest_silence, _MIN_SILENCE_SECONDS)
         return min(usual * 3**failures, longest) if self._has_started else longest
 
-    def _await_ready(self, group: WorkerGroup, silence: float, last_trial: str | None) -> Fault | None:
+    def _await_ready(self, group: WorkerGroup, silence: float, last_trial: Component | None) -> Fault | None:
         rejoining = min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
         meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
         meeting_ends, longest_silence = time.perf_counter() + meeting, 0.0

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from tandem.contracts.components import Component
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.messages import (
@@ -43,7 +44,7 @@ OnResult = Callable[["WorkerGroup", StepOutput | DiskResult], None]
 
 
 class WorkerGroup:
-    def __init__(self, deployment: Deployment, disabled: dict[str, str], on_result: OnResult) -> None:
+    def __init__(self, deployment: Deployment, disabled: dict[Component, str], on_result: OnResult) -> None:
         self.ranks = [RankStatus(rank) for rank in range(len(deployment.placements))]
         self.alarm: Future[None] = Future()
         """Set at the first sign of trouble, or when stopped."""

@@ -1,7 +1,8 @@
-"""What earlier starts learnt about these cards: kernel choices, link probes, and trials that must not be repeated.
+"""Stores the start-up records: what earlier starts learnt about these cards.
 
-Each record is a file of its own, replaced atomically, so processes need no lock. Records are only a cache: one that
-cannot be read or written costs time, never a start.
+The records hold kernel choices, the results of link probes, and the components that crashed or hung a worker. Each
+record is a file of its own and is replaced atomically, so processes need no lock. The records are only a cache. If one
+cannot be read or written, the start takes longer but does not fail.
 """
 
 import contextlib
@@ -16,13 +17,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import platformdirs
 
 from tandem import __version__
+from tandem.contracts.components import Component
 from tandem.contracts.deployment import DeviceInfo
 from tandem.files import read_bytes, write_atomically
 
-VERSION = 1
+VERSION = 2
 CACHE_VARIABLE = "TANDEM_CACHE_DIR"
 HOW_TO_FORGET = "add --forget to `tandem doctor` to try again"
 _PACKAGES = ("torch", "triton", "triton-xpu", "pytorch-triton-xpu", "triton-windows", "vllm-xpu-kernels", "oneccl")
@@ -31,12 +34,13 @@ log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
+    """Return the folder that holds the start-up records and the compiled kernels."""
     chosen = os.environ.get(CACHE_VARIABLE)
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("tandem", appauthor=False)
 
 
 def software_versions() -> dict[str, str]:
-    """Everything but the card and its driver that decides whether a kernel or a link works."""
+    """Return the versions of the software, apart from the driver, that decides whether a kernel or a link works."""
     versions = {"tandem": __version__, "system": f"{platform.system()} {platform.release()}"}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -45,55 +49,65 @@ def software_versions() -> dict[str, str]:
 
 
 def clear_probe_cache() -> None:
-    """Delete every record, so that the next start proves everything again."""
+    """Delete every record, so that the next start repeats every probe and benchmark."""
     shutil.rmtree(cache_folder() / "records", ignore_errors=True)
 
 
 class ProbeCache:
+    """The start-up records of one set of cards. Each driver, software version and format has its own folder."""
+
     def __init__(self, cards: Sequence[DeviceInfo]) -> None:
         # Two ranks on one card count as that card alone.
         identities = sorted({(card.name, card.driver, card.memory_bytes, card.device) for card in cards})
-        self.path = cache_folder() / "records" / _digest([identities, software_versions()])
-        self._unsaved: dict[Path, tuple[str, Any]] = {}
+        self.path = cache_folder() / "records" / _digest([VERSION, identities, software_versions()])
+        self._unsaved: dict[Path, tuple[Any, Any]] = {}
+        """The name and value of each record that could not be written. These records last until the process ends."""
 
     def get(self, name: str) -> Any:
-        """The value that `put` stored, or None."""
+        """Return the value that `put` stored, or None."""
         entry = self._read(self._file("record", name))
         return entry[1] if entry else None
 
     def put(self, name: str, value: Any) -> None:
-        """Store anything that JSON can hold. It has reached the disk when this returns."""
+        """Store anything that JSON can hold. The value is on the disk when this method returns."""
         self._write(self._file("record", name), name, value)
 
-    def disabled(self) -> dict[str, str]:
-        """Trials that crashed or hung these cards, each with the reason."""
-        files = {file for file in self._unsaved if file.name.startswith("ban-")}
+    def disabled(self) -> dict[Component, str]:
+        """Return the components that crashed or hung these cards, each with the reason."""
+        files = {file for file in self._unsaved if file.name.startswith("disabled-")}
         with contextlib.suppress(OSError):
-            files.update(self.path.glob("ban-*.json"))
-        entries = filter(None, map(self._read, sorted(files)))
-        return {trial: reason for trial, reason in entries if isinstance(reason, str)}
+            files.update(self.path.glob("disabled-*.json"))
+        found: dict[Component, str] = {}
+        for file in sorted(files):
+            with contextlib.suppress(msgspec.ValidationError):
+                component, reason = msgspec.convert(self._read(file), tuple[Component, str])
+                found[component] = reason
+        return found
 
-    def ban(self, trial: str, reason: str) -> None:
-        self._write(self._file("ban", trial), trial, reason)
+    def disable(self, component: Component, reason: str) -> None:
+        """Record that later starts must not use this component."""
+        name = msgspec.to_builtins(component)
+        self._write(self._file("disabled", name), name, reason)
 
-    def _file(self, kind: str, name: str) -> Path:
+    def _file(self, kind: str, name: Any) -> Path:
         return self.path / f"{kind}-{_digest(name)}.json"
 
-    def _read(self, file: Path) -> tuple[str, Any] | None:
+    def _read(self, file: Path) -> tuple[Any, Any] | None:
+        """Return a record's name and value, or None if the file is missing or unreadable."""
         if file in self._unsaved:
             return self._unsaved[file]
         try:
             stored = json.loads(read_bytes(file))
             if stored["version"] != VERSION:
                 raise ValueError(f"its format is version {stored['version']}, and this Tandem reads {VERSION}")
-            return str(stored["name"]), stored["value"]
+            return stored["name"], stored["value"]
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.warning("Ignoring the unreadable record %s: %s", file, error)
             return None
 
-    def _write(self, file: Path, name: str, value: Any) -> None:
+    def _write(self, file: Path, name: Any, value: Any) -> None:
         text = json.dumps({"version": VERSION, "name": name, "value": value}, indent=1)
         try:
             file.parent.mkdir(parents=True, exist_ok=True)

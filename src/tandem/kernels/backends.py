@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tandem.contracts import components
 from tandem.kernels import fbgemm, onednn, xpu_attention
 from tandem.kernels.gemm import REFERENCE_GEMM, GemmBackend
 from tandem.kernels.native import attention, delta, sampling
@@ -48,17 +49,26 @@ NATIVE = Backend(
 SDPA = Backend("sdpa", dict.fromkeys(PREFILL_ATTENTION, attention.prefill_attention), needs_host=PREFILL_ATTENTION)
 
 
-def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dict[str, Callable[[], list[Backend]]]:
-    """By the library that each needs. A loader raises if that is missing. `planned_bytes` is of all ranks."""
+BackendLoader = Callable[[], list[Backend]]
+"""Loads one library's backends. Raises if the library is missing."""
+
+
+def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dict[components.Feature, BackendLoader]:
+    """Return a loader for each kernel library of this kind of device, in order of preference.
+
+    `planned_bytes` is the memory that all ranks together plan to use.
+    """
     if kind == "cpu":
-        return {"FBGEMM": lambda: [Backend("fbgemm", gemms=fbgemm.gemms(planned_bytes))]}
-    loaders: dict[str, Callable[[], list[Backend]]] = {}
+        return {components.FBGEMM: lambda: [Backend("fbgemm", gemms=fbgemm.gemms(planned_bytes))]}
+    loaders: dict[components.Feature, BackendLoader] = {}
     if kind == "xpu":
-        loaders["oneDNN"] = lambda: [Backend("onednn", gemms=onednn.gemms())]
-        loaders["the matrix engines in Triton"] = _require_dpas
-        if sys.platform == "linux":  # it is not built for Windows
-            loaders["vllm-xpu-kernels"] = _xpu_attention
-    return loaders | {"Triton": partial(_triton, kind, fp8_activations), "PyTorch": lambda: [SDPA, NATIVE]}
+        loaders[components.ONEDNN] = lambda: [Backend("onednn", gemms=onednn.gemms())]
+        loaders[components.TRITON_MATRIX_ENGINES] = _require_dpas
+        if sys.platform == "linux":  # vllm-xpu-kernels is not built for Windows.
+            loaders[components.XPU_KERNELS] = _xpu_attention
+    loaders[components.TRITON] = partial(_triton, kind, fp8_activations)
+    loaders[components.PYTORCH] = lambda: [SDPA, NATIVE]
+    return loaders
 
 
 def triton_tuning(kind: str) -> Tuning:

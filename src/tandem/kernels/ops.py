@@ -26,16 +26,6 @@ PREFILL_ATTENTION = frozenset({"prefill_attention", "split_prefill_attention"})
 SPLIT_PREFILL_ROWS = 256
 """Up to here a prefill has too few tiles of queries to fill a card, so its attention is split along the keys."""
 
-_PUBLIC_NAMES = {
-    "sum_splits": "total",
-    "fused_add_rms_norm": "add_norm",
-    "rope_and_cache": "rotate_and_store",
-    "decode_attention": "short_attention",
-    "prefill_attention": "long_attention",
-    "prepare_decode": "open_step",
-    "accept_drafts": "close_step",
-}
-
 AttentionOp = Callable[[Tensor, Tensor, AttentionHeads, PagedKV, Spans], Tensor]
 
 
@@ -68,8 +58,3 @@ class Ops:
     select_drafts: Callable[[Candidates, Tensor, Tensor, Tensor, Tensor, SamplingTables, Spans, int], Tensor] = (
         dflash.select_drafts
     )
-
-
-def public_name(op: str) -> str:
-    """How `/status`, reports and the probe cache spell an operation. Those spellings are released and stay."""
-    return _PUBLIC_NAMES.get(op, op)

@@ -1,41 +1,77 @@
-"""Choosing among candidate kernels: each is checked on this card, and the fastest of the right ones serves.
+"""Chooses one kernel for each job: every candidate takes a self-test on this card, and the fastest correct one serves.
 
-A stage's ranks choose together. Work that they all repeat must agree to the last bit, and a step is as slow as its
-slowest rank.
+The ranks of a pipeline stage choose together, for two reasons. Work that all ranks repeat must give the same bits on
+each rank. And a step is as slow as its slowest rank, so a candidate's time is its worst time on any rank.
+
+The winner is stored in the start-up records. A later start repeats the winner's self-test, but skips the benchmark.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import msgspec
+
+from tandem.contracts.components import GRAPHS, Component, KernelCandidate, KernelKey
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import GRAPHS, Progress
+from tandem.contracts.messages import Progress
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels.selftest.compare import describe
 
 _UNTIMEABLE = 1e6
-"""Seconds, for a right candidate whose timing raised, as when it cannot be captured: any other is preferred."""
+"""The seconds given to a correct candidate that raised while it was timed, so that any timed candidate beats it."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One backend's kernel for a job, with the functions that test and time it."""
+
     name: str
     check: Callable[[], str]
-    """Raises if the result is wrong; otherwise says how close it was."""
+    """Runs the self-test. Raises if the result is wrong; otherwise describes how close the result was."""
     seconds: Callable[[], float]
+    """Times the kernel."""
     fallback: bool = False
-    """It is tried only if every other but the reference has failed."""
+    """A fallback is tried only when all other candidates, apart from the reference, have failed."""
+
+
+class _Record(msgspec.Struct, frozen=True):
+    """The outcome of one benchmark, as the start-up records store it."""
+
+    winner: str | None = None
+    failed: list[str] = []
+    """The candidates that failed their self-test."""
+
+
+@dataclass
+class _Job:
+    """What this start has learnt about one job. Many layers have the same job, and share these results."""
+
+    key: KernelKey
+    record_name: str
+    winner: str | None = None
+    passed: dict[str, bool] = field(default_factory=dict)
+    """The self-test's result, by candidate name."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The benchmark's result, by candidate name."""
+
+    @property
+    def kind(self) -> str:
+        """Identify the job to the other ranks. The shape is left out, because ranks' shares may differ in size."""
+        return msgspec.json.encode(self.key.without_shape()).decode()
 
 
 class Autotuner:
+    """Tests and times a rank's candidate kernels, and agrees on each winner with the other ranks of the stage."""
+
     def __init__(
         self,
         accelerator: Accelerator,
         groups: ParallelGroups,
         cache: ProbeCache,
-        disabled: dict[str, str],
+        disabled: dict[Component, str],
         report: Callable[[Progress], None],
     ) -> None:
         self._accelerator = accelerator
@@ -43,102 +79,116 @@ class Autotuner:
         self._cache = cache
         self._disabled = disabled
         self._report = report
-        self._selected: dict[str, str] = {}
-        self._verdicts: dict[tuple[str, str], CheckResult] = {}
-        self._times: dict[tuple[str, str], float] = {}
+        self._jobs: dict[str, _Job] = {}
         self.checks: list[CheckResult] = []
 
-    def select(self, subject: str, context: str, candidates: list[Candidate]) -> int:
-        """Every rank of the stage calls this at the same point, and gets the index of its winner.
+    def select(self, key: KernelKey, context: str, candidates: list[Candidate]) -> int:
+        """Return the index of the candidate that will serve. Every rank of the stage must call this at the same point.
 
-        `subject` is a kind of work and perhaps a shape: `decode int4 product [5120 x 8704]`. Ranks with the same kind
-        choose alike, whatever their shapes. The last candidate is the reference, which needs no check. `context` is
-        whatever else decides the result.
+        Ranks whose keys differ only in shape get the same winner. The last candidate must be the reference, which
+        takes no self-test. `context` holds anything else that the result depends on, such as data types.
         """
-        key = f"kernel {subject} {context} {[candidate.name for candidate in candidates if not candidate.fallback]}"
-        winner = self._selected.get(key) or self._recall(key, subject, candidates)
-        votes = {tuple(vote) for vote in self._groups.all_gather_object([_kind(subject), winner])}
-        unanimous = len(votes) == len({kind for kind, _ in votes}) and all(name for _, name in votes)
-        if winner is None or not unanimous:
-            winner = self._race(key, subject, candidates)
+        first_tier = [candidate.name for candidate in candidates if not candidate.fallback]
+        record_name = msgspec.json.encode(["kernel", key, context, first_tier]).decode()
+        job = self._jobs.setdefault(record_name, _Job(key, record_name))
+        winner = job.winner or self._recall(job, candidates)
+        ranks_agree = self._ranks_agree(job, winner)
+        if winner is None or not ranks_agree:
+            winner = self._benchmark(job, candidates)
             if len(candidates) > 1:
-                self._remember(key, winner)
-        self._selected[key] = winner
+                self._remember(job, winner)
+        job.winner = winner
         return [candidate.name for candidate in candidates].index(winner)
 
-    def _recall(self, key: str, subject: str, candidates: list[Candidate]) -> str | None:
-        """An earlier start's winner. Only the race is skipped: the winner is checked again at every start.
+    def _ranks_agree(self, job: _Job, winner: str | None) -> bool:
+        """Return True if every rank has a winner, and all ranks with the same kind of job have the same winner."""
+        winners: dict[str, str] = {}
+        for kind, name in self._groups.all_gather_object([job.kind, winner]):
+            if name is None or winners.setdefault(kind, name) != name:
+                return False
+        return True
 
-        So are the candidates that failed then, since a compiler or a driver may have been installed meanwhile.
+    def _recall(self, job: _Job, candidates: list[Candidate]) -> str | None:
+        """Return the winner of an earlier start, or None if the candidates must be benchmarked again.
+
+        The winner must pass its self-test again. The candidates that failed at that start are tested again too,
+        because the user may have installed a compiler or a driver since then.
         """
-        *rivals, reference = candidates
-        if not rivals:
+        *optimized, reference = candidates
+        if not optimized:
             return reference.name
-        earlier = self._cache.get(key)
-        winner = next((candidate for candidate in candidates if candidate.name == earlier), None)
-        if winner is None or not (winner is reference or self._check(key, subject, winner, remembered=True)):
-            return None
-        failed = {title for title, _ in self._cache.get(f"{key} failures") or []}
-        retried = [self._check(key, subject, rival) for rival in rivals if f"{subject}: {rival.name}" in failed]
-        return None if any(retried) else winner.name
-
-    def _remember(self, key: str, winner: str) -> None:
-        failures = [check for (raced, _), check in self._verdicts.items() if raced == key and not check.passed]
-        self._cache.put(f"{key} failures", [[check.subject, check.detail] for check in failures])
-        timed = all(seconds < _UNTIMEABLE for (raced, _), seconds in self._times.items() if raced == key)
-        self._cache.put(key, winner if timed else None)
-
-    def _race(self, key: str, subject: str, candidates: list[Candidate]) -> str:
-        *rivals, reference = candidates
-        for with_fallbacks in (False, True):
-            entrants = [rival for rival in rivals if with_fallbacks or not rival.fallback]
-            right = [rival for rival in entrants if self._check(key, subject, rival)]
-            times = {rival.name: self._time(key, subject, rival, _trial(subject, rival)) for rival in right}
-            # Timing the reference can only crash a card by capturing it.
-            times[reference.name] = self._time(key, subject, reference, GRAPHS) if right else 0.0
-            gathered = self._groups.all_gather_object([_kind(subject), times])
-            tables = [table for kind, table in gathered if kind == _kind(subject)]
-            worst = {one.name: max(table.get(one.name, math.inf) for table in tables) for one in candidates}
-            if all(self._groups.all_gather_object(any(worst[rival.name] < _UNTIMEABLE for rival in rivals))):
-                break
-        return min(worst, key=worst.__getitem__)
-
-    def _check(self, key: str, subject: str, candidate: Candidate, remembered: bool = False) -> bool:
-        if (key, candidate.name) not in self._verdicts:
-            self._verdicts[key, candidate.name] = self._run_check(subject, candidate, remembered)
-            self.checks.append(self._verdicts[key, candidate.name])
-        return self._verdicts[key, candidate.name].passed
-
-    def _run_check(self, subject: str, candidate: Candidate, remembered: bool) -> CheckResult:
-        title, trial = f"{subject}: {candidate.name}", _trial(subject, candidate)
-        if trial in self._disabled:
-            return CheckResult(title, False, self._disabled[trial], remembered=True)
-        self._report(Progress(f"checking {subject}", under_test=trial))
         try:
-            verdict = CheckResult(title, True, candidate.check(), remembered)
+            record = msgspec.convert(self._cache.get(job.record_name), _Record)
+        except msgspec.ValidationError:
+            return None
+        winner = next((candidate for candidate in candidates if candidate.name == record.winner), None)
+        if winner is None:
+            return None
+        if winner is not reference and not self._passes(job, winner, remembered=True):
+            return None
+        repaired = [one for one in optimized if one.name in record.failed and self._passes(job, one)]
+        return None if repaired else winner.name
+
+    def _remember(self, job: _Job, winner: str) -> None:
+        """Store the outcome. If a candidate could not be timed, store no winner, so that the next start tries again."""
+        all_timed = all(seconds < _UNTIMEABLE for seconds in job.seconds.values())
+        failed = [name for name, passed in job.passed.items() if not passed]
+        self._cache.put(job.record_name, msgspec.to_builtins(_Record(winner if all_timed else None, failed)))
+
+    def _benchmark(self, job: _Job, candidates: list[Candidate]) -> str:
+        """Return the name of the fastest candidate that is correct on every rank."""
+        *optimized, reference = candidates
+        first_tier = [candidate for candidate in optimized if not candidate.fallback]
+        seconds = self._worst_seconds(job, first_tier, reference)
+        found_one = any(seconds[candidate.name] < _UNTIMEABLE for candidate in first_tier)
+        # Timing is a collective, so all ranks try the fallbacks if any rank needs them.
+        if not all(self._groups.all_gather_object(found_one)):
+            seconds = self._worst_seconds(job, optimized, reference)
+        return min(seconds, key=seconds.__getitem__)
+
+    def _worst_seconds(self, job: _Job, optimized: list[Candidate], reference: Candidate) -> dict[str, float]:
+        """Return each candidate's time on its slowest rank. The time is infinite if it failed on any rank."""
+        correct = [candidate for candidate in optimized if self._passes(job, candidate)]
+        own = {one.name: self._time(job, one, KernelCandidate(job.key, one.name).without_shape()) for one in correct}
+        # The reference is plain PyTorch. If the card crashes while the reference is timed, graph capture is the cause.
+        own[reference.name] = self._time(job, reference, under_test=GRAPHS) if correct else 0.0
+        by_rank = [times for kind, times in self._groups.all_gather_object([job.kind, own]) if kind == job.kind]
+        return {one.name: max(times.get(one.name, math.inf) for times in by_rank) for one in (*optimized, reference)}
+
+    def _passes(self, job: _Job, candidate: Candidate, remembered: bool = False) -> bool:
+        """Return whether the candidate passes its self-test, which runs only once for each job."""
+        if candidate.name not in job.passed:
+            result = self._self_test(job, candidate, remembered)
+            job.passed[candidate.name] = result.passed
+            self.checks.append(result)
+        return job.passed[candidate.name]
+
+    def _self_test(self, job: _Job, candidate: Candidate, remembered: bool) -> CheckResult:
+        subject = KernelCandidate(job.key, candidate.name)
+        under_test = subject.without_shape()
+        if under_test in self._disabled:
+            return CheckResult(subject, False, self._disabled[under_test], remembered=True)
+        self._report(Progress(f"checking {job.key}", under_test=under_test))
+        try:
+            result = CheckResult(subject, True, candidate.check(), remembered)
         except Exception as error:
-            self._accelerator.synchronize()  # raises if the fault has taken the card with it, and the trial is disabled
-            verdict = CheckResult(title, False, describe(error))
-        self._report(Progress(f"checking {subject}"))
-        return verdict
+            # If the fault broke the card, this raises and the worker exits. The supervisor then disables the kernel.
+            self._accelerator.synchronize()
+            result = CheckResult(subject, False, describe(error))
+        self._report(Progress(f"checking {job.key}"))
+        return result
 
-    def _time(self, key: str, subject: str, candidate: Candidate, trial: str) -> float:
-        if (key, candidate.name) not in self._times:
-            self._report(Progress(f"timing {subject}", under_test=trial))
-            try:
-                self._times[key, candidate.name] = candidate.seconds()
-            except Exception as error:
-                self._accelerator.synchronize()
-                self._times[key, candidate.name] = _UNTIMEABLE
-                self.checks.append(CheckResult(f"{subject}: {candidate.name} in a graph", False, describe(error)))
-            self._report(Progress(f"timing {subject}"))
-        return self._times[key, candidate.name]
-
-
-def _kind(subject: str) -> str:
-    return subject.partition(" [")[0]
-
-
-def _trial(subject: str, candidate: Candidate) -> str:
-    """Without the shape: a kernel that crashed a card at one shape is not tried at the next."""
-    return f"kernel {_kind(subject)}: {candidate.name}"
+    def _time(self, job: _Job, candidate: Candidate, under_test: Component) -> float:
+        """Return the candidate's time, which is measured only once for each job. A crash disables `under_test`."""
+        if candidate.name in job.seconds:
+            return job.seconds[candidate.name]
+        self._report(Progress(f"timing {job.key}", under_test=under_test))
+        try:
+            job.seconds[candidate.name] = candidate.seconds()
+        except Exception as error:
+            self._accelerator.synchronize()
+            job.seconds[candidate.name] = _UNTIMEABLE
+            subject = KernelCandidate(job.key, candidate.name)
+            self.checks.append(CheckResult(subject, False, f"in a graph, {describe(error)}"))
+        self._report(Progress(f"timing {job.key}"))
+        return job.seconds[candidate.name]

@@ -39,7 +39,7 @@ def draft_context(deployment: Deployment, model: LayerContext, selector: KernelS
         model,
         config=replace(deployment.config, norm_eps=deployment.config.dflash.norm_eps),
         dtype=shapes.dtype,
-        ops=selector.select_ops(shapes, _DFLASH_OPS, prefix="draft "),
+        ops=selector.select_ops(shapes, _DFLASH_OPS, draft_model=True),
         select_gemm=partial(selector.select_gemm, shapes.dtype),
     )
 

@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import msgspec
 import torch
 
+from tandem.contracts.components import GEMM, KernelCandidate, KernelKey
 from tandem.contracts.deployment import CheckResult, Deployment
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
@@ -14,7 +16,7 @@ from tandem.kernels import backends
 from tandem.kernels.backends import REFERENCE, Backend
 from tandem.kernels.gemm import SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
 from tandem.kernels.matrix import Matrix, Weight
-from tandem.kernels.ops import PREFILL_ATTENTION, Ops, public_name
+from tandem.kernels.ops import PREFILL_ATTENTION, Ops
 from tandem.kernels.selftest.compare import describe, relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
 from tandem.kernels.selftest.ops import REFERENCE_ON_CPU, OpTestCases, Shapes
@@ -51,7 +53,7 @@ class KernelSelector:
         self._autotuner = autotuner
         self._capturer = capturer
         self._prefill_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SKINNY_ROWS), 2048) + 3
-        self._choices: list[tuple[str, str]] = []
+        self._choices: list[KernelCandidate] = []
         self._backends: list[Backend] = []
         if deployment.settings.kernels == "auto":
             self._load_backends(deployment)
@@ -61,17 +63,17 @@ class KernelSelector:
     def names(self) -> dict[str, str]:
         """For `/status`: the kernels that serve each operation and each kind of GEMM."""
         chosen: dict[str, set[str]] = {}
-        for subject, name in self._choices:
-            chosen.setdefault(subject.partition(" [")[0], set()).add(name)
+        for choice in self._choices:
+            chosen.setdefault(str(choice.key.without_shape()), set()).add(choice.backend)
         return {kind: ", ".join(sorted(names)) for kind, names in chosen.items()}
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self._choices).encode()).hexdigest()
+        return hashlib.sha256(msgspec.json.encode(self._choices)).hexdigest()
 
-    def select_ops(self, shapes: Shapes, used: Iterable[str], prefix: str = "") -> Ops:
-        """`prefix` tells a draft model's operations from the model's."""
-        return Ops(**{op: self._select_op(op, shapes, prefix) for op in used})
+    def select_ops(self, shapes: Shapes, used: Iterable[str], draft_model: bool = False) -> Ops:
+        """Choose a kernel for each operation in `used`. The other operations keep their reference."""
+        return Ops(**{op: self._select_op(KernelKey(op, draft_model=draft_model), shapes) for op in used})
 
     def select_gemm(self, dtype: torch.dtype, weight: Weight, rows: RowClass, mutable: bool = False) -> Gemm:
         matrices = [weight] if isinstance(weight, Matrix) else list(weight)
@@ -90,12 +92,13 @@ class KernelSelector:
             except Exception as error:
                 self._autotuner.checks.append(CheckResult(library, False, describe(error)))
 
-    def _select(self, subject: str, context: str, candidates: list[Candidate]) -> int:
-        index = self._autotuner.select(subject, context, candidates)
-        self._choices.append((subject, candidates[index].name))
+    def _select(self, key: KernelKey, context: str, candidates: list[Candidate]) -> int:
+        index = self._autotuner.select(key, context, candidates)
+        self._choices.append(KernelCandidate(key, candidates[index].name))
         return index
 
-    def _select_op(self, op: str, shapes: Shapes, prefix: str) -> Callable:
+    def _select_op(self, key: KernelKey, shapes: Shapes) -> Callable:
+        op = key.op
         fp8_cache = shapes.kv_dtype.itemsize == 1
         offers = [one for one in self._backends if op in one.ops and (one.reads_fp8_cache or not fp8_cache)]
         candidates = [
@@ -107,7 +110,7 @@ class KernelSelector:
             )
             for backend in offers
         ]
-        winner = offers[self._select(prefix + public_name(op), str(shapes), candidates)]
+        winner = offers[self._select(key, str(shapes), candidates)]
         if self._capturer and op in winner.needs_host:
             return GraphBreak(self._capturer, winner.ops[op])
         return winner.ops[op]
@@ -126,10 +129,9 @@ class KernelSelector:
             )
             for backend, offer, gemm in bound
         ]
-        # `/status` and the probe cache call a GEMM a product.
-        subject = f"{rows} {matrix.format} product [{matrix.outputs} x {matrix.inputs}]"
+        key = KernelKey(GEMM, row_class=rows, format=matrix.format, shape=(matrix.outputs, matrix.inputs))
         context = f"{dtype} {matrix.group} {matrix.scales is not None and matrix.scales.dtype} {mutable}"
-        return bound[self._select(subject, context, candidates)][2]
+        return bound[self._select(key, context, candidates)][2]
 
     def _check_op(self, shapes: Shapes, op: str, kernel: Callable) -> str:
         on_cpu, device = op in REFERENCE_ON_CPU, self._accelerator.device

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import torch
 
+from tandem.contracts.components import GRAPHS, PREFILL_GRAPHS
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import GRAPHS, PREFILL_GRAPHS, Assignment, Progress, Ready
+from tandem.contracts.messages import Assignment, Progress, Ready
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.links.connect import Connector

@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tandem.contracts.components import GRAPHS, PREFILL_GRAPHS
 from tandem.contracts.deployment import CheckResult
-from tandem.contracts.messages import GRAPHS, PREFILL_GRAPHS, Progress
+from tandem.contracts.messages import Progress
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import (
     PAGE_TOKENS,

@@ -79,7 +79,7 @@ def _card(card: dict[str, Any]) -> Iterator[str]:
 
 def _link(link: str, name: str, **link_result: Any) -> str:
     proof = msgspec.convert(link_result, LinkResult).check_result(name)
-    return _proof(proof.subject, proof.passed, proof.detail, proof.remembered)
+    return _proof(name, proof.passed, proof.detail, proof.remembered)
 
 
 def _proof(subject: str, passed: bool, detail: str, remembered: bool) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from tandem.contracts.components import POLLING_LINK, REGISTERED_MEMORY, SHARED_MEMORY, Feature
 from tandem.contracts.deployment import CheckResult, Transport, Transports
 from tandem.contracts.shard import Shard
 from tandem.device.accelerator import Accelerator
@@ -86,7 +87,7 @@ class Connector:
         links: list[Link] = []
         tunings = []
         if not self._together(
-            stage, "shm-polling", lambda: tunings.append(backends.triton_tuning(self.accelerator.kind))
+            stage, POLLING_LINK, lambda: tunings.append(backends.triton_tuning(self.accelerator.kind))
         ):
             return None
         from tandem.device.links.polling import PollingLink  # needs Triton
@@ -94,7 +95,7 @@ class Connector:
         if (memory := self._registered(stage, PollingLink.size(stage.size))) is None:
             return None
         build = partial(PollingLink, self.accelerator, self.capturer, tunings[0], memory, stage.rank, stage.size)
-        if not self._together(stage, "shm-polling", lambda: links.append(build(mailbox.barrier, fallback))):
+        if not self._together(stage, POLLING_LINK, lambda: links.append(build(mailbox.barrier, fallback))):
             return None
         self.transport = "shm-polling"
         return links[0]
@@ -118,16 +119,16 @@ class Connector:
         try:
             return share(group, size)
         except SharedMemoryError as error:
-            self.checks.append(CheckResult("shared memory", False, str(error)))
+            self.checks.append(CheckResult(SHARED_MEMORY, False, str(error)))
             return None
 
     def _registered(self, group: Rendezvous, size: int) -> mmap.mmap | None:
         if (memory := self._share(group, size)) is None:
             return None
-        registered = self._together(group, "registered shared memory", partial(self.accelerator.register, memory))
+        registered = self._together(group, REGISTERED_MEMORY, partial(self.accelerator.register, memory))
         return memory if registered else None
 
-    def _together(self, group: Rendezvous, subject: str, work: Callable[[], object]) -> bool:
+    def _together(self, group: Rendezvous, subject: Feature, work: Callable[[], object]) -> bool:
         """Whether `work` succeeded on every rank."""
         error = None
         try:
