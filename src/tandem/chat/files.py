@@ -1,4 +1,4 @@
-"""Reads the tokenizer, the chat template and the sampling defaults that come with a checkpoint."""
+"""Reads the tokenizer's files and the chat template that come with a checkpoint."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,7 @@ _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 def tokenizer_folder(model_folder: str, tokenizer: str | None) -> Path:
+    """Return the folder that holds tokenizer.json. `tokenizer` is the value of --tokenizer: a path or a hub id."""
     if tokenizer is None:
         return Path(model_folder)
     folder = Path(tokenizer)
@@ -26,21 +27,24 @@ def tokenizer_folder(model_folder: str, tokenizer: str | None) -> Path:
 
 
 def tokenizer_definition(folder: Path) -> dict[str, Any]:
-    """tokenizer.json, with the added tokens that only tokenizer_config.json lists. Empty when there is none."""
+    """Return the content of tokenizer.json, or an empty dict if the folder has no such file.
+
+    Added tokens that only tokenizer_config.json lists are merged in.
+    """
     definition = read_optional_json(folder / "tokenizer.json")
-    if definition:
-        added = {token["id"]: token for token in definition.get("added_tokens") or []}
-        for number, token in (
-            read_optional_json(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
-        ).items():
-            flags = {flag: bool(token.get(flag)) for flag in _ADDED_TOKEN_FLAGS}
-            added.setdefault(int(number), {"id": int(number), "content": token["content"], **flags})
-        definition["added_tokens"] = [added[number] for number in sorted(added)]
+    if not definition:
+        return {}
+    added = {token["id"]: token for token in definition.get("added_tokens") or []}
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    for number, token in (settings.get("added_tokens_decoder") or {}).items():
+        flags = {flag: bool(token.get(flag)) for flag in _ADDED_TOKEN_FLAGS}
+        added.setdefault(int(number), {"id": int(number), "content": token["content"], **flags})
+    definition["added_tokens"] = [added[number] for number in sorted(added)]
     return definition
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, which templates may use."""
+    """Return the text of `bos_token`, `eos_token` and the other named tokens, which templates may use."""
     named = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in read_optional_json(folder / "tokenizer_config.json").items()
@@ -50,13 +54,17 @@ def named_tokens(folder: Path) -> dict[str, str]:
 
 
 def tokenizer_info(folder: Path, template: str | None) -> dict[str, Any]:
-    """The tokenizer's settings, as vLLM's `/tokenizer_info` gives them."""
+    """Return the tokenizer's settings, as vLLM's `/tokenizer_info` gives them."""
     settings = read_optional_json(folder / "tokenizer_config.json")
     shown = {name: value for name, value in settings.items() if not name.endswith(("_file", "_path"))}
     return {"tokenizer_class": "PreTrainedTokenizerFast"} | shown | named_tokens(folder) | {"chat_template": template}
 
 
 def template_source(folder: Path, chosen: str | None) -> str | None:
+    """Return the text of the chat template, or None if the checkpoint has no template.
+
+    `chosen` is the value of --chat-template: a path, or the text of a template.
+    """
     if chosen is not None:
         if os.path.isfile(chosen):
             return _read_template(Path(chosen))

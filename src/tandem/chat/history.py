@@ -1,6 +1,7 @@
-"""Renders any conversation, including the shapes that stock templates refuse.
+"""Renders any conversation through the chat template, including conversations that stock templates refuse.
 
-Whatever is mended is mended where it stands, so that a conversation's text still begins with that of its last turn.
+A message that the template would refuse is rewritten in place and never moved. So each turn's prompt still begins with
+the previous turn's prompt, and the prefix cache keeps working.
 """
 
 from dataclasses import replace
@@ -12,8 +13,9 @@ from tandem.chat.escaping import MARK, ControlTokenEscaper
 from tandem.chat.template import ChatTemplate
 from tandem.errors import RequestError
 
-# A later system message travels through the template as a user turn. It is dressed as a tool result, which Qwen's
-# templates do not count as a new question: a question would drop the reasoning before it, and with it the cache.
+# Some templates refuse a system message after the first message. Such a message is given to the template as a user
+# turn, inside the tags of a tool result. Without those tags, Qwen's templates would take the turn for a new question
+# and drop the reasoning before it, which changes the cached prefix.
 _SYSTEM_OPENS = f"<tool_response>{MARK}s"
 _SYSTEM_CLOSES = f"{MARK}S</tool_response>"
 _ABSENT_USER = f"{MARK}u"
@@ -21,21 +23,25 @@ _CONTINUE_HERE = f"{MARK}c"
 
 
 def normalize(messages: list[Message], lift_thinking: bool) -> list[Message]:
-    """One leading system message, tool results in the order of their calls, and reasoning out of the content."""
-    tidied: list[Message] = []
+    """Return the messages in the form that templates expect.
+
+    Leading system messages are merged, and tool results are sorted into the order of their calls. With `lift_thinking`,
+    a think block at the start of an assistant's content is moved to the message's reasoning.
+    """
+    normalized: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message.role):
         run = list(group)
-        if role == "system" and not tidied and len(run) > 1:
+        if role == "system" and not normalized and len(run) > 1:
             parts: list[Part] = [part for message in run for part in (*message.parts, "\n\n")]
             run = [Message("system", _join_text(parts[:-1]))]
-        elif role == "tool" and tidied:
-            order = {call.id: index for index, call in enumerate(tidied[-1].calls)}
+        elif role == "tool" and normalized:
+            order = {call.id: index for index, call in enumerate(normalized[-1].calls)}
             if all(message.call_id in order for message in run):
                 run.sort(key=lambda message: order[message.call_id])  # templates do not show the ids
         elif role == "assistant" and lift_thinking:
             run = [_lift_thinking(message) for message in run]
-        tidied += run
-    return tidied
+        normalized += run
+    return normalized
 
 
 def _join_text(parts: list[Part]) -> list[Part]:
@@ -58,23 +64,28 @@ def render(
     messages: list[Message],
     arguments: Any,
 ) -> str:
-    """Shielded text, from tidied `messages`."""
+    """Render the output of `normalize` as the prompt's text. The client's text in the result is still escaped."""
     turns = [_turn(message, template, escaper) for message in messages]
     if conversation.continue_final_message:
         _mark_continuation(turns[-1])
-    if not any(map(_is_question, messages)):
-        turns.insert(int(messages[0].role == "system"), {"role": "user", "content": _ABSENT_USER})
     if not template.takes_later_system:
-        for turn, message in zip(turns[::-1], messages[:0:-1], strict=False):
-            if message.role == "system" and turn["role"] == "system":
+        for turn, message in zip(turns[1:], messages[1:], strict=True):
+            if message.role == "system":
                 text = "\n".join(part for part in message.parts if isinstance(part, str))
                 turn |= {"role": "user", "content": _SYSTEM_OPENS + escaper.escape(text).strip() + _SYSTEM_CLOSES}
+    if not any(map(_is_question, messages)):
+        # Qwen's templates refuse a conversation with no question. This turn is removed again after rendering.
+        index = 1 if messages[0].role == "system" else 0
+        turns.insert(index, {"role": "user", "content": _ABSENT_USER})
 
     tools = [escaper.escape(tool.definition()) for tool in conversation.listed_tools] or None
     generation_prompt = conversation.add_generation_prompt and not conversation.continue_final_message
     text = template.render(turns, tools, generation_prompt, arguments)
-    if MARK not in text:
-        return text
+    return _remove_marks(text, template) if MARK in text else text
+
+
+def _remove_marks(text: str, template: ChatTemplate) -> str:
+    """Undo in the rendered text what `render` added for the template, and cut the text where the model continues."""
     opening = template.user_opening
     text = text.replace(opening + _ABSENT_USER + template.user_closing, "").replace(_ABSENT_USER, "")
     text = text.replace(opening + _SYSTEM_OPENS, opening.replace("user", "system"))
@@ -82,12 +93,13 @@ def render(
 
 
 def _is_question(message: Message) -> bool:
-    """Qwen's templates take a user turn inside these tags for a tool's result."""
+    """Tell whether Qwen's templates count the message as a question. A user turn that holds a tool result is none."""
     first = message.parts[0] if message.parts else None
     return message.role == "user" and not (isinstance(first, str) and first.lstrip().startswith("<tool_response>"))
 
 
 def _turn(message: Message, template: ChatTemplate, escaper: ControlTokenEscaper) -> dict[str, Any]:
+    """Return the message as the escaped dict that templates read."""
     texts = [part for part in message.parts if isinstance(part, str)]
     content: Any
     if len(texts) == len(message.parts):
@@ -115,6 +127,7 @@ def _turn(message: Message, template: ChatTemplate, escaper: ControlTokenEscaper
 
 
 def _mark_continuation(turn: dict[str, Any]) -> None:
+    """Mark the end of the turn's text, so that the template's closing tokens can be cut off after rendering."""
     if "tool_calls" in turn or not isinstance(turn["content"], str):
         raise RequestError("Only a final message of plain text can be continued.", param="continue_final_message")
     if "reasoning" in turn and not turn["content"]:

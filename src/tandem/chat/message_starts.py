@@ -1,4 +1,4 @@
-"""Which of a conversation's messages a prompt's token belongs to."""
+"""Finds the message that a prompt's token belongs to, so that the log can say where a cached prefix ended."""
 
 import bisect
 import contextlib
@@ -10,22 +10,31 @@ from tandem.chat.conversation import Conversation
 
 @dataclass(frozen=True)
 class MessageStarts:
+    """The token position where each turn of a prompt starts, and the role of each message of the conversation."""
+
     starts: list[int]
     roles: list[str]
 
     def locate(self, position: int) -> tuple[int, str]:
-        """The message's number, from 1, and its role. Number 0 is what the template writes before the first.
+        """Return the number and the role of the message that holds the token at `position`.
 
-        Counted from the end, since templates add, merge and move things at the beginning.
+        Messages are numbered from 1. Number 0 is the text that the template writes before the first message. Turns are
+        matched to messages from the end, because templates add, merge and move turns at the beginning.
         """
-        number = max(len(self.roles) - (len(self.starts) - bisect.bisect_right(self.starts, position)), 0)
-        return number, self.roles[number - 1] if number else "template"
+        later_turns = len(self.starts) - bisect.bisect_right(self.starts, position)
+        number = len(self.roles) - later_turns
+        if number <= 0:
+            return 0, "template"
+        return number, self.roles[number - 1]
 
 
 def find_message_starts(
     conversation: Conversation, tokens: Sequence[int], control_ids: dict[str, int], user_opening: str
 ) -> MessageStarts | None:
-    """None for a template whose turns do not all open with one control token, as ChatML's and Llama 3's do."""
+    """Find where each message starts in the prompt's tokens.
+
+    Returns None unless the template opens every turn with one control token, as ChatML and Llama 3 do.
+    """
     opener = next((name for name in ("<|im_start|>", "<|start_header_id|>") if name in user_opening), "")
     if not (turns := _positions(tokens, control_ids.get(opener))):
         return None
@@ -38,8 +47,12 @@ def find_message_starts(
 
 
 def _positions(tokens: Sequence[int], token: int | None) -> list[int]:
+    if token is None:
+        return []
     positions: list[int] = []
-    with contextlib.suppress(ValueError):
-        while token is not None:
-            positions.append(tokens.index(token, positions[-1] + 1 if positions else 0))
+    start = 0
+    with contextlib.suppress(ValueError):  # `index` raises it after the last occurrence
+        while True:
+            positions.append(tokens.index(token, start))
+            start = positions[-1] + 1
     return positions

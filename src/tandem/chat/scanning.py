@@ -1,4 +1,7 @@
-"""Searches a long text a window at a time, since a regular expression keeps the interpreter lock while it runs."""
+"""Searches a long text one window at a time.
+
+A regular expression holds the interpreter lock while it runs, so one long search would pause every stream.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +11,7 @@ _WINDOW = 1 << 18
 
 
 def find_all(pattern: re.Pattern[AnyStr], text: Any, longest: int) -> Iterator[re.Match[AnyStr]]:
-    """As `pattern.finditer(text)`, for matches of 1 to `longest` characters."""
+    """Yield the same matches as `pattern.finditer(text)`. Every match must have from 1 to `longest` characters."""
     start = 0
     while start < len(text):
         end = start + _WINDOW

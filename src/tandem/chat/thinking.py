@@ -1,4 +1,7 @@
-"""Follows an output's think block a token at a time. The parser and the constraint share it, so they always agree."""
+"""Tracks whether an output is inside its think block, one token at a time.
+
+The detokenizer and the grammar's constraint use the same tracker class, so they agree on where the answer starts.
+"""
 
 import sys
 from collections.abc import Callable
@@ -9,14 +12,21 @@ from tandem.chat.prompt import Thinking
 from tandem.chat.tokenizer import Tokenizer
 
 Phase = Literal["possible", "open", "unsure", "gap", "closed"]
-"""`Thinking`, and the moment after `</think>`: "gap" allows the template's blank line, and "unsure" needs it."""
+"""Where the output is. `Thinking` explains "possible", "open" and "closed". The other two phases follow `</think>`:
+
+- "gap": the thinking has ended, and the template's blank line may come before the answer.
+- "unsure": the `</think>` looks quoted, so the thinking has ended only if a blank line comes next.
+"""
 
 BEFORE_QUOTED_TAG = " \t`'\"([{=*|/"
+"""A control token that directly follows one of these characters is probably quoted."""
 _LINE_BYTES = 256
 
 
 @dataclass(frozen=True)
 class ThinkingTokens:
+    """The ids of `<think>`, `</think>` and a blank line. An id is None if the vocabulary has no such token."""
+
     start: int | None
     end: int | None
     blank_line: int | None
@@ -31,12 +41,16 @@ class ThinkingTokens:
 
 
 class ThinkingTracker:
-    """A `</think>` that looks quoted ends the thinking only if a blank line follows it."""
+    """Tracks the phase of one output and counts its thinking tokens.
+
+    Models sometimes quote `</think>` while they think. A `</think>` that looks quoted ends the thinking only if a blank
+    line follows it.
+    """
 
     def __init__(self, tokens: ThinkingTokens, thinking: Thinking, budget: int | None) -> None:
         self.phase: Phase = thinking
         self.left = sys.maxsize if budget is None else budget
-        """Of the budget."""
+        """The number of tokens that are left of the thinking budget."""
         self._tokens = tokens
         self._line = b""
         self._in_code_block = False
@@ -46,7 +60,7 @@ class ThinkingTracker:
         return self.phase in ("open", "unsure")
 
     def take(self, token: int) -> bool:
-        """True when the token belongs to the answer."""
+        """Advance by one token. Returns True if the token belongs to the answer."""
         tokens, phase = self._tokens, self.phase
         if phase in ("unsure", "gap") and token == tokens.blank_line:
             self.phase = "closed"
@@ -56,19 +70,25 @@ class ThinkingTracker:
             self.phase = "closed"
             return True
         else:
-            self.phase = "open" if token != tokens.end else "unsure" if self._quotes() else "gap"
+            if token != tokens.end:
+                self.phase = "open"
+            elif self._end_looks_quoted():
+                self.phase = "unsure"
+            else:
+                self.phase = "gap"
             self.left -= 1
-            self._follow(tokens.token_bytes(token))
+            self._track_line(tokens.token_bytes(token))
         return False
 
-    def _quotes(self) -> bool:
+    def _end_looks_quoted(self) -> bool:
         if self.left <= 0 or self._tokens.blank_line is None:
             return False
         line = self._line.lstrip()
         return self._in_code_block or b"<think>" in line or (bool(line) and chr(line[-1]) in BEFORE_QUOTED_TAG)
 
-    def _follow(self, text: bytes) -> None:
+    def _track_line(self, text: bytes) -> None:
         *ended, line = (self._line + text).split(b"\n")
         for each in ended:
-            self._in_code_block ^= each.lstrip().startswith(b"```") and each.count(b"```") == 1
+            if each.lstrip().startswith(b"```") and each.count(b"```") == 1:
+                self._in_code_block = not self._in_code_block
         self._line = line[-_LINE_BYTES:]

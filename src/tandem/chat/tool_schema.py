@@ -1,4 +1,8 @@
-"""Types an XML call's raw values by the tool's schema, and writes them as JSON while they arrive."""
+"""Converts the raw values of an XML tool call to JSON.
+
+An XML call writes the number 12 and the string "12" alike, so the tool's schema decides each value's type. Clients send
+all kinds of schemas, and no function here fails on a malformed one.
+"""
 
 import ast
 import json
@@ -16,18 +20,20 @@ _MAX_SCHEMA_NODES = 256
 
 
 def type_of(value: Any) -> str:
+    """Return JSON Schema's name for the type of a decoded JSON value."""
     return _TYPE_OF.get(type(value), "array")
 
 
 def type_name(name: Any) -> str:
+    """Return JSON Schema's name for a declared type. Some clients write `str` or `INTEGER`."""
     return _ALIASES.get(str(name).lower(), str(name).lower())
 
 
 def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """`schema` and every schema that it refers to or combines. Safe on cycles and on nonsense."""
+    """Return `schema` and every schema that it refers to or combines. A cycle of references is followed once."""
     found = [schema] if isinstance(schema, dict) else []
     for node in found:
-        linked = [_follow(node.get("$ref"), root)]
+        linked = [_follow_reference(node.get("$ref"), root)]
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(node.get(keyword), list):
                 linked += node[keyword][:_MAX_SCHEMA_NODES]
@@ -37,12 +43,13 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     return found
 
 
-def _follow(reference: Any, root: Any) -> Any:
+def _follow_reference(reference: Any, root: Any) -> Any:
     is_local = isinstance(reference, str) and reference.startswith("#")
     return follow_pointer(unquote(reference[1:]), root) if is_local else None
 
 
 def follow_pointer(pointer: str, node: Any) -> Any:
+    """Return the part of `node` that a JSON Pointer names, or None if there is no such part."""
     for step in pointer.split("/")[1:]:
         if isinstance(node, list) and step.isdecimal() and len(step) < 10:
             node = node[int(step)] if int(step) < len(node) else None
@@ -52,16 +59,18 @@ def follow_pointer(pointer: str, node: Any) -> Any:
 
 
 def properties(parameters: Any) -> dict[str, Any]:
-    """A property that several alternatives declare may have the type of any of them."""
+    """Return the schema of each parameter. A parameter that several alternatives declare gets an `anyOf` of them."""
     found: dict[str, Any] = {}
     for node in alternatives(parameters, parameters):
-        for name, schema in node["properties"].items() if isinstance(node.get("properties"), dict) else ():
+        if not isinstance(node.get("properties"), dict):
+            continue
+        for name, schema in node["properties"].items():
             found.setdefault(name, {"anyOf": []})["anyOf"].append(schema)
     return found
 
 
 def allowed_types(schema: Any, root: Any) -> frozenset[str]:
-    """All of them when the schema does not say."""
+    """Return the JSON types that `schema` allows. A schema that names no type allows all types."""
     types: set[str] = set()
     for node in alternatives(schema, root):
         declared = node.get("type")
@@ -82,6 +91,7 @@ def allowed_types(schema: Any, root: Any) -> frozenset[str]:
 
 
 def quote(text: str) -> str:
+    """Return `text` as a JSON string."""
     return msgspec.json.encode(text).decode()
 
 

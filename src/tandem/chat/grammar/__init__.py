@@ -1,1 +1,1 @@
-"""Structured output and tool calls, enforced with llguidance."""
+"""Enforces structured output and tool calls with llguidance grammars."""

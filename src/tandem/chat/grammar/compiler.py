@@ -12,7 +12,7 @@ from tandem.chat.grammar.constraint import ControlTokenIds
 from tandem.chat.grammar.keywords import ReducedSchema
 from tandem.chat.grammar.matcher import Matcher
 from tandem.chat.grammar.precheck import LIMITS, TOO_DEEP, GrammarPrecheck
-from tandem.chat.grammar.tools import CallGrammar, HeldTool
+from tandem.chat.grammar.tools import CallGrammar, ConstrainedTool
 from tandem.chat.grammar.vocabulary import GrammarVocabulary
 from tandem.chat.lru import BoundedCache
 from tandem.chat.template import CallFormat
@@ -23,20 +23,24 @@ from tandem.errors import RequestError
 MAX_GRAMMAR_BYTES = 1 << 20
 _CACHE_BYTES = 32 << 20
 _BYTES_PER_MATCHER, _BYTES_PER_CHARACTER = 1 << 20, 200
-"""A rough size, by the schemas' length."""
-# Unbounded white space lets a model that dislikes its options pad until the token limit.
+"""The cache estimates a matcher's size from these two numbers and the length of its schemas."""
+# White space is bounded. Otherwise a model may write white space until it reaches the token limit.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})", "coerce_one_of": True}
 
 
 @dataclass(frozen=True)
 class OutputFormat:
+    """The format that a request demands of the answer: a JSON Schema, a regex, a list of choices or a grammar."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     param: str
-    """The request field that it came from."""
+    """The request field that gave the format. Error messages name this field."""
 
 
 class GrammarCompiler:
+    """Builds a `Matcher` for each request that needs a grammar. One compiler serves all requests."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, ends)
@@ -44,7 +48,7 @@ class GrammarCompiler:
         self.control_ids = ControlTokenIds(vocab_size, frozenset(ends), thinking, self._vocabulary.call_start)
         self._precheck = GrammarPrecheck()
         self._compiled: BoundedCache[str, Matcher] = BoundedCache(_CACHE_BYTES)
-        """An agent sends the same tools with every turn."""
+        """Matchers for tool calls are cached, because an agent sends the same tools with every turn."""
 
     def compile(
         self,
@@ -54,7 +58,10 @@ class GrammarCompiler:
         form: CallFormat | None,
         guide_all: bool,
     ) -> Matcher | None:
-        """None when the answer is free."""
+        """Return a new matcher for the request, or None if the answer needs no grammar.
+
+        `guide_all` is --guided-tools: the arguments of every tool are constrained, not only those of strict tools.
+        """
         required = choice.mode == "required"
         callable_tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
         guided = required or guide_all or bool(choice.names) or any(tool.strict for tool in callable_tools)
@@ -65,7 +72,8 @@ class GrammarCompiler:
                 raise RequestError("This model's chat template has no tool-call format.", param="tool_choice")
             return self._format_matcher(output) if output else None
 
-        _check_size(schemas := json.dumps([tool.parameters for tool in callable_tools]), "tools")
+        schemas = json.dumps([tool.parameters for tool in callable_tools])
+        _check_size(schemas, "tools")
         outline = [(tool.name, tool.strict) for tool in callable_tools], output, choice, form, guide_all
         key = schemas + repr(outline)
         if (matcher := self._compiled.get(key)) is None:
@@ -76,6 +84,7 @@ class GrammarCompiler:
     def _call_matcher(
         self, output: OutputFormat | None, tools: list[Tool], choice: ToolChoice, form: CallFormat, guide_all: bool
     ) -> Matcher:
+        """Compile a grammar that allows calls to `tools`, and whatever else the request allows beside the calls."""
         required = choice.mode == "required"
         calls = 'call ("\\n" call)*' if choice.parallel else "call"
         answer: list[dict[str, Any]] = []
@@ -89,21 +98,27 @@ class GrammarCompiler:
         param = output.param if answer and output else "tools"
         by_name = {tool.name: tool for tool in tools}
         grammar = CallGrammar(form, self._vocabulary)
-        held = _hold(grammar, [tool for tool in by_name.values() if tool.strict or required or guide_all])
+        constrained = _constrain_tools(
+            grammar, [tool for tool in by_name.values() if tool.strict or required or guide_all]
+        )
 
         def combined() -> str:
-            lark = "\n".join(start + grammar.rules(list(by_name), held))
+            lark = "\n".join(start + grammar.rules(list(by_name), constrained))
             return json.dumps({"grammars": [{"lark_grammar": lark}, *answer]})
 
-        # An error hides whatever comes after it, so the answer's grammar is a part to be tried too.
-        parts = [tool.grammar for tool in held.values()] + [json.dumps({"grammars": answer})] * len(answer)
-        whole, names = combined(), list(held)
-        for index, problem in (faults := self._faulty_parts(whole, parts, param)).items():
+        # llguidance reports only its first error. So each tool's grammar, and the answer's, is also checked alone.
+        parts = [tool.grammar for tool in constrained.values()]
+        if answer:
+            parts.append(json.dumps({"grammars": answer}))
+        whole, names = combined(), list(constrained)
+        errors = self._faulty_parts(whole, parts, param)
+        for index, problem in errors.items():
             if index < len(names):
-                _let_go(by_name[names[index]], problem)
-                del held[names[index]]
-        matcher = self._matcher(self._vocabulary.compiled, combined() if faults else whole, param)
-        return Matcher(matcher, self._vocabulary, {name: tool.schema for name, tool in held.items()}, form == "xml")
+                _refuse_if_strict(by_name[names[index]], problem)
+                del constrained[names[index]]
+        matcher = self._matcher(self._vocabulary.compiled, combined() if errors else whole, param)
+        schemas = {name: tool.schema for name, tool in constrained.items()}
+        return Matcher(matcher, self._vocabulary, schemas, xml_calls=form == "xml")
 
     def _format_matcher(self, output: OutputFormat) -> Matcher:
         grammar = _output_grammar(output)
@@ -131,20 +146,24 @@ class GrammarCompiler:
         return matcher
 
 
-def _hold(grammar: CallGrammar, tools: list[Tool]) -> dict[str, HeldTool]:
-    held = {}
+def _constrain_tools(grammar: CallGrammar, tools: list[Tool]) -> dict[str, ConstrainedTool]:
+    """Build the rules for each tool's arguments.
+
+    A tool whose schema cannot be used is left out, unless it is strict.
+    """
+    constrained = {}
     for index, tool in enumerate(tools):
         try:
-            held[tool.name] = grammar.hold(tool, f"t{index}")
+            constrained[tool.name] = grammar.constrain(tool, f"t{index}")
         except RecursionError as error:
             raise _refusal("tools", TOO_DEEP) from error
         except (ValueError, TypeError) as error:
-            _let_go(tool, str(error).partition("\n")[0])
-    return held
+            _refuse_if_strict(tool, str(error).partition("\n")[0])
+    return constrained
 
 
-def _let_go(tool: Tool, problem: str) -> None:
-    """A schema that cannot be compiled only matters for a strict tool."""
+def _refuse_if_strict(tool: Tool, problem: str) -> None:
+    """Refuse the request if a tool whose schema cannot be compiled is strict. Any other tool takes any arguments."""
     if tool.strict:
         raise _refusal("tools", f"in the strict tool `{tool.name}`, {problem}")
 
@@ -154,7 +173,7 @@ def _refusal(param: str, problem: str) -> RequestError:
 
 
 def _smoke_test(matcher: LLMatcher) -> None:
-    """Some grammars only fail when a mask is asked for, or when a token is taken back, as drafts need."""
+    """Compute one mask and roll back one token, as drafts do. Some grammars compile and fail only at these steps."""
     allowed = int.from_bytes(matcher.compute_bitmask(), "little")
     if allowed and not matcher.is_accepting():
         matcher.consume_token(allowed.bit_length() - 1)

@@ -1,4 +1,8 @@
-"""Holds an answer to a grammar once the thinking is over, and ends the thinking on budget."""
+"""Tells the sampler which tokens an output may have next.
+
+The grammar applies only after the thinking has ended. During the thinking, the constraint enforces only the thinking
+budget: when the budget is spent, the one token allowed is `</think>`.
+"""
 
 import copy
 import sys
@@ -13,7 +17,7 @@ from tandem.chat.thinking import ThinkingTokens, ThinkingTracker
 
 @dataclass(frozen=True)
 class ControlTokenIds:
-    """The tokens that steer a constraint."""
+    """The ids of the tokens that end an output, frame its thinking, or open a tool call."""
 
     vocab_size: int
     ends: frozenset[int]
@@ -21,7 +25,7 @@ class ControlTokenIds:
     call_start: int | None
 
     def mask(self, tokens: Iterable[int | None], allowed: bool = True) -> bytes:
-        """Just these tokens, or with `allowed` false all but these."""
+        """Return a bit mask that allows only `tokens`. With `allowed=False`, the mask allows all other tokens."""
         bits = sum(1 << token for token in set(tokens) if token is not None and token < self.vocab_size)
         if not allowed:
             bits ^= (1 << self.vocab_size) - 1
@@ -29,7 +33,7 @@ class ControlTokenIds:
 
 
 class AnswerConstraint:
-    """Implements `contracts.request.Constraint`."""
+    """Enforces one output's thinking budget and grammar. `contracts.request.Constraint` describes the methods."""
 
     def __init__(
         self, control_ids: ControlTokenIds, thinking: Thinking, budget: int | None, matcher: Matcher | None
@@ -39,12 +43,16 @@ class AnswerConstraint:
         self._matcher = matcher
         self._thinking = ThinkingTracker(control_ids.thinking, thinking, budget)
         self._only_think_end = control_ids.mask([control_ids.thinking.end])
-        # The grammar would be dodged by ending the output, or making a call, before the thinking is over.
+        # A model that ended the output or made a call during its thinking would avoid the grammar.
         escapes = [*control_ids.ends, control_ids.call_start]
         self._while_thinking = control_ids.mask(escapes, allowed=False) if matcher else None
 
     def budget_after(self, output: Sequence[int]) -> "AnswerConstraint | None":
-        """What is left of the budget, for a request that goes on from `output`. The engine may have run past that."""
+        """Return a constraint with the budget that is left after `output`, or None if the thinking has ended.
+
+        The result is for a request that continues from `output`. This constraint cannot be reused, because the engine
+        may already have advanced it past `output`.
+        """
         rest = AnswerConstraint(self._control_ids, *self._start, None)
         rest.advance(output)
         return rest if rest._thinking.is_open else None
@@ -56,7 +64,8 @@ class AnswerConstraint:
             self._matcher.check()
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        thinking, position = copy.copy(self._thinking), self._matcher and self._matcher.position
+        thinking = copy.copy(self._thinking)
+        position = self._matcher.position if self._matcher else None
         masks = [self._mask()]
         for draft in drafts:
             if not allows(masks[-1], draft):
@@ -93,9 +102,9 @@ class AnswerConstraint:
         if self._matcher is None:
             return None
         mask = self._matcher.mask()
-        also = {"possible": tokens.start, "gap": tokens.blank_line}.get(thinking.phase)
-        if also is None:
+        extra_token = {"possible": tokens.start, "gap": tokens.blank_line}.get(thinking.phase)
+        if extra_token is None:
             return mask
         widened = bytearray(mask)
-        widened[also >> 3] |= 1 << (also & 7)
+        widened[extra_token >> 3] |= 1 << (extra_token & 7)
         return bytes(widened)

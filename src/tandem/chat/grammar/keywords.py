@@ -19,7 +19,11 @@ _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6"
 
 
 class ReducedSchema:
-    """Raises ValueError for a reference that leads nowhere, and RecursionError for a long chain of them."""
+    """A JSON Schema in one draft's spelling, with only the keywords that a grammar can enforce.
+
+    `unenforced` names the keywords that were dropped although they restrict values. The constructor raises ValueError
+    for a reference that leads nowhere, and RecursionError for a very long chain of references.
+    """
 
     def __init__(self, root: Any) -> None:
         self.unenforced: set[str] = set()
@@ -29,7 +33,7 @@ class ReducedSchema:
         self.schema = self._reduce(root)
 
     def standalone(self, *schemas: Any) -> dict[str, Any]:
-        """All of `schemas`, with the definitions if they need them."""
+        """Return one schema that requires all of `schemas`, with the definitions if the schemas refer to any."""
         return {"allOf": [True, *schemas]} | ({"$defs": self.definitions} if "'$ref'" in repr(schemas) else {})
 
     def _reduce(self, node: Any) -> Any:
@@ -40,11 +44,14 @@ class ReducedSchema:
             if key == "const" or value is not None:
                 kept |= self._keyword(key, value, node)
         for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-            if isinstance(kept.get(strict), bool) and kept.pop(strict) and bound in kept:  # draft 4
-                kept[strict] = kept.pop(bound)
+            if isinstance(kept.get(strict), bool):  # draft 4 writes a flag beside the bound
+                is_exclusive = kept.pop(strict)
+                if is_exclusive and bound in kept:
+                    kept[strict] = kept.pop(bound)
         return {"anyOf": [kept, {"type": ["null"]}]} if node.get("nullable") is True else kept
 
     def _keyword(self, key: str, value: Any, node: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords that replace one keyword of `node`. A case that does not return is unenforced."""
         match key, value:
             case "$ref", str():
                 return {key: f"#/$defs/{self._define(value)}"}
@@ -78,6 +85,7 @@ class ReducedSchema:
         return {}
 
     def _define(self, reference: str) -> str:
+        """Add the target of a `$ref` to the definitions, and return the target's name there."""
         target = self._find(reference)
         if not isinstance(target, dict | bool):
             raise ValueError(f"the $ref {reference[:100]} leads to no schema in it")
@@ -95,11 +103,13 @@ class ReducedSchema:
 
     @cached_property
     def _named(self) -> dict[str, Any]:
-        """The schemas that have an `$id` or an `$anchor`."""
+        """Return the schemas that have an `$id` or an `$anchor`, by that name."""
         named: dict[str, Any] = {}
         nodes = [self._root]
         for node in nodes:
             if isinstance(node, dict):
                 named |= {mark + node[key]: node for key, mark in _NAMES if isinstance(node.get(key), str)}
-            nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+                nodes += node.values()
+            elif isinstance(node, list):
+                nodes += node
         return named

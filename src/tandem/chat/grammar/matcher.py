@@ -1,7 +1,8 @@
-"""llguidance's matcher, and the end of a value in an XML call.
+"""Wraps llguidance's matcher, and ends the values of XML calls for it.
 
-A string in such a call runs up to VALUE_END. A grammar can say so with a lazy lexeme, but then every mask walks the
-whole vocabulary. So the lexeme is greedy, and this class ends it by feeding a token of its own after VALUE_END.
+A string in an XML call runs up to VALUE_END. A grammar can say so with a lazy lexeme, but then every mask must test the
+whole vocabulary. So the lexeme is greedy, and `Matcher` ends the lexeme by feeding llguidance a private token after
+VALUE_END.
 """
 
 from collections.abc import Mapping
@@ -20,19 +21,22 @@ Position = tuple[int, bytes | None]
 
 
 def allows(mask: bytes | bytearray | None, token: int) -> bool:
+    """Tell whether a bit mask allows `token`. No mask allows every token."""
     return mask is None or (token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1))
 
 
 @dataclass
 class Matcher:
+    """The state of one output in its grammar."""
+
     inner: LLMatcher
     vocabulary: GrammarVocabulary
     schemas: Mapping[str, ToolSchema]
-    """Of the tools whose arguments are held to them."""
+    """The schemas of the tools whose arguments the grammar constrains, by tool name."""
     xml_calls: bool = False
     _consumed: int = 0
     _tail: bytes | None = None
-    """The last bytes of an open XML call."""
+    """The last bytes of the open XML call, or None outside a call."""
 
     def deep_copy(self) -> "Matcher":
         return replace(self, inner=self.inner.deep_copy())
@@ -48,45 +52,55 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         vocabulary = self.vocabulary
-        self._consumed += self.inner.consume_token(token)
+        self._feed(token)
         if self.xml_calls and token in (vocabulary.call_start, vocabulary.call_end):
             self._tail = b"" if token == vocabulary.call_start else None
         elif self._tail is not None:
             self._tail = (self._tail + vocabulary.tokens[token])[-len(_END) :]
             if self._tail == _END:
-                self._consumed += self.inner.consume_token(vocabulary.after_value)
+                self._feed(vocabulary.after_value)
                 self._tail = b""
 
     def mask(self) -> bytes:
+        """Return the bit mask of the tokens that may come next."""
         mask = self.inner.compute_bitmask()[: self.vocabulary.mask_bytes]
-        if self._tail is None or not (barred := self._barred(self._tail, mask)):
+        if self._tail is None or not (forbidden := self._forbidden_tokens(self._tail, mask)):
             return mask
         narrowed = bytearray(mask)
-        for token in barred:
+        for token in forbidden:
             narrowed[token >> 3] &= ~(1 << (token & 7))
         if narrowed.count(0) == len(narrowed):
             raise RequestError("The output grammar cannot go on: a value would have to hold `</parameter>`.")
         return bytes(narrowed)
 
     def forced_tokens(self) -> list[int]:
+        """Return the next tokens, as far as the grammar leaves no choice."""
         return list(takewhile(lambda token: token != self.vocabulary.after_value, self.inner.compute_ff_tokens()))
 
     def check(self) -> None:
+        """Raise RequestError if llguidance has failed."""
         if self.inner.is_error():
             cause = self.inner.get_error().partition("\n")[0]
             raise RequestError(f"The output grammar cannot go on: {cause}. Simplify the schema or grammar.")
 
-    def _barred(self, tail: bytes, mask: bytes) -> list[int]:
-        """The tokens that would run past VALUE_END, or complete it after a value that the schema does not admit."""
+    def _feed(self, token: int) -> None:
+        if self.inner.consume_token(token):
+            self._consumed += 1
+
+    def _forbidden_tokens(self, tail: bytes, mask: bytes) -> list[int]:
+        """Return the tokens that llguidance allows, but that would end a value wrongly.
+
+        Such a token either runs past VALUE_END, or completes VALUE_END after a value that the schema does not allow.
+        """
         vocabulary = self.vocabulary
-        return [
-            token
-            for begun, tokens in vocabulary.completing.items()
-            if tail.endswith(begun)
-            for token in tokens
-            if allows(mask, token)
-            and (
-                (begun + vocabulary.tokens[token]).partition(_END)[2]
-                or self.inner.validate_tokens([token, vocabulary.after_value]) < 2
-            )
-        ]
+        forbidden = []
+        for begun, tokens in vocabulary.completing.items():
+            if not tail.endswith(begun):
+                continue
+            for token in tokens:
+                if not allows(mask, token):
+                    continue
+                past_end = (begun + vocabulary.tokens[token]).partition(_END)[2]
+                if past_end or self.inner.validate_tokens([token, vocabulary.after_value]) < 2:
+                    forbidden.append(token)
+        return forbidden

@@ -1,4 +1,8 @@
-"""JSON Schema's patterns, which match anywhere in a string, as Lark terminals, which match all of it."""
+"""Converts JSON Schema's patterns to Lark terminals.
+
+A pattern matches anywhere in a string, but a terminal must match the whole string. So each end of a pattern that has no
+anchor gets a wildcard, and the anchors are removed: `^a|b` becomes `a.*|.*b.*`.
+"""
 
 import re
 
@@ -12,7 +16,10 @@ _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
 
 
 def whole_string_regex(pattern: str) -> str | None:
-    """None for look-around, back-references, word boundaries, and anchors in the middle."""
+    """Return a regex that matches the whole of every string in which `pattern` is found.
+
+    Returns None if the pattern has look-around, a back-reference, a word boundary or an anchor in the middle.
+    """
     tokens = _TOKENS.findall(pattern)
     if any(map(_UNSUPPORTED.fullmatch, tokens)):
         return None
@@ -21,31 +28,44 @@ def whole_string_regex(pattern: str) -> str | None:
 
 
 def _unanchored(tokens: list[str], before: str, after: str) -> str | None:
+    """Return the regex without its anchors. `before` and `after` are added at each end that has no anchor."""
     options = []
     for items in _alternatives(tokens):
-        start, end = before, after
-        while items and items[0][0] in _STARTS:
-            items, start = items[1:], ""
-        while items and items[-1][0] in _ENDS:
-            items, end = items[:-1], ""
-        pieces: list[str | None] = []
-        for index, item in enumerate(items):
-            first, last = index == 0, index == len(items) - 1
-            if not {*item} & {*_STARTS, *_ENDS}:
-                pieces.append(start * first + "".join(item) + end * last)
-            elif len(item) > 1 and (first or not {*item} & {*_STARTS}) and (last or not {*item} & {*_ENDS}):
-                repeated = not last and items[index + 1][0] in "*+?{"
-                pieces.append(None if repeated else _unanchored(item[1:-1], start * first, end * last))
-            else:
-                return None
-        if None in pieces:
+        option = _unanchored_option(items, before, after)
+        if option is None:
             return None
-        options.append("".join(map(str, pieces)) or start or end)
+        options.append(option)
     return f"(?:{'|'.join(options)})"
 
 
+def _unanchored_option(items: list[list[str]], before: str, after: str) -> str | None:
+    while items and items[0][0] in _STARTS:
+        items, before = items[1:], ""
+    while items and items[-1][0] in _ENDS:
+        items, after = items[:-1], ""
+    regex = ""
+    for index, item in enumerate(items):
+        is_first, is_last = index == 0, index == len(items) - 1
+        prefix = before if is_first else ""
+        suffix = after if is_last else ""
+        has_start = any(token in _STARTS for token in item)
+        has_end = any(token in _ENDS for token in item)
+        if not has_start and not has_end:
+            regex += prefix + "".join(item) + suffix
+            continue
+        # An anchor can be removed only from a group that stands at that end of the pattern and is not repeated.
+        is_repeated = not is_last and items[index + 1][0] in "*+?{"
+        if len(item) == 1 or is_repeated or (has_start and not is_first) or (has_end and not is_last):
+            return None
+        group = _unanchored(item[1:-1], prefix, suffix)
+        if group is None:
+            return None
+        regex += group
+    return regex or before or after
+
+
 def _alternatives(tokens: list[str]) -> list[list[list[str]]]:
-    """Each is a list of items, and an item is one token or a group with its brackets."""
+    """Split a regex at its outermost `|`. Each alternative is a list of items: single tokens, or whole groups."""
     alternatives: list[list[list[str]]] = [[]]
     depth = 0
     for token in tokens:
@@ -55,5 +75,8 @@ def _alternatives(tokens: list[str]) -> list[list[list[str]]]:
             alternatives.append([])
         else:
             alternatives[-1].append([token])
-        depth += token.startswith("(") - (token == ")" and depth > 0)
+        if token.startswith("("):
+            depth += 1
+        elif token == ")" and depth > 0:
+            depth -= 1
     return alternatives

@@ -1,7 +1,7 @@
-"""Compiles a large grammar in a process of its own first.
+"""Compiles a large grammar in a subprocess before the server compiles it.
 
-llguidance follows references by recursion, so a long enough chain of rules or `$ref`s overflows the stack and ends
-the process. Nor can a compilation that takes minutes be interrupted in a thread.
+llguidance follows references by recursion, so a long chain of rules or `$ref`s overflows the stack and ends the
+process. A subprocess can also be ended when a compilation takes minutes, which a thread cannot.
 """
 
 import hashlib
@@ -17,30 +17,32 @@ from tandem.chat.lru import BoundedCache
 
 TIMEOUT_SECONDS = 20.0
 LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000)
-"""Ten times llguidance's own, for a choice among the most tools that a request may have."""
+"""These are ten times llguidance's default limits, which are too low for a request with the most tools allowed."""
 TOO_DEEP = "its rules or references are nested too deeply"
 _HARMLESS_BYTES = 2048
 _STACK_BYTES = 1 << 20
-"""Less than the server's threads have on any system."""
+"""The subprocess gets a smaller stack than the server's threads have on any system, so it overflows first."""
 
 
 class GrammarPrecheck:
+    """Checks that grammars are safe to compile, and caches the results."""
+
     def __init__(self) -> None:
         self._results: BoundedCache[bytes, dict[int, str]] = BoundedCache(4096)
 
     def faulty_parts(self, grammar: str, parts: Sequence[str] = ()) -> dict[int, str]:
-        """The errors of those `parts` that make the grammar invalid, by index. One process tries them all.
+        """Return the error of each of the `parts` that makes `grammar` invalid, by the part's index.
 
-        Raises ValueError if the grammar must not be compiled in this process.
+        One subprocess checks all the parts. Raises ValueError if the grammar is not safe to compile in this process.
         """
         if len(grammar.encode()) <= _HARMLESS_BYTES:
             return _compile(grammar, parts)
-        order = json.dumps([grammar, parts]).encode()
-        digest = hashlib.sha256(order).digest()
+        job = json.dumps([grammar, parts]).encode()
+        digest = hashlib.sha256(job).digest()
         if (errors := self._results.get(digest)) is None:
             command = [sys.executable, "-P", "-m", __name__]
             try:
-                process = subprocess.run(command, input=order, capture_output=True, timeout=TIMEOUT_SECONDS)
+                process = subprocess.run(command, input=job, capture_output=True, timeout=TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired as error:
                 raise ValueError(f"it takes over {TIMEOUT_SECONDS:g} s to compile") from error
             if process.returncode or not process.stdout:
@@ -57,7 +59,7 @@ def _compile(grammar: str, parts: Sequence[str]) -> dict[int, str]:
     return {index: error.partition("\n")[0][:300] for index, error in enumerate(errors) if error}
 
 
-def _trial(grammar: str, parts: Sequence[str]) -> None:
+def _check_and_print(grammar: str, parts: Sequence[str]) -> None:
     errors = _compile(grammar, parts)
     if not parts:
         LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS).compute_bitmask()
@@ -70,7 +72,7 @@ def _main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_trial, args=json.loads(sys.stdin.buffer.read())).start()
+    threading.Thread(target=_check_and_print, args=json.loads(sys.stdin.buffer.read())).start()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""A tool's schema as alternatives without references or combinators. The grammar and the parser both read it."""
+"""Expands a tool's schema into branches, which have no references and no combinators.
+
+A value matches the schema if it matches one branch. For example, `{type: integer, anyOf: [A, B]}` has the two branches
+`[{type: integer}, A]` and `[{type: integer}, B]`. The grammar and the call reader use the same branches, so they agree
+on each parameter's types.
+"""
 
 import itertools
 import json
@@ -10,87 +15,101 @@ from tandem.chat.grammar.keywords import ReducedSchema
 from tandem.chat.tool_schema import JSON_TYPES, type_of
 
 Branch = list[dict[str, Any]]
-"""Schemas that must all hold."""
+"""A list of schemas that a value must all match."""
 
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _STEPS_PER_BYTE = 20
 
 
 class ToolSchema(ReducedSchema):
+    """The schema of one tool's arguments. `arguments` holds the branches that allow an object."""
+
     def __init__(self, parameters: dict[str, Any] | None) -> None:
         super().__init__({"properties": {}} if parameters is None else parameters)
         self._steps = 10_000 + _STEPS_PER_BYTE * len(json.dumps(parameters))
         self._one_ofs: dict[int, list[list[Branch]]] = {}
         for definition in self.definitions.values():
-            self.branches([definition])  # refuses loops
+            self.branches([definition])  # raises ValueError for a reference that leads back to itself
         self.arguments = [branch for branch in self.branches([self.schema]) if "object" in types(branch)]
         self._parameter_types: dict[str | None, frozenset[str]] = {}
         for name in [*dict.fromkeys(name for branch in self.arguments for name in names(branch)), None]:
-            options = [each for branch in self.arguments for each in self.branches(member(branch, name))]
+            options = [each for branch in self.arguments for each in self.branches(property_schemas(branch, name))]
             self._parameter_types[name] = frozenset().union(*map(types, options))
 
     def parameter_types(self, name: str) -> frozenset[str]:
+        """Return the JSON types that a parameter may have in any branch."""
         return self._parameter_types.get(name, self._parameter_types[None])
 
     def validator(self, *schemas: Any) -> Any:
-        """Its patterns run in linear time."""
+        """Return a validator for all of `schemas`. The validator matches patterns in linear time."""
         options = jsonschema_rs.RegexOptions()
         return jsonschema_rs.Draft202012Validator(self.standalone(*schemas), pattern_options=options)
 
     def branches(self, schemas: list[Any], within: tuple[str, ...] = ()) -> list[Branch]:
+        """Return the branches for the values that match all of `schemas`. `within` lists the open references."""
         found: list[Branch] = [[]]
         for schema in schemas:
-            found = self._product(found, self._expand(schema, within))
+            found = self._intersect(found, self._expand(schema, within))
         return found
 
     def values(self, branch: Branch) -> list[Any] | None:
-        """All that the branch admits, if `enum` or `const` lists them."""
-        listed = _listed(branch)
-        return listed and list(filter(self.validator(*branch).is_valid, listed))
+        """Return every value that the branch allows, or None if no `enum` or `const` lists the values."""
+        listed = _listed_values(branch)
+        if not listed:
+            return listed
+        return list(filter(self.validator(*branch).is_valid, listed))
 
     def has_overlapping_one_of(self) -> bool:
-        """Among those expanded so far. A grammar admits a value that fits two options, and `oneOf` does not."""
+        """Tell whether a value could match two options of a `oneOf` that has been expanded so far.
+
+        A grammar allows such a value, but `oneOf` forbids it.
+        """
         pairs = (pair for options in list(self._one_ofs.values()) for pair in itertools.combinations(options, 2))
-        return not all(self._apart(first, second, depth=2) for first, second in pairs)
+        return not all(self._are_disjoint(first, second, depth=2) for first, second in pairs)
 
     def _expand(self, schema: Any, within: tuple[str, ...]) -> list[Branch]:
         if isinstance(schema, bool):
-            return [[]] * schema
+            return [[]] if schema else []
         own = {key: value for key, value in schema.items() if key not in _COMBINATORS}
-        found = self._product([[own] if own else []], self.branches(schema.get("allOf", []), within))
+        found = self._intersect([[own] if own else []], self.branches(schema.get("allOf", []), within))
         if reference := schema.get("$ref"):
             if reference in within:
                 raise ValueError("a $ref leads back to itself")
             target = self.definitions[reference.rpartition("/")[2]]
-            found = self._product(found, self._expand(target, (*within, reference)))
+            found = self._intersect(found, self._expand(target, (*within, reference)))
         for key in ("anyOf", "oneOf"):
             if key in schema:
-                options = [self._product(found, self._expand(option, within)) for option in schema[key]]
+                options = [self._intersect(found, self._expand(option, within)) for option in schema[key]]
                 found = [branch for option in options for branch in option]
                 if key == "oneOf":
                     self._one_ofs[id(schema)] = options
         return found
 
-    def _product(self, left: list[Branch], right: list[Branch]) -> list[Branch]:
-        self.spend(1 + len(left) * len(right))
-        joined = (first + [node for node in second if not _holds(first, node)] for first in left for second in right)
+    def _intersect(self, left: list[Branch], right: list[Branch]) -> list[Branch]:
+        """Join each left branch with each right branch. A joined branch that allows no type is dropped."""
+        self.count_steps(1 + len(left) * len(right))
+        joined = (first + [node for node in second if not _contains(first, node)] for first in left for second in right)
         return [branch for branch in joined if types(branch)]
 
-    def spend(self, steps: int) -> None:
-        """A short schema can stand for any number of alternatives."""
+    def count_steps(self, steps: int) -> None:
+        """Count work against the schema's limit, and raise ValueError past the limit.
+
+        The limit is needed because a short schema can expand to exponentially many branches.
+        """
         self._steps -= steps
         if self._steps < 0:
             raise ValueError("it has too many alternatives")
 
-    def _apart(self, left: list[Branch], right: list[Branch], depth: int) -> bool:
-        return all(self._branches_apart(first, second, depth) for first in left for second in right)
+    def _are_disjoint(self, left: list[Branch], right: list[Branch], depth: int) -> bool:
+        return all(self._branches_are_disjoint(first, second, depth) for first in left for second in right)
 
-    def _branches_apart(self, first: Branch, second: Branch, depth: int) -> bool:
-        self.spend(1)
-        common, listed, other = types(first) & types(second), _listed(first), _listed(second)
+    def _branches_are_disjoint(self, first: Branch, second: Branch, depth: int) -> bool:
+        """Tell whether the two branches exclude each other. Objects are compared `depth` levels deep."""
+        self.count_steps(1)
+        common, listed, other = types(first) & types(second), _listed_values(first), _listed_values(second)
         if listed is not None and other is not None:
-            self.spend(len(listed) * len(other) // 16)
-            return not any(_holds(other, value) for value in listed)
+            self.count_steps(len(listed) * len(other) // 16)
+            return not any(_contains(other, value) for value in listed)
         if listed is not None or other is not None:
             return not self.values(first + second)
         if common != {"object"} or not depth:
@@ -98,30 +117,39 @@ class ToolSchema(ReducedSchema):
         if required(first) - {*names(second)} and required(second) - {*names(first)}:
             return True
         return any(
-            self._apart(self.branches(member(first, name)), self.branches(member(second, name)), depth - 1)
+            self._are_disjoint(
+                self.branches(property_schemas(first, name)), self.branches(property_schemas(second, name)), depth - 1
+            )
             for name in {*names(first)} & {*names(second)} | required(first) | required(second)
         )
 
 
-def _holds(values: list[Any], value: Any) -> bool:
-    """To Python, True equals 1."""
+def _contains(values: list[Any], value: Any) -> bool:
+    """Tell whether `value` is in `values`. Python's `in` would count True and 1 as equal."""
     return any(other == value and repr(other) == repr(value) for other in values)
 
 
-def _listed(branch: Branch) -> list[Any] | None:
+def _listed_values(branch: Branch) -> list[Any] | None:
     lists = ([node["const"]] if "const" in node else node.get("enum") for node in branch)
     return next((each for each in lists if each is not None), None)
 
 
 def types(branch: Branch) -> frozenset[str]:
-    """With "number" comes "integer". A schema that names no type is taken to mean the one that it describes."""
+    """Return the JSON types that the branch allows.
+
+    "number" includes "integer". A branch that names no type is an object if it has `properties`, and an array if it has
+    `items`.
+    """
     found = JSON_TYPES
     for node in branch:
         if unknown := {*node.get("type", ())} - JSON_TYPES:
             raise ValueError(f"{min(unknown)[:64]} is not a type")
         if "type" in node:
-            found &= {*node["type"], *["integer"] * ("number" in node["type"])}
-    if (listed := _listed(branch)) is not None:
+            declared = set(node["type"])
+            if "number" in declared:
+                declared.add("integer")
+            found &= declared
+    if (listed := _listed_values(branch)) is not None:
         kinds = {*map(type_of, listed)}
         if "number" in kinds and "integer" in found:  # 1.0 is an integer
             return found & kinds | {"integer", "number"}
@@ -137,14 +165,14 @@ def required(branch: Branch) -> set[str]:
 
 
 def names(branch: Branch) -> list[str]:
-    """Of the properties that are declared or required."""
+    """Return the names of the properties that the branch declares or requires."""
     return list(
         dict.fromkeys(name for key in ("properties", "required") for node in branch for name in node.get(key, ()))
     )
 
 
-def member(branch: Branch, name: str | None) -> list[Any]:
-    """The schemas of a property. None stands for any that is not declared."""
+def property_schemas(branch: Branch, name: str | None) -> list[Any]:
+    """Return the schemas that a property must match. The name None means any property that is not declared."""
     schemas = []
     for node in branch:
         others = True if "patternProperties" in node else node.get("additionalProperties", True)

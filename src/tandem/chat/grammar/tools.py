@@ -1,4 +1,4 @@
-"""Lark grammars, in llguidance's dialect, for tool calls."""
+"""Builds the Lark rules for tool calls, in the XML or the JSON call format."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ from tandem.chat.grammar.vocabulary import GrammarVocabulary
 from tandem.chat.grammar.xml_rules import XmlRules
 from tandem.chat.template import CallFormat
 
-_FREE = "free"
+_ANY_ARGUMENTS = "free"
 
 
 @dataclass(frozen=True)
-class HeldTool:
-    """A tool whose arguments are held to its schema."""
+class ConstrainedTool:
+    """The rules that constrain one tool's arguments to its schema. `rule` names the first rule in `lines`."""
 
     schema: ToolSchema
     rule: str
@@ -22,16 +22,19 @@ class HeldTool:
 
     @property
     def grammar(self) -> str:
+        """Return the rules as a grammar of their own, so that they can be checked without the other tools."""
         return "\n".join([f"start: {self.rule}", *self.lines])
 
 
 @dataclass(frozen=True)
 class CallGrammar:
+    """Builds the rules for calls in one call format."""
+
     form: CallFormat
     vocabulary: GrammarVocabulary
 
-    def hold(self, tool: Tool, rule: str) -> HeldTool:
-        """Raises ValueError or TypeError for a schema that cannot be used."""
+    def constrain(self, tool: Tool, rule: str) -> ConstrainedTool:
+        """Build the rules for a tool's arguments. Raises ValueError or TypeError for a schema that cannot be used."""
         schema = ToolSchema(tool.parameters)
         rules = XmlRules(rule, schema, self.vocabulary)
         if self.form == "xml":
@@ -45,18 +48,19 @@ class CallGrammar:
             raise ValueError("`oneOf` is enforced only when its options exclude each other. Use `anyOf`")
         if tool.strict and schema.unenforced:
             raise ValueError(f"`{min(schema.unenforced)}` cannot be enforced here. Remove it, or remove `strict`")
-        return HeldTool(schema, rule, [f"{rule}: {body}", *rules.lines])
+        return ConstrainedTool(schema, rule, [f"{rule}: {body}", *rules.lines])
 
-    def rules(self, names: list[str], held: dict[str, HeldTool]) -> list[str]:
-        """Those that define `call`."""
+    def rules(self, names: list[str], constrained: dict[str, ConstrainedTool]) -> list[str]:
+        """Return the rules that define `call`. A tool that is not in `constrained` takes any arguments."""
         options = []
         for name in names:
-            rule = held[name].rule if name in held else _FREE
+            rule = constrained[name].rule if name in constrained else _ANY_ARGUMENTS
             if self.form == "xml":
                 opening, closing = f"<function={name}>\n", ""
             else:
                 opening, closing = f'{{"name": {literal(name)}, "arguments": ', ' "}"'
             options.append(f"{literal(opening)} {rule}{closing}")
         start, end = self.vocabulary.call_start, self.vocabulary.call_end
-        lines = [line for tool in [*held.values(), self.hold(Tool("", parameters={}), _FREE)] for line in tool.lines]
+        unconstrained = self.constrain(Tool("", parameters={}), _ANY_ARGUMENTS)
+        lines = [line for tool in [*constrained.values(), unconstrained] for line in tool.lines]
         return [f'call: <[{start}]> "\\n" ({" | ".join(options)}) "\\n" <[{end}]>', *lines]

@@ -1,4 +1,4 @@
-"""The model's tokens as a grammar sees them."""
+"""Gives llguidance the model's vocabulary."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,11 @@ _RAW_STRING_SLICES = ["(?s:.{1,30})", "(?s:.{1,200})"]
 
 
 class GrammarVocabulary:
-    """Control tokens count as the text that they spell, but for the end tokens and the tags around a call."""
+    """The model's tokens as a grammar sees them.
+
+    Only the end tokens and the two tags around a call are special tokens. Every other control token counts as the text
+    that it spells, so a value may contain that text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
         controls = {name: token for name, token in tokenizer.control_ids.items() if token < vocab_size}
@@ -36,15 +40,23 @@ class GrammarVocabulary:
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=list(ends) or None, slices=slices)
 
         self.completing: dict[bytes, list[int]] = {}
-        """For the first bytes of VALUE_END, the tokens that hold the rest of it."""
+        """Maps each prefix of VALUE_END to the tokens that complete VALUE_END after that prefix."""
         end = VALUE_END.encode()
         for token, text in enumerate(self.tokens):
-            for cut in range(len(end)) if b"\n" in text else ():
-                if text.startswith(end[cut:]) if cut else end in text:
+            if b"\n" not in text:
+                continue
+            if end in text:
+                self.completing.setdefault(b"", []).append(token)
+            for cut in range(1, len(end)):
+                if text.startswith(end[cut:]):
                     self.completing.setdefault(end[:cut], []).append(token)
 
     def __call__(self, forced: bytes) -> list[int]:
-        """The usual tokens for text that a grammar forces, unless the tokenizer would normalise it."""
+        """Tokenize text that a grammar forces. llguidance calls this method.
+
+        The tokenizer's usual tokens are preferred. If the tokenizer would normalise the text, greedy tokens keep the
+        text exact.
+        """
         tokenizer, text = self._tokenizer, forced.decode()
         tokens, _ = tokenizer.encode_rendered(tokenizer.escaper.escape(text), (), None)
         if b"".join(map(tokenizer.token_bytes, tokens)) == forced:

@@ -90,7 +90,7 @@ class Detokenizer:
             text = text.removeprefix(" ")
         self._recent = (self._recent + held + text)[-_RECENT_CHARACTERS:]
         events = self._screen(parser.feed(held + text))
-        if self._stops and not self.stopped and self._armed and self._stops.would_match(parser.held_content):
+        if self._stops and not self.stopped and self._may_stop and self._stops.would_match(parser.held_content):
             events += self._screen([OutputEvent("content", parser.held_content)])
         return events
 
@@ -122,7 +122,7 @@ class Detokenizer:
         return events
 
     @property
-    def _armed(self) -> bool:
+    def _may_stop(self) -> bool:
         return self._count > self._options.min_tokens
 
     def _screen(self, events: list[OutputEvent]) -> list[OutputEvent]:
@@ -132,7 +132,7 @@ class Detokenizer:
         shown: list[OutputEvent] = []
         for event in events:
             if self._stops and event.kind == "content":
-                if text := self._stops.feed(event.text, self._armed):
+                if text := self._stops.feed(event.text, self._may_stop):
                     shown.append(OutputEvent("content", text))
                 self.stopped = self._stops.matched is not None
             else:
