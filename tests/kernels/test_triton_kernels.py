@@ -75,7 +75,7 @@ def matrix_of(form, outputs, inputs, dtype):
     [("dense", 70, 200), ("fp8", 256, 256), ("fp8", 72, 96), ("int8", 72, 256), ("int4", 128, 256), ("int4", 64, 96)],
 )
 @pytest.mark.parametrize(("rows", "tuning"), [(3, replace(NVIDIA, num_sms=4)), (37, INTEL)], ids=["few", "many"])
-def test_product_matches_the_real_weights(form, outputs, inputs, rows, tuning):
+def test_gemm_matches_the_real_weights(form, outputs, inputs, rows, tuning):
     matrix, x = matrix_of(form, outputs, inputs, torch.float16), torch.randn(rows, inputs).half()
     real = matrix.dequantize(torch.float32)
     right = x.float() @ real.T

@@ -1,7 +1,9 @@
-"""The Triton kernels as candidates. Importing this needs Triton; nothing else in the package does."""
+"""Offers the Triton kernels as candidates. Import this module only when they are wanted, because it needs Triton."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,15 +28,15 @@ from tandem.kernels.triton import (
 from tandem.kernels.triton.tuning import Tuning
 
 FP8_GEMM_K_MULTIPLE = 512
-"""The library takes scales four blocks at a time."""
+"""PyTorch's FP8 GEMM reads scales four blocks at a time, so a matrix's inputs must be a multiple of this."""
 _FP8_ARITHMETIC_ROWS = 64
-"""Beyond this, 16-bit arithmetic takes longer than reading the weights."""
+"""Above this many rows, 16-bit arithmetic takes longer than reading the weights."""
 _WIDEST_NORM = 8192
-"""A program holds a whole row."""
+"""The widest row for a norm that is fused with a GEMM. One program must hold the whole row."""
 
 
 def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
-    """By the names of `Ops`."""
+    """Return the kernel for each operation, by its field name in `Ops`."""
     kernels: dict[str, Callable[..., Any]] = {
         "sum_splits": elementwise.sum_splits,
         "fused_add_rms_norm": elementwise.fused_add_rms_norm,
@@ -59,7 +61,7 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
 
 
 def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
-    """The quickest on NVIDIA's cards come first."""
+    """Return the GEMM candidates. The fastest on NVIDIA's cards come first."""
     candidates = [GemmBackend("triton", partial(_bind_skinny, tuning), prefill=False)]
     if fp8_activations:
         candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), decode=False, tolerance=0.04))
@@ -67,23 +69,38 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
 
 
 def onednn_int8(tuning: Tuning) -> GemmBackend:
+    """Return oneDNN's INT8 GEMM as a candidate, with Triton kernels that write its input."""
     return GemmBackend("onednn int8 fused", partial(_bind_onednn_int8, tuning))
 
 
-def _bind_onednn_int8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
-    """For one scale to a row, as in OpenVINO's exports."""
-    multiply = onednn.int8_gemm(matrix, dtype) if matrix.group == matrix.inputs else None
-    if multiply is None:
-        return None
+def _encoded_gemm(
+    matrix: Matrix, multiply: Callable[..., Tensor], encoders: ModuleType, *leading_arguments: object
+) -> Gemm:
+    """Build a GEMM whose input has its own encoding, with the preceding norm or SwiGLU fused into the encoder.
 
-    def after(make: Callable[..., tuple[Tensor, Tensor]], *arguments: object) -> Tensor:
-        return multiply(*make(tuning, dtype, *arguments))
+    `encoders` is the module `fp8_quant` or `int8_inputs`. Each of its functions takes `leading_arguments` first, and
+    returns the arguments of `multiply`.
+    """
+
+    def after(encode: Callable[..., tuple]) -> Callable[..., Tensor]:
+        return lambda *arguments: multiply(*encode(*leading_arguments, *arguments))
 
     return Gemm(
-        partial(after, int8_inputs.plain),
-        after_swiglu=partial(after, int8_inputs.swiglu),
-        after_norm=partial(after, int8_inputs.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
+        after(encoders.plain),
+        after_swiglu=after(encoders.swiglu),
+        after_norm=after(encoders.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
+        after_gated_norm=after(encoders.gated_norm) if hasattr(encoders, "gated_norm") else None,
     )
+
+
+def _bind_onednn_int8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    """Bind oneDNN's INT8 GEMM to a matrix that has one scale for each row, as OpenVINO's exports have."""
+    if matrix.group != matrix.inputs:
+        return None
+    multiply = onednn.int8_gemm(matrix, dtype)
+    if multiply is None:
+        return None
+    return _encoded_gemm(matrix, multiply, int8_inputs, tuning, dtype)
 
 
 def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
@@ -101,21 +118,14 @@ def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Ge
 
 
 def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
-    """The library's FP8 GEMM, with a scale for each row and 128 inputs, as the official checkpoint intends."""
+    """Bind PyTorch's FP8 GEMM. Activations get a scale for each 128 inputs, as the official checkpoint intends."""
     if matrix.format != "fp8_block" or matrix.scales is None or dtype == torch.float32:
         return None
     if matrix.inputs % FP8_GEMM_K_MULTIPLE:
         return None
     scales = matrix.scales.T
 
-    def after(make: Callable[..., fp8_quant.Fp8Activations], *arguments: object) -> Tensor:
-        rounded, row_scales, rows = make(tuning, *arguments)
+    def multiply(rounded: Tensor, row_scales: Tensor, rows: int) -> Tensor:
         return torch._scaled_mm(rounded, matrix.data.T, row_scales, scales, out_dtype=dtype)[None, :rows]
 
-    return Gemm(
-        partial(after, fp8_quant.plain),
-        after_swiglu=partial(after, fp8_quant.swiglu),
-        after_norm=partial(after, fp8_quant.fused_add_rms_norm) if matrix.inputs <= _WIDEST_NORM else None,
-        after_gated_norm=partial(after, fp8_quant.gated_norm),
-        best_above_rows=_FP8_ARITHMETIC_ROWS,
-    )
+    return replace(_encoded_gemm(matrix, multiply, fp8_quant, tuning), best_above_rows=_FP8_ARITHMETIC_ROWS)

@@ -1,6 +1,7 @@
-"""Pieces that the kernels share.
+"""Device functions that the Triton kernels share.
 
-PDL is NVIDIA's programmatic dependent launch: a kernel starts while the one before it runs, and waits where it must.
+PDL is NVIDIA's programmatic dependent launch. With PDL, a kernel starts while the previous kernel still runs. The new
+kernel must call `pdl_wait` before it reads anything that the previous kernel writes.
 """
 
 from typing import TypeAlias
@@ -15,10 +16,11 @@ Value: TypeAlias = tl.tensor
 
 @triton.jit
 def pdl_launch_dependents(PDL: tl.constexpr) -> None:
-    """Let the next kernel start. Called once this one's wait is over, it means that all earlier kernels have ended.
+    """Let the next kernel start.
 
-    The next may then read whatever this kernel does not write, such as spans and state, before its own wait. A kernel
-    that calls it sooner says why that is safe.
+    Call this after `pdl_wait`, when all earlier kernels have ended. The next kernel may then read, before its own wait,
+    anything that this kernel does not write, such as spans and state. A kernel that calls this function before
+    `pdl_wait` must say why that is safe.
     """
     if PDL:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
@@ -26,25 +28,27 @@ def pdl_launch_dependents(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr) -> None:
+    """Wait until the previous kernel has ended, and its writes are visible."""
     if PDL:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def pdl_begin(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel, then let the next kernel start."""
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 
 
 @triton.jit
 def prefetch(pointers: Pointer) -> None:
-    """Start bringing lines into the card's cache. Before a wait, it uses the time in which memory would stand idle."""
+    """Start loading these addresses into the card's L2 cache. Call it before a wait, while the memory is idle."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
 def load_split_sum(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: tl.constexpr) -> Value:
-    """A GEMM's result: its partial sums added in order, as float32."""
+    """Load a GEMM's result as float32, by adding its partials in a fixed order."""
     acc = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
         acc += tl.load(pointers + split * split_stride, mask=mask, other=0.0).to(tl.float32)
@@ -53,7 +57,7 @@ def load_split_sum(pointers: Pointer, mask: Value, split_stride: Value, SPLITS: 
 
 @triton.jit
 def load_span(slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, span: Value) -> tuple:
-    """Slot and row offset stay 64-bit, since they scale into addresses."""
+    """Return a span's slot, start, length and row offset. The slot and offset are 64-bit, since addresses use them."""
     start = tl.load(starts + span).to(tl.int32)
     return tl.load(slots + span), start, tl.load(lengths + span).to(tl.int32), tl.load(offsets + span)
 
@@ -70,17 +74,17 @@ def silu(x: Value) -> Value:
 
 @triton.jit
 def gdn_gates(b: Value, a: Value, decay_rate: Value, dt_bias: Value) -> tuple:
-    """DeltaNet's beta, and the log of its decay."""
+    """Return DeltaNet's beta, and the log of its decay."""
     x = a + dt_bias
     small = tl.exp(-tl.abs(x))
-    # log(1 + small) loses its digits as small nears 0, where the series is exact enough.
+    # log(1 + small) is imprecise when `small` is near 0. There, two terms of its Taylor series are precise enough.
     softplus = tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
     return sigmoid(b), -decay_rate * softplus
 
 
 @triton.jit
 def dot(a: Value, b: Value, acc: Value) -> Value:
-    """total + a @ b, with no rounding of float32 operands."""
+    """Return acc + a @ b. Float32 operands are not rounded to TF32."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
@@ -88,5 +92,8 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
 
 
 def split_stride(partial: Tensor | None) -> int:
-    """0 where it is not used, so that the number of rows never causes another compilation."""
+    """Return the distance between a tensor's splits, or 0 if there is only one split.
+
+    Triton specialises a kernel on its integer arguments. A constant 0 keeps a new row count from causing a compilation.
+    """
     return 0 if partial is None or partial.shape[0] == 1 else partial.stride(0)

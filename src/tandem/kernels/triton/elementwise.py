@@ -1,4 +1,4 @@
-"""Norms and gates."""
+"""Triton kernels for the norms, SwiGLU and the sum of partials. `reference/elementwise.py` defines each operation."""
 
 import torch
 import triton
@@ -15,6 +15,7 @@ from tandem.kernels.triton.common import (
     silu,
     split_stride,
 )
+from tandem.kernels.triton.prologues import add_update, inverse_rms_by_head, normalize_row
 from tandem.kernels.triton.tuning import Tuning
 
 
@@ -30,11 +31,10 @@ def fused_add_rms_norm_kernel(
     if SPLITS == 0:
         pdl_begin(PDL)
     x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
-    if SPLITS > 0:  # the kernel before this one made the update, not the residual
+    if SPLITS > 0:  # The previous kernel wrote the update but not the residual, so the load above need not wait.
         pdl_begin(PDL)
-        x += load_split_sum(update + offsets, inside, split_stride, SPLITS)
-        tl.store(residual + offsets, x, mask=inside)
-    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights, mask=inside)
+        x = add_update(x, residual + offsets, update + offsets, inside, split_stride, SPLITS)
+    tl.store(out + offsets, normalize_row(x, eps, WIDTH) * weights, mask=inside)
 
 
 def fused_add_rms_norm(
@@ -42,7 +42,8 @@ def fused_add_rms_norm(
 ) -> Tensor:
     rows, width = residual.shape
     out = torch.empty_like(residual, dtype=dtype)
-    splits, block = 0 if update is None else update.shape[0], triton.next_power_of_2(width)
+    splits = 0 if update is None else update.shape[0]
+    block = triton.next_power_of_2(width)
     fused_add_rms_norm_kernel[(rows,)](
         residual, residual if update is None else update, scale, out, split_stride(update), eps,
         width, block, splits, **tuning.launch(min(tuning.row_warps, max(1, block // 256))),
@@ -55,7 +56,9 @@ def sum_splits_kernel(
     partial: Pointer, out: Pointer, count: Value, split_stride: Value,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_launch_dependents(PDL)  # a norm follows, and the GEMM before this has seen the residual written
+    # The next kernel is a norm, which may start early. It reads only the residual before it waits, and the residual
+    # was complete before the previous GEMM ran.
+    pdl_launch_dependents(PDL)
     pdl_wait(PDL)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(
@@ -108,7 +111,7 @@ def gated_norm_kernel(
     columns, inside = heads * DIM + dims, heads < HEADS
     x = tl.load(mixed + row * HEADS * DIM + columns, mask=inside, other=0.0)
     gate = load_split_sum(qkvz + (row + 1) * QKVZ - HEADS * DIM + columns, inside, split_stride, SPLITS)
-    normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weights
+    normed = x * inverse_rms_by_head(x, eps, DIM) * weights
     tl.store(out + row * HEADS * DIM + columns, normed * silu(gate), mask=inside)
 
 

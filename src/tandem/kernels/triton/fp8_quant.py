@@ -1,4 +1,7 @@
-"""Activations rounded to FP8 for the library's GEMM, by the kernel that makes them wherever that saves a pass."""
+"""Triton kernels that round activations to FP8, as the input of PyTorch's FP8 GEMM.
+
+Where a norm or SwiGLU makes the activations, one kernel computes and rounds them. That saves a pass over memory.
+"""
 
 from typing import NamedTuple
 
@@ -10,12 +13,15 @@ from torch import Tensor
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.kernels.matrix import FP8_MAX
 from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, silu, split_stride
+from tandem.kernels.triton.prologues import inverse_rms_by_head, normalize_row
 from tandem.kernels.triton.tuning import Tuning
 
 _GROUP, _LARGEST, _ROWS = tl.constexpr(BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(32)
 
 
 class Fp8Activations(NamedTuple):
+    """The input of an FP8 GEMM: rounded values, their scales, and the number of rows before padding."""
+
     values: Tensor
     """[rows padded to 32, K]."""
     scales: Tensor
@@ -25,7 +31,7 @@ class Fp8Activations(NamedTuple):
 
 @triton.jit
 def _store_fp8(values: Value, out: Pointer, scales: Pointer, inside: Value) -> None:
-    """`values` is [any, 128]."""
+    """Store `values` [any, 128] as FP8, with one scale for each 128 values."""
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / _LARGEST
     tl.store(out, values * (1.0 / scale), mask=inside)
     tl.store(scales, scale, mask=inside)
@@ -46,7 +52,7 @@ def fp8_quant_kernel(
     if GATE_SPLITS > 0:
         gate = load_split_sum(gates + row * GATE_PITCH + columns, row < rows, split_stride, GATE_SPLITS)
         if NORMED:
-            values *= tl.rsqrt(tl.sum(values * values, 1) / _GROUP + eps)[:, None] * tl.load(norm + columns % _GROUP)
+            values *= inverse_rms_by_head(values, eps, _GROUP) * tl.load(norm + columns % _GROUP)
         values *= silu(gate)
     padded = tl.num_programs(1) * _ROWS
     _store_fp8(values, out + row * WIDTH + columns, scales + group * padded + row, row < padded)
@@ -62,7 +68,7 @@ def swiglu(tuning: Tuning, gate_up: Tensor) -> Fp8Activations:
 
 
 def gated_norm(tuning: Tuning, mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float) -> Fp8Activations:
-    """For heads of 128 values."""
+    """Compute the gated norm and round it. Each head must have 128 values, so that it has one scale."""
     return _quantize(tuning, mixed.flatten(1)[None], qkvz[..., -mixed[0].numel() :], scale, eps)
 
 
@@ -74,7 +80,7 @@ def fused_add_rms_norm_quant_kernel(
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
-    # Four values to a thread whatever their type, or tiles would change hands through shared memory.
+    # Each thread takes four values, whatever their type. Otherwise tiles would be rearranged through shared memory.
     columns = tl.max_contiguous(groups * _GROUP + tl.arange(0, _GROUP)[None, :], [1, 4])
     inside = groups < WIDTH // _GROUP
     live = inside & (row < rows)
@@ -82,7 +88,7 @@ def fused_add_rms_norm_quant_kernel(
     x += load_split_sum(update + row * WIDTH + columns, live, split_stride, SPLITS)
     weights = tl.load(scale + columns, mask=inside, other=0.0)
     tl.store(residual + row * WIDTH + columns, x, mask=live)
-    normed = x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * weights
+    normed = normalize_row(x, eps, WIDTH) * weights
     if STORE_NORMED:
         tl.store(normed_out + row * WIDTH + columns, normed, mask=live)
     _store_fp8(normed, out + row * WIDTH + columns, scales + groups * tl.num_programs(0) + row, inside)
@@ -103,7 +109,10 @@ def fused_add_rms_norm(
 def _quantize(
     tuning: Tuning, x: Tensor, gates: Tensor | None = None, norm: Tensor | None = None, eps: float = 0.0
 ) -> Fp8Activations:
-    """`x` and `gates` are partial; if both are split, they are columns of one tensor."""
+    """Round `x` to FP8, after a norm by head if `norm` is given, and times silu(`gates`) if `gates` is given.
+
+    `x` and `gates` are partials. If both have several splits, they must be columns of one tensor.
+    """
     (splits, rows, width), (out, scales) = x.shape, _buffers(x[0])
     fp8_quant_kernel[(width // BLOCK, len(out) // _ROWS.value)](
         x, x if gates is None else gates, x if norm is None else norm, out, scales,
@@ -115,6 +124,7 @@ def _quantize(
 
 
 def _buffers(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocate `Fp8Activations.values` and `Fp8Activations.scales` for activations of this shape."""
     rows, width = triton.cdiv(len(like), _ROWS.value) * _ROWS.value, like.shape[1]
     scales = like.new_empty((width // BLOCK, rows), dtype=torch.float32)
     return like.new_empty((rows, width), dtype=torch.float8_e4m3fn), scales.T

@@ -1,4 +1,7 @@
-"""The inputs of `onednn.int8_gemm`, written by the kernel that makes the activations."""
+"""Triton kernels that write activations as `onednn.int8_gemm` takes them: pairs (x / 16, x), and each row's mean.
+
+Where a norm or SwiGLU makes the activations, one kernel computes and encodes them. That saves several launches.
+"""
 
 import torch
 import triton
@@ -6,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, silu, split_stride
+from tandem.kernels.triton.prologues import add_update, normalize_row
 from tandem.kernels.triton.tuning import Tuning
 
 _BLOCK = 4096
@@ -13,7 +17,7 @@ _BLOCK = 4096
 
 @triton.jit
 def _store_pairs(x: Value, pairs: Pointer, columns: Value, inside: Value) -> Value:
-    """Writes (x / 16, x) for each value, and returns the sum of the values as they were rounded."""
+    """Write (x / 16, x) for each value, and return the sum of the values as they were rounded."""
     x = x.to(pairs.dtype.element_ty).to(tl.float32)
     halves = tl.arange(0, 2)[None, :]
     tl.store(pairs + 2 * columns[:, None] + halves, x[:, None] * tl.where(halves == 0, 0.0625, 1.0), inside[:, None])
@@ -47,9 +51,8 @@ def fused_add_rms_norm_int8_kernel(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, inside = row * WIDTH + columns, columns < WIDTH
     x = tl.load(residual + offsets, mask=inside, other=0.0)
-    x += load_split_sum(update + offsets, inside, split_stride, SPLITS)
-    tl.store(residual + offsets, x, mask=inside)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(scale + columns, mask=inside, other=0.0)
+    x = add_update(x, residual + offsets, update + offsets, inside, split_stride, SPLITS)
+    normed = normalize_row(x, eps, WIDTH) * tl.load(scale + columns, mask=inside, other=0.0)
     if STORE_NORMED:
         tl.store(normed_out + offsets, normed, mask=inside)
     tl.store(means + row, _store_pairs(normed, pairs + row * 2 * WIDTH, columns, inside) / WIDTH)
@@ -82,7 +85,10 @@ def fused_add_rms_norm(
 
 
 def _expand(tuning: Tuning, dtype: torch.dtype, x: Tensor, swiglu: bool) -> tuple[Tensor, Tensor]:
-    splits, rows, width = len(x), x.shape[1], x.shape[2] // (1 + swiglu)
+    """Encode the sum of the partials `x`. With `swiglu`, `x` holds gate | up, and their SwiGLU is encoded."""
+    splits, rows, width = x.shape
+    if swiglu:
+        width //= 2
     pairs, means = x.new_empty((rows, 2 * width), dtype=dtype), x.new_empty((rows, 1), dtype=dtype)
     int8_inputs_kernel[(rows,)](
         x, pairs, means, split_stride(x), width, _BLOCK, swiglu, splits, **tuning.launch(tuning.row_warps)

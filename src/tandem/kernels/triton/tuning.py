@@ -1,4 +1,7 @@
-"""Tile sizes for each kind of card. They are fixed, so nothing is tuned while serving and sums keep their order."""
+"""Tile sizes and launch options of the Triton kernels, for each kind of card.
+
+The values are fixed. So no kernel is tuned while the server runs, and a sum is added in the same order at every start.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,51 +9,59 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Tile:
+    """The block of work that one Triton program handles at a time, and the options with which it is launched."""
+
     rows: int
     columns: int
     warps: int = 4
     stages: int = 1
     unroll: int = 1
     centred: bool = False
-    """Integer weights lose their zeros before they are multiplied."""
+    """The zero points are subtracted from integer weights before the multiplication, not from the sums after it."""
     tma: bool = False
     """The tensor memory accelerator (NVIDIA from Hopper on) fetches both operands. It implies `centred`."""
 
 
 @dataclass(frozen=True)
 class Tuning:
-    num_sms: int
-    gemm: Tile = Tile(64, 128, stages=3)
-    """Outputs by inputs of the weight tile."""
-    packed_gemm: Tile | None = None
-    """For packed weights and up to 16 rows. Two tiles at a time read more of each row, which memory prefers.
+    """All tiles and hardware features for one kind of card. `for_nvidia` and `for_intel` build one."""
 
-    With four warps, 16 rows would compile to `wgmma`, which sums packed weights in another order than 8 rows do.
+    num_sms: int
+    """The number of processors: streaming multiprocessors on NVIDIA, Xe cores on Intel."""
+    gemm: Tile = Tile(64, 128, stages=3)
+    """The weight tile: outputs by inputs."""
+    packed_gemm: Tile | None = None
+    """The weight tile for quantised weights and up to 16 rows. It is unrolled, because longer reads are faster.
+
+    With four warps, 16 rows would compile to `wgmma`, which adds in another order than the kernel for 8 rows does.
     """
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     split_programs: tuple[float, float] = (1.9, 3.8)
-    """The inputs are split until each processor has this many programs: usually, and where unpacking is the limit."""
+    """Split-K aims at this many programs for each processor: (usually, where unpacking the weights is the limit)."""
     decode_attention: tuple[Tile, ...] = (Tile(16, 32, stages=5), Tile(32, 32, stages=5), Tile(64, 32, stages=4))
-    """Query rows (tokens times grouped heads) by keys; the smallest that holds a span. All take as many keys."""
+    """Query rows (tokens times grouped heads) by keys. The smallest tile that holds a span is used.
+
+    All tiles must have the same number of keys, so that a row's sums do not depend on the tile.
+    """
     prefill_attention: Tile = Tile(128, 64, warps=8, stages=3)
     attention_splits: int = 64
     attention_run: int = 128
-    """Keys are dealt to the splits in runs of this many, by position alone."""
+    """Keys go to the splits in turn, in runs of this many. A key's split depends only on its position."""
     attention_piece: int = 0
     """Above 0, attention works on transposed tiles and sums its scores over pieces of this many dims."""
     token_warps: int = 1
-    """For convolving one head of one decode token."""
+    """Warps that convolve one head of one decode token."""
     head_warps: int = 4
-    """For a program that holds a whole head's recurrent state."""
+    """Warps for a program that holds a whole head's recurrent state."""
     chunked: Tile = Tile(64, 64, stages=3)
     """Value rows of the state by tokens in a chunk."""
     solve_registers: int | None = None
-    """A cap that lets one more of the chunk solver's programs onto each processor."""
+    """A register limit that lets one more of the chunk solver's programs onto each processor."""
     score_warps: int = 4
-    """For a block of logits."""
+    """Warps for a block of logits."""
     row_warps: int = 8
-    """For kernels where one program takes a whole hidden state or a whole row of logits."""
+    """Warps for a program that takes a whole hidden state or a whole row of logits."""
     ptx: bool = False
     """Inline PTX may be used."""
     isa: str = ""
@@ -60,20 +71,26 @@ class Tuning:
     pdl: bool = False
     """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
     tma: bool = False
-    """There is a tensor memory accelerator."""
+    """The card has a tensor memory accelerator."""
     large_registers: str | None = None
     """Intel's `grf_mode` for the matrix kernels."""
 
     plain: bool = False
-    """Half the warps, no pipelining and no scans in the sampler: other layouts, in case the compiler fails on ours."""
+    """Use half the warps, no pipelining, and no scans in the sampler. This gives the compiler simpler layouts."""
 
     def simplified(self) -> "Tuning":
-        """With no more warps than score tiles, which has crashed Intel's compiler."""
+        """Return the fallback tuning, for a compiler that fails on the usual one.
+
+        It never has more warps than score tiles, because that combination has crashed Intel's compiler.
+        """
         small = Tile(16, 32, warps=8)
         return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=(small,), prefill_attention=small, plain=True)
 
     def gemm_tile(self, weights: str, grouped: bool, rows: int, programs: int) -> Tile:
-        """`grouped`: a row has several scales. The fewer programs share a processor, the further ahead each reads."""
+        """Return the weight tile for a GEMM of `rows` activation rows that is launched as `programs` programs.
+
+        `weights` is the weight format. `grouped` means that each weight row has several scales.
+        """
         full = programs >= 3.8 * self.num_sms
         if self.packed_gemm is None or weights == "dense":
             return self.gemm
@@ -83,18 +100,25 @@ class Tuning:
             return replace(self.gemm, centred=True)
         # Scaling a tile's sum waits for the matrix unit. With TMA and no such wait, Triton 3.6 has given wrong sums.
         if rows > 16 and self.tma and grouped:
-            return replace(self.gemm, tma=True, stages=3 + (rows <= 32 and (weights == "int4" or not full)))
+            # The fewer programs share a processor, the further ahead each program must read.
+            reads_further = rows <= 32 and (weights == "int4" or not full)
+            return replace(self.gemm, tma=True, stages=4 if reads_further else 3)
         if rows > 32 and weights == "int4":
             return Tile(64, 64, stages=4, centred=True)
         if rows > 16:
             return replace(self.gemm, centred=weights == "int4")
-        # A card that is full even so gains from a larger tile, which reads the activations less often.
+        # If the larger tile still fills the card, it is faster, because it reads the activations less often.
         return self.gemm if weights != "int4" and rows <= 8 and full else self.packed_gemm
 
     def gemm_programs(self, weights: str, rows: int) -> float:
-        return self.split_programs[16 < rows <= 32 and weights != "fp8_block"]
+        """Return the number of programs for each processor that split-K aims at."""
+        usual, when_unpacking_limits = self.split_programs
+        if 16 < rows <= 32 and weights != "fp8_block":
+            return when_unpacking_limits
+        return usual
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
+        """Return the keyword arguments of a kernel launch. `matrix` marks a kernel that uses the matrix engines."""
         if self.plain:
             warps, stages = max(warps // 2, 1), 1
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "PDL": self.pdl}
@@ -108,6 +132,7 @@ class Tuning:
 
 
 def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
+    """Return the tuning for an NVIDIA card. `generation` is the major number of its compute capability."""
     tuning = Tuning(
         num_sms,
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
@@ -125,6 +150,7 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
 
 
 def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
+    """Return the tuning for an Intel Arc card. These tiles compile for the B70, but have never been timed on one."""
     return Tuning(
         num_sms,
         gemm=Tile(64, 64, warps=8, stages=2),
