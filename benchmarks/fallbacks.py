@@ -1,4 +1,7 @@
-"""A step with 3 drafts at 8K when one Triton kernel has failed, for each in turn; or with no Triton. Prints JSON."""
+"""Times a decode step (3 drafts, 8K context) with each Triton kernel disabled in turn, or without Triton.
+
+Prints JSON.
+"""
 
 import argparse
 import json
@@ -23,13 +26,15 @@ PREFILL_OPS = {*PREFILL_ATTENTION, "chunked_delta", "gated_norm"}
 
 @torch.inference_mode()
 def measure(model: str, device: str, each: bool, no_triton: bool) -> dict:
-    """Milliseconds, by what has failed."""
+    """Return the step's milliseconds, keyed by the operation whose Triton kernel was disabled."""
     if no_triton:
         profiles.remove_triton()
     deployment, runner = one_rank(model, device, num_speculative_tokens=DRAFTS)
     found = {"nothing": step_milliseconds(runner, prefilled(runner, DRAFTS)[1]), "graphs": len(runner.decode.graphs)}
+    if not each:
+        return found
     ops, groups, card = runner.model.context.ops, runner._groups, runner.accelerator
-    for op in sorted(set(model_ops(deployment, runner.shard)) - PREFILL_OPS - {"mtp_attention"}) if each else ():
+    for op in sorted(set(model_ops(deployment, runner.shard)) - PREFILL_OPS - {"mtp_attention"}):
         failed = [op, "mtp_attention"] if op == "decode_attention" else [op]  # one kernel serves both
         disabled = {KernelCandidate(KernelKey(name), "triton"): "on purpose" for name in failed}
         capturer, cache = GraphCapturer(card), ProbeCache([replace(deployment.placements[0].card, name=op)])

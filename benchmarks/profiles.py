@@ -14,9 +14,9 @@ from tandem.kernels.triton.tuning import for_intel
 
 
 def use_intel_profile() -> None:
-    """Intel's tiles, racing and graph renewal, with no overlapped launches and no PTX outside the link's fences.
+    """Use Intel's tiles, kernel benchmarks and graph renewal, with no PDL and no PTX outside the link's fences.
 
-    In oneDNN's place there is a GEMM that, like it, takes one launch, fuses nothing and gives a 16-bit result.
+    A Triton GEMM stands in for oneDNN. Like oneDNN, it takes one launch, fuses nothing and gives a 16-bit result.
     """
     nvidia = backends.triton_tuning
 
@@ -44,7 +44,7 @@ def use_intel_profile() -> None:
 
 
 def break_kernels(*names: str) -> None:
-    """These operations' Triton kernels raise, as they would if they did not compile."""
+    """Make these operations' Triton kernels raise, as they would if they did not compile."""
     working = backend.ops
 
     def broken(*_: object) -> None:
@@ -54,6 +54,8 @@ def break_kernels(*names: str) -> None:
 
 
 def remove_triton() -> None:
+    """Make the Triton backend fail to load, as it would if Triton were not installed."""
+
     def missing(*_: object) -> None:
         raise ImportError("removed on purpose")
 

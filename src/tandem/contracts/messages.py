@@ -1,8 +1,8 @@
-"""What the front end and a worker say to each other.
+"""The messages between the front end and a worker.
 
-A worker starts as `python -m tandem.worker HOST PORT RANK` with its card's mask and a one-time secret in
-its environment. It connects, says Hello, gets its Assignment, reports Progress until Ready, and then takes StepPlans.
-It exits as soon as the connection closes.
+A worker starts as `python -m tandem.worker HOST PORT RANK`. Its environment holds its card's mask and a one-time
+secret. The worker connects, sends `Hello`, and receives its `Assignment`. It sends `Progress` while it starts, then
+`Ready`, and then runs each `StepPlan` that it receives. The worker exits as soon as the connection closes.
 """
 
 from msgspec import Struct
@@ -16,25 +16,29 @@ SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
 
 
 class Hello(Struct, frozen=True, tag=True):
+    """A worker's first message. The secret shows that this server started the worker."""
+
     rank: int
     secret: str
 
 
 class Publish(Struct, frozen=True, tag=True):
-    """From one rank to all, through the front end, while they start."""
+    """A value that one rank shares with all ranks during start-up. The front end forwards it."""
 
     key: str
     text: str
 
 
 class Assignment(Struct, frozen=True, tag=True):
+    """The front end's answer to `Hello`: what the worker must load and run."""
+
     deployment: Deployment
     disabled: dict[Component, str] = {}
     """The components that the worker must not use, each with the reason."""
 
 
 class Progress(Struct, frozen=True, tag=True):
-    """Sent at every piece of start-up work, so a long silence means a hang."""
+    """A report of what a starting worker is doing. Reports are frequent, so a long silence means a hang."""
 
     activity: str
     done: int = 0
@@ -44,18 +48,21 @@ class Progress(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """A worker's report that it has started, with what it loaded, chose and measured."""
+
     pid: int
     weight_bytes: int
     memory_bytes: int
-    """Allocated on the card for weights and pools."""
+    """The memory allocated on the card for weights and pools."""
     reserved_bytes: int
     kernels: dict[str, str]
+    """The backends that serve each operation and each kind of GEMM, as `/status` shows them."""
     graphs: int
     checks: list[CheckResult]
     arithmetic: str = ""
-    """Equal at two starts only if every matrix got the same kernel, so that results are the same to the last bit."""
+    """A hash of all kernel choices. Two starts can be expected to round alike only if their hashes are equal."""
     transport: Transport | None = None
-    """What carries this rank's decode exchanges. It differs from the deployment's if that did not open."""
+    """The transport of this rank's decode exchanges. It is a fallback if the planned transport did not open."""
     weights: list[tuple[str, int]] = []
     """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
     step_seconds: list[tuple[int, int, float]] = []
@@ -63,11 +70,11 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """A worker's error output."""
+    """The error with which a worker stops."""
 
     message: str
     permanent: bool = False
-    """Starting again cannot help: a bad checkpoint, too little memory."""
+    """True if starting again cannot help, as with a bad checkpoint or too little memory."""
 
 
 ToWorker = Assignment | Publish | StepPlan | StepMasks | DiskJob

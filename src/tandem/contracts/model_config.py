@@ -1,4 +1,4 @@
-"""The shape of a model, in one form for every supported family."""
+"""Describes the architecture of a model, in one form for every supported family."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,16 +10,23 @@ VISION_SLICE_PATCHES = 4096
 
 @dataclass(frozen=True)
 class RopeConfig:
+    """The frequencies of the rotary position embedding."""
+
     inverse_frequencies: tuple[float, ...]
-    """One for each rotating pair, with YaRN, Llama 3 or linear scaling applied. Dim i pairs with i + len(this)."""
+    """One frequency for each rotating pair, after YaRN, Llama 3 or linear scaling.
+
+    With n frequencies, dimension i of a head is paired with dimension i + n.
+    """
     axes: tuple[int, ...]
     """The position axis of each frequency: 0 time, 1 height, 2 width."""
     magnitude: float = 1.0
-    """Multiplies cos and sin (YaRN)."""
+    """YaRN's factor on every cosine and sine."""
 
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
+    """The sizes of a Gated DeltaNet layer, before it is split among ranks."""
+
     key_heads: int
     value_heads: int
     key_dim: int
@@ -29,6 +36,8 @@ class DeltaNetConfig:
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The sizes of the vision tower, and how images are resized and normalised for it."""
+
     depth: int
     hidden_size: int
     intermediate_size: int
@@ -46,7 +55,7 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class DFlashConfig:
-    """A DFlash2 draft model. Its hidden size, vocabulary, embedding and head are the target's."""
+    """The sizes of a DFlash2 draft model. It shares the target model's hidden size, vocabulary, embedding and head."""
 
     layers: int
     heads: int
@@ -58,11 +67,15 @@ class DFlashConfig:
     window: int
     """A query sees the keys that are fewer than this many positions away, on either side."""
     block_size: int
-    """The anchor token and the masks after it."""
+    """The rows in a block: the last sampled token, and the mask tokens after it."""
     mask_token_id: int
     taps: tuple[int, ...]
-    """The target's layers whose outputs it reads, ascending."""
+    """The target model's layers whose output the draft model reads, in ascending order.
+
+    A *tap* is a copy of the residual stream after one of these layers. vLLM calls it an auxiliary hidden state.
+    """
     conv_taps: int
+    """The kernel size of the dynamic convolutions."""
     conv_group_size: int
     selector_rank: int
     selector_top_k: int
@@ -70,6 +83,8 @@ class DFlashConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The sizes and layer kinds of a whole model, before it is split among ranks."""
+
     family: Literal["qwen3_5", "qwen3", "llama"]
     layers: tuple[LayerKind, ...]
     vocab_size: int
@@ -79,13 +94,14 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     attention_gate: bool
+    """True if each attention head's output is multiplied by a learned sigmoid gate."""
     norm_eps: float
     rope: RopeConfig
     max_positions: int
     tied_head: bool
     has_mtp: bool
     eos_token_ids: tuple[int, ...]
-    """From config.json, generation_config.json and the tokenizer together."""
+    """Every end token that config.json, generation_config.json or the tokenizer names."""
     deltanet: DeltaNetConfig | None = None
     vision: VisionConfig | None = None
     dflash: DFlashConfig | None = None

@@ -1,4 +1,4 @@
-"""One rank's part of a model."""
+"""Describes which part of a model one rank holds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,11 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank `stage * tp_size + tp_rank`. Cuts may differ in size between ranks, except for `vocab`."""
+    """The layers, heads, MLP columns and vocabulary rows that one rank holds.
+
+    Pipeline stages divide the layers. The tensor-parallel ranks of a stage divide the rest. Ranges may differ in size
+    between ranks, except for `vocab`.
+    """
 
     stage: int
     stages: int
@@ -26,12 +30,13 @@ class Shard:
     layers: Range
     heads: Range
     kv_heads: Range
-    """Several ranks hold the same head when there are fewer than ranks. `heads.size` is a multiple of its size."""
+    """Ranks share a KV head if there are fewer KV heads than ranks. `kv_heads.size` divides `heads.size`."""
     key_heads: Range
+    """Gated DeltaNet's heads, as are `value_heads`."""
     value_heads: Range
     mlp: Range
     vocab: Range
-    """Rows of the embedding and the head. The last rank's cut may pass the vocabulary; those rows are zero."""
+    """Rows of the embedding and the head. The last rank's range may end beyond the vocabulary, with zero rows."""
     mtp: bool
     """This rank runs the MTP head (last stage, drafts on)."""
     vision: bool

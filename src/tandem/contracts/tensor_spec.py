@@ -1,4 +1,4 @@
-"""A tensor's shape and type without torch, so that the memory plan counts exactly what a rank allocates."""
+"""Describes tensors without importing torch, so that the memory plan counts exactly what a rank allocates."""
 
 import math
 from typing import NamedTuple
@@ -8,6 +8,8 @@ ITEM_BYTES = {"uint8": 1, "float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "floa
 
 
 class TensorSpec(NamedTuple):
+    """The shape and element type of a tensor."""
+
     shape: tuple[int, ...]
     dtype: str
     """The type's name in torch."""

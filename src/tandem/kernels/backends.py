@@ -1,4 +1,8 @@
-"""Every source of kernels for a kind of device, in order of preference. The reference comes after them all."""
+"""Lists the backends that offer kernels on each kind of device, in order of preference.
+
+A backend need not offer every operation. `REFERENCE` offers all of them in plain PyTorch, and is always the last
+candidate.
+"""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +22,16 @@ from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
 @dataclass(frozen=True)
 class Backend:
+    """A named set of kernels from one source, such as Triton or oneDNN."""
+
     name: str
     ops: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """By the field names of `Ops`, with those signatures."""
+    """The kernels, by their field names in `Ops`. Each has the signature of its field."""
     gemms: Sequence[GemmBackend] = ()
     needs_host: frozenset[str] = frozenset()
-    """Operations that read spans on the host. A graph breaks around them."""
+    """The operations that read spans on the host. They cannot be captured, so a graph breaks around them."""
     fallback: bool = False
-    """Its kernels are tried only where no other back end's is right."""
+    """A fallback's kernel is tried only if the other backends' kernels for that operation fail."""
     reads_fp8_cache: bool = True
 
 
@@ -72,17 +78,18 @@ def backend_loaders(kind: str, fp8_activations: bool, planned_bytes: int) -> dic
 
 
 def triton_tuning(kind: str) -> Tuning:
-    """For this process's card. Raises where Triton is not installed."""
+    """Return the Triton tile sizes for this process's card. Raises if Triton is not installed."""
     import triton
 
     card = getattr(torch, kind).get_device_properties(0)
     if kind == "cuda":
         return for_nvidia(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
-    by_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
-    return for_intel(card.gpu_subslice_count, "256" if by_number else "large")
+    grf_mode_is_number = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+    return for_intel(card.gpu_subslice_count, "256" if grf_mode_is_number else "large")
 
 
 def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
+    """Load the Triton backend. Intel cards also get a fallback with simpler tiles, in case the compiler fails."""
     from tandem.kernels.triton import backend
 
     tuning = triton_tuning(kind)
@@ -105,13 +112,16 @@ def _xpu_attention() -> list[Backend]:
 
 
 def _require_dpas() -> list[Backend]:
-    """Intel's Triton learns of the matrix engines from OpenCL or ocloc, and without either silently does without."""
+    """Raise if Intel's Triton has not found the card's matrix engines. This loader offers no backend.
+
+    Triton learns of the matrix engines from OpenCL or ocloc. Without either, it silently compiles much slower kernels.
+    """
     try:
         from triton.runtime import driver
 
         features = driver.active.get_current_target().arch
     except Exception:
-        return []  # Triton's own failure is reported where its kernels are loaded and checked
+        return []  # If Triton itself is broken, its own loader and self-tests report that.
     if not features.get("has_subgroup_matrix_multiply_accumulate", True):
         raise RuntimeError("Triton did not find them")
     return []

@@ -1,4 +1,8 @@
-"""The ways to multiply activations by a weight matrix. Start-up checks and times them, and the best one serves."""
+"""Defines the interface of a GEMM, which multiplies activations by a weight matrix, and the reference GEMM.
+
+A `GemmBackend` is a candidate. Binding it to one matrix gives a `Gemm`. At start-up each bound candidate is tested and
+timed, and the fastest correct one serves.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,70 +18,86 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.reference.elementwise import sum_splits
 
 RowClass = Literal["decode", "batched decode", "prefill"]
-"""A GEMM is chosen for each: up to DECODE_ROWS, up to SKINNY_ROWS or any larger decode, and the rest."""
+"""A range of row counts for which each matrix gets its own GEMM.
+
+`decode` is any step of up to DECODE_ROWS rows. `batched decode` is a larger decode step, or a prefill of up to
+SKINNY_ROWS rows. `prefill` is the rest.
+"""
 FUSED_HEAD = BLOCK
+"""The only head size that `Gemm.after_gated_norm` supports."""
 DECODE_ROWS = 16
 SKINNY_ROWS = 128
-"""Up to here a prefill is bound by reading the weights too, so it takes the decode GEMM."""
+"""A prefill of up to this many rows is limited by reading the weights, as a decode is, so it uses a decode GEMM."""
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """A candidate bound to one matrix. It may keep small tensors of its own, but never a second copy on a card."""
+    """A GEMM kernel bound to one matrix, with the fused forms that the kernel has.
+
+    A `Gemm` may keep small tensors of its own. On a card it must never keep a second copy of the weights.
+    """
 
     run: Callable[[Tensor], Tensor]
-    """Contiguous [rows, inputs] to contiguous partial [splits, rows, outputs], in any float type."""
+    """Multiplies contiguous [rows, inputs]. Returns contiguous partials [splits, rows, outputs], in any float type."""
     into_swiglu: Callable[[Tensor], Tensor] | None = None
-    """For gate | up rows: `swiglu(run(x))` in one launch."""
+    """Computes `swiglu(run(x))` in one launch, for a gate | up matrix."""
     after_swiglu: Callable[[Tensor], Tensor] | None = None
-    """`run(swiglu(gate_up))` with a pass saved."""
+    """Computes `run(swiglu(gate_up))` with one pass over memory fewer."""
     after_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] | None = None
-    """`run(fused_add_rms_norm(residual, update, scale, eps))`, likewise. A last tensor gets the norm's result."""
+    """Computes `run(fused_add_rms_norm(residual, update, scale, eps))`. A fifth argument receives the norm's result."""
     after_gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
-    """`run(gated_norm(mixed, qkvz, scale, eps))`, likewise, for heads of `FUSED_HEAD` values."""
+    """Computes `run(gated_norm(mixed, qkvz, scale, eps))`, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
-    """`run`, straight after another GEMM of the same input, at the same time as which it may work."""
+    """Same result as `run`. Call it right after another GEMM of the same input: the two may then run concurrently."""
     best_above_rows: int | None = None
-    """For a prefill GEMM that reads its weights once and can be captured: it serves any step of more rows."""
+    """If set, this prefill GEMM serves every step of more rows, decodes too. It must be safe to capture in a graph."""
     dequantizes: bool = False
-    """It writes out the real weights at every call, which takes many times as long as reading them."""
+    """True if each call writes out dequantised weights, which takes many times as long as reading the matrix."""
 
 
 @dataclass(frozen=True)
 class GemmBackend:
+    """One implementation of a GEMM, which can be bound to the matrices that it supports."""
+
     name: str
     bind: Callable[[Matrix, torch.dtype], Gemm | None]
-    """None when this candidate does not serve the matrix with activations of that type."""
+    """Returns the GEMM for a matrix and an activation type, or None if this backend does not support them."""
     decode: bool = True
-    """Offered for decode steps, which are captured in graphs: it must not wait for the device."""
+    """True if the GEMM can serve decode steps. Those are captured in graphs, so it must not wait for the device."""
     prefill: bool = True
     tolerance: float = 0.0
-    """Relative error allowed beyond what the activations' type explains."""
+    """The relative error that the self-test allows, on top of the rounding error of the activations' type."""
     copies_weights: bool = False
 
     def serves(self, rows: RowClass, mutable: bool) -> bool:
-        """`mutable`: rows of the matrix will be replaced, which a copy would miss."""
-        return (self.prefill if rows == "prefill" else self.decode) and not (mutable and self.copies_weights)
+        """Return whether this backend is a candidate for this row class.
+
+        Rows of a `mutable` matrix are replaced while the server runs, so a backend that copies weights cannot serve it.
+        """
+        if mutable and self.copies_weights:
+            return False
+        return self.prefill if rows == "prefill" else self.decode
 
 
 def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
-    """The library's GEMM over the real weights, a bounded piece at a time."""
-    piece = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
-    if piece >= matrix.outputs:
+    """Dequantise the weights and multiply with PyTorch's GEMM, in slices of weight rows to limit the memory used."""
+    slice_rows = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
+    if slice_rows >= matrix.outputs:
         return F.linear(x, unpack(x.dtype, slice(0, matrix.outputs)))[None]
     out = x.new_empty((1, x.shape[0], matrix.outputs))
-    for low in range(0, matrix.outputs, piece):
-        rows = slice(low, min(low + piece, matrix.outputs))
+    for low in range(0, matrix.outputs, slice_rows):
+        rows = slice(low, min(low + slice_rows, matrix.outputs))
         out[0, :, rows] = F.linear(x, unpack(x.dtype, rows))
     return out
 
 
 def concatenated(gemms: list[Gemm]) -> Gemm:
-    """For a fused projection whose matrices differ in format: their outputs side by side."""
+    """Return a GEMM that joins these GEMMs' outputs side by side, for a projection whose matrices differ in format."""
     return Gemm(lambda x: torch.cat([sum_splits(gemm.run(x)) for gemm in gemms], dim=1)[None])
 
 
 def reference_gemm(matrix: Matrix) -> Gemm:
+    """Return the plain PyTorch GEMM with which all others are compared."""
     if matrix.format == "dense":
         return Gemm(lambda x: F.linear(x[None], matrix.data))
     return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix), dequantizes=True)

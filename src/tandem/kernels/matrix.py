@@ -1,4 +1,4 @@
-"""A weight matrix as it lies on the device. Each format has one layout, which all of its GEMMs share."""
+"""Holds a weight matrix on the device. Each format has one memory layout, which all GEMMs for that format read."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +13,7 @@ FP8_MAX = 448.0
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """The tensors are those that `QuantFormat` describes."""
+    """A dense or quantised weight matrix [outputs, inputs]. `QuantFormat` describes the layout of its tensors."""
 
     format: Format
     data: Tensor
@@ -30,13 +30,13 @@ class Matrix:
 
     @property
     def group(self) -> int:
-        """How many neighbouring inputs share a scale."""
+        """Return how many neighbouring inputs share a scale."""
         if self.format == "fp8_block":
             return BLOCK
         return self.inputs if self.scales is None else self.inputs // self.scales.shape[0]
 
     def dequantize(self, dtype: torch.dtype, rows: slice | Tensor = slice(None)) -> Tensor:
-        """The real weights of `rows` (a slice, or a vector of row numbers): [rows, K]."""
+        """Return the weights of `rows` as floats [rows, inputs]. `rows` is a slice, or a vector of row numbers."""
         if self.scales is None:
             return self.data[rows].to(dtype)
         values = unpack(self.format, self.data.view(torch.uint8)[rows]).unflatten(1, (-1, self.group))
@@ -50,19 +50,25 @@ class Matrix:
 
 
 Weight = Matrix | tuple[Matrix, ...]
-"""Projections of one input are stacked by rows into one Matrix, or stay a tuple where their formats differ."""
+"""Projections of the same input, stacked by rows into one Matrix. They stay a tuple if their formats differ."""
 
 
 def unpack(format: Format, stored: Tensor) -> Tensor:
-    """uint8 [rows, bytes] to float32 [rows, K]: the stored values, before zeros and scales."""
+    """Decode uint8 [rows, bytes] to float32 [rows, inputs]. Zero points and scales are not applied."""
     storage = STORAGE[format]
     if storage.values_per_byte == 2:
         stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)
-    return (stored if storage.max_code else _fp8_values(stored)).float()
+    if storage.max_code:  # The format stores integers.
+        return stored.float()
+    return _fp8_values(stored).float()
 
 
 def _fp8_values(stored: Tensor) -> Tensor:
-    """On the CPU torch converts FP8 one value at a time; looking up pairs of bytes is about nine times as fast."""
+    """Read bytes as FP8 values.
+
+    On the CPU, torch converts FP8 one value at a time. Looking up pairs of bytes in a table is about nine times as
+    fast.
+    """
     if stored.device.type != "cpu" or stored.shape[1] % 2:
         return stored.view(torch.float8_e4m3fn)
     pairs = _fp8_pairs().index_select(0, stored.view(torch.uint16).flatten().int())
@@ -71,5 +77,5 @@ def _fp8_values(stored: Tensor) -> Tensor:
 
 @cache
 def _fp8_pairs() -> Tensor:
-    """For every two bytes, their two float32 values in one int64."""
+    """Return a table with one int64 for each pair of bytes, which holds the two FP8 values as float32."""
     return torch.arange(2**16).to(torch.uint16).view(torch.float8_e4m3fn).float().view(torch.int64)

@@ -1,4 +1,4 @@
-"""Intel's flash attention, from vllm-xpu-kernels. It reads the pages where they lie."""
+"""Calls Intel's flash attention from vllm-xpu-kernels, which reads the paged KV cache in place."""
 
 import importlib
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tandem.kernels.reference.attention import gate
 
 
 class _Metadata(NamedTuple):
-    """In the operator's own words; int32."""
+    """The operator's description of a batch, under the operator's own argument names. The tensors are int32."""
 
     cu_seqlens_q: Tensor
     seqused_k: Tensor
@@ -20,13 +20,17 @@ class _Metadata(NamedTuple):
 
 
 def load() -> None:
-    """Raises where the package is missing, or was built for another PyTorch."""
+    """Register the operator. Raises if the package is missing, or was built for another PyTorch."""
     importlib.import_module("vllm_xpu_kernels._vllm_fa2_C")
 
 
 def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans) -> Tensor:
-    """The operator is called directly: its Python wrapper would quietly fall back to PyTorch for a missing variant."""
-    # It masks scores but not values, and a zero weight does not cancel a stale NaN.
+    """Compute attention with Intel's operator.
+
+    The operator is called directly, because its Python wrapper silently falls back to PyTorch when a variant is
+    missing.
+    """
+    # The operator masks scores but not values, and zero times a stale NaN is NaN. So clear the unwritten positions.
     last_pages, stale = spans.derive(_unwritten_tails, cache)
     cache.pages[last_pages] = cache.pages[last_pages].masked_fill_(stale, 0)
     cu_seqlens_q, seqused_k, block_table, max_seqlen_q = spans.derive(_metadata, cache)
@@ -48,7 +52,7 @@ def _metadata(spans: Spans, cache: PagedKV) -> _Metadata:
     if not spans.is_decode:
         cu_seqlens_q = torch.cat((spans.offset, spans.offset[-1:] + spans.length[-1:]))
         return _Metadata(cu_seqlens_q.int(), (spans.start + spans.length).clamp(min=1).int(), table, spans.width)
-    # Its decode kernel takes one query for each sequence, so every row poses as a sequence. Padding reads one key.
+    # The decode kernel takes one query for each sequence, so each row is passed as a sequence. Padding reads one key.
     steps = torch.arange(spans.width, device=table.device)
     seqused_k = torch.where(steps < spans.length[:, None], spans.start[:, None] + steps + 1, 1).flatten().int()
     rows = torch.arange(len(seqused_k) + 1, dtype=torch.int32, device=table.device)
@@ -56,7 +60,10 @@ def _metadata(spans: Spans, cache: PagedKV) -> _Metadata:
 
 
 def _unwritten_tails(spans: Spans, cache: PagedKV) -> tuple[Tensor, Tensor]:
-    """Each span's last page, and its places past the span. An empty span repeats the longest, and so harms nothing."""
+    """Return each span's last page, and a mask of the positions in that page that lie beyond the span.
+
+    An empty span has no last page. It repeats the longest span's page and mask, which is harmless.
+    """
     page_tokens, index = cache.pages.shape[3], torch.arange(len(spans.slot), device=spans.slot.device)
     span = torch.where(spans.length > 0, index, spans.length.argmax())
     live = spans.length[span] > 0

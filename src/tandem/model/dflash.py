@@ -1,7 +1,8 @@
-"""DFlash2: a small transformer that drafts a whole block of tokens in one pass.
+"""DFlash2, a small transformer that drafts a whole block of tokens in one pass.
 
-Its context is not tokens but the model's residual stream after a few layers (the taps), which every draft layer turns
-into keys and values. A block is the last sampled token followed by masks, and attends to itself in both directions.
+The draft model does not read the earlier tokens. It reads their taps (see `DFlashConfig.taps`), from which each draft
+layer makes its keys and values. A block is the last sampled token followed by mask tokens. The rows of a block attend
+to each other in both directions, and each mask row predicts the token at its own position.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,10 @@ from tandem.model.weights import DFlashConvWeights, DFlashLayerWeights, DFlashWe
 
 
 class DynamicConv:
-    """A short convolution on each side of a sublayer, whose weights depend on the sublayer's input."""
+    """Two short convolutions over a block's rows, one before a sublayer and one after it.
+
+    The coefficients are a fixed base plus a part that is computed from the sublayer's input.
+    """
 
     def __init__(self, context: LayerContext, weights: DFlashConvWeights) -> None:
         self._context = context
@@ -24,16 +28,18 @@ class DynamicConv:
         self._projection = Linear(context, weights.kernel_projection, decode_only=True)
 
     def before(self, x: Tensor, block: int) -> tuple[Tensor, Tensor]:
-        """The sublayer's input, and the kernels for `after`."""
+        """Convolve the sublayer's input. Returns the result, and the computed coefficients that `after` needs."""
         kernels = self._projection(x, is_decode=True)
         return self._context.ops.dynamic_conv(x[None], kernels, self._base, 0, block, x.dtype), kernels
 
     def after(self, partials: Tensor, kernels: Tensor, block: int) -> Tensor:
-        """The update to the residual stream."""
+        """Convolve the sublayer's output. Returns the update to the residual stream."""
         return self._context.ops.dynamic_conv(partials, kernels, self._base, 1, block, torch.float32)[None]
 
 
 class DFlashLayer:
+    """One layer of the draft model: sliding-window attention and an MLP, each inside a `DynamicConv`."""
+
     def __init__(self, context: LayerContext, weights: DFlashLayerWeights, heads: int, cache: PagedKV) -> None:
         self._context = context
         self._weights = weights
@@ -42,26 +48,34 @@ class DFlashLayer:
         self._attention_conv = DynamicConv(context, weights.attention_conv)
         self._mlp_conv = DynamicConv(context, weights.mlp_conv)
         self._qkv = Linear(context, weights.qkv)
-        self._out, self._gate_up, self._down = (
-            Linear(context, weight, decode_only=True) for weight in (weights.out, weights.gate_up, weights.down)
-        )
+        self._out = Linear(context, weights.out, decode_only=True)
+        self._gate_up = Linear(context, weights.gate_up, decode_only=True)
+        self._down = Linear(context, weights.down, decode_only=True)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Run the layer on the blocks' rows. Takes the previous layer's update, and returns this layer's update."""
         context, block = self._context, batch.spans.width
         x, kernels = self._attention_conv.before(context.norm(residual, update, self._weights.input_norm), block)
-        mixed = context.ops.window_attention(*self.update_cache(x, batch), self._heads, self._cache, batch.spans)
+        queries, qkv = self.update_cache(x, batch)
+        mixed = context.ops.window_attention(queries, qkv, self._heads, self._cache, batch.spans)
         update = self._attention_conv.after(self._out(mixed, is_decode=True), kernels, block)
         x, kernels = self._mlp_conv.before(context.norm(residual, update, self._weights.post_attention_norm), block)
         down = self._down.after_swiglu(self._gate_up.before_swiglu(x, is_decode=True), is_decode=True)
         return self._mlp_conv.after(down, kernels, block)
 
     def update_cache(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """A block's entries stay in the cache only until the context overwrites them."""
+        """Write the keys and values of `x` to the cache. Returns the queries and the QKV projection's partials.
+
+        A block's own keys and values are temporary. Those of the accepted tokens' taps overwrite them later.
+        """
         qkv = self._qkv(x, batch.is_decode)
-        return self._context.ops.rope_and_cache(qkv, batch.cos_sin, self._heads, self._cache, batch.spans, x.dtype), qkv
+        queries = self._context.ops.rope_and_cache(qkv, batch.cos_sin, self._heads, self._cache, batch.spans, x.dtype)
+        return queries, qkv
 
 
 class DFlashModel:
+    """The layers of the DFlash2 draft model. The embedding and the output head are the target model's."""
+
     def __init__(self, context: LayerContext, weights: DFlashWeights, heads: int, caches: Sequence[PagedKV]) -> None:
         self._context = context
         self._weights = weights
@@ -71,14 +85,14 @@ class DFlashModel:
         ]
 
     def __call__(self, residual: Tensor, batch: Batch) -> Tensor:
-        """From the blocks' float32 embeddings to hidden states [rows, hidden]; each predicts its own row's token."""
+        """Turn the blocks' float32 embeddings into hidden states [rows, hidden]. Each row predicts its own token."""
         update = None
         for layer in self._layers:
             update = layer(residual, update, batch)
         return self._context.norm(residual, update, self._weights.norm)
 
     def update_cache(self, taps: Tensor, batch: Batch) -> None:
-        """Add rows to the context. `taps`: [taps, rows, hidden]."""
+        """Add tokens to the draft model's context, given their `taps` [taps, rows, hidden]."""
         context, by_row = self._context, taps.transpose(0, 1)
         joined = by_row.new_empty(by_row.shape, dtype=context.dtype).copy_(by_row).flatten(1)
         features = context.ops.sum_splits(self._fc(joined, batch.is_decode), torch.float32)

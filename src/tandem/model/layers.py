@@ -1,7 +1,7 @@
-"""One decoder layer: attention or Gated DeltaNet, then the MLP.
+"""One decoder layer: a mixer (attention or Gated DeltaNet), then the MLP.
 
-`residual` is the float32 residual stream [rows, hidden]. `update` is the previous block's output as partials
-[splits, rows, hidden]: each block's norm first adds it to `residual`, in place.
+Each block takes the residual stream and the previous block's `update`, and returns its own update. The block's norm
+adds `update` to `residual` in place, so the addition needs no kernel of its own. `update` is None for the first block.
 """
 
 from torch import Tensor
@@ -15,12 +15,15 @@ from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights
 
 
 class Attention:
+    """An attention block over the paged KV cache, for this rank's heads."""
+
     def __init__(self, context: LayerContext, weights: AttentionWeights, norm: Tensor, cache: PagedKV) -> None:
         config = context.config
         self._context = context
         self._norm = norm
         self._cache = cache
-        self._qkv, self._out = Linear(context, weights.qkv), Linear(context, weights.out)
+        self._qkv = Linear(context, weights.qkv)
+        self._out = Linear(context, weights.out)
         self._heads = AttentionHeads(
             context.shard.heads.size, config.attention_gate, weights.q_norm, weights.k_norm, config.norm_eps
         )
@@ -35,32 +38,44 @@ class Attention:
         return self._out(attend(queries, qkv, self._heads, self._cache, batch.spans), batch.is_decode)
 
     def update_cache(self, residual: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Write the rows' keys and values. Returns the queries [rows, heads, dim] and the projection's partials."""
+        """Write the rows' keys and values to the cache.
+
+        Returns the queries [rows, heads, dim], and the QKV projection's partials, which hold the output gates.
+        """
         ops, dtype = self._context.ops, self._context.dtype
         qkv = self._qkv.after_norm(residual, update, self._norm, batch.is_decode)
         return ops.rope_and_cache(qkv, batch.cos_sin, self._heads, self._cache, batch.spans, dtype), qkv
 
 
 class GatedDeltaNet:
+    """A linear-attention block, for this rank's heads. Each sequence has a recurrent state in place of a KV cache."""
+
     def __init__(self, context: LayerContext, weights: DeltaNetWeights, norm: Tensor, state: GdnState) -> None:
         self._context = context
         self._state = state
-        self._norm, self._head_norm = norm, weights.norm
-        self._qkvz, self._ba, self._out = (Linear(context, w) for w in (weights.qkvz, weights.ba, weights.out))
+        self._norm = norm
+        self._head_norm = weights.norm
+        self._qkvz = Linear(context, weights.qkvz)
+        self._ba = Linear(context, weights.ba)
+        self._out = Linear(context, weights.out)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         ops, eps = self._context.ops, self._context.config.norm_eps
         qkvz, ba = self._qkvz.after_norm_with(self._ba, residual, update, self._norm, batch.is_decode)
-        if batch.is_decode:  # the recurrent kernel applies the gated norm itself
-            return self._out(ops.recurrent_delta(qkvz, ba, self._state, batch.spans, self._head_norm, eps), True)
+        if batch.is_decode:  # The recurrent kernel applies the gated norm itself.
+            normed = ops.recurrent_delta(qkvz, ba, self._state, batch.spans, self._head_norm, eps)
+            return self._out(normed, is_decode=True)
         mixed = ops.chunked_delta(qkvz, ba, self._state, batch.spans)  # float32 [rows, value heads, dim]
         return self._out.after_gated_norm(mixed, qkvz, self._head_norm)
 
 
 class Mlp:
+    """A SwiGLU feed-forward block, for this rank's columns."""
+
     def __init__(self, context: LayerContext, weights: LayerWeights) -> None:
         self._norm = weights.mlp_norm
-        self._gate_up, self._down = Linear(context, weights.gate_up), Linear(context, weights.down)
+        self._gate_up = Linear(context, weights.gate_up)
+        self._down = Linear(context, weights.down)
 
     def __call__(self, residual: Tensor, update: Tensor, batch: Batch) -> Tensor:
         gate_up = self._gate_up.into_swiglu(residual, update, self._norm, batch.is_decode)
@@ -68,6 +83,8 @@ class Mlp:
 
 
 class DecoderLayer:
+    """A mixer block followed by an MLP block."""
+
     def __init__(self, context: LayerContext, weights: LayerWeights, state: PagedKV | GdnState) -> None:
         self._mlp = Mlp(context, weights)
         self._mixer: Attention | GatedDeltaNet
@@ -79,12 +96,16 @@ class DecoderLayer:
             raise TypeError("a layer's weights and its state are of different kinds")
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> ForwardPass:
-        """Takes the previous layer's update, and returns its own. Each `yield` is an all-reduce."""
+        """Run both blocks, and return the layer's update. Each `yield` is an all-reduce."""
         update = yield self._mixer(residual, update, batch)
         return (yield self._mlp(residual, update, batch))
 
     def update_cache(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Only bring the layer's state up to date. Returns partials that are finite if what it stored is."""
+        """Update the layer's KV cache or recurrent state, and skip the MLP.
+
+        Returns partials that the caller uses only to check for NaN: if they are finite, so are the stored values.
+        """
         if isinstance(self._mixer, Attention):
-            return self._mixer.update_cache(residual, update, batch)[1]
+            _, qkv = self._mixer.update_cache(residual, update, batch)
+            return qkv
         return self._mixer(residual, update, batch)

@@ -18,28 +18,35 @@ from tandem.model.weights import RankWeights
 
 
 class Transformer:
+    """The decoder layers of one pipeline stage, with the embedding and the output head if this stage holds them."""
+
     def __init__(
         self, context: LayerContext, weights: RankWeights, states: Sequence[PagedKV | GdnState], device: torch.device
     ) -> None:
         self.context = context
         self.rope = Rope(context.config.rope, device)
         self.taps = taps_before(context.config, context.shard.layers.stop)
-        """The layers whose output the drafter reads, as far as this stage."""
+        """The layers that give a tap (see `DFlashConfig.taps`), in this stage and in earlier stages."""
         self.received_taps = len(taps_before(context.config, context.shard.layers.start))
+        """How many of those taps come from earlier stages."""
         self._weights = weights
         self._layers = [DecoderLayer(context, *layer) for layer in zip(weights.layers, states, strict=True)]
         self._head = Linear(context, weights.head, decode_only=True) if weights.head else None
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """[rows] to [rows, hidden]."""
+        """Return the embeddings [rows, hidden] of `tokens` [rows]."""
         return self._lookup(self._weights.embedding, tokens)
 
     def head_rows(self, tokens: Tensor) -> Tensor:
-        """The output head's rows for these tokens: [rows, hidden]."""
+        """Return the output head's weight rows [rows, hidden] for these tokens."""
         return self._lookup(self._weights.head, tokens)
 
     def forward(self, residual: Tensor, batch: Batch) -> ForwardPass:
-        """[rows, hidden]: the final hidden states on the last stage; before it, the float32 residual stream."""
+        """Run this stage's layers, and write the taps to `batch.taps`.
+
+        The last stage returns the final hidden states [rows, hidden]. An earlier stage returns the float32 residual
+        stream, which is the next stage's input.
+        """
         update = None
         for index, layer in enumerate(self._layers, self.context.shard.layers.start):
             update = yield from layer(residual, update, batch)
@@ -48,22 +55,30 @@ class Transformer:
                 torch.add(residual, whole, out=batch.taps[self.taps.index(index)])
         if self._weights.final_norm is not None:
             return self.context.norm(residual, update, self._weights.final_norm)
-        return residual if update is None else residual.add_(sum_splits(update))
+        if update is not None:
+            residual.add_(sum_splits(update))
+        return residual
 
     def update_cache(self, residual: Tensor, batch: Batch) -> ForwardPass:
-        """For rows whose hidden states nobody reads, which spares most of the last layer. [rows, any], to check."""
+        """Run a prefill only to fill the KV cache and the recurrent state. Skips most of the last layer.
+
+        Returns a [rows, n] tensor that the caller uses only to check for NaN.
+        """
         update = None
         for layer in self._layers[:-1]:
             update = yield from layer(residual, update, batch)
         return self._layers[-1].update_cache(residual, update, batch).transpose(0, 1).flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Partials [splits, rows, at least the vocabulary]."""
+        """Return the logits as partials [splits, rows, columns]. Columns beyond the vocabulary are padding."""
         assert self._head is not None
         return self.context.all_gather(self._head(hidden, is_decode=True))
 
     def _lookup(self, table: Matrix | None, tokens: Tensor) -> Tensor:
-        """Each rank holds a range of the vocabulary and contributes zeros for the rest, so the sum is exact."""
+        """Return the rows of `table` for these tokens, whichever rank holds them.
+
+        Each rank holds a range of the vocabulary, and contributes zeros for other tokens. So the all-reduce is exact.
+        """
         assert table is not None
         shard, dtype = self.context.shard, self.context.dtype
         if shard.tp_size == 1:

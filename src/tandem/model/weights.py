@@ -1,6 +1,6 @@
-"""One rank's weights on its device, the same for every checkpoint format.
+"""Holds one rank's weights on its device, in one structure for every checkpoint format.
 
-Every norm is a float32 multiplier: the 1 of a zero-centred norm is already added.
+Every norm's weight is a float32 multiplier. If the checkpoint stores a zero-centred norm, the loader has added the 1.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from tandem.kernels.matrix import Matrix, Weight
 
 @dataclass(frozen=True)
 class AttentionWeights:
+    """The weights of an attention block, for this rank's heads."""
+
     qkv: Weight
     """Rows: for each query head its query (then its gate, if the model has one); then keys; then values."""
     out: Weight
@@ -21,12 +23,14 @@ class AttentionWeights:
 
 @dataclass(frozen=True)
 class DeltaNetWeights:
+    """The weights of a Gated DeltaNet block, for this rank's heads."""
+
     qkvz: Weight
     """Rows: q | k | v | z."""
     ba: Matrix
-    """Rows: b | a. Always dense."""
+    """Rows: b | a, the inputs of the write gate and of the decay. This matrix is always dense."""
     conv: Tensor
-    """float32 [conv_width, channels] over q | k | v; the last tap meets the current token."""
+    """float32 [conv_width, channels] over q | k | v. The last coefficient multiplies the current token."""
     decay_rate: Tensor
     """float32 [value_heads]: exp(A_log)."""
     dt_bias: Tensor
@@ -36,6 +40,8 @@ class DeltaNetWeights:
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """The weights of one decoder layer: its mixer, its MLP, and the norm before each."""
+
     mixer_norm: Tensor
     mixer: AttentionWeights | DeltaNetWeights
     mlp_norm: Tensor
@@ -46,24 +52,30 @@ class LayerWeights:
 
 @dataclass(frozen=True)
 class MtpWeights:
+    """The weights of the MTP head."""
+
     embedding_norm: Tensor
     hidden_norm: Tensor
     fc: Matrix
-    """[hidden, 2 * hidden], whole on every rank; the embedding's half comes first."""
+    """[hidden, 2 * hidden], not split among ranks. The columns for the embedding come first."""
     layer: LayerWeights
     norm: Tensor
 
 
 @dataclass(frozen=True)
 class DFlashConvWeights:
+    """The weights of one `DynamicConv`."""
+
     base_kernel: Tensor
-    """float32 [side, tap, hidden]. Side 0 comes before the sublayer, and tap 0 meets the current row."""
+    """float32 [side, lag, hidden]. Side 0 comes before the sublayer. Lag 0 multiplies the current row."""
     kernel_projection: Matrix
-    """Rows: [side, tap, hidden / conv_group_size]."""
+    """Rows: [side, lag, hidden / conv_group_size]."""
 
 
 @dataclass(frozen=True)
 class DFlashLayerWeights:
+    """The weights of one layer of the DFlash2 draft model."""
+
     input_norm: Tensor
     attention_conv: DFlashConvWeights
     qkv: Weight
@@ -78,7 +90,10 @@ class DFlashLayerWeights:
 
 @dataclass(frozen=True)
 class DFlashWeights:
-    """Whole on every rank of the last stage. Dense matrices have the type that `dflash_dtype` gives."""
+    """The weights of the DFlash2 draft model. Every rank of the last stage holds all of them.
+
+    Dense matrices have the type that `dflash_dtype` returns.
+    """
 
     fc: Matrix
     """[hidden, taps * hidden]."""
@@ -86,19 +101,22 @@ class DFlashWeights:
     layers: tuple[DFlashLayerWeights, ...]
     norm: Tensor
     hidden_projection: Matrix
-    """The selector's, [rank, hidden]. Always dense, as are its codebooks, [vocab, rank]."""
+    """The draft selector's projection, [selector_rank, hidden]. It is always dense, like the two codebooks."""
     predecessor_codebook: Matrix
+    """[vocab, selector_rank], as is `successor_codebook`."""
     successor_codebook: Matrix
 
 
 @dataclass(frozen=True)
 class RankWeights:
+    """All the weights that one rank holds. A part that the rank does not hold is None."""
+
     layers: tuple[LayerWeights, ...]
     embedding: Matrix | None
-    """On the first stage, and on the last when it drafts."""
+    """Held by the first stage, and by the last stage if that stage drafts."""
     final_norm: Tensor | None
     head: Matrix | None
-    """On the last stage. The same object as `embedding` when they are tied."""
+    """Held by the last stage. If the weights are tied, this is the same object as `embedding`."""
     mtp: MtpWeights | None
     vision: dict[str, Tensor | Matrix] | None
     dflash: DFlashWeights | None = None

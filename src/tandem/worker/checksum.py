@@ -1,4 +1,8 @@
-"""A checksum of a rank's weights. The canary's probes touch only some rows; this covers every byte, and its place."""
+"""Detects weights that change in a card's memory while the server runs.
+
+The canary's requests read only some rows of the weights. This checksum covers every byte, and also changes when bytes
+swap positions.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -12,10 +16,14 @@ from tandem.model.weights import RankWeights
 
 
 class WeightsChangedError(RuntimeError):
+    """A weight in memory no longer has the checksum that it had when it was loaded."""
+
     pass
 
 
 class WeightChecksum:
+    """The checksums of a rank's weight tensors, taken at load time and compared on request."""
+
     def __init__(self, weights: RankWeights, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._tensors = list({id(tensor): tensor for tensor in tensors_in(weights)}.values())
@@ -25,10 +33,14 @@ class WeightChecksum:
         self._expected = self._checksums().cpu()
         files = {id(tensor): file for file, weight in weights.sources for tensor in tensors_in(weight)}
         self.digest = list(zip([files.get(id(t), "") for t in self._tensors], self._expected.tolist(), strict=True))
-        """As `Ready.weights`."""
+        """Each tensor's file and checksum, for `Ready.weights`."""
 
     def begin(self) -> Callable[[], None]:
-        """Call the result once the device has caught up; it raises if a weight has changed."""
+        """Start computing the checksums on the device, without waiting.
+
+        Returns a function that raises `WeightsChangedError` if a weight has changed. Call that function after the
+        device has finished the step.
+        """
         found = self._accelerator.download(self._checksums())
 
         def check() -> None:
@@ -38,29 +50,36 @@ class WeightChecksum:
         return check
 
     def _checksums(self) -> Tensor:
+        """Return one int64 for each tensor: its folded sums, each times a fixed random odd number, added up."""
         return torch.stack([(terms * self._multipliers[: len(terms)]).sum() for terms in map(_fold, self._tensors)])
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yield every tensor inside nested dataclasses, dicts, tuples and lists."""
     if isinstance(value, Tensor):
         yield value
     elif dataclasses.is_dataclass(value):
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
-    elif isinstance(value, dict | tuple | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for part in value:
             yield from tensors_in(part)
 
 
 def _fold(tensor: Tensor) -> Tensor:
-    """Lays the 64-bit words out in a square, and gives the sums of its columns and rows, then the bytes left over.
+    """Reduce a tensor's bytes to a short vector, with two reads and no copy of an aligned tensor.
 
-    A word that moves leaves its row or its column. This takes two reads of the tensor and no copy of it.
-    The result is int32: a change in the top bit of a 64-bit sum would survive any odd multiplier, and two would cancel.
+    The 64-bit words are laid out in a square. The result holds the sums of the columns, the sums of the rows, and the
+    bytes that are left over. A word that moves must change its row or its column, so some sum changes.
+
+    The sums are returned as int32 halves. As int64, a flipped top bit would stay the top bit under any odd multiplier,
+    so two such flips would cancel.
     """
     raw = tensor.reshape(-1).view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    columns = 1 << (len(raw) // 8).bit_length() // 2
+    columns = 1 << ((len(raw) // 8).bit_length() // 2)  # A power of two near the square root of the word count.
     whole = len(raw) - len(raw) % (8 * columns)
     if not whole:
         return raw.int()

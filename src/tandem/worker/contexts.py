@@ -1,4 +1,7 @@
-"""Which operations a rank needs, at which shapes: for its part of the model, and for a draft model."""
+"""Builds the `LayerContext` of a rank's model and of its draft model.
+
+This module lists the operations that each model uses, and their sizes on this rank. Only those are tested and timed.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -23,6 +26,7 @@ _DFLASH_OPS = (
 def model_context(
     deployment: Deployment, shard: Shard, selector: KernelSelector, groups: ParallelGroups
 ) -> LayerContext:
+    """Choose the kernels for this rank's part of the model, and return the context for its layers."""
     shapes = rank_shapes(deployment, shard)
     ops = selector.select_ops(shapes, model_ops(deployment, shard))
     return LayerContext(
@@ -31,7 +35,7 @@ def model_context(
 
 
 def draft_context(deployment: Deployment, model: LayerContext, selector: KernelSelector) -> LayerContext | None:
-    """None on a rank without a draft model."""
+    """Return the context for the DFlash2 draft model, or None if this rank does not run one."""
     if deployment.config.dflash is None or not model.shard.is_last:
         return None
     shapes = dflash_shapes(deployment, rank_shapes(deployment, model.shard))
@@ -45,7 +49,7 @@ def draft_context(deployment: Deployment, model: LayerContext, selector: KernelS
 
 
 def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
-    """The operations that this rank's part of the model uses."""
+    """Return the names of the operations that this rank's part of the model uses."""
     used = ["fused_add_rms_norm", "swiglu", "rope_and_cache", "prepare_decode"]
     used += ["decode_attention", "prefill_attention", "split_prefill_attention"]
     if deployment.config.deltanet:
@@ -53,11 +57,14 @@ def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
     if shard.tp_size > 1:
         used += ["sum_splits"]
     if shard.is_last:
-        used += ["sample", "accept_drafts", *["mtp_attention"] * deployment.config.has_mtp]
+        used += ["sample", "accept_drafts"]
+    if shard.is_last and deployment.config.has_mtp:
+        used += ["mtp_attention"]
     return used
 
 
 def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
+    """Return the sizes and types at which this rank's kernels are tested."""
     config, deltanet = deployment.config, deployment.config.deltanet
     return Shapes(
         hidden=config.hidden_size,
@@ -81,6 +88,7 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
 
 
 def dflash_shapes(deployment: Deployment, model: Shapes) -> Shapes:
+    """Return the sizes and types at which the draft model's kernels are tested."""
     config, dtype = deployment.config.dflash, getattr(torch, dflash_dtype(deployment.dtype))
     assert config is not None
     return replace(

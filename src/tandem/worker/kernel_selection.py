@@ -1,4 +1,8 @@
-"""The kernels that a rank will use, each held to its reference at the model's shapes on the user's card."""
+"""Builds the candidates for each of a rank's kernels, and lets the autotuner choose among them.
+
+A candidate's self-test compares it with the reference, at the model's shapes and on the user's card. Its time is then
+adjusted by the handicaps below, so that a small gain in speed does not cost the graphs or batch invariance.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -24,21 +28,29 @@ from tandem.worker.autotune import Autotuner, Candidate
 from tandem.worker.graph_break import GraphBreak
 
 _CHECKED_ROWS = {"decode": (1, 3, 7, 13), "batched decode": (30, 60, 140)}
-"""Enough row counts to meet every tile size."""
+"""The row counts at which a GEMM is tested. Together they use every tile size."""
+_COARSE_TOLERANCE = 0.02
+"""The least relative error allowed in a test case that is marked `coarse`."""
 _TIMED_ROWS = {"decode": 4, "batched decode": 64}
 _INVARIANCE_HANDICAP = 1.5
-"""Our kernels are batch-invariant and the reference is not, so it must win clearly."""
+"""The factor on the reference's time. The reference must win clearly, because it is never batch-invariant.
+
+The Triton decode kernels are batch-invariant in steps of up to 16 rows (see docs/performance.md).
+"""
 _BANDWIDTH_HANDICAP = 1.05
-"""But not for a large matrix on a card: reading those is most of a step, and the reference there is the vendor's."""
+"""The smaller factor for a large matrix on a card, where speed matters more: reading those is most of a step."""
 _LARGE_MATRIX_BYTES = 4 << 20
 _MARGIN_SECONDS = 1e-5
+"""Added to the reference's time, so that timing noise does not decide among very short kernels."""
 _GRAPH_BREAK_SECONDS = 1.0
-"""Added to a decode kernel that needs the host, which then serves only if all that do not are wrong."""
+"""Added to the time of a decode kernel that breaks the graph. Such a kernel then serves only as a last resort."""
 _UNTIMED = 1e-3
-"""The same for all, so the first right candidate wins."""
+"""The time of every candidate on a device that skips timing. The first correct candidate then wins."""
 
 
 class KernelSelector:
+    """Chooses the kernel for each operation and each weight matrix of one rank, and lists the choices."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -47,7 +59,7 @@ class KernelSelector:
         autotuner: Autotuner,
         capturer: GraphCapturer | None,
     ) -> None:
-        """`capturer` will capture the steps, if they are to run in graphs."""
+        """Load the backends. `capturer` is None if steps will run without graphs."""
         self._accelerator = accelerator
         self._groups = groups
         self._autotuner = autotuner
@@ -61,7 +73,7 @@ class KernelSelector:
 
     @property
     def names(self) -> dict[str, str]:
-        """For `/status`: the kernels that serve each operation and each kind of GEMM."""
+        """Return the backends that serve each operation and each kind of GEMM, for `/status`."""
         chosen: dict[str, set[str]] = {}
         for choice in self._choices:
             chosen.setdefault(str(choice.key.without_shape()), set()).add(choice.backend)
@@ -69,6 +81,7 @@ class KernelSelector:
 
     @property
     def fingerprint(self) -> str:
+        """Return a hash of all choices, for `Ready.arithmetic`."""
         return hashlib.sha256(msgspec.json.encode(self._choices)).hexdigest()
 
     def select_ops(self, shapes: Shapes, used: Iterable[str], draft_model: bool = False) -> Ops:
@@ -76,14 +89,17 @@ class KernelSelector:
         return Ops(**{op: self._select_op(KernelKey(op, draft_model=draft_model), shapes) for op in used})
 
     def select_gemm(self, dtype: torch.dtype, weight: Weight, rows: RowClass, mutable: bool = False) -> Gemm:
+        """Choose the GEMM for this weight and row class. All ranks of the stage must call this together."""
         matrices = [weight] if isinstance(weight, Matrix) else list(weight)
-        # Another rank's share may fall into more formats. All must choose as often, so this one repeats its last.
+        # Another rank's share of the weight may consist of more matrices. Every rank must make the same number of
+        # choices, so this rank repeats its last matrix.
         count = int(self._groups.all_max([len(matrices)])[0])
         padded = matrices + matrices[-1:] * (count - len(matrices))
         gemms = [self._select_gemm(dtype, matrix, rows, mutable) for matrix in padded]
         return gemms[0] if len(matrices) == 1 else concatenated(gemms[: len(matrices)])
 
     def _load_backends(self, deployment: Deployment) -> None:
+        """Load each kernel library. A library that does not load is reported as a failed check."""
         planned = sum(placement.planned_bytes for placement in deployment.placements)
         loaders = backends.backend_loaders(self._accelerator.kind, deployment.settings.fp8_activations, planned)
         for library, load in loaders.items():
@@ -100,7 +116,9 @@ class KernelSelector:
     def _select_op(self, key: KernelKey, shapes: Shapes) -> Callable:
         op = key.op
         fp8_cache = shapes.kv_dtype.itemsize == 1
-        offers = [one for one in self._backends if op in one.ops and (one.reads_fp8_cache or not fp8_cache)]
+        offers = [backend for backend in self._backends if op in backend.ops]
+        if fp8_cache:
+            offers = [backend for backend in offers if backend.reads_fp8_cache]
         candidates = [
             Candidate(
                 backend.name,
@@ -116,8 +134,11 @@ class KernelSelector:
         return winner.ops[op]
 
     def _select_gemm(self, dtype: torch.dtype, matrix: Matrix, rows: RowClass, mutable: bool) -> Gemm:
-        offered = [(one, offer) for one in self._backends for offer in one.gemms if offer.serves(rows, mutable)]
-        bound = [(backend, offer, gemm) for backend, offer in offered if (gemm := offer.bind(matrix, dtype))]
+        bound: list[tuple[Backend, GemmBackend, Gemm]] = []
+        for backend in self._backends:
+            for offer in backend.gemms:
+                if offer.serves(rows, mutable) and (gemm := offer.bind(matrix, dtype)):
+                    bound.append((backend, offer, gemm))
         checked = _CHECKED_ROWS.get(rows, (self._prefill_rows,))
         test = GemmTest(matrix, dtype, checked)
         candidates = [
@@ -130,36 +151,48 @@ class KernelSelector:
             for backend, offer, gemm in bound
         ]
         key = KernelKey(GEMM, row_class=rows, format=matrix.format, shape=(matrix.outputs, matrix.inputs))
-        context = f"{dtype} {matrix.group} {matrix.scales is not None and matrix.scales.dtype} {mutable}"
-        return bound[self._select(key, context, candidates)][2]
+        scale_dtype = None if matrix.scales is None else matrix.scales.dtype
+        _, _, winner = bound[self._select(key, f"{dtype} {matrix.group} {scale_dtype} {mutable}", candidates)]
+        return winner
 
     def _check_op(self, shapes: Shapes, op: str, kernel: Callable) -> str:
+        """Compare a kernel's result with the reference's. Raises if the difference is too large."""
         on_cpu, device = op in REFERENCE_ON_CPU, self._accelerator.device
-        mine = OpTestCases(shapes, device, portable=on_cpu).make(op)
-        right = OpTestCases(shapes, torch.device("cpu") if on_cpu else device).make(op)
-        found = mine.observe(kernel(*mine.arguments))
-        error = relative_error(found, right.observe(REFERENCE.ops[op](*right.arguments)))
+        actual = OpTestCases(shapes, device, portable=on_cpu).make(op)
+        expected = OpTestCases(shapes, torch.device("cpu") if on_cpu else device).make(op)
+        found = actual.observe(kernel(*actual.arguments))
+        error = relative_error(found, expected.observe(REFERENCE.ops[op](*expected.arguments)))
+        if actual.exact:
+            return require_within(error, 0.0)
         dtypes = [shapes.dtype, shapes.state_dtype] if "delta" in op else [shapes.dtype]
-        return require_within(error, 0.0 if mine.exact else max(tolerance(*dtypes), 0.02 * mine.coarse))
+        allowed = tolerance(*dtypes)
+        if actual.coarse:
+            allowed = max(allowed, _COARSE_TOLERANCE)
+        return require_within(error, allowed)
 
     def _time_op(self, shapes: Shapes, op: str, backend: Backend) -> float:
-        in_prefill, needs_host = op in (*PREFILL_ATTENTION, "chunked_delta"), op in backend.needs_host
+        """Return an operation's time in seconds, with its handicaps."""
+        in_prefill = op in (*PREFILL_ATTENTION, "chunked_delta")
+        needs_host = op in backend.needs_host
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make(op).arguments)
             seconds = self._seconds(run, replayed=not (in_prefill or needs_host))
         if self._capturer and needs_host and not in_prefill:
             seconds += _GRAPH_BREAK_SECONDS
-        return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS if backend is REFERENCE else seconds
+        if backend is REFERENCE:
+            return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
+        return seconds
 
     def _check_gemm(self, test: GemmTest, gemm: Gemm, offer: GemmBackend, dtype: torch.dtype) -> str:
         return require_within(test.error(gemm), tolerance(dtype) + offer.tolerance)
 
     def _time_gemm(self, test: GemmTest, gemm: Gemm, matrix: Matrix, rows: RowClass, is_reference: bool) -> float:
+        """Return a GEMM's time in seconds, with its handicap."""
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             x = test.activations(_TIMED_ROWS.get(rows, self._prefill_rows), matrix.inputs)
-            # The reference is offered for any matrix, and a graph of its unpacking could exhaust the card.
+            # The reference dequantises the whole matrix. Capturing that in a graph could use up the card's memory.
             replayed = rows != "prefill" and not (is_reference and matrix.format != "dense")
             seconds = self._seconds(partial(gemm.run, x), replayed)
         if not is_reference:
@@ -169,7 +202,7 @@ class KernelSelector:
         return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
 
     def _seconds(self, run: Callable[[], object], replayed: bool) -> float:
-        """Work that will be replayed is timed in a graph, so that the cost of launching does not decide."""
+        """Time one call of `run`. Work that will be `replayed` is timed in a graph, so launch costs do not count."""
         if not (replayed and self._capturer):
             return self._accelerator.seconds(run)
         run()

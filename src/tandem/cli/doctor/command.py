@@ -44,12 +44,12 @@ log = logging.getLogger(__name__)
 def main(argv: list[str]) -> int:
     parser = launch_parser(
         "tandem doctor",
-        "Run the start-up proofs and print a report fit for a bug tracker. "
+        "Run the start-up self-tests and print a report for a bug tracker. "
         f"With no MODEL, check the machine on random weights of {MODEL_NAME}'s shape, and predict its speed.",
     )
     parser.usage = "%(prog)s [MODEL] [flags]"
     parser.add_argument("--json", action="store_true", help="Print the report as JSON")
-    parser.add_argument("--forget", action="store_true", help="Discard remembered results, and prove everything anew")
+    parser.add_argument("--forget", action="store_true", help="Discard remembered results, and test everything again")
     launch = parse_launch(parser, argv, needs_model=False)
     if not launch.engine.model and launch.engine.nnodes * launch.engine.data_parallel_size > 1:
         parser.error("With no model, doctor checks one replica on one machine. Leave out --nnodes and -dp")
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
 
 
 def _examine(launch: Launch, scratch: Path) -> dict[str, Any]:
-    """Whatever stops the model from being served, the report still says all that could be learnt."""
+    """Run all checks, and return the report. If the model cannot be served, the other checks still run."""
     settings, arguments = launch.engine, launch.server.launch_arguments
     cards: list[DeviceInfo] = []
     runs: list[FormatRun] = []
@@ -81,18 +81,19 @@ def _examine(launch: Launch, scratch: Path) -> dict[str, Any]:
         else:
             cards = local_cards(settings)
             runs = run_formats(settings, cards, scratch)
-            replicas, outcome = _together(runs)
+            replicas, outcome = _combine_runs(runs)
     except TandemError as error:
         outcome = Outcome(str(error))
     by_replica = [[placement.card for placement in replica.placements if placement.node == 0] for replica in replicas]
     with contextlib.suppress(TandemError):
         cards = [card for own in by_replica for card in own] or cards or local_cards(settings)
 
-    # Only now, so that the model meets cards that no measurement has disturbed.
+    # The measurements come after the model has run, because a failed measurement could leave a card in a bad state.
     measured = [_measure_card(card) for card in {card.device: card for card in cards}.values()]
     links, link = _measure_links(replicas[0], by_replica[0]) if replicas and len(by_replica[0]) > 1 else ([], None)
     bandwidth = min((card["gigabytes_per_second"].get("memory", 0) for card in measured), default=0)
     compiler = machine.check_compiler(cards[0].kind, rank_environment(cards[0], 0, 1)) if cards else []
+    predictions = [row for run in runs for row in predict(run, bandwidth, link)] if bandwidth else []
     return {
         "version": REPORT_VERSION,
         "can_serve": outcome.error is None,
@@ -109,12 +110,12 @@ def _examine(launch: Launch, scratch: Path) -> dict[str, Any]:
         "warnings": _warnings(settings, cards),
         "shape": None if settings.model else MODEL_NAME,
         "formats": [_describe(run) for run in runs],
-        "predictions": [row for run in runs if bandwidth for row in predict(run, bandwidth, link)],
+        "predictions": predictions,
     }
 
 
-def _together(runs: list[FormatRun]) -> tuple[list[Deployment], Outcome]:
-    """The first format that answered stands for all, but any that failed is an error."""
+def _combine_runs(runs: list[FormatRun]) -> tuple[list[Deployment], Outcome]:
+    """Combine the runs into one outcome. It has the status of the first format that answered, and every error."""
     started = sorted((run for run in runs if run.deployment), key=lambda run: run.outcome.answer is None)
     if not started:
         raise TandemError(f"Not even four layers of {MODEL_NAME} fit. Name a smaller model.")
@@ -128,7 +129,8 @@ def _together(runs: list[FormatRun]) -> tuple[list[Deployment], Outcome]:
 
 
 def _describe(run: FormatRun) -> dict[str, Any]:
-    status, config = run.outcome.status or {}, run.deployment and run.deployment.config
+    """Return one format's entry in the report."""
+    status, config = run.outcome.status or {}, run.deployment.config if run.deployment else None
     return {
         "format": run.format,
         "layers": len(config.layers) if config else None,
@@ -142,6 +144,7 @@ def _describe(run: FormatRun) -> dict[str, Any]:
 
 
 def _warnings(settings: EngineSettings, cards: list[DeviceInfo]) -> list[str]:
+    """Return warnings about the driver and the shell's environment."""
     kind = cards[0].kind if cards else None
     warnings = list(machine.driver_warnings(cards))
     if kind != "cuda":
@@ -152,13 +155,18 @@ def _warnings(settings: EngineSettings, cards: list[DeviceInfo]) -> list[str]:
 
 
 def _link_settings(cards: list[DeviceInfo]) -> dict[str, str]:
-    """The user's own, and those made for them. Libraries spell addresses in ways that `redact` does not know."""
+    """Return the link's environment variables, both the user's and those that Tandem sets.
+
+    Variables that hold addresses are hidden here, because libraries write addresses in forms that `redact` does not
+    recognise.
+    """
     made = rank_environment(cards[0], 0, len(cards)) if cards else {}
     variables = link_variables(made) | link_variables(os.environ)
     return {name: ADDRESS if _ADDRESS_VARIABLE.search(name) else value for name, value in variables.items()}
 
 
 def _measure_card(card: DeviceInfo) -> dict[str, Any]:
+    """Measure a card's bandwidth in a separate process, so that a crash does not end the report."""
     log.info("Measuring %s", card.device)
     job = IsolatedJob("tandem.probes.bandwidth", card.kind, rank_environment(card, 0, 1))
     (result,) = run_jobs([job], link_probe.TIMEOUT_SECONDS)
@@ -169,7 +177,10 @@ def _measure_card(card: DeviceInfo) -> dict[str, Any]:
 
 
 def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> tuple[list[dict[str, Any]], LinkResult | None]:
-    """Every link, and the one that tensor parallel would use. A start has remembered those that it probed."""
+    """Return the report's entry for each link, and the result of the link that tensor parallel would use.
+
+    A link that start-up has already probed is read from the start-up records.
+    """
     tp = deployment.tp_size
     if tp == 1 or len(cards) % tp:
         cards, tp = cards[:2], 2

@@ -1,4 +1,7 @@
-"""With no model given: a few layers of Qwen3.8-27B's shape on random weights, started once in each weight format."""
+"""Tests a machine when no model is given, by serving a few layers of Qwen3.8-27B's shape on random weights.
+
+The layers are started once in each weight format, so the report covers every GEMM without a download.
+"""
 
 import json
 import logging
@@ -29,7 +32,7 @@ _SHAPE = {
     "mtp_num_hidden_layers": 1,
     "max_position_embeddings": 262144,
     "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
-    "dtype": "float16",  # as the quantised formats run, so that kernels compile and links are probed once
+    "dtype": "float16",  # The quantised formats run in float16 too, so all formats share kernels and link probes.
 }
 _NARROWED_FOR_CPU = {
     "hidden_size": 1024,
@@ -40,7 +43,7 @@ _NARROWED_FOR_CPU = {
     "linear_num_value_heads": 8,
 }
 _LAYERS = (16, 8, 4)
-"""The most that fit are run, since what a step costs beside its layers is scaled up with them."""
+"""The layer counts to try. More layers predict better, because a step's fixed cost is scaled up with the layers."""
 _CONTEXT = 2048
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FormatRun:
+    """The result of starting the shortened model in one weight format."""
+
     format: str
     whole_model: EngineSettings
     """The user's flags, for all 64 layers in this format."""
@@ -57,7 +62,10 @@ class FormatRun:
 
 
 def run_formats(settings: EngineSettings, cards: list[DeviceInfo], folder: Path) -> list[FormatRun]:
-    """Only the format of --quantization, if that was given. Raises TandemError for flags that the cards cannot meet."""
+    """Start the shortened model in each format, or only in the format that --quantization names.
+
+    Raises TandemError if the flags ask for something that the cards cannot do.
+    """
     config = {"model_type": "qwen3_5", "text_config": _SHAPE, "vision_config": {"depth": 27}}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     settings = replace(settings, model=str(folder), load_format="dummy")
@@ -66,8 +74,10 @@ def run_formats(settings: EngineSettings, cards: list[DeviceInfo], folder: Path)
 
 
 def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo]) -> FormatRun:
+    """Serve one request with as many layers as fit."""
     on_cpu = cards[0].kind == "cpu"
-    for layers in _LAYERS[-1:] if on_cpu else _LAYERS:
+    layer_counts = _LAYERS[-1:] if on_cpu else _LAYERS
+    for layers in layer_counts:
         shape = {"num_hidden_layers": layers} | (_NARROWED_FOR_CPU if on_cpu else {})
         try:
             deployment = prepare(_shortened(whole_model, shape), cards)
@@ -79,7 +89,10 @@ def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo]) -> For
 
 
 def _shortened(settings: EngineSettings, shape: dict[str, Any]) -> EngineSettings:
-    """One short sequence. Random weights accept no drafts, so those would only blur the timing."""
+    """Return settings for one short sequence on a model of this shape.
+
+    Drafts are off. Random weights accept no drafts, so drafting would only distort the timing.
+    """
     partition = settings.layer_partition
     return replace(
         settings,

@@ -1,7 +1,7 @@
-"""One stream's speed with the whole model in each layout, scaled up from a timed step of a few layers.
+"""Predicts one stream's speed with the whole model in each layout, from a timed step of a few layers.
 
-A step is taken to be its output head at the card's measured bandwidth, its exchanges at the link's measured latency,
-and its layers. What the first two leave of the timed step is the layers' time for each byte that they read.
+A step's time has three parts. The output head is read at the card's measured bandwidth. The exchanges take the link's
+measured latency. The rest of the timed step belongs to the layers, and is scaled by the bytes that the layers read.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _AMPLE_BYTES = 1024 * GIB
 
 @dataclass(frozen=True)
 class Step:
-    """What one token waits for, one thing after another."""
+    """The work of one decode step: the bytes that are read, and the time spent on the link. These do not overlap."""
 
     layer_bytes: int
     head_bytes: int
@@ -32,14 +32,14 @@ class Step:
 
 
 def scale_step(timed: Step, timed_ms: float, wanted: Step, gigabytes_per_second: float) -> float:
-    """In ms. No layer is taken to be read faster than the card's bandwidth."""
+    """Return the predicted milliseconds of the `wanted` step. The card's bandwidth limits how fast layers are read."""
     fastest = 1e-6 / gigabytes_per_second
     per_byte = max((timed_ms - timed.link_ms - timed.head_bytes * fastest) / timed.layer_bytes, fastest)
     return wanted.layer_bytes * per_byte + wanted.head_bytes * fastest + wanted.link_ms
 
 
 def predict(run: FormatRun, gigabytes_per_second: float, link: LinkResult | None) -> list[dict[str, Any]]:
-    """`link` is the one that tensor parallel would use."""
+    """Return one prediction for each layout. `link` is the result of the link that tensor parallel would use."""
     if not (run.deployment and run.outcome.answer):
         return []
     cards = [placement.card for placement in run.deployment.placements]
@@ -66,7 +66,7 @@ def predict(run: FormatRun, gigabytes_per_second: float, link: LinkResult | None
 
 
 def _step(settings: EngineSettings, cards: Sequence[DeviceInfo], tp: int, pp: int, link: LinkResult | None) -> Step:
-    """Whether or not it fits."""
+    """Return the work of one step in this layout, even if the model does not fit the cards' memory."""
     checkpoint = open_config(settings)
     config = checkpoint.config
     plan = plan_memory(checkpoint, settings, [PlannedCard(card.device, _AMPLE_BYTES) for card in cards], tp, pp)

@@ -17,12 +17,15 @@ _PROMPT_TOKENS = 200
 
 @dataclass
 class Outcome:
+    """What one start gave: the engine's status, and either an error or the figures of the test request."""
+
     error: str | None = None
     status: dict[str, Any] | None = None
     answer: dict[str, Any] | None = None
 
 
 def serve_once(replicas: list[Deployment], answer_tokens: int) -> Outcome:
+    """Start the workers, answer one request, and stop them. An error is returned in the outcome, not raised."""
     outcome = Outcome()
     with contextlib.closing(AsyncEngine(*replicas)) as engine:
         try:
@@ -35,7 +38,7 @@ def serve_once(replicas: list[Deployment], answer_tokens: int) -> Outcome:
 
 
 async def _ask(engine: Engine, vocab_size: int, answer_tokens: int) -> dict[str, Any]:
-    """Through prefill, decode and drafting. Token ids need no tokenizer."""
+    """Time one request, which exercises prefill, decode and drafting. It sends token ids, so it needs no tokenizer."""
     answer = min(answer_tokens, engine.max_model_len // 2)
     prompt = [(7 * index + 1) % vocab_size for index in range(min(_PROMPT_TOKENS, engine.max_model_len - answer))]
     began, arrivals = time.perf_counter(), []

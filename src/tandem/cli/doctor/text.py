@@ -1,4 +1,4 @@
-"""The report of `tandem doctor` as plain text."""
+"""Formats the report of `tandem doctor` as plain text."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ _PATHS = {"memory": "reads its memory", "from_host": "from the host", "to_host":
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Return the report as titled sections, followed by a conclusion. Empty sections are left out."""
     engine, machine = report["engine"] or {}, report["machine"]
     starts = report["formats"] or [engine]
     kernels = {operation: choice for start in starts for operation, choice in start.get("kernels", {}).items()}
@@ -24,12 +25,12 @@ def as_text(report: dict[str, Any]) -> str:
         ],
         "Environment": [f"{name}={value}" for name, value in report["environment"].items()],
         "Cards": [line for card in report["cards"] for line in _card(card)],
-        "Compiler": [_proof(**check) for check in report["compiler"]],
+        "Compiler": [_check(**check) for check in report["compiler"]],
         "Links": [_link(**link) for link in report["links"]],
         "Layout": list(_layout(engine)) if engine else [],
         "Kernels": [f"{operation}: {choice}" for operation, choice in kernels.items()],
-        "Proofs": list(dict.fromkeys(_proof(**proof) for start in starts for proof in start.get("proofs", []))),
-        "Left out after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("disabled", {}).items()],
+        "Self-tests": list(dict.fromkeys(_check(**check) for start in starts for check in start.get("proofs", []))),
+        "Disabled after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("disabled", {}).items()],
         "Measured on random weights": [_format(run) for run in report["formats"]],
         f"Predicted for {report['shape']}, not measured: one stream, a short context, drafts off": [
             _prediction(row) for row in report["predictions"]
@@ -37,10 +38,10 @@ def as_text(report: dict[str, Any]) -> str:
         "Warnings": report["warnings"],
     }
     blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
-    return "\n\n".join([*blocks, _verdict(report)])
+    return "\n\n".join([*blocks, _conclusion(report)])
 
 
-def _verdict(report: dict[str, Any]) -> str:
+def _conclusion(report: dict[str, Any]) -> str:
     if report["shape"]:
         if report["error"]:
             return f"This machine did not pass. {report['error']}"
@@ -78,11 +79,11 @@ def _card(card: dict[str, Any]) -> Iterator[str]:
 
 
 def _link(link: str, name: str, **link_result: Any) -> str:
-    proof = msgspec.convert(link_result, LinkResult).check_result(name)
-    return _proof(name, proof.passed, proof.detail, proof.remembered)
+    check = msgspec.convert(link_result, LinkResult).check_result(name)
+    return _check(name, check.passed, check.detail, check.remembered)
 
 
-def _proof(subject: str, passed: bool, detail: str, remembered: bool) -> str:
+def _check(subject: str, passed: bool, detail: str, remembered: bool) -> str:
     return f"{'pass' if passed else 'FAIL'}  {subject}: {detail}{' (remembered)' if remembered and passed else ''}"
 
 
