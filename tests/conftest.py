@@ -18,7 +18,7 @@ for name in [name for name in os.environ if name.startswith("VLLM_") or name in 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_probe_cache(tmp_path_factory):
-    """Start-up proofs made by tests are remembered apart from the user's own."""
+    """The start-up records that tests make are kept apart from the user's own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANDEM_CACHE_DIR", str(tmp_path_factory.mktemp("records")))
         yield

@@ -27,7 +27,7 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 _STATUS_FACTS = ("reason", "link", "dtype", "kv_cache_dtype", "prefix_caching", "restarts", "banned")
-_STATUS_TABLES = {"versions": "Versions", "ranks": "Ranks and cards", "kernels": "Kernels", "proofs": "Start-up proofs"}
+_STATUS_TABLES = {"versions": "Versions", "ranks": "Ranks and cards", "kernels": "Kernels", "proofs": "Self-tests"}
 
 R = TypeVar("R", bound=Result)
 

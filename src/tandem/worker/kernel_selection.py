@@ -30,10 +30,10 @@ from tandem.worker.graph_break import GraphBreak
 _CHECKED_ROWS = {"decode": (1, 3, 7, 13), "batched decode": (30, 60, 140)}
 """The row counts at which a GEMM is tested. Together they use every tile size."""
 _COARSE_TOLERANCE = 0.02
-"""The least relative error allowed in a test case that is marked `coarse`."""
+"""The relative error allowed in a `coarse` test case, whose results are rounded to FP8."""
 _TIMED_ROWS = {"decode": 4, "batched decode": 64}
 _INVARIANCE_HANDICAP = 1.5
-"""The factor on the reference's time. The reference must win clearly, because it is never batch-invariant.
+"""The factor on the reference's time. The reference must win clearly, because it is not batch-invariant.
 
 The Triton decode kernels are batch-invariant in steps of up to 16 rows (see docs/performance.md).
 """
