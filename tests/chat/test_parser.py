@@ -138,6 +138,8 @@ FRAGMENTS = [
     *["</parameter>", "\n</parameter>\n", "</think>", call("f", text="a", n=1), call("now")],
     *['<tool_call>\n{"name": "f", "arguments": ', '{"a": "', "\\", "{", "}", "[", "]", '"', "<", ">"],
     *["\n", "\n", "\n\n", " ", " " * 70, "null", "12", "word", "é"],
+    *["```", "\n```\n", "\n```xml\n", "\n~~~\n", "`", "\r\n", "\r", "    ", "<text>", "</text>", "</function_x>"],
+    *["\n</function>\n</tool_call>", "<tool_call>\n<function=f>\n<parameter=text>\n", '{"a": 1}}', '<tool_call>{"'],
 ]
 outputs = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=24).map("".join)
 
@@ -149,8 +151,14 @@ def test_any_cutting_parses_like_the_whole(text, data, thinking, complete, form)
     whole = parse(text, **options)
     assert parse(text, data.draw(st.sets(st.integers(0, len(text)))), **options) == whole
     assert parse(text, range(len(text)), **options) == whole
-    if complete and form == "xml":
-        assert all(isinstance(json.loads(event), dict) for kind, event in whole if kind == "arguments")
+    kinds = [kind for kind, _ in whole]
+    for index, (kind, event) in enumerate(whole):
+        if kind == "arguments" and kinds[index + 1 : index + 2] == ["call_end"]:
+            assert isinstance(json.loads(event), dict)
+        elif kind == "arguments":
+            assert index == len(whole) - 1
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(event)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -68,7 +68,7 @@ class Guided:
         while len(tokens) < 400:
             [mask] = limits.masks([])
             if allows(mask, END):
-                return self.parse(tokens)
+                return self.parse(tokens) if tokens[-2:] == CALL_END else None  # or the call is left incomplete
             allowed = [token for token in range(TOKENIZER.size) if allows(mask, token)]
             fresh = [noise.choice([token for token in allowed if token in CLOSERS] or allowed)]
             fresh = noise.choice([fresh, [noise.choice(allowed)]])
@@ -89,6 +89,7 @@ class Guided:
 LONGEST_FIRST = sorted(range(TOKENIZER.size), key=lambda token: -len(TOKENIZER.token_bytes(token)))
 BY_FIRST_BYTE = [[t for t in LONGEST_FIRST if TOKENIZER.token_bytes(t)[:1] == bytes([byte])] for byte in range(256)]
 CLOSERS = {token for text in '"]}\n/' for token in TOKENIZER.encode(text)}
+CALL_END = TOKENIZER.encode("\n</tool_call>")
 VALUE_END = TOKENIZER.encode("\n</parameter>\n")
 
 TEXTS = [
@@ -242,7 +243,8 @@ def test_a_value_ends_at_its_first_closing_tag_and_only_if_it_is_valid():
 
 
 def test_a_free_call_may_have_an_odd_parameter_name():
-    events = OutputParser([Tool("f", None, obj(**{"a>b": STRING}))], "xml", False).feed(call("f", **{"a>b": "a"}))
+    parser = OutputParser([Tool("f", None, obj(**{"a>b": STRING}))], "xml", False)
+    events = parser.feed(call("f", **{"a>b": "a"})) + parser.finish(complete=True)
     assert "".join(event.text for event in events if event.kind == "arguments") == '{"a>b": "a"}'
 
 

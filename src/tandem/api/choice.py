@@ -100,6 +100,8 @@ class Choice:
             self.finish_reason = "stop" if reason == "stop" else "length"
         if detokenizer.stopped:
             self.finish_reason, self.stop_reason, self.continuation = "stop", detokenizer.stop_string, None
+        if detokenizer.ends_in_incomplete_call:
+            self.finish_reason = "length"  # the one reason that tells every client not to run the call
 
     def _add(self, tokens: Sequence[int], delta: Delta) -> None:
         for token in tokens:

@@ -96,7 +96,10 @@ def quote(text: str) -> str:
 
 
 class ValueWriter:
-    """A string is passed on as it comes. Anything else is held until it is whole, since it may not parse."""
+    """Converts one raw value to JSON while the value arrives. `types` are the types that the schema allows.
+
+    A string is passed on as it comes. Any other value is held until it is whole, because it may not parse.
+    """
 
     def __init__(self, types: frozenset[str]) -> None:
         self._types = types
@@ -105,6 +108,7 @@ class ValueWriter:
         self._streaming = False
 
     def write(self, text: str) -> str:
+        """Add raw text, and return the JSON text that can be sent now."""
         if self._streaming:
             return quote(text)[1:-1]
         self._held.append(text)
@@ -115,6 +119,7 @@ class ValueWriter:
         return quote("".join(self._held))[:-1]
 
     def close(self) -> str:
+        """End the value, and return the rest of its JSON. A value that fits no allowed type becomes a string."""
         if self._streaming:
             return '"'
         text = "".join(self._held)
@@ -126,10 +131,6 @@ class ValueWriter:
         except (ValueError, msgspec.DecodeError, RecursionError):
             pass
         return quote(text)
-
-    def abandon(self) -> str:
-        """What has been held of a value that was cut short."""
-        return "" if self._streaming else quote("".join(self._held))[:-1]
 
     def _may_be_other_type(self) -> bool:
         head, types = self._head, self._types
@@ -143,13 +144,17 @@ class ValueWriter:
 
 
 def _as_json(text: str) -> str | None:
-    """Models sometimes write Python where JSON is due."""
+    """Return `text` as valid JSON, or None. Models also write Python literals, and raw line breaks in strings."""
     if text.lower() in _PYTHON_WORDS:
         return _PYTHON_WORDS[text.lower()]
     try:
         msgspec.json.decode(text)
         return text
     except (ValueError, msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        return json.dumps(json.loads(text, strict=False), allow_nan=False)
+    except (ValueError, RecursionError):
         pass
     try:
         with warnings.catch_warnings(action="ignore"):  # a warning would quote the text in the log

@@ -118,7 +118,7 @@ class GrammarCompiler:
                 del constrained[names[index]]
         matcher = self._matcher(self._vocabulary.compiled, combined() if errors else whole, param)
         schemas = {name: tool.schema for name, tool in constrained.items()}
-        return Matcher(matcher, self._vocabulary, schemas, xml_calls=form == "xml")
+        return Matcher(matcher, self._vocabulary, schemas, form, allows_prose=not required and not output)
 
     def _format_matcher(self, output: OutputFormat) -> Matcher:
         grammar = _output_grammar(output)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from tandem.chat.grammar.matcher import Matcher, allows
+from tandem.chat.grammar.matcher import Matcher, allows, changed_mask
 from tandem.chat.prompt import Thinking
 from tandem.chat.thinking import ThinkingTokens, ThinkingTracker
 
@@ -105,6 +105,4 @@ class AnswerConstraint:
         extra_token = {"possible": tokens.start, "gap": tokens.blank_line}.get(thinking.phase)
         if extra_token is None:
             return mask
-        widened = bytearray(mask)
-        widened[extra_token >> 3] |= 1 << (extra_token & 7)
-        return bytes(widened)
+        return changed_mask(mask, allow=[extra_token])

@@ -60,7 +60,7 @@ class CallGrammar:
             else:
                 opening, closing = f'{{"name": {literal(name)}, "arguments": ', ' "}"'
             options.append(f"{literal(opening)} {rule}{closing}")
-        start, end = self.vocabulary.call_start, self.vocabulary.call_end
+        start, end = self.vocabulary.opens_call, self.vocabulary.closes_call
         unconstrained = self.constrain(Tool("", parameters={}), _ANY_ARGUMENTS)
         lines = [line for tool in [*constrained.values(), unconstrained] for line in tool.lines]
         return [f'call: <[{start}]> "\\n" ({" | ".join(options)}) "\\n" <[{end}]>', *lines]

@@ -1,1 +1,1 @@
-"""From tokens to text, reasoning and tool calls."""
+"""Turns a model's tokens into text, reasoning and tool calls."""
