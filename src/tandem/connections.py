@@ -1,6 +1,10 @@
-"""uvicorn with an accept loop of its own, so that no client can close the port or use up the open files.
+"""Runs uvicorn behind our own accept loop, so that no client can close the port or use up the open files.
 
-asyncio's loop accepts without limit, and on Windows closes the listener at the first error (python/cpython#93821).
+asyncio's accept loop has no limit, and on Windows it closes the listener at the first error (python/cpython#93821).
+uvicorn's `limit_concurrency` does not help: it counts idle connections, and never closes one that has sent nothing.
+
+So `BoundedServer` accepts the connections and limits their number. uvicorn still does all of the HTTP. We see each
+connection only through two standard interfaces: asyncio's `Protocol` below uvicorn, and ASGI above it.
 """
 
 import asyncio
@@ -11,28 +15,29 @@ import math
 import socket
 import sys
 import time
-from collections.abc import Coroutine, Iterator
-from http import HTTPStatus
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, cast
 
-import h11
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 16384
 RESERVED_FILES = 256
-"""For restarting workers, fetching images and refusing clients."""
+"""Open files that clients cannot take. They are needed to restart workers, fetch images and refuse clients."""
 REQUEST_SECONDS = 30.0
-"""For a new connection's request head, and between two pieces of a body."""
+"""A new connection is closed if it has not sent a whole request head in this time."""
 _GRACE_SECONDS = 1.0
 """A full server gives a client this long to send its request, or to read its refusal."""
 _REFUSALS_AT_ONCE = 16
 _WARNING_SECONDS = 60.0
+_STATE_KEY = "tandem.connection"
+"""The key of a request's `_Connection` in the `state` of its ASGI scope."""
 
 
 def connection_limit(files_each: int = 1) -> int:
+    """Return how many connections this process can hold, if each one takes `files_each` open files."""
     if sys.platform == "win32":  # Sockets are not files there.
         return MAX_CONNECTIONS
     import resource
@@ -42,11 +47,17 @@ def connection_limit(files_each: int = 1) -> int:
 
 
 class BoundedServer(uvicorn.Server):
-    """Serves one listening socket. When it is full, the longest idle connection makes way; with none, a 503."""
+    """A uvicorn server for one listening socket, with a limit on its connections.
+
+    When the server is full, it closes the connection that has been idle longest. If none is idle, the new client gets a
+    503. The application is responsible for timing out a request body that stalls.
+    """
 
     files_per_connection = 1
 
     def __init__(self, config: uvicorn.Config) -> None:
+        config.app = _reporting_requests(cast(ASGIApp, config.app))
+        config.http = "h11"  # This parser limits the size of a request head.
         super().__init__(config)
         self._open: set[_Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,14 +66,14 @@ class BoundedServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are the command's to handle.
+        yield  # The command that runs the server handles signals itself.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets is not None
         await super().startup([])
         asyncio.get_running_loop().set_exception_handler(_log_unless_accept)
         self._spawn(self._accept(sockets[0]))
-        self._spawn(self._close_silent())
+        self._spawn(self._close_idle())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for task in self._tasks:
@@ -90,7 +101,7 @@ class BoundedServer(uvicorn.Server):
             client = _ClientSocket(accepted.family, accepted.type, socket.IPPROTO_TCP, accepted.detach())
             limit = connection_limit(self.files_per_connection)
             if await self._make_room(limit):
-                connection = _Connection(self, self._open)
+                connection = _Connection(self._open, self._http_protocol)
                 connection.opening = self._spawn(self._connect(connection, client))
                 connection.opening.add_done_callback(connection.forget_unless_made)
             else:
@@ -99,13 +110,20 @@ class BoundedServer(uvicorn.Server):
                 await self._refusals.acquire()
                 self._spawn(self._refuse(client, reason)).add_done_callback(lambda _: self._refusals.release())
 
+    def _http_protocol(self, connection: "_Connection") -> asyncio.Protocol:
+        """Create uvicorn's protocol for a connection, in the way that uvicorn's own accept loop does."""
+        create: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        state = self.lifespan.state | {_STATE_KEY: connection}
+        return create(config=self.config, server_state=self.server_state, app_state=state)
+
     async def _make_room(self, limit: int) -> bool:
+        """Close idle connections until fewer than `limit` are open. Returns False if that is not possible."""
         arrived = time.perf_counter()
         while len(self._open) >= limit:
             oldest = self._longest_idle()
-            if oldest is None or oldest.active_at > arrived:
+            if oldest is None or oldest.idle_since > arrived:
                 return False
-            if time.perf_counter() - oldest.active_at < _GRACE_SECONDS:
+            if time.perf_counter() - oldest.idle_since < _GRACE_SECONDS:
                 await asyncio.sleep(0.02)
             else:
                 oldest.drop()
@@ -113,7 +131,7 @@ class BoundedServer(uvicorn.Server):
         return True
 
     def _longest_idle(self) -> "_Connection | None":
-        return min((each for each in self._open if each.idle), key=lambda each: each.active_at, default=None)
+        return min((each for each in self._open if each.idle), key=lambda each: each.idle_since, default=None)
 
     async def _connect(self, protocol: asyncio.Protocol, client: socket.socket) -> None:
         try:
@@ -122,7 +140,7 @@ class BoundedServer(uvicorn.Server):
             client.close()
 
     async def _refuse(self, client: socket.socket, reason: str) -> None:
-        refusal = _Refusal(_error_response(HTTPStatus.SERVICE_UNAVAILABLE, reason))
+        refusal = _Refusal(_overloaded_response(reason))
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_GRACE_SECONDS):
@@ -133,75 +151,112 @@ class BoundedServer(uvicorn.Server):
             if refusal.transport:
                 refusal.transport.abort()
 
-    async def _close_silent(self) -> None:
+    async def _close_idle(self) -> None:
+        """Close connections that have sent no request for too long. Runs until the server stops."""
         while True:
             await asyncio.sleep(REQUEST_SECONDS / 10)
             for connection in list(self._open):
-                connection.close_if_silent()
+                timeout = REQUEST_SECONDS
+                if connection.used:  # uvicorn's keep-alive timer stops at the first byte of the next request head.
+                    timeout += self.config.timeout_keep_alive
+                if connection.idle and time.perf_counter() - connection.idle_since > timeout:
+                    connection.drop()
 
     def _warn(self, text: str) -> None:
         if time.perf_counter() - self._warned_at > _WARNING_SECONDS:
             self._warned_at = time.perf_counter()
-            logger.warning("%s (said at most once a minute)", text)
+            logger.warning("%s (logged at most once a minute)", text)
 
 
-class _Connection(H11Protocol):
-    """A member of `open_connections` from before its TLS handshake until its socket closes."""
+class _Connection(asyncio.Protocol):
+    """One client's connection. It passes every event on to uvicorn's protocol, and knows whether it is idle.
+
+    The connection is in `open_connections` from before its TLS handshake until its socket closes.
+    """
 
     opening: asyncio.Task[None]
+    """The task that makes the transport, which includes the TLS handshake."""
 
-    def __init__(self, server: uvicorn.Server, open_connections: set["_Connection"]) -> None:
-        super().__init__(server.config, server.server_state, server.lifespan.state)
-        self.active_at = time.perf_counter()
+    def __init__(
+        self, open_connections: set["_Connection"], http_protocol: Callable[["_Connection"], asyncio.Protocol]
+    ) -> None:
+        self._http = http_protocol(self)
+        self._transport: asyncio.Transport | None = None
+        self._requests = 0
+        self.used = False
+        self.idle_since = time.perf_counter()
         self._open = open_connections
         self._open.add(self)
 
     @property
     def idle(self) -> bool:
-        """It has no whole request head, and nothing left to send."""
-        return self.conn.their_state is h11.IDLE and not (self.transport and self.transport.get_write_buffer_size())
+        """Whether the connection has no request in progress and nothing left to send. Half a head is no request."""
+        if self._requests:
+            return False
+        return self._transport is None or self._transport.get_write_buffer_size() == 0
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.conn.their_state is not h11.IDLE:  # A head gains no time by trickling in.
-            self.active_at = time.perf_counter()
-
-    def on_response_complete(self) -> None:
-        self.active_at = time.perf_counter()
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._open.discard(self)
-        super().connection_lost(exc)
-
-    def forget_unless_made(self, opening: asyncio.Task[None]) -> None:
-        if not self.transport:
-            self._open.discard(self)
+    @contextlib.contextmanager
+    def serving_request(self) -> Iterator[None]:
+        self.used = True
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self.idle_since = time.perf_counter()
 
     def drop(self) -> None:
+        """Close the connection at once, even during its TLS handshake."""
         self._open.discard(self)
-        if self.transport:
-            self.transport.abort()
+        if self._transport:
+            self._transport.abort()
         else:
             self.opening.cancel()
 
-    def close_if_silent(self) -> None:
-        silence = time.perf_counter() - self.active_at
-        if self.idle:
-            if silence > REQUEST_SECONDS + (self.timeout_keep_alive if self.cycle else 0):
-                self.drop()
-        elif self.conn.their_state is h11.SEND_BODY and not self.transport.is_closing():
-            if self.flow.read_paused or self.cycle.waiting_for_100_continue:  # The client is waiting for us.
-                self.active_at = time.perf_counter()
-            elif silence > REQUEST_SECONDS:
-                if not self.cycle.response_started:
-                    reason = f"No more of the request's body came for {REQUEST_SECONDS:g} s."
-                    self.transport.write(_error_response(HTTPStatus.REQUEST_TIMEOUT, reason))
-                self.transport.close()
+    def forget_unless_made(self, opening: asyncio.Task[None]) -> None:
+        """Stop counting a connection whose opening failed. asyncio does not call `connection_lost` for it."""
+        if self._transport is None:
+            self._open.discard(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._http.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._open.discard(self)
+        self._http.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+
+def _reporting_requests(app: ASGIApp) -> ASGIApp:
+    """Wrap an application, so that each connection knows when it has a request in progress."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await app(scope, receive, send)
+            return
+        with scope["state"][_STATE_KEY].serving_request():
+            await app(scope, receive, send)
+
+    return wrapped
 
 
 class _Refusal(asyncio.Protocol):
-    """Reads on after it has answered: closing on unread data would reset the connection, and lose the answer."""
+    """Sends one response, and discards what the client sends until the client closes.
+
+    Closing a socket with unread data resets the connection, and the client would then lose the response.
+    """
 
     def __init__(self, response: bytes) -> None:
         self._response = response
@@ -218,26 +273,30 @@ class _Refusal(asyncio.Protocol):
 
 
 class _ClientSocket(socket.socket):
+    """A socket whose `shutdown` never raises."""
+
     def shutdown(self, how: int) -> None:
         # After a reset this fails, and on Windows asyncio would then print a traceback and not close the socket.
         with contextlib.suppress(OSError):
             super().shutdown(how)
 
 
-def _error_response(status: HTTPStatus, message: str) -> bytes:
-    """No route is known yet, so the body is one that both OpenAI's and Anthropic's clients read."""
-    kind = "overloaded_error" if status >= 500 else "invalid_request_error"
-    body = json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": status.value}})
-    head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+def _overloaded_response(message: str) -> bytes:
+    """Return a whole 503 response. No route is known yet, so its body suits both OpenAI's and Anthropic's clients."""
+    body = json.dumps({"type": "error", "error": {"type": "overloaded_error", "message": message, "code": 503}})
+    head = f"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
     return f"{head}\r\nretry-after: 2\r\nconnection: close\r\n\r\n{body}".encode()
 
 
 def _client_left(error: OSError) -> bool:
-    """Windows has many codes for it, all below those of Winsock, which are about the listener or the machine."""
+    """Tell whether an accept failed only because the client had already left.
+
+    Windows has many codes for this case. All are below Winsock's codes, which are about the listener or the machine.
+    """
     return isinstance(error, ConnectionError) or 0 < (getattr(error, "winerror", None) or 0) < 10000
 
 
 def _log_unless_accept(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """On Windows, asyncio reports each failed accept a second time, from a task of its own."""
+    """Log the event loop's errors, except for failed accepts. On Windows, asyncio reports those a second time."""
     if "accept_coro" not in repr(context.get("future")):
         loop.default_exception_handler(context)

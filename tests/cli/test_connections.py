@@ -177,7 +177,7 @@ def test_a_server_full_of_requests_refuses_the_rest_and_then_recovers(applicatio
 def test_only_clients_that_keep_the_server_waiting_are_closed(application, connect, monkeypatch):
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 1.0)
     with serving(application) as address:
-        mute, trickling, stalled = connect(address), connect(address, GET[:9]), connect(address, post("/", 9) + b"half")
+        mute, trickling = connect(address), connect(address, GET[:9])
         slow, kept_alive = connect(address, post("/", 20)), connect(address, GET)
         unanswered = connect(address, post("/held", 0))
         uninvited = connect(address, post("/held", 2, "expect: 100-continue"))
@@ -190,7 +190,7 @@ def test_only_clients_that_keep_the_server_waiting_are_closed(application, conne
                 trickling.sendall(b"x")
         trickling.settimeout(0.5)
         assert answer(mute) == answer(trickling) == b""
-        assert answer(stalled).startswith(b"HTTP/1.1 408") and answer(slow).endswith(b"20 bytes")
+        assert answer(slow).endswith(b"20 bytes")
         application.release.set()
         assert uninvited.recv(4096).startswith(b"HTTP/1.1 100")
         for client, rest, size in [

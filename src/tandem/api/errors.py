@@ -1,4 +1,4 @@
-"""Errors in the form that each dialect's clients read."""
+"""Writes errors in the form that the clients of each API format expect."""
 
 from typing import Any
 
@@ -34,10 +34,14 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
 
 
 def error_response(error: RequestError, path: str) -> Response:
+    """Return the HTTP response for an error, in the API format of the route at `path`."""
     headers = {}
     if error.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+    if error.status == 408:  # The rest of the body may never come.
+        headers["Connection"] = "close"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    in_dialect = anthropic_error if path[3:].startswith("/messages") else openai_error
-    return json_response(in_dialect(error), error.status, headers)
+    is_anthropic = path[len("/v1") :].startswith("/messages")
+    content = anthropic_error(error) if is_anthropic else openai_error(error)
+    return json_response(content, error.status, headers)
