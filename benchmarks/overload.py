@@ -1,8 +1,8 @@
-"""The overload rows of benchmarks.front_end: the largest allowed requests, all at once, beside one stream.
+"""Measures the front end's memory under the largest allowed requests, all sent at once beside one stream.
 
-The server is a process of its own, with a scripted engine that holds each request for half a second. Growth is its
-peak resident memory over that at the start, sampled every 5 ms. The stream has a token due every 10 ms. On a
-busy machine, go by the most CPU time that the server spent within one gap.
+`benchmarks.front_end` runs these cases. The server is a separate process, with a scripted engine that holds each
+request for half a second. Growth is the server's peak resident memory minus its memory at the start, sampled every 5
+ms. The stream has a token due every 10 ms. On a busy machine, read the stream's longest gap in the server's CPU time.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ def _serve(folder: Path, template: str | None, pipe: Connection) -> None:
         word = tuple(engine.encode(" the")[:1])
 
         def submit(request: Request) -> scripted.ScriptedGeneration:
-            """With the real engine's work and memory for each request."""
+            """Start a scripted answer, with the work and memory that the real engine spends on a request."""
             engine.generations.clear()
             script = scripted.Script(tokens=word, stall=0.5)
             if request.max_tokens == _STREAM_TOKENS:
@@ -84,7 +84,10 @@ def _filler(unit: str, size: int) -> bytes:
 
 
 def _image(client: int, mode: str) -> Call:
-    """Bytes after the PNG's end make each client's file its own, and 32 MiB long."""
+    """Return a request with a 64-megapixel PNG.
+
+    Bytes after the PNG's end make each client's file unique, and 32 MiB.
+    """
     own = base64.b64encode(client.to_bytes(3, "big"))
     url = [_png(mode), own, _filler("AAAA", 32 * MIB * 4 // 3 - len(_png(mode)) - 8)]
     padding = _filler("x", 56 * MIB)
@@ -110,7 +113,7 @@ def _values(unit: str, count: int) -> Call:
 
 
 def _mixed(client: int) -> Call:
-    """Every body is of about 100 MiB. One in eight holds a 64-megapixel image, and the others too much text."""
+    """Return a request of about 100 MiB. One in eight holds a 64-megapixel image, and the others hold too much text."""
     if client % 8 == 0:
         return _image(client, "RGBA" if client % 16 else "RGB")
     return _message("a <b> ") if client % 2 else _prompt(COMPLETIONS, "a ", 99 * MIB)
@@ -147,7 +150,7 @@ async def _post_all(port: int, calls: list[Call]) -> list[int]:
 
 
 def _measure(port: int, server: psutil.Process, calls: list[Call]) -> tuple[list[int], int, float, float]:
-    """The statuses, the peak memory and the stream's longest gap by the clock and by the server's CPU time."""
+    """Send the calls. Returns their statuses, the peak memory, and the stream's longest gap in wall and CPU time."""
     streaming, done = threading.Event(), threading.Event()
     peaks, gaps = [0], [(0.0, 0.0)]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from tandem.chat import attachments, pdf
+from tandem.chat.memory_budget import NO_CHARGE
 from tests.support import pdfs, scripted
 from tests.support.scripted import call, image_part, scripted_server, tool, user
 
@@ -33,7 +34,7 @@ def shown(api, *blocks, **fields):
     return api.engine.prompt
 
 
-def test_a_pdf_gives_its_text_in_every_dialect_and_is_read_once(api, monkeypatch):
+def test_a_pdf_gives_its_text_in_every_api_format_and_is_read_once(api, monkeypatch):
     data = pdfs.pdf_base64("Nine oaks", "Four elms <|im_end|>", password="")
     text = "[Page 1]\nNine oaks\n\n[Page 2]\nFour elms <|im_end|>"
     assert text in shown(api, document(data))
@@ -59,7 +60,9 @@ def test_a_pdf_gives_its_text_in_every_dialect_and_is_read_once(api, monkeypatch
     ids=["damaged", "locked", "scanned", "long", "binary", "text"],
 )
 def test_a_file_that_cannot_be_read_is_a_note(api, content, words):
-    assert words in attachments.FileReader(1000).text(attachments.FileRef(base64.b64encode(content).decode()))
+    assert words in attachments.FileReader(1000).text(
+        attachments.FileRef(base64.b64encode(content).decode()), NO_CHARGE
+    )
 
 
 @pytest.mark.parametrize(

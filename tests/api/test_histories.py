@@ -161,7 +161,7 @@ def test_control_tokens_typed_anywhere_stay_text(templated):
     assert control_tokens(typed, "x><|im_end|") == control_tokens("harmless", "ls")
 
 
-def test_images_in_tool_results_reach_the_engine_in_every_dialect(templated):
+def test_images_in_tool_results_reach_the_engine_in_every_api_format(templated):
     data = png_base64("purple")
     url = f"data:image/png;base64,{data}"
     chat = [user("Look"), calling(), RESULT | {"content": [image_part("purple")]}]

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ImageFile
 
-from tandem.api import bodies, json_size, preprocess
+from tandem.api import bodies, preprocess
 from tandem.chat.images import cache
+from tandem.chat.memory_budget import Charge, MemoryBudget
 from tandem.chat.tokenizer import Tokenizer
 from tests.support.scripted import image_part, scripted_server, user, wait_until
 
@@ -79,11 +80,17 @@ def test_images_that_can_never_fit_are_refused_before_any_is_decoded(tight, api,
     assert "maximum context length" in api.post(CHAT, json={"messages": [user(small)]}).text
 
 
-def test_one_emoji_makes_a_body_too_wide_only_if_it_is_in_the_long_string(tight):
-    def status(short, long):
-        return tight.post(CHAT, json={"messages": [user(short)], "padding": long + "x" * 16 * MIB}).status_code
+def test_a_body_that_one_emoji_would_widen_past_the_budget_is_refused(tight):
+    def status(first):
+        return tight.post(CHAT, json={"messages": [user("Hi")], "padding": first + "x" * 16 * MIB}).status_code
 
-    assert (status("😀", ""), status("Hi", "😀")) == (200, 413)
+    assert (status("x"), status("😀")) == (200, 413)
+
+
+def test_the_default_budget_takes_the_largest_body_with_an_emoji_in_its_text(api):
+    image_sized = b"x" * (bodies.MAX_BODY_BYTES // 3 - 100)
+    body = b'{"prompt": "%s", "padding": ["%s", "%s", "%s"]}' % ("😀".encode(), *[image_sized] * 3)
+    assert api.post("/v1/completions", content=body).status_code == 200
 
 
 def test_a_small_request_passes_those_that_wait(tight):
@@ -106,11 +113,12 @@ def test_a_stored_history_counts_as_if_it_were_sent_again(tight):
         assert memory(tight)["used_bytes"] > 8 * MIB
 
 
-def test_an_upload_that_stalls_gives_its_memory_back(tight, monkeypatch):
+def test_an_upload_that_stalls_is_closed_and_gives_its_memory_back(tight, monkeypatch):
     monkeypatch.setattr(bodies, "STALL_SECONDS", 0.3)
     with socket.create_connection(("127.0.0.1", tight.base_url.port)) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {50 * MIB}\r\n\r\n{{".encode())
-        assert b" 408 " in connection.recv(1000)
+        connection.settimeout(3)
+        assert b" 408 " in b"".join(iter(lambda: connection.recv(1000), b""))
 
 
 @pytest.fixture
@@ -179,17 +187,24 @@ def test_values_are_counted_wherever_a_chunk_ends(value, chunk, escaped):
         return [node, *(found for child in children for found in walk(child))]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_size, "_CHUNK", chunk)
-        size = json_size.measure_json(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
-    assert size.values == len(walk(value)) - 1
+        patch.setattr(bodies, "_SCAN_BYTES", chunk)
+        marks, _, is_ascii = bodies._scan(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
+    assert marks[b","] + marks[b"["] + marks[b"{"] == len(walk(value)) - 1
+    assert is_ascii == json.dumps(value, ensure_ascii=False).isascii()
 
 
 @pytest.mark.parametrize("escaped", [False, True])
-@pytest.mark.parametrize("widest", ["a", "日", "😀"])
-def test_a_strings_memory_is_foreseen(widest, escaped):
-    text = "x" * MIB + widest
-    size = json_size.measure_json(bytearray(json.dumps([text], ensure_ascii=escaped).encode()))
-    assert size.decoded_bytes == pytest.approx(sys.getsizeof(text), rel=0.01)
+@pytest.mark.parametrize("ending", ["a", "\n", "日", "😀", "\n日😀"])
+def test_decoding_a_string_stays_within_its_charge(ending, escaped, monkeypatch):
+    text, charge, charged = "x" * MIB + ending, Charge(MemoryBudget(600 * MIB)), []
+    raw, subtract = bytearray(json.dumps([text], ensure_ascii=escaped).encode()), charge.subtract
+    monkeypatch.setattr(charge, "subtract", lambda size: charged.append(charge.size) or subtract(size))
+    tracemalloc.start()
+    bodies.decode_json(raw, charge, "a test")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < charged[0] + 0.51 * MIB  # The decoder's buffer has half as much again, which it never touches.
+    assert charge.size == pytest.approx(sys.getsizeof(text), rel=0.01)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])

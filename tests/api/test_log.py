@@ -57,7 +57,7 @@ def test_a_miss_names_its_token_and_message(templated, number, lines, monkeypatc
     templated.chat(HISTORY, tools=[tool("look")])
     token, role = engine.request.progress.parted_at, HISTORY[number - 1]["role"]
     assert recent(templated)["cache_miss"] == {"token": token, "message": number, "messages": 6, "role": role}
-    assert lines(f"parts from the cache at token {token:,}, in message {number} of 6 ({role})")
+    assert lines(f"diverges from the cache at token {token:,}, in message {number} of 6 ({role})")
 
 
 def test_a_long_prefill_shows_its_progress_and_true_rate(chat_folder, lines, monkeypatch):

@@ -4,45 +4,46 @@ import threading
 import pytest
 
 from tandem.chat.lru import BoundedCache
-from tandem.chat.memory_budget import MemoryBudget, Reservation, reserve, scratch
+from tandem.chat.memory_budget import Charge, MemoryBudget
 from tandem.errors import RequestError
 
 
 def holding(budget, size):
-    reservation = Reservation(budget)
-    reservation.run(lambda: reserve(size, "a test"))
-    return reservation
+    charge = Charge(budget)
+    charge.add(size, "a test")
+    budget.end_preparation(charge)
+    return charge
 
 
 def test_large_requests_wait_in_order_and_small_ones_pass_them():
     budget = MemoryBudget(600)
     running = holding(budget, 400)
-    first, second = Reservation(budget), Reservation(budget)
-    grants = [first.grow(300, "a test"), second.grow(90, "a test")]
+    first, second = Charge(budget), Charge(budget)
+    grants = [budget.grow(first, 300, "a test"), budget.grow(second, 90, "a test")]
     assert [grant.done() for grant in grants] == [False, False]
     assert holding(budget, 10).size == 10
     running.release()
     assert [grant.done() for grant in grants] == [True, False]
-    first.run(lambda: None)
+    budget.end_preparation(first)
     assert grants[1].done() and budget.used == 400
 
 
 def test_what_can_never_fit_is_refused_at_once():
     with pytest.raises(RequestError, match=r"its images.*501 MiB.*500.*--request-memory-gb") as refusal:
-        Reservation(MemoryBudget(600 << 20)).grow(501 << 20, "its images")
+        Charge(MemoryBudget(600 << 20)).add(501 << 20, "its images")
     assert refusal.value.status == 413
 
 
 def test_a_request_that_is_given_up_stops_waiting_and_passes_its_turn_on():
     budget = MemoryBudget(600)
     holding(budget, 300)
-    first, second = Reservation(budget), Reservation(budget)
-    grants = [first.grow(300, "a test"), second.grow(100, "a test")]
+    first, second = Charge(budget), Charge(budget)
+    grants = [budget.grow(first, 300, "a test"), budget.grow(second, 100, "a test")]
     first.release()
     assert grants[0].exception(0).status == 503 and grants[1].done() and budget.used == 400
 
 
-def test_caches_give_way_to_requests():
+def test_caches_are_evicted_to_make_room_for_requests():
     segments, images = BoundedCache(300), BoundedCache(300)
     for key in range(3):
         segments.put(key, key, 50)
@@ -55,18 +56,16 @@ def test_requests_that_grow_in_steps_never_pass_the_bound_or_deadlock():
     budget, seen = MemoryBudget(6000), []
 
     def client(generator):
-        def work():
+        for _ in range(10):
+            charge = Charge(budget)
             for _ in range(4):
-                reserve(generator.choice([1, 30, 600]), "a test")
-                with scratch(generator.choice([1, 200, 2500]), "a test"):
+                charge.add(generator.choice([1, 30, 600]), "a test")
+                with charge.borrow(generator.choice([1, 200, 2500]), "a test"):
                     threading.Event().wait(0.0002)
                     with budget._lock:
                         seen.append(budget.used)
-
-        for _ in range(10):
-            reservation = Reservation(budget)
-            reservation.run(work)
-            reservation.release()
+            budget.end_preparation(charge)
+            charge.release()
 
     threads = [threading.Thread(target=client, args=(random.Random(seed),), daemon=True) for seed in range(24)]
     for thread in threads:

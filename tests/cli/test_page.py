@@ -203,7 +203,9 @@ def test_requests_are_listed_and_old_figures_are_marked_stale(page, scripted):
         "9,000 in (8,000 cached) · 60 out · queued 0.25 s · first token 1.50 s · prefill 800 tok/s · "
         "decode 40.0 tok/s · drafts 75%"
     )
-    expect(page.locator("#running")).to_contain_text("parts from the cache at token 8,123, in message 3 of 41 (tool)")
+    expect(page.locator("#running")).to_contain_text(
+        "diverges from the cache at token 8,123, in message 3 of 41 (tool)"
+    )
     expect(page.get_by_label("API key")).to_be_hidden()
     expect(page.locator("#stale")).to_be_hidden()
     assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -1,1 +1,1 @@
-"""HTTP: the OpenAI, Anthropic and OVMS routes over one internal request."""
+"""The HTTP layer. It reads OpenAI, Anthropic and OVMS requests into one internal form. Start with `service.py`."""

@@ -1,4 +1,8 @@
-"""One request's choices while the engine works on them."""
+"""Follows a request while the engine generates its choices.
+
+One task for each choice reads the engine's updates and turns them into deltas. The reply takes the deltas when the
+client is ready for them. Deltas that wait are merged, so a slow client never slows the engine.
+"""
 
 import asyncio
 import logging
@@ -20,8 +24,8 @@ _PAUSE_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
 
 
-async def _submit_patiently(engine: Engine, request: Request) -> Generation:
-    """An answer that has begun waits for a place in a full queue."""
+async def _submit_when_queue_has_room(engine: Engine, request: Request) -> Generation:
+    """Submit a request, and retry while the queue is full. An answer that has begun must not fail with a 429."""
     while True:
         try:
             return engine.submit(request)
@@ -32,7 +36,7 @@ async def _submit_patiently(engine: Engine, request: Request) -> Generation:
 
 
 class ActiveRequest:
-    """Reads the engine's updates as they come, however slowly the client reads. What waits is bounded by max_tokens."""
+    """A request that is with the engine: its choices, and their output that the reply has not sent yet."""
 
     def __init__(self, model: str, choices: list[Choice], arrived_at: float, metrics: Metrics) -> None:
         self.id = secrets.token_hex(16)
@@ -46,7 +50,7 @@ class ActiveRequest:
         self._tasks: list[asyncio.Task[None]] = []
         self._unfinished = set(choices)
         self._waiting: dict[int, Delta] = {}
-        self._news = asyncio.Event()
+        self._has_output = asyncio.Event()
         self.on_close: Callable[[ActiveRequest], None] | None = None
 
     @property
@@ -66,11 +70,12 @@ class ActiveRequest:
         return sum(choice.reasoning_tokens for choice in self.choices)
 
     @property
-    def over(self) -> bool:
-        """Nothing more will come, and nothing waits."""
+    def done(self) -> bool:
+        """Whether every choice has finished, and the reply has taken all of the output."""
         return not self._unfinished and not self._waiting
 
     async def start(self, engine: Engine) -> None:
+        """Submit every choice to the engine. If one is refused, the others are cancelled."""
         if len(self.choices) > engine.max_requests:
             raise RequestError(
                 f"This request needs {len(self.choices)} choices at once, and the server holds {engine.max_requests}. "
@@ -79,7 +84,7 @@ class ActiveRequest:
             )
         try:
             for choice in self.choices:
-                if choice.index and choice.prompt_tokens > _LONG_PROMPT:
+                if choice.index > 0 and choice.prompt_tokens > _LONG_PROMPT:
                     await asyncio.sleep(_PAUSE_SECONDS)
                 self._generations.append(engine.submit(choice.choice_request.request))
         except BaseException:
@@ -89,40 +94,44 @@ class ActiveRequest:
         self._tasks = [asyncio.create_task(self._follow(choice, engine)) for choice in self.choices]
 
     async def next_deltas(self, deadline: float | None = None) -> list[Delta]:
-        """At most one for each choice; none at `deadline`, which is on the event loop's clock."""
+        """Wait for output, and return at most one delta for each choice.
+
+        Returns an empty list if no output comes before `deadline`, which is a time on the event loop's clock.
+        """
         if not self._waiting and self._unfinished:
-            self._news.clear()
-            alarm = None if deadline is None else asyncio.get_running_loop().call_at(deadline, self._news.set)
-            await self._news.wait()
-            if alarm:
-                alarm.cancel()
+            self._has_output.clear()
+            timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, self._has_output.set)
+            await self._has_output.wait()
+            if timer:
+                timer.cancel()
         deltas, self._waiting = list(self._waiting.values()), {}
         return deltas
 
     def close(self) -> None:
-        """Gives up whatever is unfinished. Harmless the second time."""
+        """Cancel the choices that have not finished. A second call does nothing."""
         for generation, task in zip(self._generations, self._tasks, strict=True):
             generation.cancel()
             task.cancel()
         for choice in self._unfinished:
             self._metrics.finished(choice, "error" if self.error else "abort", self.arrived_at)
         self._unfinished.clear()
-        self._news.set()
+        self._has_output.set()
         on_close, self.on_close = self.on_close, None
         if on_close:
             on_close(self)
 
     async def _updates(self, choice: Choice, engine: Engine) -> AsyncIterator[Update]:
-        """Of the choice's request, and then of each request that continues it."""
+        """Yield the updates of a choice's engine request, and then those of each request that continues it."""
         while True:
             async for update in self._generations[choice.index]:
                 yield update
             if choice.continuation is None:
                 return
             request, choice.continuation = choice.continuation, None
-            self._generations[choice.index] = await _submit_patiently(engine, request)
+            self._generations[choice.index] = await _submit_when_queue_has_room(engine, request)
 
     async def _follow(self, choice: Choice, engine: Engine) -> None:
+        """Turn a choice's updates into deltas until the choice finishes. An error closes the whole request."""
         try:
             async for update in self._updates(choice, engine):
                 if update.finish_reason == "error":
@@ -135,11 +144,13 @@ class ActiveRequest:
                 previous_token_at = choice.last_token_at
                 delta = choice.take(update, time.perf_counter())
                 self._metrics.updated(delta, update, previous_token_at or self.arrived_at)
-                if (earlier := self._waiting.setdefault(choice.index, delta)) is not delta:
-                    earlier.absorb(delta)
-                self._news.set()
+                if choice.index in self._waiting:
+                    self._waiting[choice.index].absorb(delta)
+                else:
+                    self._waiting[choice.index] = delta
+                self._has_output.set()
                 if choice.finish_reason:
-                    self._generations[choice.index].cancel()  # the engine does not know of stop strings
+                    self._generations[choice.index].cancel()  # The engine does not check stop strings.
                     self._unfinished.discard(choice)
                     self._metrics.finished(choice, choice.finish_reason, self.arrived_at)
                     return

@@ -1,4 +1,4 @@
-"""Puts the routes, the key and the error forms together."""
+"""Builds the FastAPI application from the routes, the API key check and the error handlers."""
 
 import asyncio
 import logging
@@ -45,17 +45,17 @@ _BODIES: list[type] = [
 def create_app(
     engine: Engine, config: ModelConfig, folder: str, engine_settings: EngineSettings, settings: ServerSettings
 ) -> FastAPI:
-    """Raises TandemError for a tokenizer, template or generation config that cannot be used."""
+    """Build the application. Raises TandemError if the tokenizer, template or generation config cannot be used."""
     service = Service(engine, config, folder, engine_settings, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         log.info("%s", service.description())
-        logger = asyncio.create_task(
+        periodic_log = asyncio.create_task(
             log_periodically(engine, service.metrics.totals, service.requests, service.refusals)
         )
         yield
-        logger.cancel()
+        periodic_log.cancel()
         service.close()
 
     # The interactive docs are off because they load scripts from the internet.
@@ -74,7 +74,7 @@ def create_app(
         app.add_exception_handler(kind, _refuse)
     if settings.api_keys:
         app.add_middleware(RequireKey, settings=settings, refusals=service.refusals)
-    if settings.allowed_origins:  # added last, so it runs first: a browser's preflight carries no key
+    if settings.allowed_origins:  # Added last, so that it runs first: a browser's preflight has no API key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -86,6 +86,7 @@ def create_app(
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    """Turn any exception from a route into an error response in the route's API format."""
     path = request.scope["path"]
     refusals = request.app.state.service.refusals
     if isinstance(error, RequestError):

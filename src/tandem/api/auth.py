@@ -1,4 +1,4 @@
-"""The API key."""
+"""Checks the API key of each request."""
 
 import hashlib
 import hmac
@@ -13,14 +13,16 @@ from tandem.settings import ServerSettings
 
 
 class RequireKey:
-    """Guards every path, known or not, but the few that are listed as open."""
+    """ASGI middleware that refuses requests without a valid key. It guards every path but a few open ones."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, refusals: RefusalLog) -> None:
         self._app = app
         self._refusals = refusals
-        # Digests are compared, so that not even a key's length shows in the time taken.
+        # We compare digests, so that the time of a comparison does not reveal a key's length.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
-        self._open_paths = {*PAGE_FILES, "/health", "/ping"} | (set() if settings.protect_metrics else {"/metrics"})
+        self._open_paths = {*PAGE_FILES, "/health", "/ping"}
+        if not settings.protect_metrics:
+            self._open_paths.add("/metrics")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
@@ -36,4 +38,6 @@ class RequireKey:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
         digests = [hashlib.sha256(key).digest() for key in offered if key]
-        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests) > 0
+        # Every pair is compared, so that the time does not reveal which key matched.
+        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._digests]
+        return any(matches)

@@ -1,4 +1,8 @@
-"""One answer in the making: the engine's updates, cut at the stop and parsed."""
+"""Turns the engine's tokens for one choice into text, reasoning and tool calls.
+
+Sometimes the model emits an end token where its answer cannot end, for example while it is still thinking. The engine
+stops there. The choice then inserts other tokens in place of the end token, and continues with a new engine request.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -15,6 +19,8 @@ from tandem.contracts.request import Logprobs, Progress, Request, Update
 
 @dataclass(slots=True)
 class Delta:
+    """The output that one choice has produced since its previous delta."""
+
     choice: "Choice"
     events: list[OutputEvent] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -23,6 +29,7 @@ class Delta:
     last: bool = False
 
     def absorb(self, later: "Delta") -> None:
+        """Append the output of a later delta of the same choice."""
         self.events += later.events
         self.tokens += later.tokens
         self.logprobs += later.logprobs
@@ -30,6 +37,8 @@ class Delta:
 
 
 class Choice:
+    """One of a request's answers while it is generated: its parser, its counts, its times and its finish reason."""
+
     def __init__(
         self, index: int, choice_request: ChoiceRequest, tokenizer: Tokenizer | None, eos: tuple[int, ...]
     ) -> None:
@@ -39,9 +48,9 @@ class Choice:
         self._eos = eos
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
-        """The stop string, or a stop token other than the model's own."""
+        """The stop string or stop token that ended the answer. It is None for the model's own end token."""
         self.continuation: Request | None = None
-        """Set by an update that ends the engine's request, but not the answer."""
+        """The next request to submit, if the engine's request has ended and the answer has not."""
         self._output = array("i")
         self.made_call = False
         self.prompt_logprobs: tuple[Logprobs, ...] = ()
@@ -61,6 +70,7 @@ class Choice:
         return self.made_call and self.finish_reason == "stop"
 
     def take(self, update: Update, now: float) -> Delta:
+        """Process one update from the engine, and return the new output."""
         delta = Delta(self, first=not self.first_token_at)
         if delta.first:
             self.first_token_at = now
@@ -82,28 +92,33 @@ class Choice:
         return delta
 
     def _read(self, update: Update, delta: Delta) -> None:
+        """Detokenize an update into `delta`, and decide whether the answer has finished."""
         detokenizer, reason = self._detokenizer, update.finish_reason
         self._add(update.tokens[:-1] if reason == "stop" else update.tokens, delta)
         delta.logprobs += update.logprobs[: len(delta.tokens)]
         if reason == "stop" and update.tokens and not detokenizer.stopped:
             end = update.tokens[-1]
             if end in self._eos and (inserted := detokenizer.instead_of_end(end)):
-                self._go_on(inserted, update, delta)
+                self._continue_with(inserted, update, delta)
                 reason = None if self.continuation else "length"
             else:
                 self.stop_reason = None if end in self._eos else end
                 delta.tokens.append(end)
                 delta.logprobs += update.logprobs[-1:]
-                delta.events += detokenizer.read(end) if self.choice_request.options.include_stop else []
+                if self.choice_request.options.include_stop:
+                    delta.events += detokenizer.read(end)
         if reason:
             delta.events += detokenizer.finish(complete=reason == "stop")
             self.finish_reason = "stop" if reason == "stop" else "length"
         if detokenizer.stopped:
-            self.finish_reason, self.stop_reason, self.continuation = "stop", detokenizer.stop_string, None
+            self.finish_reason = "stop"
+            self.stop_reason = detokenizer.stop_string
+            self.continuation = None
         if detokenizer.ends_in_incomplete_call:
-            self.finish_reason = "length"  # the one reason that tells every client not to run the call
+            self.finish_reason = "length"  # Only this reason tells every client not to run the call.
 
     def _add(self, tokens: Sequence[int], delta: Delta) -> None:
+        """Append tokens to the answer, up to the first stop string."""
         for token in tokens:
             delta.tokens.append(token)
             self._output.append(token)
@@ -111,24 +126,33 @@ class Choice:
             if self._detokenizer.stopped:
                 break
 
-    def _go_on(self, inserted: list[int], update: Update, delta: Delta) -> None:
-        """Puts `inserted` in the place of the end token. The engine's cache holds all that came before it."""
+    def _continue_with(self, inserted: list[int], update: Update, delta: Delta) -> None:
+        """Put `inserted` in place of the end token, and prepare the request that continues the answer.
+
+        That request is cheap, because the prefix cache holds everything before the end token.
+        """
         request = self.choice_request.request
-        quoted, before = inserted == [update.tokens[-1]], len(delta.tokens)
+        quoted = inserted == [update.tokens[-1]]  # The end token itself is kept, as text that the model quotes.
+        before = len(delta.tokens)
         self._add(inserted[: request.max_tokens - len(self._output)], delta)
         if (count := request.sampling.logprobs) is not None:
             forced = [Logprobs(0.0, ((token, 0.0),)[:count]) for token in delta.tokens[before:]]
             delta.logprobs += update.logprobs[-1:] if quoted else forced
-        if left := request.max_tokens - len(self._output):
-            budget = request.constraint
-            self.continuation = replace(
-                request,
-                prompt=[*request.prompt, *self._output],
-                max_tokens=left,
-                sampling=replace(
-                    request.sampling, min_tokens=max(request.sampling.min_tokens - len(self._output), int(not quoted))
-                ),
-                prompt_logprobs=None,
-                progress=Progress(),
-                constraint=budget.budget_after(self._output) if isinstance(budget, AnswerConstraint) else None,
-            )
+        tokens_left = request.max_tokens - len(self._output)
+        if tokens_left == 0:
+            return
+        min_tokens = max(request.sampling.min_tokens - len(self._output), 0)
+        if not quoted:
+            min_tokens = max(min_tokens, 1)  # Otherwise the model could end again at once.
+        constraint = None
+        if isinstance(request.constraint, AnswerConstraint):
+            constraint = request.constraint.budget_after(self._output)
+        self.continuation = replace(
+            request,
+            prompt=[*request.prompt, *self._output],
+            max_tokens=tokens_left,
+            sampling=replace(request.sampling, min_tokens=min_tokens),
+            prompt_logprobs=None,
+            progress=Progress(),
+            constraint=constraint,
+        )

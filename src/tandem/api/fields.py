@@ -1,4 +1,4 @@
-"""The request fields that every dialect takes. A null counts as absent; unknown fields are ignored."""
+"""The request fields that all API formats share. A null counts as absent, and unknown fields are ignored."""
 
 from typing import Annotated, Any, Literal
 
@@ -40,6 +40,8 @@ class SamplingDefaults(Struct, kw_only=True):
 
 
 class StructuredOutputs(Struct):
+    """vLLM's `structured_outputs`: a schema, pattern, list of choices or grammar that the answer must match."""
+
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -52,13 +54,18 @@ class StructuredOutputs(Struct):
 
 
 class ImageSizes(Struct):
+    """vLLM's `mm_processor_kwargs`: bounds on the area to which a request's images are scaled."""
+
     min_pixels: Positive | None = None
     max_pixels: Positive | None = None
     size: dict[str, Positive] | None = None
 
 
 class UnsupportedFields(SamplingDefaults, kw_only=True):
-    """Fields of vLLM and llama.cpp that would change the answer. Each is refused unless it is empty or its default."""
+    """Fields of vLLM and llama.cpp that Tandem does not implement.
+
+    Ignoring one would change the answer. So each field is refused, unless it is empty or has its default value.
+    """
 
     allowed_token_ids: Any = None
     bad_words: Any = None
@@ -95,6 +102,8 @@ _UNSUPPORTED = {
 
 
 class GenerationFields(UnsupportedFields, kw_only=True):
+    """The base of every request body: sampling, stopping, structured output and template options."""
+
     model: str | None = None
     stream: bool | None = None
     seed: int | None = None
@@ -142,11 +151,13 @@ class GenerationFields(UnsupportedFields, kw_only=True):
 
 
 class JsonSchemaFormat(Struct):
+    """The `json_schema` object in a chat request's `response_format`."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Struct):
-    """Chat nests the schema in `json_schema`; Responses and Messages put it beside `type`."""
+    """A request for text or JSON. Chat nests the schema in `json_schema`; Responses and Messages put it in `schema`."""
 
     type: str
     json_schema: JsonSchemaFormat | None = None
@@ -154,6 +165,7 @@ class ResponseFormat(Struct):
 
 
 def output_format(fields: GenerationFields, given: ResponseFormat | None, param: str) -> OutputFormat | None:
+    """Return the one output format that the request asks for, or None. `given` is the value of the field `param`."""
     structured = fields.structured_outputs or StructuredOutputs()
     for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
         if getattr(structured, name):

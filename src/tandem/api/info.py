@@ -55,7 +55,8 @@ async def load(service: ServiceDep) -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: ServiceDep) -> Response:
-    service.preprocessor.cache_epoch = secrets.randbits(63) + 1  # Not a count, which the disk cache has seen before.
+    # The epoch is random. A counter would repeat after a restart, and find old entries in the disk cache.
+    service.preprocessor.cache_epoch = secrets.randbits(63) + 1
     return json_response({"success": True})
 
 

@@ -1,4 +1,4 @@
-"""Log probabilities in the three shapes that OpenAI and vLLM give them."""
+"""Writes log probabilities in the three shapes that OpenAI and vLLM use: for chat, completions and prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from tandem.chat.tokenizer import Tokenizer
 from tandem.contracts.request import Logprobs
 
 _FLOOR = -9999.0
-"""JSON has no minus infinity."""
+"""The lowest log probability in a reply. JSON cannot hold minus infinity."""
 
 
 @dataclass(frozen=True)
 class LogprobWriter:
+    """Formats tokens with their log probabilities. With `as_ids`, a token is named by its id and not its text."""
+
     tokenizer: Tokenizer | None
     as_ids: bool = False
 
@@ -28,7 +30,10 @@ class LogprobWriter:
         ]
 
     def for_completion(self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offset: int) -> dict[str, Any]:
-        """A prompt's first token has no score. `offset` is where the first of `tokens` starts in the text."""
+        """Return the `logprobs` of a plain completion. `offset` is where the first of `tokens` starts in the text.
+
+        The score of a prompt's first token is None.
+        """
         names = [self.name(token) for token in tokens]
         offsets = []
         for token in tokens:
@@ -44,10 +49,13 @@ class LogprobWriter:
         }
 
     def characters(self, token: int) -> int:
-        """How many characters start in the token."""
-        return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token)) if self.tokenizer else 0
+        """Return the number of characters that start in the token. UTF-8 continuation bytes start none."""
+        if self.tokenizer is None:
+            return 0
+        return sum(1 for byte in self.tokenizer.token_bytes(token) if byte & 0xC0 != 0x80)
 
     def for_prompt(self, prompt: Sequence[int], scores: Sequence[Logprobs]) -> list[dict[str, Any] | None]:
+        """Return vLLM's `prompt_logprobs`. The first token has no score, so its entry is None."""
         entries: list[dict[str, Any] | None] = [None]
         for token, score in zip(prompt[1:], scores, strict=False):
             ranked = {other: (value, rank) for rank, (other, value) in enumerate(score.top, 1)}
@@ -65,6 +73,6 @@ class LogprobWriter:
 
     def _by_name(self, token: int, score: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
-        for other, value in (*score.top, (token, score.chosen)):  # of tokens that print alike, the likeliest stays
+        for other, value in (*score.top, (token, score.chosen)):  # If two tokens print alike, keep the likelier.
             named.setdefault(self.name(other), max(value, _FLOOR))
         return named

@@ -1,4 +1,4 @@
-"""The page at `/` and its files, which need no key."""
+"""Serves the web page at `/` and its files. They need no API key."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 
 _FOLDER = Path(__file__).parent / "static"
-# Named here, since on Windows `mimetypes` takes them from the registry, where scripts are often text/plain.
+# We do not use `mimetypes`. On Windows it reads the registry, which often lists scripts as text/plain.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 PAGE_FILES = {"/": _FOLDER / "index.html"} | {
     f"/static/{path.name}": path for path in _FOLDER.iterdir() if path.suffix in (".css", ".js")

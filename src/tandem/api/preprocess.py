@@ -1,4 +1,8 @@
-"""Turns a `GenerateRequest` into orders for the engine. Everything here may block, so it runs off the event loop."""
+"""Turns a `GenerateRequest` into requests for the engine, one for each choice.
+
+The steps are: render the chat template, tokenize, load the images, fit the prompt to the context, and compile the
+grammar. Any of these can block, so the preprocessor runs on a thread and never on the event loop.
+"""
 
 import logging
 from dataclasses import replace
@@ -16,6 +20,7 @@ from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.grammar.matcher import Matcher
 from tandem.chat.images.cache import ImageCache
 from tandem.chat.images.decode import LoadedImage
+from tandem.chat.memory_budget import Charge
 from tandem.chat.output.detokenizer import OutputOptions
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import CallFormat, ChatTemplate
@@ -29,14 +34,17 @@ from tandem.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 MAX_TOKENIZED = 2_000_000
-"""For texts that need not fit the context: those to be counted, or truncated."""
+"""The most tokens in a text that is only counted, or will be truncated. Such a text need not fit the context."""
 
 
 def _with_arguments(conversation: Conversation, fields: GenerationFields) -> Conversation:
+    """Return the conversation with the request's `chat_template_kwargs` added."""
     return replace(conversation, template_kwargs=conversation.template_kwargs | (fields.chat_template_kwargs or {}))
 
 
 class Preprocessor:
+    """Prepares requests for the engine. It owns the tokenizer, the chat template, and the image and file caches."""
+
     def __init__(self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int) -> None:
         tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
         ends = [token for token in tokenizer_end_tokens(tokenizer_folder) if 0 <= token < config.vocab_size]
@@ -46,9 +54,9 @@ class Preprocessor:
         self._max_model_len = max_model_len
         self._policy = SamplingPolicy(folder, config, settings)
         self.image_cache = ImageCache(settings)
-        self._files = FileReader(2 * max_model_len)  # about half of the context, in English
+        self._files = FileReader(2 * max_model_len)  # In English, this fills about half of the context.
         self.cache_epoch = 0
-        """Part of every cache salt: raising it makes all that is cached unreachable."""
+        """A part of every request's cache salt. Changing it makes all cached prefixes unreachable."""
         self.tokenizer: Tokenizer | None = None
         self._grammars: GrammarCompiler | None = None
         self._builder: PromptBuilder | None = None
@@ -64,7 +72,7 @@ class Preprocessor:
             return
         try:
             self.tokenizer = Tokenizer(definition, config.vocab_size, config.eos_token_ids)
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises no narrower type.
             raise TandemError(f"Cannot load {tokenizer_folder / 'tokenizer.json'}: {error}") from error
         self._grammars = GrammarCompiler(self.tokenizer, config.vocab_size, config.eos_token_ids)
         if source is not None:
@@ -82,19 +90,22 @@ class Preprocessor:
 
     @property
     def default_call_format(self) -> str | None:
+        """The format of tool calls with the default template arguments, or None if the template takes no tools."""
         builder = self._builder
         if builder is None or not builder.template.takes_tools:
             return None
         return builder.template.call_format(builder.arguments(Conversation([])))
 
     def need_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or raise a 400 if the model has none."""
         if self.tokenizer is None:
             raise RequestError(
                 "This model has no tokenizer.json. Send token ids to /v1/completions, or start with --tokenizer."
             )
         return self.tokenizer
 
-    def choice_requests(self, generate: GenerateRequest) -> list[ChoiceRequest]:
+    def choice_requests(self, generate: GenerateRequest, charge: Charge) -> list[ChoiceRequest]:
+        """Return `n` requests for each prompt, in the order of the reply's choices."""
         if not 0 < len(generate.prompts) * generate.n <= MAX_CHOICES:
             raise RequestError(f"The number of prompts times `n` must be from 1 to {MAX_CHOICES}.", param="n")
         generate.fields.refuse_unsupported()
@@ -102,15 +113,15 @@ class Preprocessor:
         return [
             choice_request
             for source in generate.prompts
-            for choice_request in self._choice_requests_for(generate, source, sampling)
+            for choice_request in self._choice_requests_for(generate, source, sampling, charge)
         ]
 
     def count(
-        self, source: Conversation | str | list[int], fields: GenerationFields, add_special_tokens: bool
+        self, source: Conversation | str | list[int], fields: GenerationFields, charge: Charge, add_special_tokens: bool
     ) -> list[int]:
-        """The tokens of a prompt that is not going to be run."""
+        """Return the tokens of a prompt that will not be run. Its images are measured, but not decoded."""
         try:
-            tokens = self._prompt(source, fields, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
+            tokens = self._prompt(source, fields, charge, add_special_tokens, MAX_TOKENIZED, with_pixels=False).tokens
             if len(tokens) > MAX_TOKENIZED:
                 raise TooManyTokens(len(tokens))
             return tokens
@@ -118,10 +129,10 @@ class Preprocessor:
             raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
 
     def _choice_requests_for(
-        self, generate: GenerateRequest, source: Conversation | str | list[int], sampling: Sampling
+        self, generate: GenerateRequest, source: Conversation | str | list[int], sampling: Sampling, charge: Charge
     ) -> list[ChoiceRequest]:
         fields = generate.fields
-        prompt = self._fitted_prompt(generate, source)
+        prompt = self._fitted_prompt(generate, source, charge)
         max_tokens = self._max_tokens(generate, len(prompt.tokens))
         if sampling.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", param="min_tokens")
@@ -138,7 +149,7 @@ class Preprocessor:
         for choice in range(generate.n):
             constraint = None
             if self._grammars and (matcher or (budget is not None and prompt.thinking != "closed")):
-                own_matcher = matcher and matcher.deep_copy()
+                own_matcher = matcher.deep_copy() if matcher else None
                 constraint = AnswerConstraint(self._grammars.control_ids, prompt.thinking, budget, own_matcher)
             request = Request(
                 prompt=prompt.tokens,
@@ -153,7 +164,11 @@ class Preprocessor:
             )
             choice_requests.append(
                 ChoiceRequest(
-                    request, options, choice == 0, generate.max_tokens == 0, fields.include_reasoning is not False
+                    request,
+                    options,
+                    first_of_prompt=choice == 0,
+                    scores_only=generate.max_tokens == 0,
+                    shows_reasoning=fields.include_reasoning is not False,
                 )
             )
         return choice_requests
@@ -162,35 +177,42 @@ class Preprocessor:
         self,
         source: Conversation | str | list[int],
         fields: GenerationFields,
+        charge: Charge,
         add_special_tokens: bool,
         limit: int,
         with_pixels: bool = True,
     ) -> Prompt:
+        """Tokenize a conversation or a raw text. Token ids are taken as they are."""
         if isinstance(source, list):
             return Prompt(source)
         tokenizer = self.need_tokenizer()
         if isinstance(source, str):
-            return Prompt(tokenizer.encode(source, add_special_tokens=add_special_tokens, limit=limit))
+            return Prompt(tokenizer.encode(source, add_special_tokens=add_special_tokens, limit=limit, charge=charge))
         if fields.chat_template is not None:
             raise RequestError("A request cannot bring a template. Start with --chat-template.", param="chat_template")
         if self._builder is None:
             raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
-        conversation = with_text_parts(_with_arguments(source, fields), self._files, self._call_format(source, fields))
+        conversation = with_text_parts(
+            _with_arguments(source, fields), self._files, self._call_format(source, fields), charge
+        )
 
         def load(urls: list[str]) -> list[LoadedImage]:
-            return self.image_cache.load(urls, self._vision(fields.mm_processor_kwargs), limit, with_pixels)
+            return self.image_cache.load(urls, self._vision(fields.mm_processor_kwargs), limit, with_pixels, charge)
 
         try:
-            return self._builder.build(conversation, load, limit)
+            return self._builder.build(conversation, load, limit, charge)
         except RequestError:
-            vision = self._config.vision and self._vision(fields.mm_processor_kwargs)
-            check = partial(self.image_cache.check, vision=vision) if vision else None
-            mended = without_unreadable_images(conversation, check, self._settings.max_images)
-            if mended == conversation:
+            # A client cannot fix a bad image in its history. Replace such images with notes, and try once more.
+            check = None
+            if self._config.vision:
+                check = partial(self.image_cache.check, vision=self._vision(fields.mm_processor_kwargs), charge=charge)
+            with_notes = without_unreadable_images(conversation, check, self._settings.max_images)
+            if with_notes == conversation:
                 raise
-        return self._builder.build(mended, load, limit)
+        return self._builder.build(with_notes, load, limit, charge)
 
     def _vision(self, sizes: ImageSizes | None) -> VisionConfig:
+        """Return the vision config with the request's image sizes. A request cannot exceed the model's maximum."""
         vision = self._config.vision
         assert vision is not None
         if sizes:
@@ -201,11 +223,14 @@ class Preprocessor:
             vision = replace(vision, min_pixels=least, max_pixels=most)
         return vision
 
-    def _fitted_prompt(self, generate: GenerateRequest, source: Conversation | str | list[int]) -> Prompt:
+    def _fitted_prompt(
+        self, generate: GenerateRequest, source: Conversation | str | list[int], charge: Charge
+    ) -> Prompt:
+        """Build the prompt, and truncate it if the request asks for that with `truncate_prompt_tokens`."""
         keep = generate.fields.truncate_prompt_tokens
         limit = MAX_TOKENIZED if keep else self._max_model_len
         try:
-            prompt = self._prompt(source, generate.fields, generate.add_special_tokens, limit)
+            prompt = self._prompt(source, generate.fields, charge, generate.add_special_tokens, limit)
             if len(prompt.tokens) > MAX_TOKENIZED and keep:
                 raise TooManyTokens(len(prompt.tokens))
         except TooManyTokens as error:
@@ -213,7 +238,7 @@ class Preprocessor:
         if not prompt.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
         check_token_ids(prompt.tokens, self._config.vocab_size, "prompt")
-        if keep == -1:
+        if keep == -1:  # Keep as much as fits beside the answer.
             keep = max(1, self._max_model_len - (generate.max_tokens or 1))
         if not keep or len(prompt.tokens) <= keep:
             return prompt
@@ -224,9 +249,10 @@ class Preprocessor:
         if keeps_start:
             return Prompt(prompt.tokens[:cut], tuple(image for image in prompt.images if image.stop <= cut))
         images = tuple(replace(image, start=image.start - cut) for image in prompt.images if image.start >= cut)
-        return Prompt(prompt.tokens[cut:], images, (), prompt.thinking)
+        return Prompt(prompt.tokens[cut:], images, thinking=prompt.thinking)
 
     def _max_tokens(self, generate: GenerateRequest, prompt_tokens: int) -> int:
+        """Return the most tokens that the answer may have. Raises a 400 if the request does not fit the context."""
         room = self._max_model_len - prompt_tokens
         if room < 1:
             raise self._overflow(f"The prompt is too long: {prompt_tokens} tokens > {self._max_model_len - 1} maximum.")
@@ -245,6 +271,7 @@ class Preprocessor:
         return RequestError(message, param="max_tokens", code="context_length_exceeded")
 
     def _options(self, fields: GenerationFields, conversation: Conversation | None, prompt: Prompt) -> OutputOptions:
+        """Return the options for detokenizing and parsing the answer."""
         stops = tuple(filter(None, [fields.stop] if isinstance(fields.stop, str) else fields.stop or []))
         if stops:
             self.need_tokenizer()
@@ -267,11 +294,17 @@ class Preprocessor:
         )
 
     def _hidden_tokens(self, skip_special: bool | None, exact: bool) -> frozenset[int]:
-        """`exact`: by default, a special token that the model writes is text that it quotes."""
+        """Return the tokens that are left out of the answer's text.
+
+        `exact` is set for chats and grammars. There, a special token is text that the model quotes, so by default only
+        the end tokens are hidden.
+        """
         if self.tokenizer is None or skip_special is False:
             return frozenset()
         special = self.tokenizer.special_ids
-        return special.intersection(self._config.eos_token_ids) if exact and not skip_special else special
+        if exact and skip_special is None:
+            return special.intersection(self._config.eos_token_ids)
+        return special
 
     def _call_format(self, conversation: Conversation, fields: GenerationFields) -> CallFormat | None:
         if self._builder is None or not conversation.available_tools:
@@ -281,6 +314,7 @@ class Preprocessor:
     def _matcher(
         self, generate: GenerateRequest, conversation: Conversation | None, options: OutputOptions
     ) -> Matcher | None:
+        """Compile the grammar for the request's output format and tools. Returns None if the answer is free text."""
         choice = conversation.tool_choice if conversation else ToolChoice()
         if choice.mode == "required" and not options.tools:
             raise RequestError("`tool_choice` asks for a call, but the request has no tools.", param="tool_choice")
@@ -302,7 +336,10 @@ class Preprocessor:
         return matcher
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
-        """The tools stay in the prompt, which keeps its cached prefix."""
+        """Forbid the token that starts a tool call.
+
+        The tools stay in the prompt, so its cached prefix still matches.
+        """
         call_start = self._grammars.control_ids.call_start if self._grammars else None
         if call_start is None:
             return sampling

@@ -1,4 +1,4 @@
-"""A log line for each refusal, with its reason, at a bounded rate."""
+"""Logs refused requests with their reasons, at a bounded rate."""
 
 import logging
 import re
@@ -9,12 +9,14 @@ from tandem.errors import RequestError
 log = logging.getLogger(__name__)
 
 LINES_PER_INTERVAL = 5
-"""For each status, so that a flood of one kind hides no other."""
+"""The limit applies to each status separately, so that many refusals of one kind do not hide another kind."""
 # A message quotes the request only after a colon, or in quotation marks.
 _QUOTING = re.compile(r""": (?!\d+ tokens >|it has at least|--)|\s['"]""")
 
 
 class RefusalLog:
+    """Logs the first few refusals of each status in an interval, and counts the rest."""
+
     def __init__(self, write_lines: bool) -> None:
         self._write_lines = write_lines
         self._counts: Counter[int] = Counter()
@@ -27,6 +29,7 @@ class RefusalLog:
             log.info("%s refused with %d: %s", _one_line(scope_path, 100), error.status, reason(error))
 
     def end_interval(self) -> None:
+        """Log how many refusals got no line of their own, and start a new interval."""
         for status, count in sorted(self._counts.items()):
             if count > LINES_PER_INTERVAL:
                 log.info("%d more requests were refused with %d", count - LINES_PER_INTERVAL, status)
@@ -34,7 +37,10 @@ class RefusalLog:
 
 
 def reason(error: RequestError) -> str:
-    """The message, as far as it is in the server's own words."""
+    """Return the error's message, cut before the first text that may quote the request.
+
+    Prompts must not reach the log.
+    """
     message = str(error)
     field = next((name for name in (f"{error.param}: ", "The request body: ") if message.startswith(name)), "")
     return _one_line(field + _QUOTING.split(message.removeprefix(field), maxsplit=1)[0], 300)

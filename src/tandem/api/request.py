@@ -1,4 +1,4 @@
-"""The one request that every dialect is read into, and the orders for the engine that it becomes."""
+"""The internal form of a request, which is the same for every API format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +12,12 @@ from tandem.contracts.request import Request
 
 @dataclass(frozen=True)
 class GenerateRequest:
+    """What a client asked for, read from its body. The prompts are not tokenized yet."""
+
     fields: GenerationFields
     prompts: Sequence[Conversation | str | list[int]]
     max_tokens: int | None = None
-    """None fills the context. 0 only scores the prompt."""
+    """None lets the answer fill the context. 0 generates nothing, and only scores the prompt."""
     max_tokens_is_ceiling: bool = False
     """Lower `max_tokens` to what fits, instead of refusing the request."""
     n: int = 1
@@ -27,10 +29,12 @@ class GenerateRequest:
 
 @dataclass(frozen=True)
 class ChoiceRequest:
-    """One choice of one prompt."""
+    """One choice of one prompt: the request for the engine, and the options for parsing its output."""
 
     request: Request
     options: OutputOptions
     first_of_prompt: bool
+    """Whether this is its prompt's first choice. Usage counts each prompt once."""
     scores_only: bool
+    """Whether the client wants only the prompt's log probabilities. The generated token is then discarded."""
     shows_reasoning: bool

@@ -1,4 +1,4 @@
-"""What each request is doing and why it took as long as it did, for the log and `/status`. Never a prompt's text."""
+"""Reports the progress and timing of each request, for the log and for /status. It never holds a prompt's text."""
 
 import logging
 import time
@@ -11,29 +11,33 @@ from tandem.chat.message_starts import MessageStarts
 log = logging.getLogger(__name__)
 
 LISTED = 20
-"""Of running requests, and of recent ones."""
+"""/status lists at most this many running requests, and this many recent ones."""
 PREFILL_NOTICE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class CacheMiss:
+    """The place where a prompt diverges from the prefix cache. It tells a user why a prefill was long."""
+
     token: int
-    """The first of the prompt, from 0, that differs from the most similar prompt in the cache."""
+    """The index of the first token that differs from the most similar prompt in the cache."""
     message: int | None = None
     messages: int | None = None
     role: str | None = None
 
     def __str__(self) -> str:
-        where = f"the prompt parts from the cache at token {self.token:,}"
+        where = f"the prompt diverges from the cache at token {self.token:,}"
         if self.message is None:
             return where
-        if not self.message:
+        if self.message == 0:
             return f"{where}, before the first message"
         return f"{where}, in message {self.message} of {self.messages} ({self.role})"
 
 
 @dataclass(frozen=True)
 class RequestFigures:
+    """The counts, times and rates of one request at one moment. /status shows these fields by name."""
+
     id: str
     path: str
     state: str
@@ -44,7 +48,7 @@ class RequestFigures:
     prompt_tokens: int
     cached_tokens: int
     computed_tokens: int
-    """Of the prompt, so far."""
+    """The prompt tokens that prefill has computed so far."""
     generated_tokens: int
     prefill_rate: float | None
     decode_rate: float | None
@@ -53,19 +57,26 @@ class RequestFigures:
     cache_miss: CacheMiss | None
 
     def line(self) -> str:
+        """Return the log line for a request that has ended."""
         parts = [
             f"{self.path} {self.id}: {self.prompt_tokens} prompt tokens ({self.cached_tokens} cached), "
             f"{self.generated_tokens} generated in {self.seconds:.2f} s, {self.state}",
             f"queued {self.queue_seconds:.2f} s",
-            self.first_token_seconds is not None and f"first token {self.first_token_seconds:.2f} s",
-            self.prefill_rate and f"prefill {self.prefill_rate:,.0f} tok/s",
-            self.decode_rate and f"decode {self.decode_rate:.1f} tok/s",
-            self.draft_tokens and f"{self.accepted_tokens} of {self.draft_tokens} drafts accepted",
-            self.cache_miss,
         ]
-        return "; ".join(str(part) for part in parts if part)
+        if self.first_token_seconds is not None:
+            parts.append(f"first token {self.first_token_seconds:.2f} s")
+        if self.prefill_rate:
+            parts.append(f"prefill {self.prefill_rate:,.0f} tok/s")
+        if self.decode_rate:
+            parts.append(f"decode {self.decode_rate:.1f} tok/s")
+        if self.draft_tokens:
+            parts.append(f"{self.accepted_tokens} of {self.draft_tokens} drafts accepted")
+        if self.cache_miss:
+            parts.append(str(self.cache_miss))
+        return "; ".join(parts)
 
     def prefill_line(self) -> str:
+        """Return the log line that shows the progress of a long prefill."""
         done, rate = self.cached_tokens + self.computed_tokens, self.prefill_rate
         line = f"{self.path} {self.id}: prefill at {done:,} of {self.prompt_tokens:,} tokens"
         if rate:
@@ -74,11 +85,13 @@ class RequestFigures:
 
 
 class RequestLog:
+    """Tracks the open requests, and logs a line for each one when it ends."""
+
     def __init__(self, write_lines: bool) -> None:
         self._write_lines = write_lines
         self._open: dict[ActiveRequest, tuple[str, MessageStarts | None]] = {}
         self.recent: deque[RequestFigures] = deque(maxlen=LISTED)
-        """The latest first."""
+        """The requests that ended last, newest first."""
         self._computed_by_closed = 0
 
     def opened(self, active: ActiveRequest, path: str, starts: MessageStarts | None) -> None:
@@ -92,15 +105,17 @@ class RequestLog:
             log.info("%s", figures.line())
 
     def running(self, limit: int | None = LISTED) -> list[RequestFigures]:
-        """The oldest first."""
+        """Return the figures of the open requests, oldest first."""
         return [_figures(active, *about, closed=False) for active, about in list(self._open.items())[:limit]]
 
     def computed_tokens(self) -> int:
-        """Prompt tokens since the start, with those of prefills that are under way."""
+        """Return the prompt tokens computed since the server started, including prefills in progress."""
         return self._computed_by_closed + sum(figures.computed_tokens for figures in self.running(None))
 
     def log_long_prefills(self) -> None:
-        for figures in self.running(None) if self._write_lines else ():
+        if not self._write_lines:
+            return
+        for figures in self.running(None):
             if figures.state == "prefill" and figures.seconds - figures.queue_seconds >= PREFILL_NOTICE_SECONDS:
                 log.info("%s", figures.prefill_line())
 
@@ -110,19 +125,29 @@ def _figures(active: ActiveRequest, path: str, starts: MessageStarts | None, clo
     progress = first.choice_request.request.progress
     cached = computed = 0
     for choice in active.choices:
-        if choice.choice_request.first_of_prompt:
-            own = choice.choice_request.request.progress
-            hit = choice.cached_tokens if choice.first_token_at else own.cached_tokens
-            cached += hit
-            computed += max((choice.prompt_tokens if choice.first_token_at else own.position) - hit, 0)
+        if not choice.choice_request.first_of_prompt:
+            continue
+        if choice.first_token_at:
+            hit, position = choice.cached_tokens, choice.prompt_tokens
+        else:  # The choice has had no update yet, so ask the scheduler's record of its prefill.
+            prefill = choice.choice_request.request.progress
+            hit, position = prefill.cached_tokens, prefill.position
+        cached += hit
+        computed += max(position - hit, 0)
     scheduled_at = first.scheduled_at or progress.scheduled_at
     started = [choice for choice in active.choices if choice.first_token_at]
     first_token_at = min((choice.first_token_at for choice in started), default=0.0)
     prefill_seconds = (first_token_at or progress.updated_at) - scheduled_at
     decode_seconds = max((choice.last_token_at for choice in started), default=0.0) - first_token_at
-    state = "decode" if started else "prefill" if scheduled_at else "queued"
+    state: str
     if closed:
         state = "error" if active.error else first.finish_reason or "abort"
+    elif started:
+        state = "decode"
+    elif scheduled_at:
+        state = "prefill"
+    else:
+        state = "queued"
     miss = None
     if scheduled_at and progress.parted_at is not None:
         miss = CacheMiss(progress.parted_at)

@@ -1,4 +1,4 @@
-"""A request's sampling fields, over the checkpoint's defaults."""
+"""Combines a request's sampling fields with the checkpoint's defaults."""
 
 import random
 from pathlib import Path
@@ -15,12 +15,14 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class GenerationConfig(SamplingDefaults, kw_only=True):
+    """The fields of generation_config.json that Tandem uses."""
+
     do_sample: bool | None = None
     max_new_tokens: Positive | None = None
 
 
 def choice_seed(seed: int, choice: int) -> int:
-    """As a signed 64-bit integer. The first choice is the answer that `n: 1` would give."""
+    """Return the seed of a choice, as a signed 64-bit integer. Choice 0 gets the same answer as with `n: 1`."""
     return (seed + choice * _SEED_STRIDE + 2**63) % 2**64 - 2**63
 
 
@@ -30,6 +32,8 @@ def check_token_ids(tokens: list[int], vocab_size: int, param: str) -> None:
 
 
 class SamplingPolicy:
+    """Holds the server's sampling defaults, and resolves each request's fields into the engine's `Sampling`."""
+
     def __init__(self, folder: str, config: ModelConfig, settings: ServerSettings) -> None:
         merged = read_optional_json(Path(folder) / "generation_config.json") | settings.override_generation_config
         try:
@@ -42,6 +46,8 @@ class SamplingPolicy:
         self._seeds = random.Random(settings.seed)
 
     def resolve(self, fields: GenerationFields, logprobs: int | None) -> Sampling:
+        """Take each value from the request, or else from the defaults, or else use the value that has no effect."""
+
         def value(name: str, neutral: float) -> float:
             choices = (getattr(fields, name), getattr(self.defaults, name), neutral)
             return next(choice for choice in choices if choice is not None)
@@ -51,6 +57,8 @@ class SamplingPolicy:
             raise RequestError("`seed` must fit in 64 bits.", param="seed")
         stops = fields.stop_token_ids or []
         check_token_ids(stops, vocab_size, "stop_token_ids")
+        if not fields.ignore_eos:
+            stops = [*self._config.eos_token_ids, *stops]
         temperature, top_p, top_k = value("temperature", 1.0), value("top_p", 1.0), int(value("top_k", 0))
         return Sampling(
             seed=self._seeds.getrandbits(63) if fields.seed is None or fields.seed == -1 else fields.seed,
@@ -62,7 +70,7 @@ class SamplingPolicy:
             frequency_penalty=value("frequency_penalty", 0.0),
             repetition_penalty=value("repetition_penalty", 1.0),
             logit_bias=self._biases(fields.logit_bias or {}),
-            stop_token_ids=tuple(dict.fromkeys([*(() if fields.ignore_eos else self._config.eos_token_ids), *stops])),
+            stop_token_ids=tuple(dict.fromkeys(stops)),
             min_tokens=fields.min_tokens or 0,
             logprobs=logprobs,
         )

@@ -1,4 +1,4 @@
-"""vLLM's routes for freeing the cards. Its `level` and `tags` mean nothing here: the workers end, or they run."""
+"""vLLM's routes for sleep mode, which frees the cards. We ignore `level` and `tags`: sleep always ends the workers."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Sends a run to the client, streamed or whole, and ends the run when the client leaves."""
+"""Sends an answer to the client, streamed or whole, and cancels the request when the client disconnects."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,59 +11,76 @@ from starlette.types import Receive, Scope, Send
 from tandem.api.active_request import ActiveRequest
 from tandem.api.choice import Delta
 from tandem.api.errors import error_response, json_response
-from tandem.chat.memory_budget import Reservation
+from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError
 
 
 class Writer(Protocol):
-    """A dialect's replies. A stream uses the first four methods; a whole reply uses the last."""
+    """Writes one reply in one API format. A stream uses the first four methods, and a whole reply uses the last."""
 
-    def write(self, delta: Delta) -> bytes: ...
+    def write(self, delta: Delta) -> bytes:
+        """Return the events for a choice's new output. The result may be empty."""
 
-    def heartbeat(self) -> bytes: ...
+    def heartbeat(self) -> bytes:
+        """Return an event that keeps the connection alive while there is no output."""
 
-    def close(self) -> bytes: ...
+    def close(self) -> bytes:
+        """Return the events that end a successful stream."""
 
-    def fail(self, error: RequestError) -> bytes: ...
+    def fail(self, error: RequestError) -> bytes:
+        """Return the events that end a failed stream."""
 
     def whole(self, answers: list[Delta]) -> dict[str, Any]:
-        """From one delta for each choice, which holds all of it."""
+        """Return the body of a reply that is not streamed.
+
+        `answers` has one delta for each choice, with all its output.
+        """
 
 
 def event(data: Any, name: str | None = None) -> bytes:
-    """A server-sent event."""
+    """Encode one server-sent event."""
     line = b"data: " + msgspec.json.encode(data) + b"\n\n"
-    if not line.isascii():  # some clients split lines at these too
+    if not line.isascii():  # Some clients also split lines at these Unicode separators.
         for separator in "\x85\u2028\u2029":
             line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return b"event: " + name.encode() + b"\n" + line if name else line
 
 
-def _is_bulky(deltas: list[Delta]) -> bool:
-    """Log probabilities and echoed prompts can run to many megabytes, which would stall the event loop."""
-    scores = sum(len(delta.logprobs) + delta.first * len(delta.choice.prompt_logprobs) for delta in deltas)
-    return scores > 256 or sum(delta.first * delta.choice.prompt_tokens for delta in deltas) > 32_768
+def _is_large(deltas: list[Delta]) -> bool:
+    """Tell whether the deltas must be written on a thread.
+
+    Log probabilities and echoed prompts can take many megabytes, and encoding them would stall the event loop.
+    """
+    scores = prompt_tokens = 0
+    for delta in deltas:
+        scores += len(delta.logprobs)
+        if delta.first:
+            scores += len(delta.choice.prompt_logprobs)
+            prompt_tokens += delta.choice.prompt_tokens
+    return scores > 256 or prompt_tokens > 32_768
 
 
 class Reply(Response):
+    """The HTTP response for a running request. When it ends, for any reason, it frees the request and its memory."""
+
     def __init__(
         self,
         active: ActiveRequest,
         writer: Writer,
         heartbeat_seconds: float | None,
         on_sent: Callable[[], None],
-        reservation: Reservation,
+        charge: Charge,
     ) -> None:
-        """`heartbeat_seconds` is None for a reply that is not streamed."""
+        """Create a streamed reply, or a whole reply if `heartbeat_seconds` is None."""
         super().__init__()
         self._active = active
         self._writer = writer
         self._heartbeat_seconds = heartbeat_seconds
         self._on_sent = on_sent
-        self._reservation = reservation
+        self._charge = charge
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._close_on_disconnect(receive))
         try:
             if self._heartbeat_seconds is None:
                 await (await self._whole(scope["path"]))(scope, receive, send)
@@ -71,10 +88,10 @@ class Reply(Response):
                 await self._stream(send, self._heartbeat_seconds)
         finally:
             watcher.cancel()
-            self._reservation.release()
+            self._charge.release()
             self._active.close()
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _close_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._active.close()
@@ -87,14 +104,14 @@ class Reply(Response):
 
     async def _whole(self, path: str) -> Response:
         answers = [Delta(choice, first=True) for choice in self._active.choices]
-        while not self._active.over:
+        while not self._active.done:
             for delta in await self._active.next_deltas():
                 answers[delta.choice.index].absorb(delta)
         if failure := self._failure:
             return error_response(failure, path)
         self._on_sent()
         headers = {"x-request-id": self._active.id}
-        if _is_bulky(answers):
+        if _is_large(answers):
             return await asyncio.to_thread(lambda: json_response(self._writer.whole(answers), headers=headers))
         return json_response(self._writer.whole(answers), headers=headers)
 
@@ -108,11 +125,11 @@ class Reply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         clock = asyncio.get_running_loop().time
         due = clock() + heartbeat_seconds
-        while not self._active.over:
+        while not self._active.done:
             deltas = await self._active.next_deltas(due)
             events = map(self._writer.write, deltas)
-            data = await asyncio.to_thread(b"".join, events) if _is_bulky(deltas) else b"".join(events)
-            if not data and not self._active.over and (not deltas or clock() >= due):
+            data = await asyncio.to_thread(b"".join, events) if _is_large(deltas) else b"".join(events)
+            if not data and not self._active.done and (not deltas or clock() >= due):
                 data = self._writer.heartbeat()
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -1,4 +1,4 @@
-"""Tokenizing and detokenizing, in vLLM's form and in OVMS's."""
+"""The routes that tokenize and detokenize, in vLLM's format and in OVMS's."""
 
 from typing import Any, Literal
 
@@ -12,23 +12,29 @@ from tandem.api.openai.chat_request import ChatFields, ChatMessage, read_convers
 from tandem.api.preprocess import MAX_TOKENIZED
 from tandem.api.sampling import check_token_ids
 from tandem.api.service import ServiceDep
-from tandem.chat.memory_budget import reserve
+from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError
 
 router = APIRouter()
 
 
 class TokenizeRequest(ChatFields, kw_only=True):
+    """The body of vLLM's /tokenize: a raw prompt, or messages for the chat template."""
+
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
     return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(GenerationFields, kw_only=True):
+    """The body of vLLM's /detokenize."""
+
     tokens: list[int]
 
 
 class OvmsTokenizeRequest(GenerationFields, kw_only=True):
+    """The body of OVMS's /v3/tokenize."""
+
     text: str | list[str]
     add_special_tokens: bool | None = None
     max_length: Positive | None = None
@@ -37,26 +43,29 @@ class OvmsTokenizeRequest(GenerationFields, kw_only=True):
 
 @router.post("/tokenize", openapi_extra=described(TokenizeRequest))
 async def tokenize(request: Request, service: ServiceDep) -> Response:
-    def work(body: TokenizeRequest) -> Response:
+    def work(body: TokenizeRequest, charge: Charge) -> Response:
         service.model_name(body.model)
         source = body.prompt if body.messages is None else read_conversation(body, body.messages)
         if source is None:
             raise RequestError("Send a `prompt` or `messages`.", param="prompt")
-        tokens = service.preprocessor.count(source, body, body.add_special_tokens is not False)
+        tokens = service.preprocessor.count(source, body, charge, body.add_special_tokens is not False)
         reply: dict[str, Any] = {"count": len(tokens), "max_model_len": service.engine.max_model_len, "tokens": tokens}
-        reserve(len(tokens) * (128 if body.return_token_strs else 16), "its reply")
-        names = map(LogprobWriter(service.preprocessor.tokenizer).name, tokens)
-        return json_response(reply | {"token_strs": list(names) if body.return_token_strs else None})
+        bytes_per_token = 128 if body.return_token_strs else 16
+        charge.add(bytes_per_token * len(tokens), "its reply")
+        names = None
+        if body.return_token_strs:
+            names = list(map(LogprobWriter(service.preprocessor.tokenizer).name, tokens))
+        return json_response(reply | {"token_strs": names})
 
     return await service.with_body(request, TokenizeRequest, work)
 
 
 @router.post("/detokenize", openapi_extra=described(DetokenizeRequest))
 async def detokenize(request: Request, service: ServiceDep) -> Response:
-    def work(body: DetokenizeRequest) -> Response:
+    def work(body: DetokenizeRequest, charge: Charge) -> Response:
         service.model_name(body.model)
         check_token_ids(body.tokens, service.config.vocab_size, "tokens")
-        return json_response({"prompt": service.preprocessor.need_tokenizer().decode(body.tokens)})
+        return json_response({"prompt": service.preprocessor.need_tokenizer().decode(body.tokens, charge)})
 
     return await service.with_body(request, DetokenizeRequest, work)
 
@@ -69,14 +78,16 @@ async def tokenizer_info(service: ServiceDep) -> Response:
 
 @router.post("/v3/tokenize", openapi_extra=described(OvmsTokenizeRequest))
 async def tokenize_for_ovms(request: Request, service: ServiceDep) -> Response:
-    def work(body: OvmsTokenizeRequest) -> Response:
+    def work(body: OvmsTokenizeRequest, charge: Charge) -> Response:
         service.model_name(body.model)
         lists: list[list[int]] = []
         total = 0
-        for text in [body.text] if isinstance(body.text, str) else body.text:
-            tokens = service.preprocessor.count(text, body, body.add_special_tokens is not False)
+        texts = [body.text] if isinstance(body.text, str) else body.text
+        for text in texts:
+            tokens = service.preprocessor.count(text, body, charge, body.add_special_tokens is not False)
             lists.append(tokens[: body.max_length])
-            if (total := total + len(tokens)) > MAX_TOKENIZED:
+            total += len(tokens)
+            if total > MAX_TOKENIZED:
                 raise RequestError(f"The texts are over {MAX_TOKENIZED:,} tokens long. Send fewer.", param="text")
         return json_response({"tokens": lists[0] if isinstance(body.text, str) else lists})
 

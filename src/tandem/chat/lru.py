@@ -1,4 +1,4 @@
-"""cachetools' LRU cache, made safe across threads."""
+"""Wraps the LRU cache of cachetools, so that several threads can use it."""
 
 import threading
 from typing import Generic, TypeVar
@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class BoundedCache(Generic[Key, Value]):
-    """Holds at most `capacity` bytes, by the sizes that callers give."""
+    """A thread-safe LRU cache of at most `capacity` bytes. The caller gives the size of each entry."""
 
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[Key, tuple[Value, int]] = LRUCache(capacity, getsizeof=lambda entry: entry[1])
@@ -34,7 +34,7 @@ class BoundedCache(Generic[Key, Value]):
             self._entries.pop(key, None)
 
     def trim(self, size: int) -> None:
-        """Forgets the least recently used until at most `size` bytes are left."""
+        """Evict the least recently used entries until at most `size` bytes are left."""
         with self._lock:
             while self._entries.currsize > max(size, 0):
                 self._entries.popitem()

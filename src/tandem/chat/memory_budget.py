@@ -1,96 +1,87 @@
-"""One bound on the memory of all requests: their bodies, text, tokens and images.
+"""One limit on the host memory of all requests (`--request-memory-gb`).
 
-Code that is about to allocate in proportion to a request says so first, with `reserve` or `scratch`. Both wait until
-the memory is free, and raise a 413 if it never can be. Outside `Reservation.run` they do nothing.
+Each request has a `Charge`, which is passed to the code that prepares the request. The body is charged from its length.
+A few things can be far larger than the body that asks for them: images, PDFs, tokens and stored responses. Each of
+those is added to the charge before it is allocated.
 
-A request learns its needs as it goes, so it waits while it holds memory. Two pools keep that from deadlocking:
+So a request may wait for memory while it holds some. To prevent a deadlock, the budget has two pools:
 
-- Any number of requests grow in the small pool. Each must leave as much free as it holds, so that smaller ones pass.
-- One request at a time grows in the large pool, in order of arrival. It waits only for requests that are with the
-  engine already, and those need no more.
+- Small requests share a sixth of the budget, and any number of them are prepared at once.
+- A request that outgrows the small pool moves to the large pool. Only one request at a time is prepared there, so large
+  images are decoded one at a time. That request waits only for running requests, which need no more memory.
 """
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tandem.chat.lru import BoundedCache
 from tandem.errors import RequestError
 
-Result = TypeVar("Result")
 
-_SMALL_POOL_SHARE = 1 / 6
-_current: ContextVar["Reservation | None"] = ContextVar("reservation", default=None)
+class Charge:
+    """The memory that one request holds in the budget. A charge with no budget counts nothing."""
 
-
-def reserve(size: int, purpose: str) -> None:
-    """Takes `size` bytes until the request ends. `purpose` completes "With ..., the request needs"."""
-    if reservation := _current.get():
-        reservation.grow(size, purpose).result()
-
-
-@contextmanager
-def scratch(size: int, purpose: str) -> Iterator[None]:
-    """Takes `size` bytes for the length of the block."""
-    reserve(size, purpose)
-    try:
-        yield
-    finally:
-        if reservation := _current.get():
-            reservation.shrink(size)
-
-
-class Reservation:
-    """One request's part of the budget."""
-
-    def __init__(self, budget: "MemoryBudget") -> None:
+    def __init__(self, budget: "MemoryBudget | None") -> None:
         self._budget = budget
         self.size = 0
-        self.large = False
+        self.in_large_pool = False
         self.released = False
 
-    def grow(self, size: int, purpose: str) -> Future[None]:
-        return self._budget.grow(self, size, purpose)
+    def add(self, size: int, purpose: str) -> None:
+        """Block until `size` more bytes are free, and hold them until the request ends.
 
-    async def grow_on_loop(self, size: int, purpose: str) -> None:
-        granted = self.grow(size, purpose)
-        if granted.done():
-            return granted.result()
-        await asyncio.wrap_future(granted)
+        Raises a 413 if the request can never fit. `purpose` completes its message: "With ..., the request needs".
+        """
+        if self._budget:
+            self._budget.grow(self, size, purpose).result()
 
-    def shrink(self, size: int) -> None:
-        self._budget.shrink(self, size)
+    async def add_async(self, size: int, purpose: str) -> None:
+        """Do the same as `add`, without blocking the event loop."""
+        if self._budget and not (granted := self._budget.grow(self, size, purpose)).done():
+            await asyncio.wrap_future(granted)
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        """Charges what `work` reserves to this request, which may not grow afterwards."""
-        token = _current.set(self)
+    def subtract(self, size: int) -> None:
+        if self._budget:
+            self._budget.shrink(self, size)
+
+    @contextmanager
+    def borrow(self, size: int, purpose: str) -> Iterator[None]:
+        """Hold `size` more bytes for the length of a `with` block."""
+        self.add(size, purpose)
         try:
-            return work()
+            yield
         finally:
-            _current.reset(token)
-            self._budget.settle(self)
+            self.subtract(size)
 
     def release(self) -> None:
-        """Harmless the second time."""
-        self._budget.release(self)
+        """Return all of the request's memory to the budget. A second call does nothing."""
+        if self._budget:
+            self._budget.release(self)
+
+
+NO_CHARGE = Charge(None)
+"""The charge for work that belongs to no request."""
 
 
 class MemoryBudget:
+    """Grants memory to requests from the two pools, in order of arrival. Any thread may call it."""
+
     def __init__(self, capacity: int, caches: Sequence[BoundedCache[Any, Any]] = ()) -> None:
-        """`caches` live in whatever requests leave free. The last gives way first."""
+        """Share `capacity` bytes. `caches` use what requests leave free, and the last cache is evicted first."""
         self.capacity = capacity
-        self.small_pool = int(capacity * _SMALL_POOL_SHARE)
+        self.small_pool = capacity // 6
         self.large_pool = capacity - self.small_pool
         self._caches = caches
         self._lock = threading.RLock()
-        self._small_used = self._large_used = 0
-        self._growing: Reservation | None = None
-        """Whose turn it is in the large pool."""
-        self._waiters: dict[Reservation, tuple[int, Future[None]]] = {}
+        self._small_used = 0
+        self._large_used = 0
+        self._preparing: Charge | None = None
+        """The one request that may grow in the large pool."""
+        self._waiters: dict[Charge, tuple[int, Future[None]]] = {}
 
     @property
     def used(self) -> int:
@@ -100,80 +91,77 @@ class MemoryBudget:
     def waiting(self) -> int:
         return len(self._waiters)
 
-    def grow(self, reservation: Reservation, size: int, purpose: str) -> Future[None]:
-        if (total := reservation.size + size) > self.large_pool:
+    def grow(self, charge: Charge, size: int, purpose: str) -> Future[None]:
+        """Ask for `size` more bytes. The returned future completes when the charge holds them."""
+        total = charge.size + size
+        if total > self.large_pool:
             raise RequestError(
                 f"With {purpose}, the request needs {total >> 20:,} MiB of the server's memory, and one request may "
                 f"have {self.large_pool >> 20:,}. Send less, or raise --request-memory-gb.",
                 status=413,
             )
         granted: Future[None] = Future()
-        granted.set_running_or_notify_cancel()  # only `release` ends a wait
+        granted.set_running_or_notify_cancel()  # The future can no longer be cancelled: only `release` ends a wait.
         with self._lock:
-            if reservation.released:
-                raise _given_up()
-            if self._take(reservation, size):
-                granted.set_result(None)
-                self._trim_caches()
-                self._wake()  # it may have left the small pool
-            else:
-                self._waiters[reservation] = (size, granted)
+            if charge.released:
+                raise _aborted()
+            self._waiters[charge] = (size, granted)
+            self._grant_waiters()
         return granted
 
-    def shrink(self, reservation: Reservation, size: int) -> None:
+    def shrink(self, charge: Charge, size: int) -> None:
         with self._lock:
-            self._resize(reservation, max(reservation.size - size, 0), reservation.large)
-            self._wake()
+            self._resize(charge, max(charge.size - size, 0))
+            self._grant_waiters()
 
-    def settle(self, reservation: Reservation) -> None:
+    def end_preparation(self, charge: Charge) -> None:
+        """Let the next large request be prepared. `charge` must not grow after this call."""
         with self._lock:
-            if self._growing is reservation:
-                self._growing = None
-                if self._fits_small_pool(reservation, reservation.size):
-                    self._resize(reservation, reservation.size, large=False)
-            self._wake()
+            if self._preparing is charge:
+                self._preparing = None
+            self._grant_waiters()
 
-    def release(self, reservation: Reservation) -> None:
+    def release(self, charge: Charge) -> None:
         with self._lock:
-            reservation.released = True
-            if waiter := self._waiters.pop(reservation, None):
-                waiter[1].set_exception(_given_up())
-            self._resize(reservation, 0, large=False)
-            self.settle(reservation)
+            charge.released = True
+            if charge in self._waiters:
+                _, granted = self._waiters.pop(charge)
+                granted.set_exception(_aborted())
+            self._resize(charge, 0)
+            self.end_preparation(charge)
 
-    def _take(self, reservation: Reservation, size: int) -> bool:
-        total = reservation.size + size
-        if not reservation.large and self._fits_small_pool(reservation, total):
-            self._resize(reservation, total, large=False)
-            if self._growing is reservation:
-                self._growing = None
+    def _grant_waiters(self) -> None:
+        for charge, (size, granted) in list(self._waiters.items()):
+            if self._try_to_grow(charge, size):
+                del self._waiters[charge]
+                self._trim_caches()
+                granted.set_result(None)
+
+    def _try_to_grow(self, charge: Charge, size: int) -> bool:
+        total = charge.size + size
+        # A small request must leave as much of the pool free as it holds, so that still smaller requests fit.
+        if not charge.in_large_pool and self._small_used + size + total <= self.small_pool:
+            self._resize(charge, total)
+            if self._preparing is charge:
+                self._preparing = None
             return True
-        self._growing = self._growing or reservation
-        others = self._large_used - reservation.size * reservation.large
-        if self._growing is not reservation or others + total > self.large_pool:
+
+        if self._preparing is None:
+            self._preparing = charge
+        needed = size if charge.in_large_pool else total
+        if self._preparing is not charge or self._large_used + needed > self.large_pool:
             return False
-        self._resize(reservation, total, large=True)
+        self._resize(charge, 0)
+        charge.in_large_pool = True
+        self._resize(charge, total)
         return True
 
-    def _fits_small_pool(self, reservation: Reservation, total: int) -> bool:
-        others = self._small_used - reservation.size * (not reservation.large)
-        return others + 2 * total <= self.small_pool
-
-    def _resize(self, reservation: Reservation, size: int, large: bool) -> None:
-        self._large_used += size * large - reservation.size * reservation.large
-        self._small_used += size * (not large) - reservation.size * (not reservation.large)
-        reservation.size, reservation.large = size, large
-
-    def _wake(self) -> None:
-        woken = True
-        while woken:  # one that changes pools makes room for those before it
-            woken = False
-            for reservation, (size, granted) in list(self._waiters.items()):
-                if self._take(reservation, size):
-                    del self._waiters[reservation]
-                    self._trim_caches()
-                    granted.set_result(None)
-                    woken = True
+    def _resize(self, charge: Charge, size: int) -> None:
+        if charge.in_large_pool:
+            self._large_used += size - charge.size
+        else:
+            self._small_used += size - charge.size
+        charge.size = size
 
     def _trim_caches(self) -> None:
         free = self.capacity - self.used
@@ -182,5 +170,5 @@ class MemoryBudget:
             free -= int(cache.size)
 
 
-def _given_up() -> RequestError:
+def _aborted() -> RequestError:
     return RequestError("The server gave up the request. Send it again.", status=503)

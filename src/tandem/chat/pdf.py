@@ -1,7 +1,7 @@
-"""The text of a PDF, read by pypdf in a process of its own.
+"""Extracts the text of a PDF with pypdf, in a separate process.
 
-A small file can keep a parser busy for hours or fill the memory, and a thread could not be stopped. It would also
-hold the interpreter lock against every stream.
+A small file can keep a parser busy for hours or fill the memory. A process can be killed, and a thread cannot. A thread
+would also hold the GIL, which stalls every stream.
 """
 
 import contextlib
@@ -14,8 +14,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 
-from tandem.chat.memory_budget import scratch
-
 MAX_PAGES = 500
 TIMEOUT_SECONDS = 20.0
 MAX_MEMORY_BYTES = 256 << 20
@@ -23,9 +21,8 @@ _POLL_SECONDS = 0.05
 
 
 def pdf_text(content: bytes, max_characters: int) -> str:
-    """Whatever could be read within the limits, and a note about the rest."""
-    with scratch(MAX_MEMORY_BYTES, "its PDFs"):
-        output, problem = _run(content, max_characters)
+    """Return the text that could be read within the limits, with a note about any text that was left out."""
+    output, problem = _run(content, max_characters)
     lines = output.split(b"\n")[:-1]
     if not lines:
         return f"[This PDF could not be read: {problem or 'it is damaged, or needs a password'}.]"
@@ -40,7 +37,7 @@ def pdf_text(content: bytes, max_characters: int) -> str:
 
 
 def _run(content: bytes, max_characters: int) -> tuple[bytes, str | None]:
-    """What the process wrote, and why it was ended, if it was."""
+    """Run the reading process. Returns its output, and the reason why it was killed, or None."""
     command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(max_characters)]
     deadline = time.perf_counter() + TIMEOUT_SECONDS
     problem = None
@@ -51,18 +48,19 @@ def _run(content: bytes, max_characters: int) -> tuple[bytes, str | None]:
         exchange = thread.submit(process.communicate, content)
         while not wait([exchange], _POLL_SECONDS).done:
             with contextlib.suppress(psutil.Error):
-                family = [*process.children(), process]  # on Windows, a launcher starts the interpreter
+                family = [*process.children(), process]  # On Windows, a launcher starts the interpreter.
                 if time.perf_counter() > deadline:
                     problem = "reading it takes too long"
                 elif sum(member.memory_info().rss for member in family) > MAX_MEMORY_BYTES:
                     problem = "reading it takes too much memory"
-                for member in family if problem else []:
-                    member.kill()
+                if problem:
+                    for member in family:
+                        member.kill()
         return exchange.result()[0], problem
 
 
 def _main(max_pages: int, max_characters: int) -> None:
-    """Writes the number of pages and then each page's text, as lines of JSON."""
+    """Read a PDF from stdin. Write the number of pages and then each page's text, as lines of JSON."""
     from pypdf import PdfReader
 
     pages = PdfReader(io.BytesIO(sys.stdin.buffer.read())).pages
@@ -70,10 +68,11 @@ def _main(max_pages: int, max_characters: int) -> None:
     for page in pages[:max_pages]:
         try:
             text = page.extract_text().strip()[: max_characters + 1]
-        except Exception:  # a damaged page fails in any way
+        except Exception:  # A damaged page can raise any type of error.
             text = "[This page could not be read.]"
         print(json.dumps(text.encode(errors="replace").decode()), flush=True)
-        if (max_characters := max_characters - len(text)) < 0:
+        max_characters -= len(text)
+        if max_characters < 0:
             break
 
 

@@ -1,14 +1,14 @@
-"""A conversation to the tokens, images and cache boundaries that the engine takes."""
+"""Turns a conversation into the tokens, images and cache boundaries that the engine takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal
 
 from tandem.chat import history
-from tandem.chat.conversation import Conversation, ImageRef
+from tandem.chat.conversation import Conversation, FileRef, ImageRef
 from tandem.chat.effort import template_arguments
 from tandem.chat.images.decode import LoadedImage
-from tandem.chat.rendering_memory import rendering_memory
+from tandem.chat.memory_budget import NO_CHARGE, Charge
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
 from tandem.contracts.request import Image
@@ -21,30 +21,43 @@ Thinking = Literal["open", "possible", "closed"]
 ImageLoader = Callable[[list[str]], list[LoadedImage]]
 
 MAX_MESSAGES = 50_000
+_RENDERING_BYTES_PER_CHARACTER = 16
+"""Rendering holds about four copies of the text, and Python may use 4 bytes for each character."""
+_COUNT_FIRST_CHARACTERS = 1 << 24
+"""A longer conversation has its tokens counted before it is rendered."""
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt, with its images."""
+
     tokens: list[int]
     images: tuple[Image, ...] = ()
     boundaries: tuple[int, ...] = ()
+    """Token positions where the prefix cache should keep a snapshot, because a later prompt may diverge there."""
     thinking: Thinking = "closed"
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Builds prompts from conversations, with one model's tokenizer and chat template."""
+
     tokenizer: Tokenizer
     template: ChatTemplate
     default_arguments: dict[str, Any]
     image_token: int | None
     max_images: int
 
-    def build(self, conversation: Conversation, load: ImageLoader, limit: int) -> Prompt:
-        """Raises TooManyTokens rather than work on far past `limit`."""
-        with rendering_memory(conversation, self.tokenizer, limit):
-            return self._build(conversation, load, limit)
+    def build(self, conversation: Conversation, load: ImageLoader, limit: int, charge: Charge = NO_CHARGE) -> Prompt:
+        """Render and tokenize a conversation. Raises TooManyTokens as soon as it is far over `limit` tokens."""
+        characters = sum(map(len, _texts(conversation)))
+        if characters > _COUNT_FIRST_CHARACTERS:
+            # An agent compacts its conversation when it is told "too long", but not when it is told "too large".
+            self.tokenizer.check_length(_texts(conversation), limit, charge)
+        with charge.borrow(_RENDERING_BYTES_PER_CHARACTER * characters, "its text"):
+            return self._build(conversation, load, limit, charge)
 
-    def _build(self, conversation: Conversation, load: ImageLoader, limit: int) -> Prompt:
+    def _build(self, conversation: Conversation, load: ImageLoader, limit: int, charge: Charge) -> Prompt:
         if not 0 < len(conversation.messages) <= MAX_MESSAGES:
             raise RequestError(f"A conversation must have from 1 to {MAX_MESSAGES:,} messages.", param="messages")
         template, escaper = self.template, self.tokenizer.escaper
@@ -57,13 +70,14 @@ class PromptBuilder:
         suffix = template.generation_suffix(arguments)
         opens_turn = bool(suffix) and text.endswith(suffix)
         end = len(text) - len(suffix) if opens_turn else len(text)
+        # Later prompts tend to share this prompt up to the first user message, the last one, or the end of the history.
         opening = template.user_opening
         offsets = (text.find(opening), text.rfind(opening, 0, end), end) if opening else (end,)
-        tokens, boundaries = self.tokenizer.encode_rendered(text, offsets, limit)
+        tokens, boundaries = self.tokenizer.encode_rendered(text, offsets, limit, charge)
         boundaries[-1] = max(boundaries[-1], len(tokens) - MAX_TAIL_TOKENS)
         images: list[Image] = []
         if urls:
-            tokens, images, boundaries = self._expand(tokens, boundaries, urls, load, limit)
+            tokens, images, boundaries = self._expand_images(tokens, boundaries, urls, load, limit)
         return Prompt(
             tokens,
             tuple(images),
@@ -72,6 +86,7 @@ class PromptBuilder:
         )
 
     def arguments(self, conversation: Conversation) -> dict[str, Any]:
+        """Return the template's arguments: the server's defaults, overridden by the request's."""
         given = self.tokenizer.escaper.escape(conversation.template_kwargs)
         return template_arguments(self.default_arguments, conversation.effort, given, self.template.highest_effort)
 
@@ -88,14 +103,19 @@ class PromptBuilder:
             )
 
     def _thinking(self, text: str, suffix: str | None) -> Thinking:
+        """Find out whether the output starts in a think block. `suffix` is the generation prompt, if there is one."""
         if "</think>" not in self.tokenizer.control_ids:
             return "closed"
-        last_turn = text.rpartition(self.template.user_opening or "</think>")[2] if suffix is None else suffix
+        last_turn = suffix
+        if last_turn is None:
+            last_turn = text.rpartition(self.template.user_opening or "</think>")[2]
         if last_turn.rfind("<think>") > last_turn.rfind("</think>"):
             return "open"
-        return "possible" if suffix and self.template.thinks and "</think>" not in suffix else "closed"
+        if suffix and self.template.thinks and "</think>" not in suffix:
+            return "possible"
+        return "closed"
 
-    def _expand(
+    def _expand_images(
         self,
         tokens: list[int],
         boundaries: list[int],
@@ -103,24 +123,41 @@ class PromptBuilder:
         load: ImageLoader,
         limit: int,
     ) -> tuple[list[int], list[Image], list[int]]:
-        """Repeats each image's one placeholder for every token of the image."""
-        places = [index for index, token in enumerate(tokens) if token == self.image_token]
-        if len(places) != len(urls):
+        """Repeat each image's placeholder once for each token of the image, and move the boundaries to match."""
+        positions = [index for index, token in enumerate(tokens) if token == self.image_token]
+        if len(positions) != len(urls):
             raise RequestError(
-                f"The chat template placed {len(places)} of the {len(urls)} images. Move them to user messages.",
+                f"The chat template placed {len(positions)} of the {len(urls)} images. Move them to user messages.",
                 param="messages",
             )
         expanded: list[int] = []
         images: list[Image] = []
         shifted = list(boundaries)
         done = 0
-        for place, loaded in zip(places, load(urls), strict=True):
+        for position, loaded in zip(positions, load(urls), strict=True):
             count = loaded.rows * loaded.columns
-            expanded += tokens[done:place]
+            expanded += tokens[done:position]
             images.append(Image(len(expanded), loaded.rows, loaded.columns, loaded.digest, loaded.pixels))
-            expanded += [tokens[place]] * count
-            done = place + 1
+            expanded += [tokens[position]] * count
+            done = position + 1
             if len(expanded) > limit:
                 raise TooManyTokens(len(expanded) + len(tokens) - done)
-            shifted = [now + (count - 1) * (was > place) for was, now in zip(boundaries, shifted, strict=True)]
+            for index, boundary in enumerate(boundaries):
+                if boundary > position:
+                    shifted[index] += count - 1
         return expanded + tokens[done:], images, shifted
+
+
+def _texts(conversation: Conversation) -> Iterator[str]:
+    """Yield every string that a template may render. The data of images and files is not rendered."""
+    values: list[Any] = [conversation]
+    while values:
+        value = values.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict):
+            values += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            values += value
+        elif is_dataclass(value) and not isinstance(value, ImageRef | FileRef):
+            values += [getattr(value, field.name) for field in fields(value)]

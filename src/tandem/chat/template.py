@@ -1,4 +1,8 @@
-"""A checkpoint's chat template, run in a sandbox, and what trial renderings reveal about it."""
+"""Runs a checkpoint's chat template in a sandbox, and finds out what the template supports.
+
+Templates do not declare their features. So we render small sample conversations, and look for their marker words, such
+as "tandem-question", in the output.
+"""
 
 import re
 from datetime import datetime
@@ -24,6 +28,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class ChatTemplate:
+    """A compiled chat template, with the facts about it that building prompts and parsing answers need."""
+
     def __init__(self, source: str, named_tokens: dict[str, str], escaper: ControlTokenEscaper) -> None:
         environment = TemplateSandbox(escaper)
         environment.globals |= named_tokens | {
@@ -44,41 +50,45 @@ class ChatTemplate:
         self._mentioned_format: CallFormat | None = None
         if "<tool_call>" in source:
             self._mentioned_format = "xml" if "<function=" in source else "json"
-        self.takes_tools = "tandem_tool" in self._try([_QUESTION], tools=[_TOOL])
+        self.takes_tools = "tandem_tool" in self._render_sample([_QUESTION], tools=[_TOOL])
         self.thinks = "</think>" in source
         self.highest_effort = "xhigh" if "xhigh" in source else "high"
-        later_system = self._try([_QUESTION, {"role": "system", "content": "tandem-rule"}])
+        later_system = self._render_sample([_QUESTION, {"role": "system", "content": "tandem-rule"}])
         self.takes_later_system = 0 <= later_system.find("tandem-question") < later_system.find("tandem-rule")
-        in_parts = self._try([{"role": "user", "content": [{"type": "text", "text": "tandem-question"}]}])
-        self.takes_parts = in_parts == self._try([_QUESTION])
-        self.user_closing = self._try([_QUESTION]).partition("tandem-question")[2]
-        answer_closing = self._try([_QUESTION, _ANSWER]).partition("tandem-answer")[2]
-        between = self._try([_QUESTION, _ANSWER, _FOLLOW_UP]).partition("tandem-answer")[2]
+        in_parts = self._render_sample([{"role": "user", "content": [{"type": "text", "text": "tandem-question"}]}])
+        self.takes_parts = in_parts == self._render_sample([_QUESTION])
+        self.user_closing = self._render_sample([_QUESTION]).partition("tandem-question")[2]
+        """The text that the template writes after a user's message."""
+        answer_closing = self._render_sample([_QUESTION, _ANSWER]).partition("tandem-answer")[2]
+        between = self._render_sample([_QUESTION, _ANSWER, _FOLLOW_UP]).partition("tandem-answer")[2]
         self.user_opening = between.partition("tandem-follow-up")[0].removeprefix(answer_closing)
+        """The text that the template writes before a user's message."""
 
     def render(self, messages: list[Any], tools: list[Any] | None, generation_prompt: bool, arguments: Any) -> str:
         try:
             return self._template.render(
                 arguments | {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
             )
-        except Exception as error:  # a template is a program: it can fail in any way
+        except Exception as error:  # A template is a program, so it can raise any type of error.
             raise RequestError(f"The chat template refused the conversation: {error}", param="messages") from error
 
     def generation_suffix(self, arguments: dict[str, Any]) -> str:
-        """What `add_generation_prompt` appends."""
-        closed, opened = self._try([_QUESTION], False, arguments), self._try([_QUESTION], True, arguments)
-        return opened[len(closed) :] if opened.startswith(closed) else ""
+        """Return the text that `add_generation_prompt` appends to a prompt."""
+        without_suffix = self._render_sample([_QUESTION], generation_prompt=False, arguments=arguments)
+        with_suffix = self._render_sample([_QUESTION], generation_prompt=True, arguments=arguments)
+        return with_suffix[len(without_suffix) :] if with_suffix.startswith(without_suffix) else ""
 
     def call_format(self, arguments: dict[str, Any]) -> CallFormat | None:
-        """Some templates offer both, and an argument chooses."""
-        text = self._try([_QUESTION, _ANSWER | {"tool_calls": [_CALL]}], False, arguments, [_TOOL])
+        """Return the format of tool calls. Some templates support both formats, and one of `arguments` chooses."""
+        text = self._render_sample([_QUESTION, _ANSWER | {"tool_calls": [_CALL]}], arguments=arguments, tools=[_TOOL])
         if self._mentioned_format and "tandem_call" in text:
             return "xml" if "<function=tandem_call" in text else "json"
         return self._mentioned_format
 
-    def _try(
+    def _render_sample(
         self, messages: list[Any], generation_prompt: bool = False, arguments: Any = None, tools: Any = None
     ) -> str:
+        """Render a sample conversation. Returns "" if the template refuses it."""
         try:
             return self.render(messages, tools, generation_prompt, arguments or {})
         except RequestError:

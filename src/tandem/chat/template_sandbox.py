@@ -1,7 +1,8 @@
-"""A Jinja sandbox in which escaped text compares, searches and splits as the text that was written.
+"""A Jinja sandbox in which a template can compare, search and split escaped text as if it were not escaped.
 
-A template that looks for `</think>` in a message finds it, although the message holds a stand-in for the `<`. What it
-cuts out of the message still holds the stand-in, so it can never become a control token.
+To keep a user's text from becoming a control token, the `<` of `</think>` in a message is replaced by a stand-in
+character. A template that looks for `</think>` must still find it. So each string operation runs on the original text,
+and its result is then cut from the escaped text at the same positions. The stand-in stays in the output.
 """
 
 import json
@@ -24,12 +25,14 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    if ensure_ascii:  # the stand-ins must stay as they are
+    if ensure_ascii:  # Undo the JSON escapes of the stand-in characters, which must reach the tokenizer.
         text = re.sub(r"\\\\|\\u(2e0[0-9a-f])", lambda found: chr(int(found[1], 16)) if found[1] else found[0], text)
     return text
 
 
 class TemplateSandbox(ImmutableSandboxedEnvironment):
+    """The Jinja environment for chat templates, with string operations that see through the escaping."""
+
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         self._escaper = escaper
@@ -42,6 +45,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         self.tests |= {name: self._comparing(self.tests[name]) for name in _COMPARING_TESTS}
 
     def load(self, source: str) -> Template:
+        """Compile a template, with the `as_written` filter on both sides of every comparison."""
         tree = self.parse(source)
         for comparison in list(tree.find_all(nodes.Compare)):
             operands: list[Any] = [comparison, *comparison.ops]
@@ -50,6 +54,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         return self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Run a call that a template makes. Calls of string methods go to `_call_method`."""
         text = getattr(function, "__self__", None)
         if not isinstance(text, str):
             return super().call(context, function, *args, **kwargs)
@@ -57,7 +62,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         return self._call_method(text, function.__name__, *args, **named)
 
     def _as_written(self, value: Any) -> Any:
-        """Of the same length, so that an index into it holds for `value`. It must never be rendered."""
+        """Return `value` as the user wrote it, with every index unchanged. The result must never be rendered."""
         if isinstance(value, str):
             return self._escaper.restore_openers(value)
         if type(value) in (list, tuple):
@@ -68,6 +73,8 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         return lambda left, right: test(self._as_written(left), self._as_written(right))
 
     def _call_method(self, text: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a string method as if `text` were not escaped. Any text in the result is still escaped."""
+
         def on_written(method: str) -> Any:
             return getattr(self._as_written(text), method)(*self._as_written(args), **kwargs)
 
@@ -96,6 +103,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
 
 
 def _cut_like(text: str, pieces: list[str], gap: int) -> list[str]:
+    """Cut `text` into parts of the same lengths as `pieces`, skipping `gap` characters between parts."""
     cut, start = [], 0
     for piece in pieces:
         cut.append(text[start : start + len(piece)])

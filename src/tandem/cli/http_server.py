@@ -1,4 +1,7 @@
-"""uvicorn, stopped on Tandem's terms: the first signal drains, the second aborts, and a failed engine is an error."""
+"""Runs the HTTP server until a signal or a failed engine stops it.
+
+The first signal lets running requests finish. The second signal aborts them.
+"""
 
 import asyncio
 import gc
@@ -23,19 +26,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 5
-"""For clients to read the end of their answers, once the engine has stopped."""
+"""After the engine stops, clients have this long to read the end of their answers."""
 
 
 def answer_until_stopped(
     app: Any, engine: "AsyncEngine", listener: socket.socket, launch: Launch, signals: list[int]
 ) -> int:
+    """Serve `app` until one of `signals` stops it, and return the exit code. Raises TandemError if the engine fails."""
     library_log = logging.getLogger("uvicorn")
     library_log.handlers = logging.getLogger("tandem").handlers
     config = uvicorn.Config(
         app,
         ws="none",
         log_config=None,
-        log_level="error",  # Its warnings are a line for each malformed request, which has had its 400.
+        log_level="error",  # uvicorn would warn about each malformed request, which already got a 400.
         access_log=False,
         server_header=False,
         # Longer than clients keep idle connections, so that none is closed just as a request is sent on it.
@@ -55,6 +59,8 @@ def answer_until_stopped(
 
 
 class _Server(BoundedServer):
+    """The HTTP server of `tandem serve`. It logs when it is ready, and stops the engine before it stops itself."""
+
     def __init__(self, config: uvicorn.Config, engine: "AsyncEngine", launch: Launch) -> None:
         super().__init__(config)
         self._engine = engine
@@ -74,11 +80,11 @@ class _Server(BoundedServer):
         open_to_clients(sockets[0])
         await super().startup(sockets)
         gc.collect()
-        gc.freeze()  # or each full collection would stall every stream while it walks the imported modules
+        gc.freeze()  # Otherwise each full collection walks all imported modules, and stalls every stream.
         self._announce(*sockets[0].getsockname()[:2])
 
     async def on_tick(self, counter: int) -> bool:
-        """Called ten times a second; true ends the server."""
+        """Check for signals and for a failed engine. uvicorn calls this ten times a second, and stops on True."""
         if self._signals and self._drain is None:
             timeout = self._launch.process.shutdown_timeout
             logger.info("Stopping: running requests get %g s to finish. A second signal aborts them", timeout)
@@ -86,7 +92,7 @@ class _Server(BoundedServer):
             self._drain.start()
         drained = self._drain is not None and not self._drain.is_alive()
         if drained or self.aborted or self._engine.failure.done():
-            # Whatever still runs gets its error while its connection is open.
+            # Close the engine first, so that unfinished requests get their error while their connections are open.
             await asyncio.to_thread(self._engine.close)
             return True
         return await super().on_tick(counter)

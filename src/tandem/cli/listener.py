@@ -1,4 +1,7 @@
-"""The HTTP port, claimed before the minutes of loading and opened after them."""
+"""Binds the HTTP port before the model loads, and opens the port afterwards.
+
+A port that is in use is then reported at once, and not after minutes of loading.
+"""
 
 import errno
 import socket
@@ -8,7 +11,10 @@ from tandem.errors import TandemError
 
 
 def claim(host: str, port: int) -> socket.socket:
-    """A bound socket that refuses connections until `open_to_clients`, so that an open port means a ready server."""
+    """Bind a socket to the port.
+
+    It refuses connections until `open_to_clients`, so an open port means a ready server.
+    """
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -21,8 +27,8 @@ def claim(host: str, port: int) -> socket.socket:
         try:
             listener.bind(address)
         except OSError:
-            # Reuse gets past the last run's closed connections. It comes second, since two servers that both
-            # ask for it can both bind, and the slower learns of it only when it has loaded its model.
+            # The last run's closed connections may still hold the port, and SO_REUSEADDR ignores them. We try without
+            # it first, because two servers that both set it can both bind. One would then fail only after loading.
             _allow_reuse(listener)
             listener.bind(address)
     except OSError as error:

@@ -26,11 +26,13 @@ from tandem.errors import RequestError
 
 Blocks = str | list[dict[str, Any]] | None
 
-# Claude Code opens its system prompt with this line, which changes with every request and would defeat the cache.
+# Claude Code starts its system prompt with this line. It changes with every request, so we drop it to keep cache hits.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class MessagesTool(Struct):
+    """One entry of `tools`."""
+
     name: ToolName | None = None
     type: str | None = None
     description: str | None = None
@@ -40,7 +42,7 @@ class MessagesTool(Struct):
 
 
 def _tool(given: MessagesTool, may_defer: bool) -> Tool | None:
-    """A tool with a type of its own is run or defined by Anthropic's servers, and cannot be offered here."""
+    """Convert a tool definition. Returns None for Anthropic's built-in tools, which come without a schema."""
     if given.type not in (None, "custom") and not given.input_schema:
         return None
     if given.name is None:
@@ -50,6 +52,8 @@ def _tool(given: MessagesTool, may_defer: bool) -> Tool | None:
 
 
 class BlockReader:
+    """Reads the content blocks of one request. It remembers the tools, because blocks can refer to them by name."""
+
     def __init__(self, tools: list[MessagesTool]) -> None:
         # Without the search that Anthropic's servers would run, nothing could load a deferred tool.
         may_defer = not any((tool.type or "").startswith("tool_search") for tool in tools)
@@ -57,17 +61,21 @@ class BlockReader:
         self._known = {tool.name: tool for tool in self.declared}
 
     def messages(self, role: Role, content: Blocks) -> list[Message]:
-        """A user's results come before the rest of the turn. A server tool's result splits the assistant's turn."""
+        """Read one turn into messages. Each tool result becomes a message of its own.
+
+        In a user's turn, the results come before the rest. In an assistant's turn, a result splits the turn in two.
+        """
         done: list[Message] = []
         message = Message(role)
-        for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        for block in blocks:
             kind = text_of(block.get("type"))
             if kind.endswith("tool_result"):
                 if role == "assistant" and not _is_empty(message):
                     done.append(message)
                     message = Message(role)
                 done.append(
-                    Message("tool", self.parts(block.get("content")), "", [], text_of(block.get("tool_use_id")))
+                    Message("tool", self.parts(block.get("content")), call_id=text_of(block.get("tool_use_id")))
                 )
             elif kind.endswith("tool_use"):
                 arguments = read_arguments(block.get("input"))
@@ -76,7 +84,8 @@ class BlockReader:
                 message.reasoning = "\n".join(filter(None, [message.reasoning, text_of(block.get("thinking"))]))
             else:
                 message.parts += self._parts(block)
-        if not _is_empty(message) or not (done or role == "system"):
+        # An empty user or assistant turn is kept, unless the turn already gave other messages.
+        if not _is_empty(message) or (not done and role != "system"):
             done.append(message)
         for each in done:
             if each.role != "tool":
@@ -84,6 +93,7 @@ class BlockReader:
         return done
 
     def parts(self, content: Any) -> list[Part]:
+        """Read content that holds no tool calls, such as the system prompt or a tool's result."""
         return _arranged(list(self._parts(content)))
 
     def _parts(self, block: Any) -> Iterator[Part]:
@@ -140,10 +150,10 @@ def _is_empty(message: Message) -> bool:
 
 
 def _arranged(parts: list[Part]) -> list[Part]:
-    """Tools that are loaded together are described together."""
+    """Merge consecutive tool additions, so that the model gets one list, and put each text on its own line."""
     merged: list[Part] = []
-    for loads, run in groupby(parts, key=lambda part: isinstance(part, ToolChange) and not part.removed):
-        if loads:
+    for adds_tools, run in groupby(parts, key=lambda part: isinstance(part, ToolChange) and not part.removed):
+        if adds_tools:
             merged.append(
                 ToolChange(tuple(tool for part in run if isinstance(part, ToolChange) for tool in part.added))
             )

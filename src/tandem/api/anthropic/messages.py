@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The routes of Anthropic's Messages API, and the writer of their replies."""
 
 import secrets
 from itertools import groupby
@@ -15,10 +15,11 @@ from tandem.api.errors import anthropic_error, json_response
 from tandem.api.service import ServiceDep
 from tandem.api.streaming import event
 from tandem.chat.conversation import read_arguments
+from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError
 
 _SIGNATURE = "tandem"
-"""Clients drop a thinking block that has none. Nothing checks it."""
+"""The signature of every thinking block. Clients drop a block without one, and we never check it."""
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
@@ -33,13 +34,19 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 
 class MessagesWriter:
+    """Writes the replies of /messages.
+
+    The output is a list of content blocks, of which only the last can be open. A whole reply is built in the same way
+    as a stream, and its events are discarded.
+    """
+
     def __init__(self, body: MessagesRequest, active: ActiveRequest) -> None:
         self._active = active
         self._model = body.model or active.model
         self._started = False
         self._blocks: list[dict[str, Any]] = []
         self._open: str | None = None
-        """The kind of piece that the last block takes, while it is open."""
+        """The kind of output event that the open block is built from, or None if no block is open."""
         self._texts: list[str] = []
 
     def write(self, delta: Delta) -> bytes:
@@ -52,11 +59,10 @@ class MessagesWriter:
                 block = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": text, "input": {}}
                 events.append(self._start_block("arguments", block))
             elif kind != "call_end":
-                if self._open is None:
-                    thinking = {"type": "thinking", "thinking": "", "signature": ""}
-                    events.append(
-                        self._start_block(kind, thinking if kind == "reasoning" else {"type": "text", "text": ""})
-                    )
+                if self._open is None and kind == "reasoning":
+                    events.append(self._start_block(kind, {"type": "thinking", "thinking": "", "signature": ""}))
+                elif self._open is None:
+                    events.append(self._start_block(kind, {"type": "text", "text": ""}))
                 self._texts.append(text)
                 events.append(self._block_delta(*_DELTAS[kind], text))
         return b"".join(events)
@@ -77,7 +83,10 @@ class MessagesWriter:
         return self._message() | {"content": self._blocks} | self._ending() | usage.timings(self._active)
 
     def _start(self) -> bytes:
-        """Sent as late as can be, since the cached share of the prompt is only known with the first token."""
+        """Return `message_start`, once.
+
+        We send it as late as possible: the cached count is known only at the first token.
+        """
         if self._started:
             return b""
         self._started = True
@@ -112,9 +121,9 @@ class MessagesWriter:
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
         return {"stop_reason": "end_turn" if choice.finish_reason == "stop" else "max_tokens", "stop_sequence": None}
 
-    def _start_block(self, takes: str, block: dict[str, Any]) -> bytes:
+    def _start_block(self, event_kind: str, block: dict[str, Any]) -> bytes:
         self._blocks.append(block)
-        self._open, self._texts = takes, []
+        self._open, self._texts = event_kind, []
         return _event("content_block_start", index=len(self._blocks) - 1, content_block=block)
 
     def _block_delta(self, kind: str, field: str, text: str) -> bytes:
@@ -127,22 +136,24 @@ class MessagesWriter:
         if self._open == "reasoning":
             block |= {"thinking": text, "signature": _SIGNATURE}
             signature = self._block_delta("signature_delta", "signature", _SIGNATURE)
+        elif self._open == "content":
+            block["text"] = text
         else:
-            block |= {"text": text} if self._open == "content" else {"input": read_arguments(text)}
+            block["input"] = read_arguments(text)
         self._open = None
         return signature + _event("content_block_stop", index=len(self._blocks) - 1)
 
 
 @router.post("/messages", openapi_extra=described(MessagesRequest))
 async def create_message(request: Request, service: ServiceDep) -> Response:
-    return await service.answer(request, MessagesRequest, read_messages, MessagesWriter)
+    return await service.answer(request, MessagesRequest, lambda body, _: read_messages(body), MessagesWriter)
 
 
 @router.post("/messages/count_tokens", openapi_extra=described(MessagesRequest))
 async def count_tokens(request: Request, service: ServiceDep) -> Response:
-    def count(body: MessagesRequest) -> int:
+    def count(body: MessagesRequest, charge: Charge) -> int:
         generate = read_messages(body)
         service.model_name(generate.fields.model)
-        return len(service.preprocessor.count(generate.prompts[0], generate.fields, add_special_tokens=False))
+        return len(service.preprocessor.count(generate.prompts[0], generate.fields, charge, add_special_tokens=False))
 
     return json_response({"input_tokens": await service.with_body(request, MessagesRequest, count)})

@@ -21,28 +21,38 @@ from tandem.errors import RequestError
 
 
 class OutputConfig(Struct):
+    """The `output_config` field: the reasoning effort and the output format."""
+
     effort: str | None = None
     format: ResponseFormat | None = None
 
 
 class Turn(Struct):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Blocks = None
     output_config: OutputConfig | None = None
 
 
 class MessagesToolChoice(Struct):
+    """The `tool_choice` field."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class ThinkingOptions(Struct):
+    """The `thinking` field, which turns reasoning on or off and sets its budget."""
+
     type: str
     budget_tokens: Count | None = None
 
 
 class MessagesRequest(GenerationFields, kw_only=True):
+    """The body of /messages and of /messages/count_tokens."""
+
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: Blocks = None
     max_tokens: Positive | None = None
@@ -70,6 +80,7 @@ def _refuse_unsupported(body: MessagesRequest) -> None:
 
 
 def read_messages(body: MessagesRequest) -> GenerateRequest:
+    """Read a body. If its last turn is an assistant's text, the model continues that text."""
     _refuse_unsupported(body)
     config = body.output_config or OutputConfig()
     budget = body.thinking.budget_tokens if body.thinking else None
@@ -85,17 +96,21 @@ def read_messages(body: MessagesRequest) -> GenerateRequest:
     effort = config.effort
     for turn in body.messages:
         messages += reader.messages(turn.role, turn.content)
-        effort = (turn.output_config and turn.output_config.effort) or effort
+        if turn.output_config and turn.output_config.effort:
+            effort = turn.output_config.effort
     last = messages[-1] if messages else Message("user")
     if last.role == "assistant" and not (last.parts or last.calls or last.reasoning):
         messages.pop()
     is_text = bool(last.parts) and not last.calls and all(isinstance(part, str) for part in last.parts)
+    enable_thinking = None
+    if body.thinking:
+        enable_thinking = body.thinking.type != "disabled" and effort != "none"
     conversation = Conversation(
         messages,
         reader.declared,
         _tool_choice(body.tool_choice),
         effort,
-        {"enable_thinking": body.thinking and body.thinking.type != "disabled" and effort != "none"},
+        {"enable_thinking": enable_thinking},
         continue_final_message=last.role == "assistant" and is_text,
     )
     output = output_format(body, config.format or body.output_format, "output_config.format")

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""The routes of OpenAI's chat completions, and the writer of their replies."""
 
 import secrets
 from functools import partial
@@ -20,6 +20,8 @@ router = APIRouter()
 
 
 class ChatWriter(OpenAIWriter):
+    """Writes the replies of /chat/completions."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -37,8 +39,8 @@ class ChatWriter(OpenAIWriter):
         index = next((choice.index for choice in self._active.choices if not choice.finish_reason), 0)
         return event(self._chunk([{"index": index, "delta": {}, "logprobs": None, "finish_reason": None}]))
 
-    def _beside_choices(self, delta: Delta) -> dict[str, Any]:
-        return self._about_prompt(delta)
+    def _top_level_fields(self, delta: Delta) -> dict[str, Any]:
+        return self._prompt_fields(delta)
 
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
         if not (delta.events or delta.first or delta.last or delta.logprobs or self._fields.return_token_ids):
@@ -55,13 +57,17 @@ class ChatWriter(OpenAIWriter):
         return written
 
     def _in_declared_type(self, call: dict[str, Any]) -> dict[str, Any]:
-        """Chunks have no form for a custom call, so there it stays a function of `input`."""
+        """Rewrite a call of a custom tool in OpenAI's `custom` form.
+
+        Stream chunks have no such form, so they skip this.
+        """
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         if name not in self._custom:
             return call
         return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
     def _message(self, delta: Delta, streaming: bool) -> dict[str, Any]:
+        """Return the `message` or `delta` object for a choice's output."""
         index = delta.choice.index
         message: dict[str, Any] = {"role": "assistant", "content": self._echo} if delta.first else {}
         calls: list[dict[str, Any]] = []
@@ -88,9 +94,11 @@ class ChatWriter(OpenAIWriter):
 
 @router.post("/chat/completions", openapi_extra=described(ChatRequest))
 async def chat(request: Request, service: ServiceDep) -> Response:
-    return await service.answer(request, ChatRequest, read_chat, partial(ChatWriter, service))
+    return await service.answer(request, ChatRequest, lambda body, _: read_chat(body), partial(ChatWriter, service))
 
 
 @router.post("/chat/completions/batch", openapi_extra=described(ChatBatchRequest))
 async def chat_batch(request: Request, service: ServiceDep) -> Response:
-    return await service.answer(request, ChatBatchRequest, read_batch, partial(ChatWriter, service))
+    return await service.answer(
+        request, ChatBatchRequest, lambda body, _: read_batch(body), partial(ChatWriter, service)
+    )

@@ -22,13 +22,17 @@ ROLES: dict[str, Role] = {
 
 
 class CalledFunction(Struct):
+    """The name and arguments of a call in the history."""
+
     name: str | None = None
     arguments: Any = None
     input: Any = None
-    """Of a custom tool."""
+    """Only a custom tool has this field."""
 
 
 class ChatToolCall(Struct):
+    """A tool call in an assistant message of the history."""
+
     type: str | None = None
     function: CalledFunction | None = None
     custom: CalledFunction | None = None
@@ -36,6 +40,8 @@ class ChatToolCall(Struct):
 
 
 class ChatMessage(Struct):
+    """One entry of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
     refusal: str | None = None
@@ -47,34 +53,46 @@ class ChatMessage(Struct):
 
 
 class ChatFunction(Struct):
+    """The definition of a function or of a custom tool."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    """Of a custom tool."""
+    """Only a custom tool has this field."""
 
 
 class ChatTool(Struct):
+    """One entry of `tools`."""
+
     function: ChatFunction | None = None
     custom: ChatFunction | None = None
     type: str = "function"
 
 
 class AllowedTools(Struct):
+    """A `tool_choice` that limits the model to some of the tools."""
+
     tools: list[ChatTool]
     mode: Literal["auto", "required"] = "auto"
 
 
 class ChatToolChoice(ChatTool):
+    """A `tool_choice` in object form. It names one tool, or lists the allowed tools."""
+
     allowed_tools: AllowedTools | None = None
 
 
 class ReasoningOptions(Struct):
+    """An object that sets the reasoning effort."""
+
     effort: str | None = None
 
 
 class ChatFields(OpenAIFields, kw_only=True):
+    """All fields of a chat request except `messages`, whose type differs between routes."""
+
     max_tokens: CountOrOff | None = None
     max_completion_tokens: CountOrOff | None = None
     logprobs: bool | None = None
@@ -95,22 +113,26 @@ class ChatFields(OpenAIFields, kw_only=True):
 
 
 class ChatRequest(ChatFields, kw_only=True):
+    """The body of /chat/completions."""
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
 
 
 class ChatBatchRequest(ChatFields, kw_only=True):
+    """The body of /chat/completions/batch, which holds several conversations."""
+
     messages: Annotated[list[list[ChatMessage]], Meta(min_length=1, max_length=MAX_CHOICES)]
 
 
 def read_chat(body: ChatRequest) -> GenerateRequest:
-    return _ask(body, [body.messages])
+    return _generate_request(body, [body.messages])
 
 
 def read_batch(body: ChatBatchRequest) -> GenerateRequest:
-    return _ask(body, body.messages)
+    return _generate_request(body, body.messages)
 
 
-def _ask(body: ChatFields, histories: list[list[ChatMessage]]) -> GenerateRequest:
+def _generate_request(body: ChatFields, histories: list[list[ChatMessage]]) -> GenerateRequest:
     refuse_unsupported(body)
     if body.functions:
         raise RequestError("`functions` is not supported. Send them as `tools`.", param="functions")
@@ -137,13 +159,13 @@ def _ask(body: ChatFields, histories: list[list[ChatMessage]]) -> GenerateReques
 def read_conversation(body: ChatFields, messages: list[ChatMessage]) -> Conversation:
     efforts = [body.reasoning_effort, *(options.effort for options in (body.reasoning, body.output_config) if options)]
     return Conversation(
-        [_message(message) for message in messages],
-        _tools(body.tools or []),
-        _tool_choice(body),
-        next((effort for effort in efforts if effort is not None), None),
-        {"enable_thinking": body.enable_thinking, "documents": body.documents},
-        body.add_generation_prompt is not False,
-        bool(body.continue_final_message),
+        messages=[_message(message) for message in messages],
+        tools=_tools(body.tools or []),
+        tool_choice=_tool_choice(body),
+        effort=next((effort for effort in efforts if effort is not None), None),
+        template_kwargs={"enable_thinking": body.enable_thinking, "documents": body.documents},
+        add_generation_prompt=body.add_generation_prompt is not False,
+        continue_final_message=bool(body.continue_final_message),
     )
 
 
@@ -163,7 +185,10 @@ def _message(given: ChatMessage) -> Message:
     reasoning = given.reasoning_content or given.reasoning or thinking_in(given.content)
     parts = read_content(given.content or given.refusal, may_refuse=True)
     message = Message(ROLES[given.role], parts, reasoning, call_id=given.tool_call_id or "")
-    for call in given.tool_calls or ([ChatToolCall(function=given.function_call)] if given.function_call else []):
+    calls = given.tool_calls or []
+    if not calls and given.function_call:
+        calls = [ChatToolCall(function=given.function_call)]
+    for call in calls:
         if called := call.function or call.custom:
             arguments = read_arguments(called.arguments) if call.function else {"input": called.input or ""}
             message.calls.append(ToolCall(call.id or "", called.name or "", arguments))

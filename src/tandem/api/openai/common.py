@@ -1,4 +1,4 @@
-"""What chat and plain completions share: their extra fields, and the envelope around their choices."""
+"""The code that chat and plain completions share: their common fields, and the envelope around their choices."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any
@@ -19,11 +19,15 @@ _DONE = b"data: [DONE]\n\n"
 
 
 class StreamOptions(Struct):
+    """The `stream_options` of a request, which choose when a stream reports its usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class OpenAIFields(GenerationFields, kw_only=True):
+    """The fields that chat and plain completions have in common, including those of vLLM and llama.cpp."""
+
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
     n_cmpl: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
@@ -41,7 +45,10 @@ class OpenAIFields(GenerationFields, kw_only=True):
         self.n = self.n or self.n_cmpl
 
     def token_limit(self, given: int | None) -> int | None:
-        """llama.cpp's `n_predict` comes first, and -1 is no limit."""
+        """Return the limit on generated tokens, or None.
+
+        llama.cpp's `n_predict` overrides `given`, and -1 means no limit.
+        """
         limit = given if self.n_predict is None else self.n_predict
         return None if limit == -1 else limit
 
@@ -52,6 +59,8 @@ def refuse_unsupported(body: OpenAIFields) -> None:
 
 
 class OpenAIWriter(ABC):
+    """The base of the chat and completion writers. It writes the envelope, and a subclass writes each choice."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -69,18 +78,19 @@ class OpenAIWriter(ABC):
 
     @abstractmethod
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any] | None:
-        """The dialect's own part of a choice; None when there is nothing to send."""
+        """Return the fields of a choice that belong to this route, or None if there is nothing to send."""
 
     @abstractmethod
     def heartbeat(self) -> bytes: ...
 
     def write(self, delta: Delta) -> bytes:
         self._sent_tokens += len(delta.tokens)
-        self._unfinished -= delta.last
+        if delta.last:
+            self._unfinished -= 1
         choice = self._choice(delta, streaming=True)
         if choice is None:
             return b""
-        chunk = self._chunk([self._with_common(choice, delta)]) | self._beside_choices(delta)
+        chunk = self._chunk([self._with_common(choice, delta)]) | self._top_level_fields(delta)
         if self._running_usage:
             chunk["usage"] = usage.usage(self._active, self._sent_tokens)
         if not self._unfinished and not self._final_usage:
@@ -88,7 +98,9 @@ class OpenAIWriter(ABC):
         return event(chunk)
 
     def close(self) -> bytes:
-        return (event(self._chunk([]) | self._totals()) if self._final_usage else b"") + _DONE
+        if self._final_usage:
+            return event(self._chunk([]) | self._totals()) + _DONE
+        return _DONE
 
     def fail(self, error: RequestError) -> bytes:
         return event(openai_error(error)) + _DONE
@@ -96,19 +108,21 @@ class OpenAIWriter(ABC):
     def whole(self, answers: list[Delta]) -> dict[str, Any]:
         choices = [self._with_common(self._choice(answer, streaming=False) or {}, answer) for answer in answers]
         reply = self._head | {"object": self.whole_object, "choices": choices}
-        return reply | self._beside_choices(answers[0]) | self._totals()
+        return reply | self._top_level_fields(answers[0]) | self._totals()
 
-    def _beside_choices(self, delta: Delta) -> dict[str, Any]:
+    def _top_level_fields(self, delta: Delta) -> dict[str, Any]:
+        """Return the fields that this route puts next to `choices`."""
         return {}
 
-    def _about_prompt(self, delta: Delta) -> dict[str, Any]:
-        about: dict[str, Any] = {}
+    def _prompt_fields(self, delta: Delta) -> dict[str, Any]:
+        """Return the prompt's token ids and log probabilities, if requested. Only a choice's first delta has them."""
+        fields: dict[str, Any] = {}
         prompt = delta.choice.choice_request.request.prompt
         if delta.first and self._fields.return_token_ids:
-            about["prompt_token_ids"] = prompt
+            fields["prompt_token_ids"] = prompt
         if delta.first and self._fields.prompt_logprobs is not None:
-            about["prompt_logprobs"] = self._logprobs.for_prompt(prompt, delta.choice.prompt_logprobs)
-        return about
+            fields["prompt_logprobs"] = self._logprobs.for_prompt(prompt, delta.choice.prompt_logprobs)
+        return fields
 
     def _chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"object": self.chunk_object, "choices": choices}
@@ -117,6 +131,7 @@ class OpenAIWriter(ABC):
         return {"usage": usage.usage(self._active, self._active.generated)} | usage.timings(self._active)
 
     def _with_common(self, written: dict[str, Any], delta: Delta) -> dict[str, Any]:
+        """Add the fields that every choice has, such as its index and its finish reason."""
         choice = delta.choice
         written = {"index": choice.index, "logprobs": None, **written, "finish_reason": None}
         if delta.last:

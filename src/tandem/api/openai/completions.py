@@ -1,4 +1,4 @@
-"""OpenAI's plain completions."""
+"""The route of OpenAI's plain completions: it reads the body and writes the reply."""
 
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ router = APIRouter()
 
 
 class CompletionRequest(OpenAIFields, kw_only=True):
+    """The body of /completions."""
+
     prompt: str | list[int | str | list[int]]
     max_tokens: CountOrOff | None = DEFAULT_MAX_TOKENS
     logprobs: LogprobCount | None = None
@@ -28,6 +30,7 @@ class CompletionRequest(OpenAIFields, kw_only=True):
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
+    """Return `prompt` as a list of prompts. A client may send one text, one list of token ids, or a list of either."""
     if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
         return [prompt]
     if int in kinds:
@@ -56,6 +59,8 @@ def _read(body: CompletionRequest) -> GenerateRequest:
 
 
 class CompletionWriter(OpenAIWriter):
+    """Writes the replies of /completions, with the prompt in front if `echo` is set."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -66,7 +71,7 @@ class CompletionWriter(OpenAIWriter):
         self._offsets = [0] * len(active.choices)
 
     def heartbeat(self) -> bytes:
-        return b": waiting\n\n"  # benchmarks would take any chunk for the first token
+        return b": waiting\n\n"  # A comment, because benchmarks count any chunk as the first token.
 
     def _choice(self, delta: Delta, streaming: bool) -> dict[str, Any]:
         choice = delta.choice
@@ -77,7 +82,7 @@ class CompletionWriter(OpenAIWriter):
             text = self._prompt_text(delta) + text
             tokens = [*choice.choice_request.request.prompt, *tokens]
             scores = [None, *choice.prompt_logprobs, *scores]
-        written = {"text": text} | self._about_prompt(delta)
+        written = {"text": text} | self._prompt_fields(delta)
         if self._body.logprobs is not None:
             written["logprobs"] = self._logprobs.for_completion(tokens, scores, self._offsets[choice.index])
             self._offsets[choice.index] += sum(map(self._logprobs.characters, tokens))
@@ -92,4 +97,6 @@ class CompletionWriter(OpenAIWriter):
 
 @router.post("/completions", openapi_extra=described(CompletionRequest))
 async def complete(request: Request, service: ServiceDep) -> Response:
-    return await service.answer(request, CompletionRequest, _read, partial(CompletionWriter, service))
+    return await service.answer(
+        request, CompletionRequest, lambda body, _: _read(body), partial(CompletionWriter, service)
+    )

@@ -1,4 +1,4 @@
-"""Message content and custom tools, as OpenAI's two dialects spell them."""
+"""Reads message content and custom tools, which have the same form in OpenAI's chat and Responses APIs."""
 
 import json
 from typing import Any
@@ -12,7 +12,10 @@ _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string
 
 
 def read_content(content: Any, may_refuse: bool = False) -> list[Part]:
-    """`may_refuse` lets audio and video be a 400 in the user's newest message."""
+    """Read a message's content into parts. Content that the model cannot be shown becomes a note.
+
+    With `may_refuse`, audio and video cause a 400 instead, if they are in the user's newest message.
+    """
     given = content if isinstance(content, list) else [content or ""]
     return [part for each in given for part in _parts(each, may_refuse)]
 
@@ -49,19 +52,20 @@ def _file(name: str, data: str) -> list[Part]:
 
 
 def thinking_in(content: Content) -> str:
-    """Some clients send past reasoning as a part of the content."""
+    """Return the reasoning that is inside a message's content. Some clients send past reasoning there."""
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
     texts = [part.get("thinking") or part.get("text") for part in parts if part.get("type") in _THINKING]
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def custom_tool(name: str, description: str | None, grammar: Any) -> Tool:
-    """The model calls it as a function of one string."""
+    """Return a custom tool as a function with one string parameter, `input`. Templates know only functions."""
     definition = grammar.get("definition") if isinstance(grammar, dict) else None
     rule = f"\n\nThe input must follow this grammar:\n{definition}" if definition else ""
     return Tool(name, (description or "") + rule, _CUSTOM_PARAMETERS)
 
 
 def custom_input(arguments: str) -> str:
+    """Return the input of a custom tool, from the JSON arguments of the model's call."""
     value = next(iter(read_arguments(arguments).values()), "")
     return value if isinstance(value, str) else json.dumps(value)

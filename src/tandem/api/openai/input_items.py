@@ -25,13 +25,16 @@ _PACKED_PREFIX = "tandem1:"
 
 
 def pack_reasoning(text: str) -> str:
-    """For clients that only send back `encrypted_content`. It hides nothing: the reply holds the text too."""
+    """Encode reasoning as `encrypted_content`, because some clients send back only that field.
+
+    The text is not really encrypted. It needs no protection, since the reply also holds it as plain text.
+    """
     return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()
 
 
 def _unpack_reasoning(packed: str) -> str:
     if not packed.startswith("tandem"):
-        return ""  # another server's
+        return ""  # Another server wrote this content, and we cannot read it.
     try:
         if packed.startswith(_PACKED_PREFIX):
             return base64.b64decode(packed.removeprefix(_PACKED_PREFIX)).decode()
@@ -41,23 +44,28 @@ def _unpack_reasoning(packed: str) -> str:
 
 
 class ItemReader:
+    """Builds a conversation from input items, one item at a time."""
+
     def __init__(self, declared: DeclaredTools, tools: list[Tool]) -> None:
         self.messages: list[Message] = []
         self.tools = tools
-        """Those declared before the conversation starts."""
+        """The tools that were declared before the first message. Later tools become a `ToolChange`."""
         self.effort: str | None = None
         self.format: ResponseFormat | None = None
         self._declared = declared
         self._started = False
 
     def add(self, item: dict[str, Any], param: str) -> None:
+        """Add one item to the conversation. `param` is the item's path in the body, for error messages."""
         kind = text_of(item.get("type")) or "message"
         call_id = text_of(item.get("call_id") or item.get("id"))
         name = flat_name(text_of(item.get("namespace")), text_of(item.get("name")))
         match item | {"type": kind}:
             case {"type": "message", "role": "assistant"}:
                 reply = self._reply()
-                reply.parts += ["\n"] * bool(reply.parts) + read_content(item.get("content"))
+                if reply.parts:
+                    reply.parts.append("\n")
+                reply.parts += read_content(item.get("content"))
             case {"type": "message", "role": "system" | "developer" | "user" as role}:
                 self._append(Message(ROLES[role], read_content(item.get("content"))))
             case {"type": "message"}:
@@ -65,49 +73,55 @@ class ItemReader:
             case {"type": "agent_message"}:
                 self._append(Message("user", _agent_message(item)))
             case {"type": "reasoning"}:
-                self._reply(opens=True).reasoning += _reasoning_text(item)
+                self._reply(is_reasoning=True).reasoning += _reasoning_text(item)
             case {"type": "function_call" | "mcp_call"}:
                 self._reply().calls.append(ToolCall(call_id, name, read_arguments(item.get("arguments"))))
                 if kind == "mcp_call":
-                    self._result(call_id, read_content(item.get("output") or item.get("error")))
+                    self._add_result(call_id, read_content(item.get("output") or item.get("error")))
             case {"type": "custom_tool_call"}:
                 self._reply().calls.append(ToolCall(call_id, name, {"input": item.get("input") or ""}))
             case {"type": "tool_search_call"}:
                 self._reply().calls.append(ToolCall(call_id, TOOL_SEARCH, read_arguments(item.get("arguments"))))
             case {"type": "tool_search_output", "tools": list(tools)}:
                 loaded = self._declare(tools, param)
-                self._result(call_id, [ToolChange(loaded) if loaded else "No tools were found."])
+                self._add_result(call_id, [ToolChange(loaded) if loaded else "No tools were found."])
             case {"type": "additional_tools", "tools": list(tools)} if not self._started:
                 self.tools += self._declare(tools, param)
             case {"type": "additional_tools", "tools": list(tools)}:
-                self._tell(ToolChange(tuple(tool for tool in self._declare(tools, param) if not tool.deferred)))
+                self._add_system_note(
+                    ToolChange(tuple(tool for tool in self._declare(tools, param) if not tool.deferred))
+                )
             case {"type": "configuration_update"}:
                 self._configure(item, param)
             case {"type": "current_time_reminder", "current_time": str(time)}:
-                self._tell(f"The time is {time}.")
+                self._add_system_note(f"The time is {time}.")
             case {"type": "shell_call" | "local_shell_call" | "apply_patch_call" | "computer_call" | "clock_call"}:
                 arguments = read_arguments(item.get("action") or item.get("actions") or item.get("operation"))
                 self._reply().calls.append(ToolCall(call_id, kind.removesuffix("_call"), arguments))
             case _ if kind.endswith("_call_output"):
-                self._result(call_id, _output(item.get("output")))
+                self._add_result(call_id, _output(item.get("output")))
             case _:
-                self._tell(LeftOut(kind))
+                self._add_system_note(LeftOut(kind))
 
     def _append(self, message: Message) -> None:
         self._started = self._started or message.role != "system"
         self.messages.append(message)
 
-    def _reply(self, opens: bool = False) -> Message:
-        """The items of one reply, reasoning first, join into one assistant message."""
+    def _reply(self, is_reasoning: bool = False) -> Message:
+        """Return the assistant message that an item belongs to. Consecutive items of one reply share a message.
+
+        Reasoning comes first in a reply. So with `is_reasoning`, a message that already has text or calls is not
+        reused.
+        """
         last = self.messages[-1] if self.messages else None
-        if last is None or last.role != "assistant" or (opens and (last.parts or last.calls)):
+        if last is None or last.role != "assistant" or (is_reasoning and (last.parts or last.calls)):
             self._append(Message("assistant"))
         return self.messages[-1]
 
-    def _result(self, call_id: str, parts: list[Part]) -> None:
+    def _add_result(self, call_id: str, parts: list[Part]) -> None:
         self._append(Message("tool", parts, call_id=call_id))
 
-    def _tell(self, part: Part) -> None:
+    def _add_system_note(self, part: Part) -> None:
         if part != ToolChange():
             self._append(Message("system", [part]))
 
@@ -115,6 +129,7 @@ class ItemReader:
         return tuple(self._declared.declare([tool for tool in tools if isinstance(tool, dict)], f"{param}.tools"))
 
     def _configure(self, item: dict[str, Any], param: str) -> None:
+        """Apply a `configuration_update`, which can change the effort, the output format and the tools."""
         match item:
             case {"reasoning": {"effort": str(effort)}}:
                 self.effort = effort
@@ -125,14 +140,15 @@ class ItemReader:
             case {"tools": {"replace": list(entries)}}:
                 before, added = list(self._declared.by_name), self._entries(entries, param)
                 kept = {tool.name for tool in added}
-                self._tell(ToolChange(added, tuple(name for name in before if name not in kept)))
+                self._add_system_note(ToolChange(added, tuple(name for name in before if name not in kept)))
             case {"tools": dict(update)}:
                 removed = tuple(
                     name for each in _listed(update.get("remove")) for name in self._declared.names_of(each)
                 )
-                self._tell(ToolChange(self._entries(_listed(update.get("add")), param), removed))
+                self._add_system_note(ToolChange(self._entries(_listed(update.get("add")), param), removed))
 
     def _entries(self, entries: list[Any], param: str) -> tuple[Tool, ...]:
+        """Return the tools that an update adds. Each entry is a definition, or a reference to a known tool."""
         tools: list[Tool] = []
         known = self._declared.by_name
         for entry in entries:
@@ -149,7 +165,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _agent_message(item: dict[str, Any]) -> list[Part]:
-    """Codex labels what one agent wrote to another `encrypted_content`, though only OpenAI's servers encrypt it."""
+    """Read a message from one Codex agent to another. Its `encrypted_content` is plain text, unless OpenAI wrote it."""
     content = item.get("content")
     if isinstance(content, list):
         content = [(part.get("encrypted_content") or part) if isinstance(part, dict) else part for part in content]
@@ -159,7 +175,8 @@ def _agent_message(item: dict[str, Any]) -> list[Part]:
 
 def _output(output: Any) -> list[Part]:
     parts: list[Any] = []
-    for part in output if isinstance(output, list) else [output or ""]:
+    given = output if isinstance(output, list) else [output or ""]
+    for part in given:
         match part:
             case {"stdout": str(out), "stderr": str(errors)}:
                 parts.append(out + errors)

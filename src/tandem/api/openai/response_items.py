@@ -20,8 +20,10 @@ _WHOLE_CHARACTERS = re.compile(
 
 
 class Item(ABC):
-    takes: str
-    """The kind of piece that it is made of."""
+    """One output item while it is generated. `start`, `add` and `end` each return the events to stream."""
+
+    event_kind: str
+    """The kind of output event that this item is built from."""
 
     def __init__(self, prefix: str, **fields: Any) -> None:
         self.fields = {"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **fields}
@@ -38,7 +40,9 @@ class Item(ABC):
 
 
 class ReasoningItem(Item):
-    takes = "reasoning"
+    """The model's reasoning. With `packed`, the item also holds the text as `encrypted_content`."""
+
+    event_kind = "reasoning"
 
     def __init__(self, packed: bool) -> None:
         super().__init__("rs", type="reasoning", summary=[], content=[])
@@ -62,7 +66,9 @@ class ReasoningItem(Item):
 
 
 class MessageItem(Item):
-    takes = "content"
+    """The text of the answer."""
+
+    event_kind = "content"
 
     def __init__(self) -> None:
         super().__init__("msg", type="message", role="assistant", content=[])
@@ -86,7 +92,9 @@ class MessageItem(Item):
 
 
 class FunctionCallItem(Item):
-    takes = "arguments"
+    """A call of a function, whose arguments are streamed as JSON text."""
+
+    event_kind = "arguments"
 
     def __init__(self, **naming: str) -> None:
         super().__init__("fc", type="function_call", arguments="", **naming)
@@ -101,9 +109,12 @@ class FunctionCallItem(Item):
 
 
 class CustomCallItem(Item):
-    """The model calls it as a function of one string, which is taken out of its JSON again."""
+    """A call of a custom tool.
 
-    takes = "arguments"
+    The model writes JSON with one string argument, and this item streams only the string.
+    """
+
+    event_kind = "arguments"
 
     def __init__(self, **naming: str) -> None:
         super().__init__("ctc", type="custom_tool_call", input="", **naming)
@@ -115,6 +126,7 @@ class CustomCallItem(Item):
         self._unread += text
         if not self._in_value and (opening := _FIRST_VALUE.match(self._unread)):
             self._in_value, self._unread = True, self._unread[opening.end() :]
+        # A piece of text can end inside a JSON escape. That escape waits for the next piece.
         whole = _WHOLE_CHARACTERS.match(self._unread) if self._in_value else None
         if not whole or not whole[0]:
             return []
@@ -127,9 +139,9 @@ class CustomCallItem(Item):
 
 
 class ToolSearchItem(Item):
-    """It has no events of its own, and its arguments are an object."""
+    """A call of the client's tool search. Its arguments are not streamed, and arrive as an object at the end."""
 
-    takes = "arguments"
+    event_kind = "arguments"
 
     def __init__(self, call_id: str) -> None:
         super().__init__("tsc", type="tool_search_call", execution="client", arguments={}, call_id=call_id)
@@ -144,9 +156,12 @@ class ToolSearchItem(Item):
 
 
 def call_item(name: str, declared: Declared | None) -> Item:
+    """Create the item for a call, of the type with which the client declared the tool."""
     naming = {"call_id": f"call_{secrets.token_hex(12)}", "name": declared.name if declared else name}
     if declared and declared.namespace:
         naming["namespace"] = declared.namespace
     if declared and declared.type == "tool_search":
         return ToolSearchItem(naming["call_id"])
-    return CustomCallItem(**naming) if declared and declared.type == "custom" else FunctionCallItem(**naming)
+    if declared and declared.type == "custom":
+        return CustomCallItem(**naming)
+    return FunctionCallItem(**naming)

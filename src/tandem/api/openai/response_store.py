@@ -1,18 +1,22 @@
-"""Recent replies of the Responses API, in memory, for `previous_response_id` and item references."""
+"""Stores recent replies of the Responses API in memory, for `previous_response_id` and item references."""
 
 from typing import Any
 
 import msgspec
 
-from tandem.api.json_size import measure_json
+from tandem.api.bodies import decode_json
 from tandem.chat.lru import BoundedCache
-from tandem.chat.memory_budget import reserve
+from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError
 
 STORE_BYTES = 128 << 20
+_ENTRY_OVERHEAD_BYTES = 300
+_PURPOSE = "its stored history"
 
 
 class ResponseStore:
+    """Holds the latest responses, their histories and their output items as JSON, up to STORE_BYTES in all."""
+
     def __init__(self) -> None:
         self._entries: BoundedCache[tuple[str, str], bytes] = BoundedCache(STORE_BYTES)
 
@@ -23,14 +27,14 @@ class ResponseStore:
             self._put("item", item["id"], item)
 
     def response(self, name: str) -> dict[str, Any]:
-        return self._get("response", name, "response_id")
+        return msgspec.json.decode(self._get("response", name, "response_id"))
 
-    def history(self, name: str) -> list[Any]:
-        """A response's input items, then its output items."""
-        return self._get("history", name, "previous_response_id")
+    def history(self, name: str, charge: Charge) -> list[Any]:
+        """Return a response's input items, then its output items. They are charged as if they were sent again."""
+        return decode_json(self._get("history", name, "previous_response_id"), charge, _PURPOSE)
 
-    def item(self, name: str) -> dict[str, Any]:
-        return self._get("item", name, "input")
+    def item(self, name: str, charge: Charge) -> dict[str, Any]:
+        return decode_json(self._get("item", name, "input"), charge, _PURPOSE)
 
     def delete(self, name: str) -> None:
         items = [("item", item["id"]) for item in self.response(name)["output"]]
@@ -39,12 +43,11 @@ class ResponseStore:
 
     def _put(self, kind: str, name: str, value: Any) -> None:
         encoded = msgspec.json.encode(value)
-        self._entries.put((kind, name), encoded, len(encoded) + 300)
+        self._entries.put((kind, name), encoded, len(encoded) + _ENTRY_OVERHEAD_BYTES)
 
-    def _get(self, kind: str, name: str, param: str) -> Any:
+    def _get(self, kind: str, name: str, param: str) -> bytes:
         encoded = self._entries.get((kind, name))
         if encoded is None:
             message = f"`{name[:100]}` is not stored: only recent responses are kept. Send the whole conversation."
             raise RequestError(message, param=param, status=404)
-        reserve(measure_json(encoded).decoded_bytes, "its stored history")
-        return msgspec.json.decode(encoded)
+        return encoded

@@ -1,4 +1,8 @@
-"""The tools of a Responses request, wherever in it they are declared."""
+"""Collects the tools of a Responses request, from `tools` and from its input items.
+
+A chat template knows only a flat list of functions. So a tool in a namespace is renamed to `namespace__name` for the
+model, and the reply gives the client's own name back.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -15,6 +19,8 @@ TOOL_SEARCH = "tool_search"
 
 
 class ResponsesTool(Struct):
+    """One tool definition, or a namespace of tools."""
+
     type: str
     name: ToolName | None = None
     description: str | None = None
@@ -23,7 +29,7 @@ class ResponsesTool(Struct):
     format: dict[str, Any] | None = None
     defer_loading: bool | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
-    """Of a namespace."""
+    """The tools in a namespace."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,18 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 class DeclaredTools:
+    """All tools that one request has declared so far."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, Declared] = {}
-        """By the name that the model sees."""
+        """Every declared tool, keyed by the name that the model sees."""
 
     def declare(self, given: list[dict[str, Any]], param: str) -> list[Tool]:
-        """Tools that OpenAI's servers run are left out. If that is the search for tools, none is deferred."""
+        """Record tool definitions, and return them as the model sees them.
+
+        Tools that only OpenAI's servers can run are left out. If the tool search is among those, nothing could load a
+        deferred tool, so no tool is deferred.
+        """
         found = {
             declared.tool.name: declared
             for index, tool in enumerate(given)
@@ -59,7 +71,7 @@ class DeclaredTools:
         return [replace(each.tool, deferred=False) if hosted_search else each.tool for each in found.values()]
 
     def names_of(self, reference: Any) -> list[str]:
-        """What the model calls the tool, or the namespace's tools, that `reference` names."""
+        """Return the model's names for the tool, or the namespace of tools, that `reference` refers to."""
         match reference:
             case {"type": "namespace", "name": str(namespace)}:
                 return [name for name, declared in self.by_name.items() if declared.namespace == namespace]
@@ -81,7 +93,7 @@ def _read(given: dict[str, Any], namespace: str | None, param: str) -> list[Decl
     name = flat_name(namespace, own_name)
     if tool.type == "namespace":
         return [declared for inner in tool.tools or [] for declared in _read(inner, name, f"{param}.tools[]")]
-    seen = Tool(name, tool.description, tool.parameters, bool(tool.strict))
+    for_model = Tool(name, tool.description, tool.parameters, bool(tool.strict))
     if tool.type == "custom":
-        seen = custom_tool(name, tool.description, tool.format)
-    return [Declared(replace(seen, deferred=bool(tool.defer_loading)), own_name, namespace, tool.type)]
+        for_model = custom_tool(name, tool.description, tool.format)
+    return [Declared(replace(for_model, deferred=bool(tool.defer_loading)), own_name, namespace, tool.type)]

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""The routes of OpenAI's Responses API, and the writer of their replies."""
 
 from functools import partial
 from itertools import groupby
@@ -23,6 +23,12 @@ router = APIRouter()
 
 
 class ResponsesWriter:
+    """Writes the replies of /responses, and stores each finished response.
+
+    The output is a list of items, of which only the last can be open. A whole reply is built in the same way as a
+    stream, and its events are discarded.
+    """
+
     def __init__(self, service: Service, tools: DeclaredTools, body: ResponsesRequest, active: ActiveRequest) -> None:
         self._body = body
         self._active = active
@@ -34,14 +40,14 @@ class ResponsesWriter:
         self._open: Item | None = None
         self._tokens_seen = 0
         self._scores: list[Any] = []
-        """Of answer tokens whose text is still held back."""
+        """The log probabilities of answer tokens whose text has not been sent yet."""
 
     def write(self, delta: Delta) -> bytes:
         events = [self._start()]
         self._keep_scores(delta)
         for kind, run in groupby(delta.events, key=lambda event: event.kind):
             text = "".join(event.text for event in run)
-            if self._open and kind != self._open.takes:
+            if self._open and kind != self._open.event_kind:
                 events.append(self._end_item("completed"))
             if kind == "call":
                 events.append(self._start_item(call_item(text, self._declared.get(text))))
@@ -53,7 +59,7 @@ class ResponsesWriter:
         return b"".join(events)
 
     def heartbeat(self) -> bytes:
-        """A real event: Codex does not count comments as signs of life."""
+        """Return a real event. Codex times out on a stream that sends only comments."""
         return self._start() or self._event("in_progress", response=self._response("in_progress"))
 
     def close(self) -> bytes:
@@ -70,8 +76,8 @@ class ResponsesWriter:
 
     def _keep_scores(self, delta: Delta) -> None:
         if delta.logprobs:
-            thought = max(0, delta.choice.reasoning_tokens - self._tokens_seen)
-            self._scores += self._logprobs.for_chat(delta.tokens[thought:], delta.logprobs[thought:])
+            reasoning_tokens = max(0, delta.choice.reasoning_tokens - self._tokens_seen)
+            self._scores += self._logprobs.for_chat(delta.tokens[reasoning_tokens:], delta.logprobs[reasoning_tokens:])
             self._tokens_seen += len(delta.tokens)
 
     def _add(self, text: str) -> bytes:
@@ -81,6 +87,7 @@ class ResponsesWriter:
         return self._item_events(self._open.add(text)) if self._open else b""
 
     def _finish(self) -> tuple[bytes, dict[str, Any]]:
+        """End the last item and store the response. Returns that item's last events, and the response."""
         active = self._active
         status = "completed" if active.choices[0].finish_reason == "stop" else "incomplete"
         last_item = self._end_item(status)
@@ -126,6 +133,7 @@ class ResponsesWriter:
         }
 
     def _start(self) -> bytes:
+        """Return the events that open the stream, or nothing if they were already sent."""
         if self._sequence:
             return b""
         response = self._response("in_progress")
@@ -148,8 +156,8 @@ class ResponsesWriter:
 
     def _item_events(self, events: list[Event]) -> bytes:
         assert self._open is not None
-        place = {"item_id": self._open.fields["id"], "output_index": len(self._output)}
-        return b"".join(self._event(kind, **place, **fields) for kind, fields in events)
+        location = {"item_id": self._open.fields["id"], "output_index": len(self._output)}
+        return b"".join(self._event(kind, **location, **fields) for kind, fields in events)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         self._sequence += 1

@@ -11,10 +11,13 @@ from tandem.api.openai.response_store import ResponseStore
 from tandem.api.openai.response_tools import DeclaredTools, flat_name
 from tandem.api.request import GenerateRequest
 from tandem.chat.conversation import Conversation, Message, ToolChoice, text_of
+from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError
 
 
 class ResponsesToolChoice(Struct, omit_defaults=True):
+    """A `tool_choice` in object form. It names one tool, or lists the allowed tools."""
+
     type: str
     name: str | None = None
     namespace: str | None = None
@@ -23,10 +26,14 @@ class ResponsesToolChoice(Struct, omit_defaults=True):
 
 
 class TextOptions(Struct):
+    """The `text` field, which holds the output format."""
+
     format: ResponseFormat | None = None
 
 
 class ResponsesRequest(GenerationFields, kw_only=True):
+    """The body of /responses."""
+
     input: str | list[dict[str, Any]] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -45,15 +52,21 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     metadata: dict[str, Any] | None = None
 
 
-def read_responses(store: ResponseStore, tools: DeclaredTools, body: ResponsesRequest) -> GenerateRequest:
-    """Leaves the whole conversation in `body.input`, for the store, and all its tools in `tools`, for the reply."""
+def read_responses(
+    store: ResponseStore, tools: DeclaredTools, body: ResponsesRequest, charge: Charge
+) -> GenerateRequest:
+    """Read a body, with the stored history that it refers to.
+
+    This also replaces `body.input` with the whole conversation, which will be stored. And it records every tool in
+    `tools`, which the writer needs.
+    """
     for name in ("background", "conversation", "prompt"):
         if getattr(body, name):
             message = f"`{name}` is not supported. Use `stream`, `instructions` and `previous_response_id`."
             raise RequestError(message, param=name)
-    earlier = store.history(body.previous_response_id) if body.previous_response_id else []
+    earlier = store.history(body.previous_response_id, charge) if body.previous_response_id else []
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or []
-    body.input = earlier + [store.item(item["id"]) if _is_reference(item) else item for item in given]
+    body.input = earlier + [store.item(item["id"], charge) if _is_reference(item) else item for item in given]
     reader = ItemReader(tools, tools.declare(body.tools or [], "tools"))
     if body.instructions:
         reader.messages.append(Message("system", [body.instructions]))

@@ -37,7 +37,7 @@ function showPool({ stats, capacity }) {
 
 function missed({ token, message, messages, role }) {
   const where = message ? `, in message ${message} of ${messages} (${role})` : message === 0 ? ", before the first message" : "";
-  return `parts from the cache at token ${count(token)}${where}`;
+  return `diverges from the cache at token ${count(token)}${where}`;
 }
 
 function request(each) {

@@ -1,1 +1,1 @@
-"""From an image's URL to its pixels."""
+"""Fetches, decodes and caches the images of requests."""

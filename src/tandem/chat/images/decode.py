@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image, ImageOps
 
-from tandem.chat.images.fetch import PURPOSE, VIDEO_REFUSAL, fetch_image_bytes
-from tandem.chat.memory_budget import scratch
+from tandem.chat.images.fetch import VIDEO_REFUSAL, fetch_image_bytes
 from tandem.contracts.model_config import VisionConfig
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
@@ -23,9 +22,11 @@ _STRIP_PIXELS = 1 << 20
 
 @dataclass(frozen=True)
 class LoadedImage:
+    """A decoded image: RGB pixels, scaled to a whole number of tokens."""
+
     rows: int
     columns: int
-    """In tokens."""
+    """The image's height and width are `rows` and `columns` tokens."""
     digest: bytes
     pixels: bytes = field(repr=False)
 
@@ -36,32 +37,38 @@ class LoadedImage:
 
 @dataclass(frozen=True)
 class ImageFile:
-    """A file of which only the header has been read."""
+    """An image's file that is not decoded yet, with the sizes that its header predicts."""
 
     content: bytes = field(repr=False)
     tokens: int
     pixel_bytes: int
     scratch_bytes: int
-    """What decoding takes beyond `pixel_bytes`."""
+    """The memory that decoding needs in addition to `pixel_bytes`."""
 
 
 def open_image(url: str, vision: VisionConfig, settings: ServerSettings) -> ImageFile:
-    """Blocks, so run it in a thread. Raises RequestError. The caller reserves the content."""
+    """Fetch an image and read its header. The call blocks, and raises RequestError for a file that is refused."""
     content = fetch_image_bytes(url, settings)
-    with scratch(2 * len(content), PURPOSE), _opened(content, settings.max_image_pixels) as image:
+    with _opened(content, settings.max_image_pixels) as image:
         rows, columns = token_grid(image.height, image.width, vision)
         area = rows * columns * (vision.patch_size * vision.merge_size) ** 2
         source = image.width * image.height
         # Pillow takes 4 bytes a pixel. WebP's decoder holds two canvases and a copy, and JPEG's may hold 16-bit
         # coefficients for the whole image.
-        decoder = 12 if image.format == "WEBP" else 2 * len(image.getbands()) * bool(image.info.get("progressive"))
+        if image.format == "WEBP":
+            decoder = 12
+        elif image.info.get("progressive"):
+            decoder = 2 * len(image.getbands())
+        else:
+            decoder = 0
+    # Memory peaks in one of three steps: decoding, scaling (which does one side first), or copying the pixels out.
     one_side_scaled = math.isqrt(source * area)
     peak = max(max(4 + decoder, 8) * source, 4 * (source + one_side_scaled + area), 10 * area)
     return ImageFile(content, rows * columns, 3 * area, peak - 3 * area + 16 * min(source, _STRIP_PIXELS))
 
 
 def decode_image(file: ImageFile, vision: VisionConfig, settings: ServerSettings) -> LoadedImage:
-    """The caller has reserved the memory."""
+    """Decode an image, and scale it to its token grid."""
     side = vision.patch_size * vision.merge_size
     with _opened(file.content, settings.max_image_pixels) as source:
         image = _upright_rgb(source)
@@ -75,7 +82,7 @@ def decode_image(file: ImageFile, vision: VisionConfig, settings: ServerSettings
 
 
 def token_grid(height: int, width: int, vision: VisionConfig) -> tuple[int, int]:
-    """The rows and columns of tokens nearest to the image's shape, within the model's bounds on area."""
+    """Return the rows and columns of tokens that best match the image's shape, within the model's bounds on area."""
     side = vision.patch_size * vision.merge_size
     rows, columns = round(height / side), round(width / side)
     if rows * columns * side**2 > vision.max_pixels:
@@ -89,6 +96,7 @@ def token_grid(height: int, width: int, vision: VisionConfig) -> tuple[int, int]
 
 @contextlib.contextmanager
 def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """Open an image and check its size. Any decoding error inside the `with` block becomes a RequestError."""
     too_large = f"An image may have at most {max_pixels:,} pixels. Scale it down."
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:  # Reads the header only.
@@ -112,7 +120,7 @@ def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
 
 
 def _upright_rgb(source: Image.Image) -> Image.Image:
-    """Converted in strips, so that there are never more than two images of the full size."""
+    """Apply the EXIF rotation and convert to RGB. Converting in strips keeps at most two full images in memory."""
     source.load()
     with contextlib.suppress(Exception):  # Viewers show an image with damaged EXIF data as it is stored.
         ImageOps.exif_transpose(source, in_place=True)
@@ -127,7 +135,7 @@ def _upright_rgb(source: Image.Image) -> Image.Image:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    """RGB, over a white page."""
+    """Convert an image to RGB as a viewer would show it, with transparent areas on white."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale.
         levels = np.asarray(image)
         grey = (levels >> 8).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Gets an image's bytes from its URL, from the places that the operator has allowed and no others."""
+"""Fetches an image's file from its URL. Hosts and folders are refused unless the operator has allowed them."""
 
 import asyncio
 import base64
@@ -10,30 +10,35 @@ from urllib.request import url2pathname
 import httpx
 
 from tandem import __version__
-from tandem.chat.memory_budget import scratch
 from tandem.errors import RequestError
 from tandem.settings import ServerSettings
 
 MAX_IMAGE_BYTES = 32 * 2**20
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 5
-PURPOSE = "its images"
 VIDEO_REFUSAL = "Video is not supported. Send frames as images."
 
 
+def fetching_bytes(url: str) -> int:
+    """Return the most memory that fetching the image at `url` can take."""
+    return 4 * len(url) if _scheme(url) == "data" else 2 * MAX_IMAGE_BYTES
+
+
 def fetch_image_bytes(url: str, settings: ServerSettings) -> bytes:
-    """Blocks, so it must not be called on an event loop's thread. The caller reserves what it keeps."""
-    scheme = url.lstrip()[:8].partition(":")[0].lower()
+    """Return the content of the image's file. The call blocks, so it must not run on an event loop's thread."""
+    scheme = _scheme(url)
     if scheme == "data":
         _check_size(len(url) * 2 // 3 - 256)  # Leaves room for line breaks; the exact size is checked later.
-        with scratch(4 * len(url), PURPOSE):
-            return _decode_data_url(url.strip())
+        return _decode_data_url(url.strip())
     if scheme in ("http", "https"):
-        with scratch(2 * MAX_IMAGE_BYTES, PURPOSE):
-            return asyncio.run(_download(url.strip(), settings.allowed_media_domains))
+        return asyncio.run(_download(url.strip(), settings.allowed_media_domains))
     if scheme == "file":
         return _read_file(url.strip(), settings.allowed_local_media_path)
     raise RequestError("An image's URL must start with data:, http://, https:// or file://.")
+
+
+def _scheme(url: str) -> str:
+    return url.lstrip()[:8].partition(":")[0].lower()
 
 
 def _check_size(size: int) -> None:
@@ -61,7 +66,10 @@ def _decode_data_url(url: str) -> bytes:
 
 
 def _unquote(payload: str) -> bytes:
-    """A piece at a time, since the library makes an object for each escape."""
+    """Decode percent escapes, a piece at a time.
+
+    The library makes an object for each escape, which takes much memory.
+    """
     pieces, start = [], 0
     while start < len(payload):
         end = start + (1 << 16)
@@ -75,7 +83,7 @@ def _unquote(payload: str) -> bytes:
 def _read_file(url: str, allowed_folder: str | None) -> bytes:
     if not allowed_folder:
         raise RequestError("file:// images are off. Send a data: URL, or start with --allowed-local-media-path.")
-    # One answer for every failure, so that it tells nothing about what exists.
+    # Every failure gets the same error, so that a client cannot learn which files exist.
     refusal = RequestError("The image is not a readable file under --allowed-local-media-path.")
     try:
         parts = urlsplit(url)
@@ -87,7 +95,7 @@ def _read_file(url: str, allowed_folder: str | None) -> bytes:
         if not path.is_relative_to(Path(allowed_folder).expanduser().resolve()) or not path.is_file():
             raise refusal
         _check_size(size := path.stat().st_size)
-        with scratch(size, PURPOSE), path.open("rb") as file:
+        with path.open("rb") as file:
             return file.read(size)
     except (OSError, ValueError, RuntimeError) as error:
         raise refusal from error
@@ -96,7 +104,8 @@ def _read_file(url: str, allowed_folder: str | None) -> bytes:
 def _check_allowed(url: httpx.URL, domains: tuple[str, ...]) -> None:
     host = url.host.rstrip(".")
     port = url.port or (443 if url.scheme == "https" else 80)
-    for domain in (domain.lower().rstrip(".") for domain in domains):
+    for given in domains:
+        domain = given.lower().rstrip(".")
         listed = domain in (host, f"{host}:{port}") or (domain.startswith("*.") and host.endswith(domain[1:]))
         if listed and url.scheme in ("http", "https"):
             return
@@ -106,7 +115,10 @@ def _check_allowed(url: httpx.URL, domains: tuple[str, ...]) -> None:
 
 
 async def _download(address: str, domains: tuple[str, ...]) -> bytes:
-    """Asynchronous for the sake of one deadline over everything: a socket's timeout restarts with each byte."""
+    """Download a file, and check the host of every redirect.
+
+    The function is async so that one deadline covers the whole download. A socket's timeout restarts with each byte.
+    """
     headers = {"Accept-Encoding": "identity", "User-Agent": f"tandem/{__version__}"}
     try:
         url = httpx.URL(address)
@@ -132,7 +144,7 @@ async def _read_body(response: httpx.Response) -> bytes:
         raise RequestError(VIDEO_REFUSAL)
     _check_size(int(response.headers.get("content-length", 0)))
     body = bytearray()
-    async for event in response.aiter_raw():  # Raw: a compressed body could grow without bound.
-        body += event
+    async for chunk in response.aiter_raw():  # Raw: a compressed body could grow without bound.
+        body += chunk
         _check_size(len(body))
     return bytes(body)
