@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
+from tandem.contracts.step import Chunk
 from tandem.contracts.tensor_spec import GIB
-from tandem.engine.disk_cache import writer
-from tandem.engine.disk_cache.reader import ReadRecord
+from tandem.engine.disk_cache import tier
+from tandem.engine.disk_cache.read_policy import ReadPolicy
 from tandem.errors import TandemError
 from tests.support.simulated_engine import ask, assert_right, workers
 from tests.support.simulated_worker import NAN_SEED
@@ -25,8 +26,8 @@ def folder(switches):
 
 @pytest.fixture
 def start(start, folder, monkeypatch):
-    monkeypatch.setattr(writer, "_IDLE_SECONDS", 0.02)
-    monkeypatch.setattr(ReadRecord, "reading_pays", lambda *_: True)  # A simulated prefill costs nothing.
+    monkeypatch.setattr(tier, "_WRITE_DELAY_SECONDS", 0.02)
+    monkeypatch.setattr(ReadPolicy, "should_read", lambda *_: True)  # A simulated prefill costs nothing.
     return lambda stages=1, **settings: start(stages=stages, disk_cache=str(folder.parent), **settings)
 
 
@@ -121,7 +122,7 @@ def test_the_bound_holds_and_what_was_used_last_stays(start, folder):
 
 
 def test_a_full_disk_only_stops_the_writing_and_a_deleted_folder_is_made_again(start, switches, folder, monkeypatch):
-    monkeypatch.setattr(writer, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(tier, "_PAUSE_SECONDS", 0)
     engine = start()
     (switches / "disk-full").touch()
     cached(engine, text(500))
@@ -182,6 +183,16 @@ def test_what_wrong_workers_wrote_goes_with_them(start, switches):
     assert cached(engine, text(500, 1)) == 0
 
 
+def test_with_the_canary_off_the_record_of_unverified_entries_is_no_larger_than_the_cache(start):
+    engine = start(canary_interval=0, disk_cache_gb=20 * PAGE_BYTES / GIB)
+    for seed in range(4):
+        cached(engine, text(1000, seed))
+        written(engine)
+    index = engine._cores[0].disk.index
+    assert 0 < len(index.entries) < 40  # Of more than 60 that were written.
+    assert index.unverified[0] == set(index.entries)
+
+
 def test_a_folder_that_cannot_be_made_is_refused_at_the_start(start, switches):
     (switches / "disk").touch()
     with pytest.raises(TandemError, match="Cannot use --disk-cache"):
@@ -189,10 +200,10 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(start, switches):
 
 
 def test_a_restore_must_beat_recomputing_and_a_slow_spell_is_forgotten():
-    record = ReadRecord()
-    assert record.reading_pays(10**12, 0, 100)
-    record.reading.observe(10**9, 1.0)
-    record.prefill.observe(2000, 1.0)
-    assert record.reading_pays(7 * 10**9, 0, 100_000)
-    verdicts = [record.reading_pays(150 * 10**6, 0, 100) for _ in range(30)]
-    assert verdicts[:5] == [False] * 5 and verdicts[-1]
+    policy = ReadPolicy()
+    assert policy.should_read(10**12, 0, 100)
+    policy.observe_read(pages=100, nbytes=10**9, seconds=1.0)
+    policy.observe_prefill([Chunk(0, 0, [1] * 2000)], seconds=1.0)
+    assert policy.should_read(7 * 10**9, 0, 100_000)
+    decisions = [policy.should_read(150 * 10**6, 0, 100) for _ in range(30)]
+    assert decisions[:5] == [False] * 5 and decisions[-1]

@@ -92,7 +92,7 @@ def test_the_engine_outlives_a_replica_that_is_given_up_but_not_the_last(start, 
     engine = start(replicas=2, stages=1)
     (switches / "broken").touch()
     workers(engine, 0)[0].kill()
-    until(lambda: engine.status()["replicas"][0]["given_up"])
+    until(lambda: engine.status()["replicas"][0]["state"] == "failed")
     assert_right(engine, request(text(9)), request(text(9, 1)))
     assert engine.unhealthy_reason() is None and [rank["rank"] for rank in engine.status()["ranks"]] == [1]
     workers(engine, 1)[0].kill()

@@ -97,7 +97,7 @@ def run_disk_job(job, simulated, rank, wire, switch):
     failed = {}
     for pool, entries in ((simulated._snapshots, job.snapshots), (simulated._pages, job.pages)):
         for entry, index in entries:
-            file = entry_file(job.folder, entry, rank, draft=job.write)
+            file = entry_file(job.folder, entry, rank, temporary=job.write)
             try:
                 if not job.write:
                     pool[index] = json.loads(file.read_bytes())

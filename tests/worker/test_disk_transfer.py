@@ -21,7 +21,7 @@ def read(pools, tmp_path):
     transfer = disk_transfer.DiskTransfer(*pools, 1, Accelerator("cpu"))
     assert transfer.begin(DiskJob(True, str(tmp_path), [("s", 0)], [("p", 0), ("q", 1)]))().failed == {}
     for entry in "spq":
-        entry_file(tmp_path, entry, 1, draft=True).replace(entry_file(tmp_path, entry, 1))
+        entry_file(tmp_path, entry, 1, temporary=True).replace(entry_file(tmp_path, entry, 1))
     return transfer.begin(DiskJob(False, str(tmp_path), [("s", 1)], [("p", 2), ("q", 3)]))
 
 

@@ -1,8 +1,10 @@
-"""The disk cache's files, and the jobs that fill and read them.
+"""The disk cache's file format, and the jobs that write and read the files.
 
-An entry is one page or one snapshot, and has a file for each rank: HEADER, the tensors in the order of `PoolLayout`,
-and a CRC-32 of the file's name and those tensors. Ranks read files and write drafts. The front end renames a draft
-once every rank has written its own, and it alone deletes.
+An entry is one page or one snapshot, and has one file for each rank. A file holds HEADER, the tensors in the order of
+`PoolLayout`, and a CRC-32 of the file's name and those tensors.
+
+Ranks write only temporary files. The front end renames an entry's files once every rank has written its own. Only the
+front end deletes files.
 """
 
 from pathlib import Path
@@ -10,29 +12,35 @@ from pathlib import Path
 from msgspec import Struct
 
 VERSION = 1
-"""Raise it when the files change, or the meaning of any tensor in a page or a snapshot."""
+"""Raise this when the file format changes, or the meaning of any tensor in a page or a snapshot."""
 HEADER = b"Tandem cache" + VERSION.to_bytes(4, "little")
 CHECKSUM_BYTES = 4
-DRAFT_SUFFIX = ".tmp"
+TEMPORARY_SUFFIX = ".tmp"
 
 
 class DiskJob(Struct, frozen=True, tag=True):
-    """Starts after the plans sent before it, and runs beside later ones. One read and one write may be under way."""
+    """An order to every rank to write entries to disk, or to read them onto the card.
+
+    A job starts after the plans that were sent before it, and runs beside later plans. At most one read and one write
+    are under way.
+    """
 
     write: bool
     folder: str
     snapshots: list[tuple[str, int]]
-    """(entry, index in the pool)."""
+    """Like `pages`, pairs of an entry's name and its index in the pool on the card."""
     pages: list[tuple[str, int]]
 
 
 class DiskResult(Struct, frozen=True, tag=True):
-    """From every rank, for each job."""
+    """One rank's answer to a `DiskJob`."""
 
     write: bool
     failed: dict[str, str]
-    """Entries, each with the reason."""
+    """The entries that the rank could not read or write, each with the reason."""
 
 
-def entry_file(folder: str | Path, entry: str, rank: int, draft: bool = False) -> Path:
-    return Path(folder, f"{entry}.{rank}{DRAFT_SUFFIX * draft}")
+def entry_file(folder: str | Path, entry: str, rank: int, *, temporary: bool = False) -> Path:
+    """Return the path of one rank's file of an entry."""
+    suffix = TEMPORARY_SUFFIX if temporary else ""
+    return Path(folder, f"{entry}.{rank}{suffix}")

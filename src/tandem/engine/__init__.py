@@ -1,1 +1,1 @@
-"""The front end's loop, and the supervision of workers."""
+"""The engine: each replica's step loop, its workers and their recovery, routing, sleep and the disk cache."""

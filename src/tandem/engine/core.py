@@ -1,11 +1,14 @@
-"""One replica: feeds plans to its worker group, takes results, runs the canary and recovers from faults.
+"""The step loop of one replica, and its way through the states in `replica_state.py`.
 
-Everything here happens on the engine's thread. Whatever blocks is left to the supervisor's, which reports by `post`.
+The engine's thread calls `advance` after every event and at every deadline. `advance` asks the scheduler for plans and
+sends them to the workers. Each output comes back as an event, and goes to the scheduler or to the canary.
+
+After a fault, the core replaces all of the replica's workers, and the scheduler resumes each request from its tokens.
+Starting and stopping workers blocks, so that work runs on the supervisor's thread and posts its result as an event.
 """
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -22,8 +25,10 @@ from tandem.engine.canary import Canary, CanaryResult
 from tandem.engine.disk_cache.index import DiskIndex
 from tandem.engine.disk_cache.tier import DiskTier
 from tandem.engine.faults import Fault, ShortageError
+from tandem.engine.replica_state import ReplicaState
 from tandem.engine.restart_policy import RestartPolicy
 from tandem.engine.status import ReplicaLog
+from tandem.engine.step_channel import StepChannel
 from tandem.engine.supervisor import Supervisor
 from tandem.engine.worker_group import WorkerGroup
 from tandem.errors import TandemError
@@ -34,268 +39,329 @@ T = TypeVar("T")
 
 
 class EngineCore:
+    """One replica of the model: a scheduler, the workers that run its plans, and the canary that checks the workers.
+
+    Only the engine's thread may call its methods. `post` is how other threads reach that thread: the engine runs the
+    posted function, and then calls `advance`.
+    """
+
     def __init__(
         self, deployment: Deployment, replica: int, post: Callable[[Callable[[], None]], None], index: DiskIndex | None
     ) -> None:
-        """`post` has the engine's thread run a function, and then call `advance`."""
         stages = deployment.pp_size
         caching = deployment.settings.enable_prefix_caching
         self.deployment = deployment
+        self.state = ReplicaState.STARTING
+        self.error: str | None = "The workers are starting."
+        """Why the replica is unhealthy, until the canary next passes. In FAILED, the workers' error output follows."""
+        self.has_served = False
+        """Whether the replica has ever reached SERVING."""
+        self.restarts = 0
+        self.ready_messages: list[Ready] = []
+        """What each rank reported at the end of its latest start."""
         self.scheduler = Scheduler(
             deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
         )
         self.supervisor = Supervisor(
-            deployment, replica, lambda group, result: post(partial(self._take, group, result))
+            deployment, replica, lambda group, result: post(partial(self._on_result, group, result))
         )
-        self.unhealthy_reason: str | None = "The workers are starting."
-        self.failure: str | None = None
-        """Why this replica has been given up, with the workers' error output."""
-        self.readies: list[Ready] = []
-        self.started = False
-        self.serving = False
-        """It has workers, and they have passed the canary."""
-        self.sleep_state: Future[None] | None = None
-        """None while awake. Done once the workers have ended."""
-        self.restarts = 0
         self.canary = Canary(deployment)
-        self.log = ReplicaLog(deployment, replica)
-        wake = partial(post, lambda: None)
-        self.disk = DiskTier(index, deployment, self.supervisor.step_timeout, wake) if index else None
+        self.disk: DiskTier | None = None
+        if index:
+            self.disk = DiskTier(index, deployment, replica, self.supervisor.step_timeout, self._request_advance)
+        self._log = ReplicaLog(deployment, replica)
         self._post = post
-        self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
-        # One thread for good: none need be found when memory is short, and a start always follows the stop before it.
-        self._supervisor_thread = ThreadPoolExecutor(1, "tandem-supervisor")
-        self._group: WorkerGroup | None = None
-        self._step = 0
-        self._in_flight: deque[Callable[[StepOutput, float], None]] = deque()
-        self._step_deadline = math.inf
         self._policy = RestartPolicy()
-        self._canary_passed = False
-        """No plan starts while this is false: the canary must pass first."""
+        self._channel: StepChannel | None = None
+        """The way to the workers. It exists in CHECKING, SERVING and RECHECKING."""
+        self._grammar_threads = ThreadPoolExecutor(deployment.capacity.max_num_seqs, "tandem-constraint")
+        # A single, permanent thread keeps starts and stops in order, and still exists when memory is short.
+        self._supervisor_thread = ThreadPoolExecutor(1, "tandem-supervisor")
 
     @property
     def load(self) -> int:
+        """The number of requests that run or wait on this replica."""
         return len(self.scheduler.queue.running) + len(self.scheduler.queue.waiting)
 
     @property
-    def quiet(self) -> bool:
-        """Nothing is under way that sleep would cut short."""
-        return not self.starting and not self.load and not self._in_flight and not self.writing
+    def idle(self) -> bool:
+        """Whether the replica has no work that sleep would interrupt."""
+        if self._channel and self._channel.busy:
+            return False
+        return not (self.state.is_coming_up or self.load or self.writing_to_disk)
 
     @property
-    def writing(self) -> bool:
-        """Conversations are still on their way to the disk cache, or the canary has yet to vouch for them."""
-        vouches = self.deployment.settings.canary_interval and not self.load
-        return bool(self.disk and self.serving and (self.disk.writing or (self.disk.unproved and vouches)))
+    def writing_to_disk(self) -> bool:
+        """Whether the disk cache has entries left to write, or entries for which the canary is about to run."""
+        if not self.disk or not self.state.is_up:
+            return False
+        if self.disk.writing:
+            return True
+        return self.disk.has_unverified and self.deployment.settings.canary_interval > 0 and not self.load
 
     @property
-    def starting(self) -> bool:
-        return not (self.serving or self.sleep_state or self.failure)
-
-    @property
-    def has_workers(self) -> bool:
-        """Or is about to have them again."""
-        return not (self.failure or (self.sleep_state and self.sleep_state.done()))
+    def unhealthy_reason(self) -> str | None:
+        """The first line of `error`. Any thread may read this."""
+        error = self.error
+        return error.partition("\n")[0] if error else None
 
     @property
     def deadline(self) -> float:
-        """When `advance` must be called, if nothing is posted before."""
-        disk = self.disk.deadline if self.disk and self._canary_passed else math.inf
-        plan = self.scheduler.plan_deadline if self._group and self._canary_passed else math.inf
-        masks = self.scheduler.masks_deadline if self._group else math.inf
-        return min(self._step_deadline, self._canary_due, plan, masks, disk)
+        """The time at which `advance` must be called, even if no event comes."""
+        if not self._channel:
+            return math.inf
+        deadlines = [self._channel.deadline, self._canary_deadline, self.scheduler.masks_deadline]
+        if self.state is ReplicaState.SERVING:
+            deadlines.append(self.scheduler.plan_deadline)
+            if self.disk:
+                deadlines.append(self.disk.deadline)
+        return min(deadlines)
 
     def begin(self) -> None:
-        self._replace_workers(0.0)
+        """Begin the first start of the workers."""
+        self._start_workers(delay=0.0)
 
     def sleep(self) -> None:
-        if self.serving:
-            self._drop_workers()
+        """Stop the workers of an idle replica, to free its cards."""
+        if self.state is ReplicaState.SERVING:
+            self._detach_workers()
             self.scheduler.restart(0)
-            self.sleep_state = self._supervise(self.supervisor.stop_workers, lambda stopped: stopped.result())
+            self._stop_workers()
 
     def wake(self) -> None:
-        if self.sleep_state:
-            self.sleep_state = None
-            self._replace_workers(0.0, waking=True)
+        """Start the workers again, if the replica is asleep."""
+        if self.state.is_asleep:
+            self._enter(ReplicaState.WAKING)
+            self._start_workers(delay=0.0)
 
     def close(self, error: str = "") -> None:
+        """Stop the workers and the threads. Other nodes exit with `error`, if there is one."""
         self.supervisor.close(error)
         self._supervisor_thread.shutdown(wait=False, cancel_futures=True)
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
 
     def advance(self) -> None:
-        """Act on deadlines that have passed, and send whatever can be planned."""
-        if time.perf_counter() >= self._step_deadline:
+        """Act on the deadlines that have passed, and send every plan that the scheduler can make."""
+        channel = self._channel
+        if not channel:
+            return
+        if time.perf_counter() >= channel.deadline:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
-        if time.perf_counter() >= self._canary_due:
-            # After an idle spell nothing vouches for the workers, so the first request waits for the verdict.
-            self._canary_passed &= bool(self.scheduler.queue.running)
+            return
+        if time.perf_counter() >= self._canary_deadline:
+            if not self.scheduler.queue.running:
+                # The canary does not run while the server is idle. So the first request after idle time waits until
+                # the canary passes.
+                self._enter(ReplicaState.RECHECKING)
             self._start_canary()
-        if self._group and (masks := self.scheduler.next_masks()):  # even during a canary, which waits behind that step
-            self._group.send(masks)
-        if not (self._group and self._canary_passed):
+        # Masks are sent in every state, because the canary's steps are queued behind the step that needs the masks.
+        if masks := self.scheduler.next_masks():
+            channel.group.send(masks)
+        if self.state is not ReplicaState.SERVING:
             return
         if self.disk:
-            self.disk.check_deadlines()
-        while plan := self.scheduler.next_plan(self._step):
-            self._send(plan, partial(self._complete, plan))
+            self.disk.check_timeouts()
+        while plan := self.scheduler.next_plan(channel.next_step):
+            channel.send(plan, partial(self._on_step_output, plan))
         if self.disk:
-            self.disk.advance(self._group.send)
+            self.disk.advance(channel.group.send)
 
-    @property
-    def _canary_due(self) -> float:
-        """An idle replica runs it only for what it has written to the disk cache."""
-        if self.load or self.canary.due == math.inf:
-            return self.canary.due
-        return 0.0 if self.disk and self.disk.unproved and not self.disk.writing else math.inf
+    def _enter(self, state: ReplicaState) -> None:
+        assert self.state.can_become(state), f"a replica cannot go from {self.state.name} to {state.name}"
+        self.state = state
+
+    def _request_advance(self) -> None:
+        """Make the engine's thread call `advance`. Any thread may call this."""
+        self._post(lambda: None)
 
     def _run_grammar(self, job: Callable[[], GrammarMasks]) -> Future[GrammarMasks]:
         future = self._grammar_threads.submit(job)
-        future.add_done_callback(lambda _: self._post(lambda: None))
+        future.add_done_callback(lambda _: self._request_advance())
         return future
 
-    def _supervise(self, work: Callable[[], T], then: Callable[[Future[T]], None]) -> Future[T]:
-        future = self._supervisor_thread.submit(work)
-        future.add_done_callback(lambda _: self._post(partial(then, future)))
-        return future
+    # Results from the workers
 
-    def _send(self, plan: StepPlan, on_result: Callable[[StepOutput, float], None]) -> None:
-        assert self._group is not None
-        if not self._in_flight:
-            self._step_deadline = time.perf_counter() + self.supervisor.step_timeout
-        self._in_flight.append(on_result)
-        self._step += 1
-        self._group.send(plan)
-
-    def _take(self, group: WorkerGroup, result: StepOutput | DiskResult) -> None:
-        if group is not self._group:
-            return
+    def _on_result(self, group: WorkerGroup, result: StepOutput | DiskResult) -> None:
+        if not self._channel or group is not self._channel.group:
+            return  # These workers have been replaced.
         if isinstance(result, DiskResult):
             assert self.disk is not None
-            self.disk.take(result)
-            return
-        if result.step != self._step - len(self._in_flight):
-            self._recover(Fault(f"the workers answered step {result.step} out of turn", crash_score=0))
-            return
-        on_result = self._in_flight.popleft()
-        now, began = time.perf_counter(), self._step_deadline - self.supervisor.step_timeout
-        self._step_deadline = now + self.supervisor.step_timeout if self._in_flight else math.inf
-        on_result(result, now - began)
+            self.disk.on_result(result)
+        elif self._channel.expects(result):
+            self._channel.receive(result)
+        else:
+            self._recover(Fault(f"the workers answered step {result.step} out of order", crash_score=0))
 
-    def _complete(self, plan: StepPlan, result: StepOutput, seconds: float) -> None:
+    def _on_step_output(self, plan: StepPlan, result: StepOutput, seconds: float) -> None:
         if self.disk:
-            self.disk.time_prefill(plan.chunks, seconds)
+            self.disk.read_policy.observe_prefill(plan.chunks, seconds)
         before = self.scheduler.non_finite_spans
         self.scheduler.complete(result)
-        if not (spans := self.scheduler.non_finite_spans - before):
-            return
-        if self._step_down(spans):
-            self._recover(Fault("non-finite values kept coming", crash_score=0, wrong_results=True))
+        if spans := self.scheduler.non_finite_spans - before:
+            self._on_non_finite(spans)
+
+    def _on_non_finite(self, spans: int) -> None:
+        if self._disable_graphs_if_frequent(spans):
+            self._recover(Fault("the model produced NaN or infinity several times", crash_score=0, wrong_results=True))
         elif self.deployment.settings.canary_interval:
-            # If the workers are at fault, find out before the request spends its second try on them.
-            self._canary_passed = False
+            # A request is recomputed only once. So check the workers before the request uses that attempt.
+            self._enter(ReplicaState.RECHECKING)
             self._start_canary()
 
-    def _step_down(self, spans: int) -> bool:
-        """Count non-finite spans. Once they keep coming under graphs, ban graphs and say so."""
-        frequent = self._policy.count_non_finite(spans)
-        if not frequent or GRAPHS in self.supervisor.disabled or not any(ready.graphs for ready in self.readies):
+    def _disable_graphs_if_frequent(self, non_finite_spans: int) -> bool:
+        """Count non-finite spans, and disable graphs if such spans are frequent. Returns True if it disabled them.
+
+        The change takes effect at the next start of the workers.
+        """
+        frequent = self._policy.count_non_finite(non_finite_spans)
+        graphs_on = GRAPHS not in self.supervisor.disabled and any(ready.graphs for ready in self.ready_messages)
+        if not (frequent and graphs_on):
             return False
-        self.log.warning("Non-finite values keep coming under graphs; running without graphs from now on")
-        self.supervisor.disabled = self.supervisor.disabled | {GRAPHS: "non-finite values kept coming"}
+        self._log.warning(
+            "The model produced NaN or infinity several times with graphs on. "
+            "Graphs are now off, so decoding is slower."
+        )
+        self.supervisor.disabled = self.supervisor.disabled | {GRAPHS: "the model produced NaN or infinity"}
         self._policy.allow_new_starts()
         return True
+
+    # The canary
+
+    @property
+    def _canary_deadline(self) -> float:
+        """The time at which the canary must start. An idle replica runs it only to verify new disk cache entries."""
+        if self.canary.due == math.inf:  # The canary is running, or is switched off.
+            return math.inf
+        if self.load:
+            return self.canary.due
+        if self.disk and self.disk.has_unverified and not self.disk.writing:
+            return 0.0
+        return math.inf
 
     def _start_canary(self) -> None:
         if not self.canary.running:
             self._advance_canary(self.canary.start())
 
     def _advance_canary(self, next_step: StepPlan | CanaryResult) -> None:
+        """Send the canary's next plan, or act on the canary's result."""
         if isinstance(next_step, StepPlan):
-            plan = replace(next_step, step=self._step)
-            self._send(plan, lambda result, _: self._advance_canary(self.canary.advance(result.outputs)))
+            assert self._channel is not None
+            plan = replace(next_step, step=self._channel.next_step)
+            self._channel.send(plan, lambda result, _: self._advance_canary(self.canary.advance(result.outputs)))
         elif next_step.problem:
             if next_step.non_finite:
-                self._step_down(1)
+                self._disable_graphs_if_frequent(1)
             self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0, wrong_results=True))
         else:
-            if self.started and not self.serving:
-                self.log.info("The workers are back; %d request(s) resume", self.load)
-            if self.disk:
-                self.disk.unproved.clear()
-            self._policy.allow_new_starts()
-            self._canary_passed = self.started = self.serving = True
-            self.unhealthy_reason = None
+            self._on_canary_passed()
 
-    def _alarmed(self, group: WorkerGroup) -> None:
-        if group is self._group:
-            self.unhealthy_reason = "A worker has failed; restarting."
-            self._drop_workers()
-            self._supervise(group.fault, lambda fault: self._recover(fault.result()))
+    def _on_canary_passed(self) -> None:
+        if self.state is ReplicaState.CHECKING and self.has_served:
+            self._log.info("The workers are back; %d request(s) resume", self.load)
+        if self.disk:
+            self.disk.mark_verified()
+        self._policy.allow_new_starts()
+        self._enter(ReplicaState.SERVING)
+        self.has_served = True
+        self.error = None
 
-    def _drop_workers(self) -> None:
-        self._group, self._step_deadline = None, math.inf
-        self._canary_passed = self.serving = False
-        self._in_flight.clear()
-        self.canary.cancel()
+    # Starting and stopping the workers
 
-    def _recover(self, fault: Fault) -> None:
-        self.unhealthy_reason = f"Restarting the workers: {fault.reason}"
-        self.log.error("Restarting the workers: %s", fault)
-        self._drop_workers()
-        self.canary.failures += fault.weights_changed
-        if self.disk and fault.wrong_results:
-            self.disk.distrust()
-        explained = self.scheduler.restart(fault.crash_score)
-        try:
-            delay = self._policy.backoff(fault, self.scheduler.tokens_produced, explained)
-        except TandemError as error:
-            self._give_up(error)
-        else:
-            self.restarts += 1
-            self._replace_workers(delay)
+    def _supervise(self, work: Callable[[], T], on_done: Callable[[Future[T]], None]) -> None:
+        """Run blocking work on the supervisor's thread, and then `on_done` on the engine's thread."""
+        future = self._supervisor_thread.submit(work)
+        future.add_done_callback(lambda _: self._post(partial(on_done, future)))
 
-    def _give_up(self, error: TandemError) -> None:
-        self.failure = str(error)
-        if self.deployment.settings.data_parallel_size > 1:
-            self.log.error("Given up until the server is next started. %s", error)
-        self.unhealthy_reason = self.failure.partition("\n")[0]
-        self._supervisor_thread.submit(self.supervisor.close, self.failure)
+    def _start_workers(self, delay: float) -> None:
+        # Sleep exists to lend the cards to other programs, so a wake-up does not wait for their memory.
+        wait_for_resources = self.state is not ReplicaState.WAKING
+        self._supervise(partial(self.supervisor.start_workers, delay, wait_for_resources), self._on_workers_started)
 
-    def _replace_workers(self, delay: float, waking: bool = False) -> None:
-        start = partial(self.supervisor.start_workers, delay, patient=not waking)
-        self._supervise(start, partial(self._take_workers, waking))
-
-    def _take_workers(self, waking: bool, started: Future[WorkerGroup]) -> None:
+    def _on_workers_started(self, started: Future[WorkerGroup]) -> None:
         try:
             group = started.result()
         except TandemError as error:
-            if waking and isinstance(error, ShortageError):
-                self._sleep_on(error)
+            if self.state is ReplicaState.WAKING and isinstance(error, ShortageError):
+                self._return_to_sleep(error)
             else:
-                self._give_up(error)
+                self._fail(error)
             return
-        readies = [rank.ready for rank in group.ranks if rank.ready]
-        if list(map(_arithmetic, readies)) != list(map(_arithmetic, self.readies)):
-            self.canary.forget_baseline()  # Other kernels round differently.
-        self._group, self.readies, self._step = group, readies, 0
-        ranks = zip(self.deployment.placements, readies, strict=False)
+        ready_messages = [rank.ready for rank in group.ranks if rank.ready]
+        if _rounding_factors(ready_messages) != _rounding_factors(self.ready_messages):
+            self.canary.forget_baseline()
+        self.ready_messages = ready_messages
+        self._channel = StepChannel(group, self.supervisor.step_timeout)
+        self._enter(ReplicaState.CHECKING)
+        ranks = zip(self.deployment.placements, ready_messages, strict=False)
         self.scheduler.set_step_times([ready.step_seconds for rank, ready in ranks if rank.shard.tp_rank == 0])
         self._policy.workers_ready(self.scheduler.tokens_produced)
         if self.disk:
-            self.disk.attach(readies, self.scheduler.queue)
-        group.alarm.add_done_callback(lambda _: self._post(partial(self._alarmed, group)))
+            self.disk.attach(ready_messages, self.scheduler)
+        group.ended.add_done_callback(lambda _: self._post(partial(self._on_group_ended, group)))
         self._start_canary()
 
-    def _sleep_on(self, error: ShortageError) -> None:
-        """Another program has the cards, which is what sleep is for. The next request tries again."""
-        self.log.error("Cannot wake: %s", error)
+    def _detach_workers(self) -> None:
+        """Forget the current workers and their steps in flight. Results that still arrive from them are ignored."""
+        self._channel = None
+        self.canary.cancel()
+
+    def _stop_workers(self) -> None:
+        self._enter(ReplicaState.STOPPING)
+        self._supervise(self.supervisor.stop_workers, self._on_workers_stopped)
+
+    def _on_workers_stopped(self, stopped: Future[None]) -> None:
+        stopped.result()  # Raises what the supervisor raised.
+        if self.state is ReplicaState.STOPPING:  # Otherwise a request has woken the replica already.
+            self._enter(ReplicaState.SLEEPING)
+
+    def _return_to_sleep(self, error: ShortageError) -> None:
+        """Abort the waiting requests after a wake-up that lacked memory. The next request tries to wake again."""
+        self._log.error("Cannot wake: %s", error)
         reason = str(error).partition("\n")[0]
         for sequence in self.scheduler.sequences:
             self.scheduler.end(sequence, "abort", f"The server is asleep and cannot wake. {reason}")
-        self.sleep_state = self._supervise(self.supervisor.stop_workers, lambda stopped: stopped.result())
+        self._stop_workers()
+
+    # Faults
+
+    def _on_group_ended(self, group: WorkerGroup) -> None:
+        """Stop using workers of which one has failed, and recover once the cause is known."""
+        if not self._channel or group is not self._channel.group:
+            return  # The core has stopped these workers itself.
+        self.error = "A worker has failed; restarting."
+        self._detach_workers()
+        self._enter(ReplicaState.STARTING)
+        self._supervise(group.fault, lambda fault: self._recover(fault.result()))
+
+    def _recover(self, fault: Fault) -> None:
+        """Queue every request again and replace the workers, unless they have failed too often."""
+        self.error = f"Restarting the workers: {fault.reason}"
+        self._log.error("Restarting the workers: %s", fault)
+        self._detach_workers()
+        self._enter(ReplicaState.STARTING)
+        if fault.weights_changed:  # The canary ordered the checksum that found this.
+            self.canary.failures += 1
+        if self.disk and fault.wrong_results:
+            self.disk.drop_unverified()
+        caused_by_request = self.scheduler.restart(fault.crash_score)
+        try:
+            delay = self._policy.backoff(fault, self.scheduler.tokens_produced, caused_by_request)
+        except TandemError as error:
+            self._fail(error)
+            return
+        self.restarts += 1
+        self._start_workers(delay)
+
+    def _fail(self, error: TandemError) -> None:
+        self.error = str(error)
+        self._enter(ReplicaState.FAILED)
+        if self.deployment.settings.data_parallel_size > 1:  # With one replica, the server exits with the error.
+            self._log.error(
+                "This replica failed too often and is stopped. Restart the server to use it again. %s", error
+            )
+        self._supervisor_thread.submit(self.supervisor.close, self.error)
 
 
-def _arithmetic(ready: Ready) -> tuple[object, ...]:
-    return ready.kernels, ready.arithmetic, ready.graphs
+def _rounding_factors(ready_messages: list[Ready]) -> list[tuple[object, ...]]:
+    """Return the choices that decide how the ranks round. Canary runs are comparable only while these are equal."""
+    return [(ready.kernels, ready.arithmetic, ready.graphs) for ready in ready_messages]

@@ -20,6 +20,7 @@ from tandem.engine.disk_cache.index import open_index
 from tandem.engine.disk_cache.tier import disk_status
 from tandem.engine.generation import AsyncGeneration, deliver
 from tandem.engine.interface import EngineStats, Generation
+from tandem.engine.replica_state import ReplicaState
 from tandem.engine.router import Router
 from tandem.engine.sleep import Sleep
 from tandem.engine.stats import collect_stats
@@ -75,7 +76,7 @@ class AsyncEngine:
             self.close()
             raise TandemError(self.failure.result() if self.failure.done() else _SHUTTING_DOWN)
         for replica, core in enumerate(self._cores):
-            log_summary(core.deployment, replica, core.readies)
+            log_summary(core.deployment, replica, core.ready_messages)
 
     def drain(self, timeout: float | None) -> None:
         """Refuse new requests, and block until the others have finished and reached the disk cache, or time is up."""
@@ -126,12 +127,12 @@ class AsyncEngine:
 
     def status(self) -> dict[str, Any]:
         cores, stats = self._cores, dataclasses.asdict(self._stats)
-        if self._described[0] != (readies := [core.readies for core in cores]):
+        if self._described[0] != (readies := [core.ready_messages for core in cores]):
             self._described = (readies, merge_status(list(map(fixed_status, self.deployments, readies))))
         fixed = self._described[1]
         pools = ("running", "waiting", "slots_used", "pages_used", "pages_cached", "pages_total", "snapshots_cached")
         return fixed | {
-            "ranks": [rank for rank in fixed["ranks"] if cores[rank["replica"]].has_workers],
+            "ranks": [rank for rank in fixed["ranks"] if cores[rank["replica"]].state.uses_cards],
             "replicas": [_replica_status(core) for core in cores],
             "trouble": self.unhealthy_reason(),
             "sleeping": stats["sleeping"],
@@ -217,7 +218,7 @@ class AsyncEngine:
             event()
         for core in cores:
             core.advance()
-        failures = [core.failure for core in cores if core.failure]
+        failures = [core.error for core in cores if core.state is ReplicaState.FAILED]
         if len(failures) == len(cores) or (failures and not self._announced):
             raise TandemError(failures[0])
         # A request that moves is planned in the next turn, once the updates that it left behind have gone out.
@@ -232,8 +233,8 @@ class AsyncEngine:
         self._stats = collect_stats(self._cores, self._sleep.asleep)
         updates = [update for core in self._cores for update in core.scheduler.take_updates()]
         finished = sum(update.finish_reason is not None for _, update in updates)
-        started = all(core.started for core in self._cores)
-        writing = any(core.writing for core in self._cores)
+        started = all(core.has_served for core in self._cores)
+        writing = any(core.writing_to_disk for core in self._cores)
         if finished or (started, writing) != (self._announced, self._writing):
             with self._changed:
                 self._open -= finished
@@ -246,7 +247,7 @@ def _replica_status(core: EngineCore) -> dict[str, Any]:
     run_queue = core.scheduler.queue
     return {
         "trouble": core.unhealthy_reason,
-        "given_up": core.failure is not None,
+        "state": core.state.value,
         "restarts": core.restarts,
         "running": len(run_queue.running),
         "waiting": len(run_queue.waiting),

@@ -9,6 +9,8 @@ from tandem.scheduler.sequence import Sequence
 
 
 class AsyncGeneration:
+    """One request's stream of updates, read on the event loop that submitted the request."""
+
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.loop = asyncio.get_running_loop()
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
@@ -27,17 +29,17 @@ class AsyncGeneration:
 
 
 def deliver(updates: list[tuple[Sequence, Update]]) -> None:
-    """Wakes each loop once, however many streams it has."""
+    """Pass updates to their readers. Each event loop is woken once, however many streams it has."""
     batches: dict[asyncio.AbstractEventLoop, list[tuple[AsyncGeneration, Update]]] = {}
     for sequence, update in updates:
         batches.setdefault(sequence.reader.loop, []).append((sequence.reader, update))
         if update.finish_reason:
-            sequence.reader = None  # The reader's way to cancel holds the sequence: break the cycle.
+            sequence.reader = None  # The reader's cancel function refers to the sequence. Break that cycle.
     for loop, batch in batches.items():
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(_hand_over, batch)
+            loop.call_soon_threadsafe(_put_updates, batch)
 
 
-def _hand_over(batch: list[tuple[AsyncGeneration, Update]]) -> None:
+def _put_updates(batch: list[tuple[AsyncGeneration, Update]]) -> None:
     for generation, update in batch:
         generation.updates.put_nowait(update)

@@ -1,4 +1,4 @@
-"""The engine as the HTTP layer sees it. No method blocks."""
+"""The interface that the HTTP layer uses to reach the engine. No method blocks."""
 
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -10,17 +10,19 @@ from tandem.contracts.request import Request, Update
 
 @dataclass(frozen=True)
 class EngineStats:
+    """The engine's gauges and counters at one moment, summed over the replicas."""
+
     running: int = 0
     waiting: int = 0
     slots_used: int = 0
     pages_used: int = 0
-    """Held by live requests; pages that only the cache holds are not counted."""
+    """The pages that running requests hold. Pages that only the prefix cache holds count as `pages_cached`."""
     pages_cached: int = 0
     pages_total: int = 0
     snapshots_cached: int = 0
     sleeping: bool = False
     """No worker is left, and the next request will start them."""
-    # The rest only ever grow.
+    # The remaining fields are counters, which never decrease.
     preemptions: int = 0
     corrupted_requests: int = 0
     restarts: int = 0
@@ -28,38 +30,49 @@ class EngineStats:
     canary_failures: int = 0
     acceptance_collapses: int = 0
     step_tokens: tuple[tuple[int, int], ...] = ()
-    """(tokens in a step, rounded up to a power of two; how many such steps)."""
+    """A histogram of step sizes: pairs of (tokens, rounded up to a power of two; number of steps)."""
 
 
 class Generation(Protocol):
+    """The stream of updates for one submitted request."""
+
     def __aiter__(self) -> AsyncIterator[Update]:
-        """Updates, up to and including the one with a finish reason."""
+        """Yield the request's updates. The last update has a finish reason."""
 
     def cancel(self) -> None:
-        """Free the request's resources. Harmless once it has finished."""
+        """Stop the request and free its resources. Does nothing if the request has finished."""
 
 
 class Engine(Protocol):
+    """Runs requests. `AsyncEngine` implements this protocol, and so does the tests' scripted engine."""
+
     @property
     def max_model_len(self) -> int: ...
 
     @property
     def max_requests(self) -> int:
-        """How many may be open at once, running or waiting."""
+        """The most requests that may be open at once, running or waiting."""
 
     def submit(self, request: Request) -> Generation:
-        """Call from the event loop that will read the updates. Raises RequestError: 429 when full, 503 when closing."""
+        """Queue a request. Call this from the event loop that will read the updates.
+
+        Raises RequestError with status 429 if the queue is full, or 503 if the server is shutting down.
+        """
 
     def sleep(self) -> Future[None]:
-        """End the workers once the open requests have finished. Done when they are gone, or needed again."""
+        """Stop the workers once the open requests have finished.
+
+        The future is done when the workers have exited or are needed again. It holds a RequestError on shutdown.
+        """
 
     def wake_up(self) -> Future[None]:
-        """Done when there are workers. Either future may hold a RequestError."""
+        """Start the workers. The future is done when they are up, or holds a RequestError if they cannot start."""
 
     def unhealthy_reason(self) -> str | None:
-        """Why the engine cannot answer just now, or None when it is healthy."""
+        """Return why the engine cannot answer just now, or None if it is healthy."""
 
-    def stats(self) -> EngineStats: ...
+    def stats(self) -> EngineStats:
+        """Return the figures that the engine last published."""
 
     def status(self) -> dict[str, Any]:
-        """The engine's part of `GET /status`."""
+        """Return the engine's part of `GET /status`."""

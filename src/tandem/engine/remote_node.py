@@ -1,4 +1,4 @@
-"""A machine other than the first: it runs workers whenever the master asks, and serves no HTTP."""
+"""Runs a node other than the first. Such a node serves no HTTP, and starts workers whenever the master asks."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ _RETRY_SECONDS = 0.5
 
 
 def run_node(settings: EngineSettings) -> int:
+    """Join the master again after each restart of the workers, until the master stops. Returns the exit code."""
     checkpoint = open_checkpoint(settings)
     join = Join(settings.node_rank, settings.nnodes, __version__, local_cards(settings), checkpoint.folder)
     log.info("Node %d is joining %s:%d", settings.node_rank, settings.master_addr, settings.master_port)
@@ -40,6 +41,7 @@ def run_node(settings: EngineSettings) -> int:
 
 
 def _connect(settings: EngineSettings) -> Wire:
+    """Connect to the master, and retry while the master is not listening yet."""
     deadline = time.perf_counter() + cluster.MEETING_SECONDS
     while True:
         try:
@@ -58,7 +60,10 @@ def _connect(settings: EngineSettings) -> Wire:
 
 
 def _serve_master(wire: Wire, join: Join, settings: EngineSettings, draft_folder: str | None) -> Shutdown | None:
-    """Serve one connection. None: it closed."""
+    """Run this node's workers for as long as one connection lasts.
+
+    Returns the master's Shutdown message, or None if the connection closed without one.
+    """
     workers: list[WorkerProcess] = []
     try:
         wire.send(join)

@@ -1,4 +1,4 @@
-"""The figures behind `/metrics`, summed over the replicas."""
+"""Collects the figures behind `/metrics`, summed over the replicas."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""What people see of the workers: load progress, the start-up summary and `/status`."""
+"""Shows the workers to the user: progress while they load, the start-up summary, and `/status`."""
 
 import logging
 import platform
@@ -24,7 +24,7 @@ _LOG_EVERY_SECONDS = 5.0
 
 
 class ReplicaLog(logging.LoggerAdapter):
-    """Starts each line with the replica's number, where there are several."""
+    """A logger that starts each line with the replica's number, if there are several replicas."""
 
     def __init__(self, deployment: Deployment, replica: int) -> None:
         super().__init__(log)
@@ -35,7 +35,7 @@ class ReplicaLog(logging.LoggerAdapter):
 
 
 class LoadDisplay:
-    """A bar for each rank on a terminal; elsewhere, a log line every few seconds."""
+    """Shows each rank's progress during a start: as a bar on a terminal, or else as a log line every few seconds."""
 
     def __init__(self, deployment: Deployment, replica: int) -> None:
         console = Console(stderr=True)
@@ -68,17 +68,18 @@ class LoadDisplay:
             self._bars.stop()
 
 
-def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> None:
+def log_summary(deployment: Deployment, replica: int, ready_messages: list[Ready]) -> None:
+    """Log a started replica's links, layout, kernels, warnings and KV cache size."""
     log = ReplicaLog(deployment, replica)
     for link in deployment.link_measurements:
         if link.trouble is None:
             step = f", for a predicted step of {link.step_ms:g} ms" if link.step_ms else ""
-            how = " in graphs" * link.in_graphs
+            how = " in graphs" if link.in_graphs else ""
             log.info(
                 "Link %s%s: %.0f us, %.1f GB/s%s", link.transport, how, link.latency_us, link.gigabytes_per_second, step
             )
     log.info("%s", deployment.reason)
-    for placement, ready in zip(deployment.placements, readies, strict=True):
+    for placement, ready in zip(deployment.placements, ready_messages, strict=True):
         layers = placement.shard.layers
         log.info(
             "%s: layers %d-%d, %.2f GiB of weights, %.2f GiB in all, %d graphs",
@@ -89,8 +90,10 @@ def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> N
             ready.memory_bytes / GIB,
             ready.graphs,
         )
-    log.info("Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(readies).items()))
-    for warning in fallback_warnings(check for ready in readies for check in ready.checks):
+    log.info(
+        "Kernels: %s", ", ".join(f"{operation} {choice}" for operation, choice in _kernels(ready_messages).items())
+    )
+    for warning in fallback_warnings(check for ready in ready_messages for check in ready.checks):
         log.warning("%s", warning)
     capacity = deployment.capacity
     tokens = (capacity.pages - 1) * PAGE_TOKENS
@@ -99,23 +102,23 @@ def log_summary(deployment: Deployment, replica: int, readies: list[Ready]) -> N
     log.info("Maximum concurrency for %s tokens per request: %.2fx", f"{length:,}", tokens / length)
 
 
-def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]:
-    """The part of the status that changes only with a restart."""
-    checks = dict.fromkeys([*deployment.checks, *(check for ready in readies for check in ready.checks)])
+def fixed_status(deployment: Deployment, ready_messages: list[Ready]) -> dict[str, Any]:
+    """Return the part of a replica's status that changes only when its workers restart."""
+    checks = dict.fromkeys([*deployment.checks, *(check for ready in ready_messages for check in ready.checks)])
     capacity = msgspec.to_builtins(deployment.capacity)
     drafter = drafter_spec(deployment.config, deployment.dtype)
     return {
-        "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, readies, strict=False)],
+        "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, ready_messages, strict=False)],
         "tensor_parallel_size": deployment.tp_size,
         "pipeline_parallel_size": deployment.pp_size,
         "link": deployment.link,
         "link_in_graphs": deployment.link_in_graphs,
-        "transport": next((ready.transport for ready in readies), None),
+        "transport": next((ready.transport for ready in ready_messages), None),
         "link_measurements": msgspec.to_builtins(deployment.link_measurements),
         "pipeline_step_ms": deployment.pipeline_step_ms,
         "reason": deployment.reason,
-        "kernels": _kernels(readies),
-        "graphs": min((ready.graphs for ready in readies), default=0),
+        "kernels": _kernels(ready_messages),
+        "graphs": min((ready.graphs for ready in ready_messages), default=0),
         "proofs": [check.as_json() for check in checks],
         "capacity": capacity | {"kv_cache_tokens": (deployment.capacity.pages - 1) * PAGE_TOKENS},
         "weight_format": deployment.weight_format,
@@ -128,13 +131,17 @@ def fixed_status(deployment: Deployment, readies: list[Ready]) -> dict[str, Any]
 
 
 def merge_status(replicas: list[dict[str, Any]]) -> dict[str, Any]:
-    """From each replica's `fixed_status`: the first one's, with the ranks of all, numbered through."""
+    """Merge the replicas' `fixed_status` into one status.
+
+    The result has the ranks and checks of all replicas, with ranks numbered consecutively. The other values are those
+    of the first replica.
+    """
     ranks, first_rank = [], 0
     for replica, status in enumerate(replicas):
         ranks += [rank | {"rank": first_rank + rank["rank"], "replica": replica} for rank in status["ranks"]]
         first_rank += status["tensor_parallel_size"] * status["pipeline_parallel_size"]
-    proofs = {tuple(proof.values()): proof for status in replicas for proof in status["proofs"]}
-    return replicas[0] | {"ranks": ranks, "proofs": list(proofs.values()), "data_parallel_size": len(replicas)}
+    checks = {tuple(check.values()): check for status in replicas for check in status["proofs"]}
+    return replicas[0] | {"ranks": ranks, "proofs": list(checks.values()), "data_parallel_size": len(replicas)}
 
 
 def _rank_status(placement: Placement, ready: Ready) -> dict[str, Any]:
@@ -159,9 +166,10 @@ def _rank_status(placement: Placement, ready: Ready) -> dict[str, Any]:
     }
 
 
-def _kernels(readies: list[Ready]) -> dict[str, str]:
+def _kernels(ready_messages: list[Ready]) -> dict[str, str]:
+    """Return the kernel that serves each operation. Where ranks chose differently, all their choices are listed."""
     choices: dict[str, dict[str, None]] = {}
-    for ready in readies:
+    for ready in ready_messages:
         for operation, choice in ready.kernels.items():
             choices.setdefault(operation, {})[choice] = None
     return {operation: " / ".join(names) for operation, names in choices.items()}

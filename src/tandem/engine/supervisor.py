@@ -127,7 +127,7 @@ class Supervisor:
             try:
                 connection, _ = listener.accept()
                 assert self._group is not None
-                self._group.welcome(connection)
+                self._group.accept(connection)
             except (OSError, RuntimeError):  # Closed, or out of files or threads for now.
                 self._closed.wait(0.1)
 
@@ -147,8 +147,8 @@ class Supervisor:
         meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
         meeting_ends, longest_silence = time.perf_counter() + meeting, 0.0
         with contextlib.closing(LoadDisplay(self._deployment, self._replica)) as display:
-            while not all(status.ready for status in group.ranks) or group.alarm.done():
-                if group.alarm.done():
+            while not all(status.ready for status in group.ranks) or group.ended.done():
+                if group.ended.done():
                     return group.fault()
                 display.show(group.ranks)
                 began, timeout = time.perf_counter(), silence
@@ -157,8 +157,8 @@ class Supervisor:
                     timeout = _TRIAL_SECONDS if trial == last_trial else min(_TRIAL_SECONDS, silence)
                 if missing := group.missing_nodes:
                     timeout = meeting_ends - began
-                if group.news.wait(timeout):
-                    group.news.clear()
+                if group.progress_made.wait(timeout):
+                    group.progress_made.clear()
                     longest_silence = max(longest_silence, 0 if missing else time.perf_counter() - began)
                 elif missing:
                     raise TandemError(

@@ -1,4 +1,8 @@
-"""One start of every rank. A group is never mended: after any fault it is stopped and replaced."""
+"""The worker processes of one start, and the front end's connections to them.
+
+A group is never repaired. After any fault, the whole group is stopped and a new one is started. Each connection has a
+thread that receives its messages.
+"""
 
 import contextlib
 import functools
@@ -44,14 +48,16 @@ OnResult = Callable[["WorkerGroup", StepOutput | DiskResult], None]
 
 
 class WorkerGroup:
+    """One process for each rank of a replica, on this machine and on other nodes."""
+
     def __init__(self, deployment: Deployment, disabled: dict[Component, str], on_result: OnResult) -> None:
         self.ranks = [RankStatus(rank) for rank in range(len(deployment.placements))]
-        self.alarm: Future[None] = Future()
-        """Set at the first sign of trouble, or when stopped."""
-        self.news = threading.Event()
-        """Set whenever a rank or a node has said something about starting."""
+        self.ended: Future[None] = Future()
+        """Done when a rank fails, when ranks disagree, or when the group is stopped."""
+        self.progress_made = threading.Event()
+        """Set whenever a rank or a node reports on its start, and when the group ends."""
         self._deployment = deployment
-        self._banned = disabled
+        self._disabled = disabled
         self._on_result = on_result
         self._secret = secrets.token_hex(16)
         self._lock = threading.RLock()
@@ -60,17 +66,23 @@ class WorkerGroup:
         self._processes: list[WorkerProcess] = []
         self._connections: list[socket.socket] = []
         self._nodes: dict[int, tuple[Wire, str]] = {}
-        # Each rank has its own sending thread, so a frozen one with a full socket blocks nobody.
+        """For each other node that has joined, its connection and its path to the model."""
+        # Each rank has its own sending thread, so a frozen rank with a full socket blocks no other rank.
         self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in self.ranks]
         self._outputs = {one.shard.rank: deque[StepOutput]() for one in deployment.placements if one.shard.is_last}
+        """For each rank of the last stage, the outputs that some other rank has not sent yet."""
         self._disagreement: Fault | None = None
 
     @property
     def missing_nodes(self) -> list[int]:
+        """The other nodes that have ranks in this group, and have not joined yet."""
         return sorted({placement.node for placement in self._deployment.placements} - {0, *self._nodes.copy()})
 
     def launch(self, host: str, port: int) -> None:
-        """The caller listens there, and hands each connection to `welcome`."""
+        """Start this machine's workers, which will connect to `host` and `port`.
+
+        The caller must listen on that address, and pass each connection to `accept`.
+        """
         interface = cluster.interface_variables(host) if self._deployment.settings.nnodes > 1 else {}
         with self._lock:
             if self._stopped:
@@ -78,41 +90,50 @@ class WorkerGroup:
             variables = interface | {SECRET_VARIABLE: self._secret}
             self._processes.extend(spawn_local_workers(self._deployment, 0, (host, port), variables, self._exited))
 
-    def welcome(self, connection: socket.socket) -> None:
+    def accept(self, connection: socket.socket) -> None:
+        """Serve a new connection from a rank or a node, on a thread of its own."""
         _in_background(functools.partial(self._handshake, connection))
 
     def send(self, message: StepPlan | StepMasks | Publish | DiskJob) -> None:
+        """Send a message to every rank, without blocking."""
         data = frame(message)
         for outbox in self._outboxes:
             outbox.put(data)
 
     def fault(self) -> Fault:
-        """What set off the alarm. Waits a moment for exit codes and error output."""
+        """Return why the group ended. Blocks for a moment, so that exit codes and error output can arrive."""
         time.sleep(_ERROR_OUTPUT_SECONDS)
         with self._lock:
-            return diagnose(self._failed) if self._failed else self._disagreement or Fault("the workers were stopped")
+            if self._failed:
+                return diagnose(self._failed)
+            return self._disagreement or Fault("the workers were stopped")
 
     def stop(self, shutdown: Shutdown | None = None) -> None:
-        """Kill every rank, and wait until this machine's have let go of their cards."""
+        """Kill every rank, and wait until this machine's ranks have released their cards.
+
+        Other nodes exit if `shutdown` is given. Otherwise they join the next group.
+        """
         with self._lock:
             self._stopped = True
-            self._raise_alarm()
+            self._set_ended()
             for process in self._processes:
                 process.kill()
             for outbox in self._outboxes:
                 outbox.put(None)
-            for wire, _ in self._nodes.values():
-                with contextlib.suppress(OSError):
-                    if shutdown:
+            if shutdown:
+                for wire, _ in self._nodes.values():
+                    with contextlib.suppress(OSError):
                         wire.send(shutdown)
             for connection in self._connections:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
         deadline = time.perf_counter() + _EXIT_SECONDS
-        if not all([process.wait(deadline - time.perf_counter()) for process in self._processes]):  # noqa: C419
+        exited = [process.wait(deadline - time.perf_counter()) for process in self._processes]
+        if not all(exited):
             log.error("A worker is stuck in the driver and cannot be killed. Its card may need a reboot.")
 
     def _handshake(self, connection: socket.socket) -> None:
+        """Read a connection's first message, and serve the connection if it is from one of our ranks or nodes."""
         with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:
             connection.settimeout(cluster.GREETING_SECONDS)
             greeting = wire.receive(cluster.GREETING_BYTES)
@@ -124,38 +145,41 @@ class WorkerGroup:
                 self._serve_node(wire, greeting)
 
     def _register(self, connection: socket.socket) -> bool:
+        """Record a connection so that `stop` closes it. Returns False if the group has already stopped."""
         with self._lock:
             self._connections.append(connection)
             return not self._stopped
 
     def _serve_rank(self, wire: Wire, status: RankStatus) -> None:
+        """Send a rank its assignment, and handle its messages until it fails or its connection closes."""
         deployment = self._deployment
         if node := deployment.placements[status.rank].node:
             deployment = replace(deployment, folder=self._nodes[node][1])
         try:
-            wire.send(Assignment(deployment, self._banned))
-            _in_background(functools.partial(_pump, self._outboxes[status.rank], wire))
+            wire.send(Assignment(deployment, self._disabled))
+            _in_background(functools.partial(_send_outbox, self._outboxes[status.rank], wire))
             while not isinstance(message := wire.receive(), Failure):
                 if isinstance(message, StepOutput):
                     self._take_output(status, message)
-                    continue
-                if isinstance(message, DiskResult):
+                elif isinstance(message, DiskResult):
                     self._on_result(self, message)
-                    continue
-                if isinstance(message, Publish):
+                elif isinstance(message, Publish):
                     self.send(message)
-                    continue
-                if isinstance(message, Progress):
+                elif isinstance(message, Progress):
                     status.progress = message
+                    self.progress_made.set()
                 elif isinstance(message, Ready):
                     status.ready = message
-                self.news.set()
+                    self.progress_made.set()
             status.failure = message
         finally:
             self._mark_failed(status)
 
     def _take_output(self, status: RankStatus, output: StepOutput) -> None:
-        """Each rank of the last stage samples and drafts for itself, so a step counts once all have said the same."""
+        """Pass a step's output on, once every rank of the last stage has sent the same output.
+
+        Each of those ranks samples and drafts for itself. If they disagree, their states differ, and the group ends.
+        """
         with self._lock:
             self._outputs[status.rank].append(output)
             if self._disagreement or not all(self._outputs.values()):
@@ -163,11 +187,12 @@ class WorkerGroup:
             outputs = {rank: waiting.popleft() for rank, waiting in self._outputs.items()}
             self._disagreement = disagreement(outputs)
             if self._disagreement:
-                self._raise_alarm()
+                self._set_ended()
             else:
                 self._on_result(self, outputs[min(outputs)])
 
     def _serve_node(self, wire: Wire, join: Join) -> None:
+        """Tell another node to start its ranks, and record the exits that it reports."""
         with self._lock:
             if join.node in self._nodes or not self._register(wire.connection):
                 return
@@ -176,7 +201,7 @@ class WorkerGroup:
         try:
             cluster.keep_alive(wire.connection)
             wire.send(StartWorkers(self._deployment, self._secret))
-            self.news.set()
+            self.progress_made.set()
             while isinstance(message := wire.receive(), Exited) and message.rank in ranks:
                 self._exited(message.rank, message.code, message.output)
         finally:
@@ -192,15 +217,15 @@ class WorkerGroup:
         with self._lock:
             if not self._stopped and status not in self._failed:
                 self._failed.append(status)
-                self._raise_alarm()
+                self._set_ended()
 
-    def _raise_alarm(self) -> None:
-        if not self.alarm.done():
-            self.alarm.set_result(None)
-        self.news.set()
+    def _set_ended(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+        self.progress_made.set()
 
 
-def _pump(outbox: "queue.SimpleQueue[bytes | None]", wire: Wire) -> None:
+def _send_outbox(outbox: "queue.SimpleQueue[bytes | None]", wire: Wire) -> None:
     with contextlib.suppress(OSError):  # The receiving thread reports a broken connection.
         while (data := outbox.get()) is not None:
             wire.send(data)

@@ -1,8 +1,10 @@
 """The process of one rank: `python -m tandem.worker HOST PORT RANK`.
 
-Three threads. One listens, so that the process ends with its connection whatever the others are stuck in. The main
-one queues each plan's work on the card. The third waits for that work and passes the result on. The disk
-cache adds one for its reads and one for its writes.
+The process has three threads, and the disk cache adds one for reads and one for writes:
+
+- The listener receives messages. It exits the process when the connection closes, even if other threads hang.
+- The main thread queues each plan's work on the card.
+- The result thread waits for that work, and sends the output to the front end.
 """
 
 import contextlib
@@ -31,19 +33,22 @@ def main(host: str, port: str, index: str) -> None:
     store = RelayedStore(wire.send)
     routes: dict[type, Callable[[Any], None]] = {Publish: store.receive, StepMasks: masks.put}
     threading.Thread(target=_listen, args=(wire, inbox, routes), daemon=True).start()
-    _or_die(wire, lambda: _serve(wire, inbox, masks, store, int(index)))
+    _run_or_exit(wire, lambda: _serve(wire, inbox, masks, store, int(index)))
 
 
 def _listen(wire: Wire, inbox: queue.SimpleQueue, routes: dict[type, Callable[[Any], None]]) -> NoReturn:
+    """Pass each message to the route for its type, or else to the main thread's inbox."""
     with contextlib.suppress(OSError):
         while True:
             message = wire.receive()
-            routes.get(type(message), inbox.put)(message)
+            handle = routes.get(type(message), inbox.put)
+            handle(message)
     os._exit(0)
 
 
 def _serve(wire: Wire, inbox: queue.SimpleQueue, masks: queue.SimpleQueue, store: RelayedStore, index: int) -> None:
-    import torch  # only now, so that Hello does not wait for it
+    """Start the rank, and then run plans and disk jobs in the order in which they arrive."""
+    import torch  # Imported late, so that the slow import does not delay Hello.
 
     from tandem.worker.disk_transfer import DiskTransfer
     from tandem.worker.startup import start_rank
@@ -51,37 +56,44 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, masks: queue.SimpleQueue, store
     assignment = inbox.get()
     runner, ready = start_rank(assignment, index, store, wire.connection.getsockname()[0], wire.send)
     runner.masks = masks
-    deliveries = _courier(wire)
+    step_results = _start_result_thread(wire)
     if assignment.deployment.settings.disk_cache:
         disk = DiskTransfer(runner.state.pages, runner.state.snapshots, index, runner.accelerator)
-        reads, writes = _courier(wire), _courier(wire)
-    # A result must not wait for the main thread to finish launching a prefill. Windows waits in whole milliseconds,
-    # and spins when asked for less.
+        reads, writes = _start_result_thread(wire), _start_result_thread(wire)
+    # Switch threads often, so that a result is sent even while the main thread is launching a prefill. Windows waits
+    # in whole milliseconds, and spins when asked for less.
     sys.setswitchinterval(0.001 if sys.platform == "win32" else 0.0005)
     wire.send(ready)
     with torch.inference_mode():
         while True:
-            if isinstance(message := inbox.get(), DiskJob):
-                (writes if message.write else reads).put(disk.begin(message))
+            message = inbox.get()
+            if not isinstance(message, DiskJob):
+                step_results.put(runner.step(message))
+            elif message.write:
+                writes.put(disk.begin(message))
             else:
-                deliveries.put(runner.step(message))
+                reads.put(disk.begin(message))
 
 
-def _courier(wire: Wire) -> "queue.SimpleQueue[Callable[[], Any]]":
-    """A thread that calls what is put in the queue, in order, and sends the results to the front end."""
+def _start_result_thread(wire: Wire) -> "queue.SimpleQueue[Callable[[], Any]]":
+    """Start a thread that calls the functions in the returned queue, and sends their results to the front end."""
     calls: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
 
-    def deliver() -> None:
+    def send_results() -> None:
         while True:
-            if result := calls.get()():
+            call = calls.get()
+            if result := call():
                 wire.send(result)
 
-    threading.Thread(target=_or_die, args=(wire, deliver), daemon=True).start()
+    threading.Thread(target=_run_or_exit, args=(wire, send_results), daemon=True).start()
     return calls
 
 
-def _or_die(wire: Wire, work: Callable[[], None]) -> NoReturn:
-    """Exits without clean-up, which could hang on a failed card or link."""
+def _run_or_exit(wire: Wire, work: Callable[[], None]) -> NoReturn:
+    """Run `work`. If it raises, report the error to the front end and exit the process.
+
+    The exit skips Python's clean-up, which could hang on a failed card or link.
+    """
     try:
         work()
     except BaseException as error:
@@ -89,8 +101,10 @@ def _or_die(wire: Wire, work: Callable[[], None]) -> NoReturn:
             failure = Failure(str(error), permanent=True)
         else:
             traceback.print_exc()
-            cure = " Lower --gpu-memory-utilization or --max-num-batched-tokens." * ("OutOfMemory" in repr(type(error)))
-            failure = Failure(f"{type(error).__name__}: {error}{cure}")
+            message = f"{type(error).__name__}: {error}"
+            if "OutOfMemory" in repr(type(error)):
+                message += " Lower --gpu-memory-utilization or --max-num-batched-tokens."
+            failure = Failure(message)
         with contextlib.suppress(OSError):
             wire.send(failure)
     sys.stderr.flush()

@@ -1,4 +1,8 @@
-"""Copies pages and snapshots between the card and their files, on threads and streams that no step waits for."""
+"""Copies pages and snapshots between the card and their files in the disk cache.
+
+The copies use their own threads and device streams, so no step waits for the disk. The bytes pass through a few pinned
+buffers of fixed size.
+"""
 
 import os
 import queue
@@ -14,11 +18,13 @@ from tandem.contracts.disk_cache import CHECKSUM_BYTES, HEADER, DiskJob, DiskRes
 from tandem.device.accelerator import Accelerator
 
 _READERS = 8
-"""A request waits for reads. Writes have one thread, so that they take little from the streams that run meanwhile."""
+"""Reads use several threads, because a request waits for them. Writes use one, to slow running requests less."""
 _BUFFER_BYTES = 8 << 20
 
 
 class DiskTransfer:
+    """Runs one rank's part of each `DiskJob`."""
+
     def __init__(
         self, pages: dict[str, Tensor], snapshots: dict[str, Tensor], rank: int, accelerator: Accelerator
     ) -> None:
@@ -33,18 +39,25 @@ class DiskTransfer:
         self._streams = {write: accelerator.module.Stream() for write in (False, True)}
 
     def begin(self, job: DiskJob) -> Callable[[], DiskResult]:
-        """Call on the thread that queues steps, and the result on another."""
-        wait = self._accelerator.record_event()
+        """Order a job after the steps queued so far, and return a function that runs the job.
+
+        Call `begin` on the thread that queues steps. The returned function blocks, so call it on another thread.
+        """
+        wait_for_earlier_steps = self._accelerator.record_event()
         entries = [(name, self._snapshots, index) for name, index in job.snapshots]
         entries += [(name, self._pages, index) for name, index in job.pages]
 
         def copy(entry: tuple[str, list[Tensor], int]) -> str | None:
+            """Read or write one entry. Returns the reason if that failed."""
             name, pools, index = entry
             buffer = self._buffers.get()
             try:
                 with torch.inference_mode(), self._accelerator.module.stream(self._streams[job.write]):
                     batches = _batches([pool[index] for pool in pools], buffer)
-                    (self._write if job.write else self._read)(job.folder, name, batches)
+                    if job.write:
+                        self._write(job.folder, name, batches)
+                    else:
+                        self._read(job.folder, name, batches)
             except OSError as error:
                 return error.strerror or str(error)
             finally:
@@ -52,65 +65,76 @@ class DiskTransfer:
             return None
 
         def run() -> DiskResult:
-            wait()
+            wait_for_earlier_steps()
             errors = map(copy, entries) if job.write else self._readers.map(copy, entries)
-            return DiskResult(job.write, {one[0]: error for one, error in zip(entries, errors, strict=True) if error})
+            failed = {name: error for (name, _, _), error in zip(entries, errors, strict=True) if error}
+            return DiskResult(job.write, failed)
 
         return run
 
     def _write(self, folder: str, name: str, batches: Iterator[tuple[Tensor, list[Tensor]]]) -> None:
-        checksum = _seed(entry_file(folder, name, self._rank))
-        with open(entry_file(folder, name, self._rank, draft=True), "wb", opener=_private) as file:
+        checksum = _initial_checksum(entry_file(folder, name, self._rank))
+        with open(entry_file(folder, name, self._rank, temporary=True), "wb", opener=_open_private) as file:
             file.write(HEADER)
-            for host, pieces in batches:
-                self._copy(_cut_like(host, pieces), pieces)
+            for host, slices in batches:
+                self._copy(_split_like(host, slices), slices)
                 checksum = zlib.crc32(host.numpy().data, checksum)
                 file.write(host.numpy().data)
             file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
 
     def _read(self, folder: str, name: str, batches: Iterator[tuple[Tensor, list[Tensor]]]) -> None:
-        """A bad file may leave anything in its page or snapshot, which is then never used."""
+        """Read an entry onto the card. Raises OSError if the file is missing or damaged.
+
+        The page or snapshot may then hold anything. The front end frees it without using it.
+        """
         path = entry_file(folder, name, self._rank)
-        checksum = _seed(path)
+        checksum = _initial_checksum(path)
         with path.open("rb") as file:
             if file.read(len(HEADER)) != HEADER:
                 raise OSError("not in this version's format")
-            for host, pieces in batches:
+            for host, slices in batches:
                 if file.readinto(host.numpy().data) != len(host):
-                    raise OSError("cut off")
+                    raise OSError("the file is truncated")
                 checksum = zlib.crc32(host.numpy().data, checksum)
-                self._copy(pieces, _cut_like(host, pieces))
+                self._copy(slices, _split_like(host, slices))
             if file.read(CHECKSUM_BYTES + 1) != checksum.to_bytes(CHECKSUM_BYTES, "little"):
                 raise OSError("wrong checksum")
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source, non_blocking=True)
-        self._accelerator.record_event()()
+        wait_for_copies = self._accelerator.record_event()
+        wait_for_copies()
 
 
 def _batches(tensors: list[Tensor], buffer: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Runs of the tensors' bytes that fit the buffer, each with the part of it that they fill."""
-    pieces: list[Tensor] = []
+    """Group the tensors' bytes into batches that fit the buffer.
+
+    Yields the part of the buffer that a batch fills, and the slices of the tensors that make up the batch.
+    """
+    slices: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        for piece in tensor.split(len(buffer)) if len(tensor) > len(buffer) else [tensor]:
-            if size + len(piece) > len(buffer):
-                yield buffer[:size], pieces
-                pieces, size = [], 0
-            pieces.append(piece)
-            size += len(piece)
+        parts = tensor.split(len(buffer)) if len(tensor) > len(buffer) else [tensor]
+        for part in parts:
+            if size + len(part) > len(buffer):
+                yield buffer[:size], slices
+                slices, size = [], 0
+            slices.append(part)
+            size += len(part)
     if size:
-        yield buffer[:size], pieces
+        yield buffer[:size], slices
 
 
-def _cut_like(host: Tensor, pieces: list[Tensor]) -> list[Tensor]:
-    return list(host.split([len(piece) for piece in pieces]))
+def _split_like(host: Tensor, slices: list[Tensor]) -> list[Tensor]:
+    return list(host.split([len(part) for part in slices]))
 
 
-def _seed(path: Path) -> int:
+def _initial_checksum(path: Path) -> int:
+    """Return the checksum of the file's name. A file that was given another entry's name then fails its check."""
     return zlib.crc32(path.name.encode())
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
+    """Open a file that only this user can read, because cached state reveals the prompts."""
     return os.open(path, flags, 0o600)

@@ -1,1 +1,1 @@
-"""The prefix cache's tier on disk, which outlasts the workers and the server."""
+"""The disk cache: a tier under the prefix cache that survives a restart of the workers or of the server."""

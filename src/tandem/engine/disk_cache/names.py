@@ -1,22 +1,29 @@
-"""What entries are called. A name is a hash of everything that the state depends on, so a foreign one is never found.
+"""Names the entries of the disk cache.
 
-`128-<own>-<parent>.kv` is the page that ends at token 128, and `128-<own>-<parent>.state` the snapshot there. A page's
-parent is the page before it, and a snapshot's is its last page.
+A name contains a hash of everything that the state depends on: the model, the cache salt and all tokens so far. So an
+entry from another model or another prompt is never found.
+
+`128-<own>-<parent>.kv` is the page that ends at token 128, and `128-<own>-<parent>.state` is the snapshot at that
+token. A page's parent is the page before it, and a snapshot's parent is its last page.
 """
 
 import hashlib
 import re
 from array import array
+from typing import NamedTuple
 
 import msgspec
 
 from tandem.contracts.deployment import Deployment
-from tandem.contracts.disk_cache import DRAFT_SUFFIX, VERSION
+from tandem.contracts.disk_cache import TEMPORARY_SUFFIX, VERSION
 from tandem.contracts.messages import Ready
 from tandem.contracts.pools import PoolLayout
 from tandem.contracts.step import PAGE_TOKENS
 
-FILE_NAME = re.compile(rf"(\d+-[0-9a-f]{{32}}-[0-9a-f]{{32}}\.(?:kv|state))\.\d+({re.escape(DRAFT_SUFFIX)})?")
+FILE_NAME = re.compile(
+    r"(?P<entry>\d+-[0-9a-f]{32}-[0-9a-f]{32}\.(?:kv|state))"
+    rf"\.(?P<rank>\d+)(?P<temporary>{re.escape(TEMPORARY_SUFFIX)})?"
+)
 
 
 def pool_layouts(deployment: Deployment) -> list[PoolLayout]:
@@ -24,36 +31,45 @@ def pool_layouts(deployment: Deployment) -> list[PoolLayout]:
     return [PoolLayout(config, settings, placement.shard, deployment.dtype) for placement in deployment.placements]
 
 
-def model_digest(deployment: Deployment, readies: list[Ready]) -> str:
-    """Tandem's version, the kernels and the link are left out: they change at most the rounding."""
+def model_digest(deployment: Deployment, ready_messages: list[Ready]) -> str:
+    """Return a hash of the weights and settings that cached state depends on.
+
+    Tandem's version, the kernels and the link are left out, because they change at most the rounding.
+    """
     ranks = [
         (layout.shard, layout.page(), layout.snapshot(), [checksum for _, checksum in ready.weights])
-        for layout, ready in zip(pool_layouts(deployment), readies, strict=True)
+        for layout, ready in zip(pool_layouts(deployment), ready_messages, strict=True)
     ]
     facts = (VERSION, deployment.config, deployment.dtype, deployment.settings.fp8_activations, ranks)
     return _hash("", msgspec.json.encode(facts))
 
 
 class EntryNames:
-    """Of one sequence's tokens, which may still grow."""
+    """The names of the entries for one sequence's tokens. The sequence may still grow."""
 
     def __init__(self, model: str, salt: str, keys: "array[int]") -> None:
         self.salt, self.keys = salt, keys
         self._digests = [_hash(model, salt.encode("utf-8", "surrogatepass"))]
+        """Item n is the digest of the first n whole pages. The list grows as longer prefixes are named."""
 
     def page(self, end: int) -> str:
-        parent, own = self._link(end)
+        """Return the name of the page that ends at token `end`. The page may be partly filled."""
+        parent, own = self._page_digests(end)
         return f"{end}-{own}-{parent}.kv"
 
     def pages(self, length: int) -> list[str]:
+        """Return the names of the pages that hold the first `length` tokens."""
         return [self.page(min(start + PAGE_TOKENS, length)) for start in range(0, length, PAGE_TOKENS)]
 
     def snapshot(self, end: int) -> str:
-        _, page = self._link(end)
+        """Return the name of the snapshot taken after `end` tokens."""
+        _, page = self._page_digests(end)
         return f"{end}-{_hash(page, b'state')}-{page}.state"
 
-    def _link(self, end: int) -> tuple[str, str]:
-        digests, (whole, rest) = self._digests, divmod(end, PAGE_TOKENS)
+    def _page_digests(self, end: int) -> tuple[str, str]:
+        """Return (the parent's digest, the page's own digest) for the page that ends at token `end`."""
+        digests = self._digests
+        whole, rest = divmod(end, PAGE_TOKENS)
         for index in range(len(digests) - 1, whole):
             digests.append(_hash(digests[index], self.keys[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()))
         if not rest:
@@ -61,10 +77,18 @@ class EntryNames:
         return digests[whole], _hash(digests[whole], self.keys[end - rest : end].tobytes())
 
 
-def parse(entry: str) -> tuple[int, bool, str, str]:
-    """Its end, whether it is a snapshot, its own digest and its parent's."""
+class ParsedEntry(NamedTuple):
+    """The parts of an entry's name."""
+
+    end: int
+    is_snapshot: bool
+    digest: str
+    parent: str
+
+
+def parse_entry(entry: str) -> ParsedEntry:
     end, own, parent, kind = re.split("[-.]", entry)
-    return int(end), kind == "state", own, parent
+    return ParsedEntry(end=int(end), is_snapshot=kind == "state", digest=own, parent=parent)
 
 
 def _hash(parent: str, data: bytes) -> str:
