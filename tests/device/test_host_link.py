@@ -31,7 +31,7 @@ def links(ranks, dma):
 @pytest.mark.parametrize("dma", [True, False])
 @pytest.mark.parametrize(("ranks", "in_flight"), [(2, 4), (3, 2)])
 def test_overlapped_and_plain_exchanges_mix_at_any_size(monkeypatch, dma, ranks, in_flight):
-    monkeypatch.setattr("tandem.device.links.host._PIECE_BYTES", 3000)
+    monkeypatch.setattr("tandem.device.links.host._SLICE_BYTES", 3000)
     sizes = random.Random(0).choices([1, 64, PART // 2, PART, 150_000], k=60)
     values = [torch.randn(ranks, 1, size).bfloat16() for size in sizes]
 

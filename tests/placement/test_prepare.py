@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tandem.contracts.deployment import DeviceInfo, Transports
+from tandem.engine.status import fixed_status
 from tandem.errors import TandemError
 from tandem.host import cluster
 from tandem.host.env import worker_environment
@@ -75,7 +76,8 @@ def machine(folder, monkeypatch, tmp_path):
 
 def outline(deployment):
     shard = deployment.placements[0].shard
-    return shard.tp_size, shard.stages, deployment.link, deployment.link_in_graphs
+    status = fixed_status(deployment, [])
+    return shard.tp_size, shard.stages, status["link"], status["link_in_graphs"]
 
 
 def test_two_cards_with_a_proved_link_get_tensor_parallel(machine):
@@ -136,9 +138,9 @@ def test_an_interrupt_or_a_full_card_is_not_held_against_the_link(machine):
     with pytest.raises(KeyboardInterrupt):
         machine.prepare()
     machine.eager = LinkResult("rank 0 crashed with exit code 1 (OutOfMemoryError: XPU out of memory)")
-    assert machine.prepare().link == "host"
+    assert machine.prepare().transports.link == "host"
     machine.eager = GOOD
-    assert machine.prepare().link == "device"
+    assert machine.prepare().transports.link == "device"
 
 
 @pytest.mark.parametrize(
@@ -186,10 +188,10 @@ def test_windows_gets_the_fastest_exact_host_link_and_the_faster_layout(
 @pytest.mark.parametrize(("rate", "overlap"), [(9, True), (200, False)])
 def test_the_device_link_must_earn_decode_and_prefill_separately(machine, rate, overlap):
     machine.eager = machine.graphs = measured(40, rate)
-    assert machine.prepare().transports == Transports("device", "shm", overlap)
+    assert machine.prepare().transports == Transports("device", "shm", overlap, in_graphs=True)
     clear_probe_cache()
     machine.hosts["shm-polling"] = measured(15)
-    assert machine.prepare().transports == Transports("shm-polling", "shm", True)
+    assert machine.prepare().transports == Transports("shm-polling", "shm", True, in_graphs=True)
     assert machine.prepare(link="device").transports.decode == "device"
 
 
@@ -264,7 +266,7 @@ def test_ranks_are_dealt_to_the_machines_in_order(machine, monkeypatch):
     monkeypatch.setattr(cluster, "remote_cards", lambda settings: [ARCS[:2]])
     deployment = machine.prepare(tp=2, pp=2, nnodes=2)
     assert [placement.node for placement in deployment.placements] == [0, 0, 1, 1]
-    assert deployment.link == "host"
+    assert deployment.transports.link == "host"
     assert [(one.node, one.card.device) for one in machine.prepare(pp=2, nnodes=2).placements] == [
         (0, "xpu:0"),
         (1, "xpu:0"),

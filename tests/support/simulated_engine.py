@@ -23,9 +23,7 @@ def deployment(stages=2, tp=1, pools=None, **settings):
         for stage in range(stages)
         for tp_rank in range(tp)
     )
-    return Deployment(
-        EngineSettings("m", **settings), "m", config, "float32", capacity(**pools or {}), placements, "host", False, ""
-    )
+    return Deployment(EngineSettings("m", **settings), "m", config, "float32", capacity(**pools or {}), placements, "")
 
 
 def worker_processes():

@@ -1,4 +1,4 @@
-"""Every choice that is made before a weight is loaded."""
+"""Describes a deployment: every choice that the front end makes before a weight is loaded."""
 
 from typing import Literal
 
@@ -15,15 +15,17 @@ Transport = Literal["device", "shm-polling", "shm", "shm-staged", "gloo"]
 
 
 class DeviceInfo(Struct, frozen=True):
+    """A card, or the CPU, as the front end knows it without opening it."""
+
     device: str
-    """As the user names it: `xpu:1`, `cuda:0` or `cpu`."""
+    """The device as the user names it: `xpu:1`, `cuda:0` or `cpu`."""
     name: str
     memory_bytes: int
     driver: str = ""
     mask: dict[str, str] = {}
     """Environment variables under which a process sees this card alone, as device 0."""
     free_bytes: int | None = None
-    """What other programs have left, where the driver's word on that can be trusted."""
+    """The memory that other programs leave free. None if the driver does not report this reliably."""
 
     @property
     def kind(self) -> str:
@@ -31,13 +33,14 @@ class DeviceInfo(Struct, frozen=True):
 
 
 class CheckResult(Struct, frozen=True):
-    """One start-up check, as `/status` and `tandem doctor` show it."""
+    """The result of one start-up check, as `/status` and `tandem doctor` show it."""
 
     subject: Component | str
     """What was checked. Text is for subjects that are only shown, such as a link probe or a compiler."""
     passed: bool
     detail: str = ""
     remembered: bool = False
+    """Whether the result comes from the record of an earlier start."""
 
     def as_json(self) -> dict[str, str | bool]:
         """Return the result as `/status` shows it, with the subject as text."""
@@ -45,63 +48,72 @@ class CheckResult(Struct, frozen=True):
 
 
 class Transports(Struct, frozen=True):
-    """How ranks exchange tensors. docs/architecture.md describes each transport."""
+    """The link between the ranks: which transport carries which exchanges. docs/architecture.md lists them."""
 
     decode: Transport = "shm"
+    """The transport for a decode step's exchanges."""
     host: Transport = "shm"
-    """`shm`, `shm-staged` or `gloo`: for pipeline messages, overlapped prefill, and whatever `decode` leaves to it."""
+    """The transport for pipeline messages, overlapped prefills and large exchanges: `shm`, `shm-staged` or `gloo`."""
     overlap: bool = True
-    """A prefill exchanges through the host, behind its compute."""
+    """Whether a prefill exchanges through the host while the card goes on computing."""
     device_setting: str = "default"
-    """Which of `host.env.XCCL_SETTINGS` the device link works under."""
+    """The entry of `host.env.XCCL_SETTINGS` under which the device link works."""
+    in_graphs: bool = False
+    """Whether `decode`'s exchanges are captured inside graphs. Otherwise a graph is cut at each exchange."""
+
+    @property
+    def link(self) -> str:
+        """The kind of link, as --link and `/status` name it: `device` (NCCL or XCCL), or `host` for all the others."""
+        return "device" if self.decode == "device" else "host"
 
 
 class LinkMeasurement(Struct, frozen=True):
-    """One probe's figures, as `/status` and `tandem doctor` show them."""
+    """The figures from one probe of a link, as `/status` and `tandem doctor` show them."""
 
     transport: Transport
     setting: str
     in_graphs: bool
-    trouble: str | None
+    error: str | None
+    """Why the probe failed, or None if it passed."""
     latency_us: float | None
     gigabytes_per_second: float | None
     step_ms: float | None
-    """Predicted for one stream's tensor-parallel decode step with this link."""
+    """The predicted time of one stream's tensor-parallel decode step with this link."""
 
 
 class Placement(Struct, frozen=True):
+    """One rank's part of the model, and the card and node that the rank runs on."""
+
     shard: Shard
     card: DeviceInfo
     node: int = 0
     threads: int = 1
     planned_bytes: int = 0
-    """Weights and pools together, as the memory plan expects them."""
+    """The size of the rank's weights and pools together, according to the memory plan."""
 
 
 class Deployment(Struct, frozen=True):
+    """Everything that one replica's ranks need to start: the model, its split, the pools' sizes and the link."""
+
     settings: EngineSettings
     folder: str
     config: ModelConfig
-    """`has_mtp` and `vision` say what is served, which may be less than the checkpoint holds."""
+    """The model as it is served. Its `has_mtp` and `vision` may be off even if the checkpoint has those parts."""
     dtype: FloatName
     capacity: Capacity
     placements: tuple[Placement, ...]
-    """By rank."""
-    link: str
-    """`device` (NCCL or XCCL), `host` (through host memory), or `none` with one rank. `transports` has the rest."""
-    link_in_graphs: bool
-    """Exchanges are captured inside graphs; otherwise graphs break around each one."""
+    """One placement for each rank, in rank order."""
     reason: str
-    """Why this layout and link, in a sentence."""
+    """A sentence for the user that says why this layout and this link were chosen."""
     checks: tuple[CheckResult, ...] = ()
     transports: Transports = Transports()
     link_measurements: tuple[LinkMeasurement, ...] = ()
     pipeline_step_ms: float | None = None
-    """Predicted for one stream's decode step as a pipeline, where that was weighed against tensor parallel."""
+    """The predicted time of one stream's decode step as a pipeline, if that was compared with tensor parallel."""
     weight_format: str = ""
-    """For people: `fp8`, `int4`, `bfloat16`."""
+    """The weights' format as shown to the user, such as `fp8`, `int4` or `bfloat16`."""
     draft_folder: str | None = None
-    """Of `config.dflash`."""
+    """The folder of the draft model that `config.dflash` describes."""
 
     @property
     def tp_size(self) -> int:

@@ -72,7 +72,7 @@ def log_summary(deployment: Deployment, replica: int, ready_messages: list[Ready
     """Log a started replica's links, layout, kernels, warnings and KV cache size."""
     log = ReplicaLog(deployment, replica)
     for link in deployment.link_measurements:
-        if link.trouble is None:
+        if link.error is None:
             step = f", for a predicted step of {link.step_ms:g} ms" if link.step_ms else ""
             how = " in graphs" if link.in_graphs else ""
             log.info(
@@ -111,8 +111,8 @@ def fixed_status(deployment: Deployment, ready_messages: list[Ready]) -> dict[st
         "ranks": [_rank_status(*pair) for pair in zip(deployment.placements, ready_messages, strict=False)],
         "tensor_parallel_size": deployment.tp_size,
         "pipeline_parallel_size": deployment.pp_size,
-        "link": deployment.link,
-        "link_in_graphs": deployment.link_in_graphs,
+        "link": deployment.transports.link if len(deployment.placements) > 1 else "none",
+        "link_in_graphs": deployment.transports.in_graphs,
         "transport": next((ready.transport for ready in ready_messages), None),
         "link_measurements": msgspec.to_builtins(deployment.link_measurements),
         "pipeline_step_ms": deployment.pipeline_step_ms,

@@ -1,7 +1,12 @@
-"""Chooses what carries tensor-parallel exchanges: every link that could is probed, and the fastest exact one serves."""
+"""Chooses the link that carries tensor-parallel exchanges.
+
+Which links work, and how fast, depends on the board and the driver. So each possible link is probed, and the fastest
+link that gave exact results is used.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,68 +19,88 @@ from tandem.placement.link_probe import NEVER_FINISHED, LinkResult, LinkTest
 from tandem.settings import EngineSettings
 
 _OVERLAP_GAIN = 3.0
-"""The device link's prefill exchanges are not hidden, so it must be this much faster than the host's to carry them."""
+"""Prefills use the device link only if it is this many times as fast as the host link, which overlaps with compute."""
 HANDOVER_MS = 0.5
-"""Between pipeline stages: two copies and two wake-ups."""
+"""The time to pass a decode step from one pipeline stage to the next: two copies and two wake-ups."""
 
-Probed = tuple[LinkTest, LinkResult]
+
+class Probe(NamedTuple):
+    """One test of a link, with its result."""
+
+    test: LinkTest
+    result: LinkResult
 
 
 @dataclass
 class LinkChoice:
+    """The chosen transports, with the reason for the choice and the probes that led to it."""
+
     transports: Transports
     why: str
-    in_graphs: bool = False
-    probed: list[Probed] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
     chosen: LinkResult | None = None
-    """The figures of `transports.decode`, if it was probed."""
-
-    @property
-    def link(self) -> str:
-        return "device" if self.transports.decode == "device" else "host"
+    """The probe's result for `transports.decode`, or None if that transport was not probed."""
 
     @property
     def checks(self) -> tuple[CheckResult, ...]:
-        return tuple(result.check_result(test.subject) for test, result in self.probed)
+        return tuple(result.check_result(test.subject) for test, result in self.probes)
 
     def step_ms(self, step_bytes: int, layers: int, link: LinkResult | None) -> float | None:
-        """One stream's decode step, from reading its weights and from its exchanges. No `link`: as a pipeline."""
-        rates = [rate for _, result in self.probed if (rate := result.memory_gigabytes_per_second)]
+        """Predict the time of one stream's decode step: reading the weights, plus the exchanges.
+
+        The step is tensor parallel over `link`, or a pipeline if `link` is None. Returns None if the link failed, or
+        if no probe measured the cards' memory bandwidth.
+        """
+        rates = [rate for _, result in self.probes if (rate := result.memory_gigabytes_per_second)]
         if not rates or (link and link.error):
             return None
-        return round(step_bytes / max(rates) / 1e6 + (exchange_ms(link, layers) if link else HANDOVER_MS), 2)
+        weights_ms = step_bytes / max(rates) / 1e6
+        link_ms = exchange_ms(link, layers) if link else HANDOVER_MS
+        return round(weights_ms + link_ms, 2)
 
     def measurements(self, step_bytes: int, layers: int) -> tuple[LinkMeasurement, ...]:
         return tuple(
             LinkMeasurement(
-                test.link, test.setting, test.graphs, result.error, result.latency_us, result.gigabytes_per_second,
-                self.step_ms(step_bytes, layers, result),
+                transport=test.link,
+                setting=test.setting,
+                in_graphs=test.graphs,
+                error=result.error,
+                latency_us=result.latency_us,
+                gigabytes_per_second=result.gigabytes_per_second,
+                step_ms=self.step_ms(step_bytes, layers, result),
             )
-            for test, result in self.probed
-        )  # fmt: skip
+            for test, result in self.probes
+        )
 
 
 def unprobed(settings: EngineSettings, why: str) -> LinkChoice:
-    """For links that no driver has a hand in: those of pipelines, of CPU ranks and between machines."""
+    """Choose a host link without a probe.
+
+    This is for pipelines, CPU ranks and several machines. Their links do not depend on a card's driver.
+    """
     if settings.nnodes > 1 or settings.link == "gloo" or shared_memory_obstacle():
-        return LinkChoice(Transports("gloo", "gloo"), why)
+        return LinkChoice(Transports(decode="gloo", host="gloo"), why)
     host: Transport = "shm-staged" if settings.link == "shm-staged" else "shm"
-    return LinkChoice(Transports("shm-polling" if settings.link == "shm-polling" else host, host), why)
+    decode: Transport = "shm-polling" if settings.link == "shm-polling" else host
+    return LinkChoice(Transports(decode, host), why)
 
 
 def choose_link(settings: EngineSettings, cards: Sequence[DeviceInfo], test: LinkTest, layers: int) -> LinkChoice:
-    """`test` gives the shapes. Raises TandemError if --link names one that does not work."""
+    """Choose the link for tensor parallel on these cards, with probes of the shapes that `test` gives.
+
+    Raises TandemError if --link names a link that does not work.
+    """
     obstacle = link_probe.device_link_obstacle(cards)
     if settings.nnodes > 1:
         if settings.link == "device" and cards[0].kind != "cpu":
             why = "--link device was given, and a link between machines is not probed"
-            return LinkChoice(Transports("device", "gloo", overlap=False), why)
+            return LinkChoice(Transports(decode="device", host="gloo", overlap=False), why)
         choice = unprobed(settings, "the ranks are on several machines")
     elif cards[0].kind == "cpu" and obstacle:
         choice = unprobed(settings, obstacle)
     else:
         choice = _Prober(settings, cards, replace(test, graphs=not settings.enforce_eager), obstacle).choose(layers)
-    if settings.link not in ("auto", choice.link, choice.transports.decode):
+    if settings.link not in ("auto", choice.transports.link, choice.transports.decode):
         raise TandemError(
             f"--link {settings.link} cannot be honoured: {choice.why}. Leave it out to let Tandem choose."
         )
@@ -83,85 +108,118 @@ def choose_link(settings: EngineSettings, cards: Sequence[DeviceInfo], test: Lin
 
 
 class _Prober:
+    """Probes the links that --link allows, one after another, and keeps every result."""
+
     def __init__(
-        self, settings: EngineSettings, cards: Sequence[DeviceInfo], test: LinkTest, obstacle: str | None
+        self, settings: EngineSettings, cards: Sequence[DeviceInfo], test: LinkTest, device_obstacle: str | None
     ) -> None:
-        self._asked = settings.link
+        self._requested = settings.link
         self._cards = cards
         self._test = test
-        self._obstacle = obstacle
-        self._probed: list[Probed] = []
+        self._device_obstacle = device_obstacle
+        self._probes: list[Probe] = []
 
     def choose(self, layers: int) -> LinkChoice:
-        # The host's come first: a device link that fails can leave a card unusable for a while.
-        host = self._host()
-        polling = self._polling(host)
-        device = self._device() if self._asked in ("auto", "device") and not self._obstacle else None
-        rivals = [one for one in (device, polling, host) if one]
-        asked = [one for one in rivals if one[0].link == self._asked]
-        host_transport = host[0].link if host else "gloo"
-        if not rivals:
-            return LinkChoice(Transports("gloo", "gloo"), self._why("gloo", None), probed=self._probed)
-        test, result = min(asked or rivals, key=lambda one: exchange_ms(one[1], layers))
-        overlap = test.link != "device" or (host is not None and _rate(result) < _OVERLAP_GAIN * _rate(host[1]))
-        transports = Transports(test.link, host_transport, overlap, test.setting)
-        in_graphs = test.graphs and test.link in ("device", "shm-polling")
-        return LinkChoice(transports, self._why(test.link, result), in_graphs, self._probed, result)
+        """Return the transport that --link names if it passes, or else the fastest transport that passes."""
+        # Host links are probed first, because a device link that fails can leave a card unusable for a while.
+        host = self._probe_host()
+        polling = self._probe_polling(host)
+        device = self._probe_device()
+        passed = [probe for probe in (device, polling, host) if probe]
+        if not passed:
+            return LinkChoice(Transports(decode="gloo", host="gloo"), self._why(None), self._probes)
+        requested = [probe for probe in passed if probe.test.link == self._requested]
+        best = min(requested or passed, key=lambda probe: exchange_ms(probe.result, layers))
+        overlap = True
+        if best.test.link == "device":
+            overlap = host is not None and _bandwidth(best) < _OVERLAP_GAIN * _bandwidth(host)
+        transports = Transports(
+            decode=best.test.link,
+            host=host.test.link if host else "gloo",
+            overlap=overlap,
+            device_setting=best.test.setting,
+            in_graphs=best.test.graphs and best.test.link in ("device", "shm-polling"),
+        )
+        return LinkChoice(transports, self._why(best), self._probes, best.result)
 
-    def _host(self) -> Probed | None:
-        """The first that passes; if none does in graphs, then the graphs are at fault."""
-        names: list[Transport] = ["shm", "shm-staged", "gloo"]
-        if shared_memory_obstacle():
-            names = ["gloo"]
-        elif self._asked in names:
-            names = names[names.index(self._asked) :]  # type: ignore[arg-type]
-        for graphs in dict.fromkeys((self._test.graphs, False)):
-            for name in names:
-                if passed := self._probe(link=name, graphs=graphs):
+    def _probe_host(self) -> Probe | None:
+        """Return the first transport that passes, of those on which the CPU waits.
+
+        If all of them fail with graphs, the graphs are the likely cause, so they are probed again without graphs.
+        """
+        transports: list[Transport] = ["shm", "shm-staged", "gloo"]
+        if shared_memory_obstacle() or self._requested == "gloo":
+            transports = ["gloo"]
+        elif self._requested == "shm-staged":
+            transports = ["shm-staged", "gloo"]
+        graph_modes = [True, False] if self._test.graphs else [False]
+        for graphs in graph_modes:
+            for transport in transports:
+                if passed := self._probe(link=transport, graphs=graphs):
                     return passed
         return None
 
-    def _polling(self, host: Probed | None) -> Probed | None:
-        # Ranks on one card take turns on it, so one that polls only keeps the other waiting.
-        useful = len({card.device for card in self._cards}) == len(self._cards) and self._asked in ("auto", "host")
-        if host and host[0].link == "shm" and (useful or self._asked == "shm-polling"):
-            return self._probe(link="shm-polling", graphs=host[0].graphs)
+    def _probe_polling(self, host: Probe | None) -> Probe | None:
+        """Probe `shm-polling`, which needs the registered shared memory of `shm`."""
+        if not host or host.test.link != "shm":
+            return None
+        # Ranks that share a card take turns on it. A rank that polls would only keep the other rank waiting.
+        own_cards = len({card.device for card in self._cards}) == len(self._cards)
+        if self._requested == "shm-polling" or (own_cards and self._requested in ("auto", "host")):
+            return self._probe(link="shm-polling", graphs=host.test.graphs)
         return None
 
-    def _device(self) -> Probed | None:
-        """The first setting that also works in graphs, else the first that works."""
-        eager: Probed | None = None
-        for setting in XCCL_SETTINGS if self._cards[0].kind == "xpu" else ["default"]:
-            if any(result.error == NEVER_FINISHED and test.link == "device" for test, result in self._probed):
-                break  # the machine may have frozen, which must not happen once for each setting
+    def _probe_device(self) -> Probe | None:
+        """Return the device link's first setting that also works in graphs, or else its first setting that works."""
+        if self._device_obstacle or self._requested not in ("auto", "device"):
+            return None
+        settings = list(XCCL_SETTINGS) if self._cards[0].kind == "xpu" else ["default"]
+        first_eager: Probe | None = None
+        for setting in settings:
+            if any(test.link == "device" and result.error == NEVER_FINISHED for test, result in self._probes):
+                break  # That probe may have frozen the machine. Do not risk a freeze for each setting.
             can_capture = self._test.graphs and setting != "ring"
-            if (eager and not can_capture) or not (passed := self._probe(link="device", setting=setting, graphs=False)):
+            if first_eager and not can_capture:
                 continue
-            eager = eager or passed
+            eager = self._probe(link="device", setting=setting, graphs=False)
+            if not eager:
+                continue
             if can_capture and (captured := self._probe(link="device", setting=setting, graphs=True)):
                 return captured
-        return eager
+            first_eager = first_eager or eager
+        return first_eager
 
-    def _probe(self, **changes: object) -> Probed | None:
+    def _probe(self, **changes: object) -> Probe | None:
+        """Run the test with these fields changed, and record the probe. Returns None if the probe failed."""
         test = replace(self._test, **changes)
-        self._probed.append((test, result := link_probe.probe_link(self._cards, test)))
-        return None if result.error else (test, result)
+        probe = Probe(test, link_probe.probe_link(self._cards, test))
+        self._probes.append(probe)
+        return None if probe.result.error else probe
 
-    def _why(self, chosen: Transport, result: LinkResult | None) -> str:
-        took = f"{chosen} takes {result.latency_us:.0f} us an exchange" if result else "no link passed its probe"
-        failed = {test.link: outcome.check_result("").detail for test, outcome in self._probed[::-1] if outcome.error}
-        passed = {test.link for test, outcome in self._probed if not outcome.error}
-        notes = [f"the {link} link failed its probe: {detail}" for link, detail in failed.items() if link not in passed]
-        if self._asked != "auto":
-            notes.append(f"--link {self._asked} was given")
-        return "; ".join([took, *filter(None, [self._obstacle]), *notes])
+    def _why(self, best: Probe | None) -> str:
+        """Explain the choice to the user: the chosen link's latency, and why each other link is not used."""
+        if best:
+            parts = [f"{best.test.link} takes {best.result.latency_us:.0f} us an exchange"]
+        else:
+            parts = ["no link passed its probe"]
+        if self._device_obstacle:
+            parts.append(self._device_obstacle)
+        passed = {test.link for test, result in self._probes if not result.error}
+        # The order is reversed so that each link keeps its first failure.
+        failures = {test.link: result for test, result in reversed(self._probes) if test.link not in passed}
+        for link, result in failures.items():
+            parts.append(f"the {link} link failed its probe: {result.check_result(link).detail}")
+        if self._requested != "auto":
+            parts.append(f"--link {self._requested} was given")
+        return "; ".join(parts)
 
 
 def exchange_ms(link: LinkResult, layers: int) -> float:
-    """In one decode step: two all-reduces a layer, one for the embedding, and the logits."""
+    """Return the time of one decode step's exchanges: two for each layer, one for the embedding, and the logits."""
     assert link.latency_us is not None
-    return ((2 * layers + 1) * link.latency_us + (link.gather_us or link.latency_us)) / 1000
+    all_reduces = 2 * layers + 1
+    return (all_reduces * link.latency_us + (link.gather_us or link.latency_us)) / 1000
 
 
-def _rate(link: LinkResult) -> float:
-    return link.gigabytes_per_second or 0.0
+def _bandwidth(probe: Probe) -> float:
+    return probe.result.gigabytes_per_second or 0.0

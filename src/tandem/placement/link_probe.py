@@ -23,61 +23,68 @@ from tandem.host.probe_cache import HOW_TO_FORGET, ProbeCache
 from tandem.settings import FloatName
 
 TIMEOUT_SECONDS = 90.0
-"""For each part of a test; the first exchange includes building the link's kernels."""
+"""The time limit for each part of a test. It is long because the first exchange builds the link's kernels."""
 NEVER_FINISHED = "an earlier probe never finished, and may have wedged a card"
 
 log = logging.getLogger(__name__)
 
 
 class LinkTest(Struct, frozen=True):
+    """What one probe tests: a transport, the shapes to exchange, and the conditions."""
+
     link: Transport
     tp_size: int
     hidden_size: int
     dtype: FloatName
     graphs: bool = False
-    """Exchanges are also captured in a graph, whose replays alternate with eager ones."""
+    """Whether to also capture exchanges in a graph, and alternate its replays with eager exchanges."""
     setting: str = "default"
     """One of `XCCL_SETTINGS`."""
 
     @property
     def subject(self) -> str:
         setting = "" if self.setting == "default" else f" ({self.setting})"
-        return f"{self.link} link{setting}{' in graphs' * self.graphs}"
+        graphs = " in graphs" if self.graphs else ""
+        return f"{self.link} link{setting}{graphs}"
 
 
 class LinkTestRank(Struct, frozen=True):
-    """For one process of a test."""
+    """The arguments for one rank's process in a test."""
 
     test: LinkTest
     rank: int
     ranks: int
     kind: str
     folder: str
-    """Where the ranks meet."""
+    """A temporary folder through which the ranks find each other."""
 
 
 class LinkResult(Struct, frozen=True):
+    """The result of a test: an error, or the link's measured speeds."""
+
     error: str | None = field(default=None, name="trouble")
+    """Why the test failed. The key is `trouble` in the report that `tandem doctor` stores."""
     latency_us: float | None = None
-    """Of one decode step's all-reduce."""
+    """The time of one all-reduce in a decode step."""
     gigabytes_per_second: float | None = None
-    """Of a prefill chunk's all-reduce."""
+    """The bandwidth of an all-reduce in a prefill."""
     remembered: bool = False
     gather_us: float | None = None
-    """Of one decode step's all-gather of logits."""
+    """The time of the all-gather of logits in a decode step."""
     memory_gigabytes_per_second: float | None = None
     """How fast the card reads its own memory."""
 
     def check_result(self, subject: str) -> CheckResult:
+        """Describe this result for `/status` and `tandem doctor`."""
         if self.error:
-            cure = f" (remembered; {HOW_TO_FORGET})" if self.remembered else ""
-            return CheckResult(subject, False, self.error + cure, self.remembered)
+            hint = f" (remembered; {HOW_TO_FORGET})" if self.remembered else ""
+            return CheckResult(subject, False, self.error + hint, self.remembered)
         speed = f"{self.latency_us:.0f} us for a decode step's sum, {self.gigabytes_per_second:.2f} GB/s in prefill"
         return CheckResult(subject, True, speed, self.remembered)
 
 
 def device_link_obstacle(cards: Sequence[DeviceInfo]) -> str | None:
-    """Why these ranks have no device link to try."""
+    """Return why these ranks cannot have a device link, or None if one is worth probing."""
     if cards[0].kind == "cpu":
         return "CPU ranks have no device link"
     if sys.platform == "win32":
@@ -88,27 +95,28 @@ def device_link_obstacle(cards: Sequence[DeviceInfo]) -> str | None:
 
 
 def probe_link(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
-    """The remembered result of `test` on these cards under today's link settings, else a fresh one."""
+    """Return the result of `test` on these cards. The test runs only if no earlier start has recorded a result."""
     cache = ProbeCache(cards)
     with contextlib.ExitStack() as held:
-        # Another start's probe would otherwise read as one that never finished.
+        # Without the lock, a probe that another server is running would look like one that never finished.
         with contextlib.suppress(OSError):
             cache.path.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(cache.path / "link.lock", is_singleton=True))
-        return _recall_or_run(cache, cards, test)
+        return _cached_or_run(cache, cards, test)
 
 
-def _recall_or_run(cache: ProbeCache, cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
+def _cached_or_run(cache: ProbeCache, cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     variables = link_variables(_environment(cards, 0, test))
-    fields = {name: value for name, value in msgspec.to_builtins(test).items() if name != "setting"}  # see variables
+    # The record is keyed by the variables that the setting leads to, rather than by the setting's name.
+    fields = {name: value for name, value in msgspec.to_builtins(test).items() if name != "setting"}
     name = "link " + json.dumps([fields, [card.device for card in cards], variables])
-    if (earlier := _recall(cache, name)) is not None:
+    if (earlier := _cached_result(cache, name)) is not None:
         return replace(earlier, remembered=True)
     log.info("Trying the %s", test.subject)
     cache.put(name, msgspec.to_builtins(LinkResult(NEVER_FINISHED)))
     try:
         link_result = run_link_test(cards, test)
-    except BaseException:  # Such as Ctrl-C, which says nothing about the link.
+    except BaseException:  # An interruption such as Ctrl-C says nothing about the link, so nothing is recorded.
         cache.put(name, None)
         raise
     card_was_busy = "out of memory" in (link_result.error or "").lower()
@@ -117,6 +125,7 @@ def _recall_or_run(cache: ProbeCache, cards: Sequence[DeviceInfo], test: LinkTes
 
 
 def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
+    """Run a test in one disposable process for each rank, and return the first failure or else rank 0's result."""
     with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
         jobs = [
             IsolatedJob(
@@ -131,8 +140,10 @@ def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     link_results = [msgspec.convert(end.reports[-1], LinkResult) for end in results if _has_result(end.reports)]
     if wrong := [link_result for link_result in link_results if link_result.error]:
         return wrong[0]
+    any_error = any(result.error for result in results)
     for rank, result in enumerate(results):
-        if result.error or not (_has_result(result.reports) or any(other.error for other in results)):
+        # When one rank fails, the others are stopped. So a missing result is the cause only if no rank has an error.
+        if result.error or (not any_error and not _has_result(result.reports)):
             part = next((report for report in reversed(result.reports) if isinstance(report, str)), "starting")
             return LinkResult(f"rank {rank} {result.error or 'stopped'} while {part}")
     return link_results[0]
@@ -146,13 +157,11 @@ def _has_result(reports: list[object]) -> bool:
     return bool(reports) and isinstance(reports[-1], dict)
 
 
-def _recall(cache: ProbeCache, name: str) -> LinkResult | None:
+def _cached_result(cache: ProbeCache, name: str) -> LinkResult | None:
+    """Return the recorded result of a test, or None if the record is missing or incomplete."""
     try:
         link_result = msgspec.convert(cache.get(name), LinkResult)
     except msgspec.ValidationError:
         return None
-    return (
-        link_result
-        if link_result.error or None not in (link_result.latency_us, link_result.gigabytes_per_second)
-        else None
-    )
+    has_figures = link_result.latency_us is not None and link_result.gigabytes_per_second is not None
+    return link_result if link_result.error or has_figures else None

@@ -1,4 +1,4 @@
-"""From settings to a Deployment: which cards, how the model is split, and what carries the sums between them."""
+"""Turns settings into a `Deployment`: chooses the cards, the split of the model, and the link between the ranks."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Layout:
+    """A split of the model with its link, and the figures that explain the choice to the user."""
+
     plan: MemoryPlan
     link: LinkChoice
     reason: str
@@ -27,9 +29,10 @@ class _Layout:
 
 
 def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> Deployment:
-    """Blocks while it downloads the model and, at a first start, probes the link. Raises TandemError.
+    """Plan one replica's deployment. Raises TandemError if the model cannot be served with these settings.
 
-    `cards` spares asking the driver again for what `local_cards` has returned.
+    Blocks while the model downloads and, at a first start, while the link is probed. A caller that has already called
+    `local_cards` can pass the result as `cards`.
     """
     devices_by_node = [cards or local_cards(settings)]
     if settings.nnodes == 1:  # A wrong layout, or a model that will not fit, is refused before a long download.
@@ -58,8 +61,6 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
             Placement(rank.shard, card, node, rank_threads(card, ranks.nodes.count(node)), rank.planned_bytes)
             for rank, card, node in zip(plan.ranks, ranks.cards, ranks.nodes, strict=True)
         ),
-        link=link.link if len(plan.ranks) > 1 else "none",
-        link_in_graphs=link.in_graphs,
         reason=layout.reason,
         weight_format=checkpoint.weight_format,
         checks=link.checks,
@@ -73,6 +74,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
 def _follow_layout(
     checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int
 ) -> _Layout:
+    """Plan the layout that the flags or the number of cards dictate."""
     plan = plan_layout(checkpoint, settings, ranks, tp, pp)
     if tp * pp == 1:
         return _Layout(plan, unprobed(settings, ""), f"One rank on {ranks.cards[0].device}.")
@@ -81,27 +83,32 @@ def _follow_layout(
         return _Layout(plan, unprobed(settings, ""), reason)
     link = _probe(checkpoint, settings, ranks, plan)
     stages = f" in each of {pp} pipeline stages" if pp > 1 else ""
-    reason = f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.link} link: {link.why}."
+    reason = f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.transports.link} link: {link.why}."
     return _Layout(plan, link, reason, link.measurements(plan.step_bytes, len(checkpoint.config.layers)))
 
 
 def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> _Layout:
-    """Tensor parallel reads the weights on all cards at once, but makes two exchanges in every layer."""
+    """Choose between tensor parallel and a pipeline, by the predicted time of a decode step.
+
+    Tensor parallel reads the weights on all cards at once, but makes two exchanges in every layer. So the choice
+    depends on the link's latency.
+    """
     count, layers = len(ranks.cards), len(checkpoint.config.layers)
     found = candidates(checkpoint, settings, ranks)
-    tensor_plan, pipeline_plan, why = found.tensor, found.pipeline, found.against_tensor
-    if pipeline_plan and why:
-        return _Layout(pipeline_plan, unprobed(settings, ""), f"Pipeline parallel over {count} ranks, because {why}.")
+    tensor_plan, pipeline_plan = found.tensor, found.pipeline
+    if pipeline_plan and found.against_tensor:
+        reason = f"Pipeline parallel over {count} ranks, because {found.against_tensor}."
+        return _Layout(pipeline_plan, unprobed(settings, ""), reason)
 
     assert tensor_plan is not None
     link = _probe(checkpoint, settings, ranks, tensor_plan)
     measurements = link.measurements(tensor_plan.step_bytes, layers)
     if pipeline_plan is None:
         since = "" if settings.link == "device" else ", since a pipeline does not fit,"
-        reason = f"Tensor parallel over {count} ranks{since} on the {link.link} link: {link.why}."
+        reason = f"Tensor parallel over {count} ranks{since} on the {link.transports.link} link: {link.why}."
         return _Layout(tensor_plan, link, reason, measurements)
-    tensor_ms = link.chosen and link.step_ms(tensor_plan.step_bytes, layers, link.chosen)
-    pipeline_ms = link.step_ms(pipeline_plan.step_bytes, layers, None)
+    tensor_ms = link.step_ms(tensor_plan.step_bytes, layers, link.chosen) if link.chosen else None
+    pipeline_ms = link.step_ms(pipeline_plan.step_bytes, layers, link=None)
     figures = link.why
     if tensor_ms and pipeline_ms:
         figures = (
@@ -110,10 +117,9 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
         if tensor_ms <= pipeline_ms:
             reason = f"Tensor parallel over {count} cards, because {figures}."
             return _Layout(tensor_plan, link, reason, measurements, pipeline_ms)
-    link = replace(link, transports=Transports(link.transports.host, link.transports.host), in_graphs=False)
-    return _Layout(
-        pipeline_plan, link, f"Pipeline parallel over {count} ranks, because {figures}.", measurements, pipeline_ms
-    )
+    link = replace(link, transports=Transports(decode=link.transports.host, host=link.transports.host))
+    reason = f"Pipeline parallel over {count} ranks, because {figures}."
+    return _Layout(pipeline_plan, link, reason, measurements, pipeline_ms)
 
 
 def _probe(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> LinkChoice:

@@ -53,7 +53,9 @@ class Tester:
             MICROBATCH_ROWS * self._width * dtype.itemsize, TIMEOUT_SECONDS,
         )  # fmt: skip
         host = "shm" if test.link == "shm-polling" else test.link
-        self.groups = connector.connect(Transports(test.link, host, overlap=test.link != "device"), test.graphs)
+        self.groups = connector.connect(
+            Transports(test.link, host, overlap=test.link != "device", in_graphs=test.graphs)
+        )
         if connector.checks:
             raise WrongResultError(f"{connector.checks[0].subject} is not available ({connector.checks[0].detail})")
 

@@ -94,7 +94,7 @@ class DiskTransfer:
                 raise OSError("not in this version's format")
             for host, slices in batches:
                 if file.readinto(host.numpy().data) != len(host):
-                    raise OSError("the file is truncated")
+                    raise OSError("cut off")
                 checksum = zlib.crc32(host.numpy().data, checksum)
                 self._copy(slices, _split_like(host, slices))
             if file.read(CHECKSUM_BYTES + 1) != checksum.to_bytes(CHECKSUM_BYTES, "little"):

@@ -46,7 +46,7 @@ def start_rank(
     )
     timeout = max(_LINK_TIMEOUT_SECONDS, settings.step_timeout or 0)
     connector = Connector(placement.shard, accelerator, capturer, store, address, prefill_bytes, timeout)
-    groups = connector.connect(deployment.transports, deployment.link_in_graphs)
+    groups = connector.connect(deployment.transports)
 
     def loaded(done: int, total: int) -> None:
         report(Progress("loading weights", done, total))

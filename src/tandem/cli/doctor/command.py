@@ -188,9 +188,9 @@ def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> tuple[lis
     settings = dataclasses.replace(deployment.settings, nnodes=1)
     choice = choose_link(settings, cards, test, len(deployment.config.layers))
     test = msgspec.structs.replace(test, link=choice.transports.decode)
-    probed = choice.probed or [(test, link_probe.run_link_test(cards, test))]
+    probed = choice.probes or [(test, link_probe.run_link_test(cards, test))]
     rows = [
         {"link": "device" if test.link == "device" else "host", "name": test.subject, **msgspec.to_builtins(result)}
         for test, result in probed
     ]
-    return rows, choice.chosen if choice.probed else probed[0][1]
+    return rows, choice.chosen if choice.probes else probed[0][1]

@@ -1,1 +1,1 @@
-"""The ways that ranks exchange tensors."""
+"""The links through which ranks exchange tensors."""

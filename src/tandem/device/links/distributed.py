@@ -1,4 +1,4 @@
-"""Links through torch.distributed: NCCL or XCCL between the cards, and gloo between host buffers."""
+"""The links that use torch.distributed: NCCL or XCCL between cards, and gloo between host buffers."""
 
 import datetime
 import socket
@@ -16,11 +16,14 @@ from tandem.host.mailbox import Bytes
 from tandem.host.rendezvous import Rendezvous
 
 _TIMEOUT = datetime.timedelta(hours=24)
-"""Deadlines are the supervisor's: one rank may rightly wait long while another loads or compiles."""
+"""In effect no timeout. A rank may wait long while another loads or compiles, and the supervisor detects hangs."""
 
 
 class DeviceLink:
-    """NCCL or XCCL, as the process's default group."""
+    """A link over NCCL or XCCL, which becomes the process's default group.
+
+    If the link is not `capturable`, a graph that is being captured is cut at each exchange.
+    """
 
     def __init__(
         self, accelerator: Accelerator, capturer: GraphCapturer, group: Rendezvous, address: str, capturable: bool
@@ -37,34 +40,40 @@ class DeviceLink:
         if self._capturable or not self._capturer.capturing:
             self.reduce_in_place(x)
             return x[None]
-        fixed = self._fixed(x, 1)
-        self._capturer.graph_break(partial(self.reduce_in_place, fixed[0].copy_(x)))
-        return fixed
+        buffer = self._shared_buffer(x, 1)
+        buffer[0].copy_(x)
+        self._capturer.graph_break(partial(self.reduce_in_place, buffer[0]))
+        return buffer
 
     def all_gather(self, x: Tensor) -> Tensor:
         if self._capturable or not self._capturer.capturing:
             out = x.new_empty((self._ranks, *x.shape))
             dist.all_gather_into_tensor(out.view(-1), x.view(-1))
             return out
-        fixed = self._fixed(x, self._ranks + 1)
-        self._capturer.graph_break(partial(dist.all_gather_into_tensor, fixed[1:].view(-1), fixed[0].copy_(x).view(-1)))
-        return fixed[1:]
+        buffer = self._shared_buffer(x, self._ranks + 1)
+        own, gathered = buffer[0], buffer[1:]
+        own.copy_(x)
+        self._capturer.graph_break(partial(dist.all_gather_into_tensor, gathered.view(-1), own.view(-1)))
+        return gathered
 
     def check(self) -> None:
-        """The library has no timeout that we could ask about; the supervisor's covers it."""
+        """Do nothing. The library reports no timeouts, so --step-timeout detects a hang instead."""
 
     def reduce_in_place(self, x: Tensor) -> None:
         dist.all_reduce(x)
 
-    def _fixed(self, x: Tensor, count: int) -> Tensor:
-        """A graph break keeps its tensors alive, so all of them share one buffer instead of holding their own."""
+    def _shared_buffer(self, x: Tensor, count: int) -> Tensor:
+        """Return a [count, *x.shape] view of the buffer that all graph breaks share.
+
+        A graph break keeps its tensors alive, so separate tensors would cost memory for each exchange.
+        """
         if len(self._buffer) < count * x.nbytes:
             self._buffer = self._buffer.new_empty(1 << (count * x.nbytes - 1).bit_length())
         return self._buffer[: count * x.nbytes].view(x.dtype).view(count, *x.shape)
 
 
 class Gloo:
-    """Over TCP: for several machines, and where memory cannot be shared."""
+    """Exchanges host buffers over TCP. It is used between machines, and where memory cannot be shared."""
 
     def __init__(self, group: Rendezvous, address: str) -> None:
         gloo: Any = dist.ProcessGroupGloo
@@ -76,30 +85,37 @@ class Gloo:
         self.rank = group.rank
 
     def all_gather(self, parts: Bytes) -> None:
-        """As `Mailbox.all_gather`. Direct sends take one trip, where gloo's collectives take several."""
-        rows, peers = torch.from_numpy(parts), [peer for peer in range(len(parts)) if peer != self.rank]
+        """Send this rank's row of `parts` to the other ranks, and fill in their rows.
+
+        Direct sends take one network trip, while gloo's collectives take several.
+        """
+        rows = torch.from_numpy(parts)
+        peers = [peer for peer in range(len(parts)) if peer != self.rank]
         pending = [self._group.recv([rows[peer]], peer, 0) for peer in peers]
         pending += [self._group.send([rows[self.rank]], peer, 0) for peer in peers]
         for transfer in pending:
             transfer.wait()
 
     def send(self, data: Bytes) -> None:
-        """To the next rank."""
+        """Send bytes to the next rank."""
         self._group.send([torch.from_numpy(data)], self.rank + 1, 0).wait()
 
     def receive(self, out: Bytes) -> None:
-        """From the previous rank."""
+        """Fill `out` with bytes from the previous rank."""
         self._group.recv([torch.from_numpy(out)], self.rank - 1, 0).wait()
 
 
 def _open_store(group: Rendezvous, address: str) -> dist.Store:
-    """The first rank serves it, on a socket of our own: left alone, torch would listen on every interface."""
+    """Open the key-value store that torch.distributed needs. The first rank serves the store.
+
+    We bind its socket ourselves, because torch would listen on every network interface.
+    """
     options: dict[str, Any] = {"timeout": _TIMEOUT, "use_libuv": sys.platform != "win32", "wait_for_workers": False}
-    if group.rank:
+    if group.rank > 0:
         host, port = group.all_gather(None)[0]
-        return dist.TCPStore(host, port, group.size, False, **options)
+        return dist.TCPStore(host, port, group.size, is_master=False, **options)
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(address, port, group.size, True, master_listen_fd=listener.detach(), **options)
+    store = dist.TCPStore(address, port, group.size, is_master=True, master_listen_fd=listener.detach(), **options)
     group.all_gather([address, port])
     return store

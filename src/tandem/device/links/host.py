@@ -1,7 +1,9 @@
-"""Exchanging through host memory, with the CPU doing the waiting. It needs no peer-to-peer.
+"""Exchanges tensors through host memory, with the CPU waiting for the other ranks. This needs no peer-to-peer.
 
-An all-reduce here is an all-gather: the kernel that reads the result adds the ranks' parts in rank order, so every rank
-gets the same bits for a row, whatever the batch.
+Each rank downloads its part from its card, waits for the other ranks' parts, and uploads those parts.
+
+An all-reduce here is an all-gather. The kernel that reads the result adds the parts in rank order, so every rank gets
+the same bits, and the order of the sum does not depend on the batch.
 """
 
 from collections import deque
@@ -18,43 +20,67 @@ from tandem.device.graphs import GraphCapturer
 from tandem.host.mailbox import Bytes, Mailbox
 
 _MAX_UNFINISHED = 1
-"""Exchanges whose data is still on its way to the host. Waiting for a newer one would leave the card without work."""
+"""How many exchanges may stay unfinished when another starts. Waiting for the newest would leave the card idle."""
 DMA_SLOTS = _MAX_UNFINISHED + 3
-"""A rank publishes exchange n only once it has read n - 2. So once n - 2 is finished here, n - 4's slot is free."""
+"""The length of the ring of slots in registered memory.
+
+A rank publishes exchange n only after it has read exchange n - 2. So when this rank has finished n - 2, every rank has
+read n - 4, and exchange n can reuse that slot.
+"""
 _ONE_COPY_BYTES = 256 << 10
-"""Up to here, bringing a rank's own part back with the others' costs less than another copy."""
-_PIECE_BYTES = 12 << 20
-"""A larger exchange goes in pieces, so that one comes up while the next goes down."""
+"""Up to this size, one upload of all parts is faster than a separate copy of the rank's own part."""
+_SLICE_BYTES = 12 << 20
+"""A larger exchange is cut into slices, so that one slice is uploaded while the next is downloaded."""
 _DMA_BYTES = 1 << 20
-"""From here on, the CPU's copies in and out of shared memory cost more than the copy streams' events."""
+"""From this size on, the card copies to shared memory itself. That costs stream events, but saves the CPU's copies."""
 
 
-class Transport(Protocol):
+class HostTransport(Protocol):
+    """Moves bytes between the ranks' host buffers. `Mailbox` and `Gloo` implement this protocol."""
+
     rank: int
 
-    def all_gather(self, parts: Bytes) -> None: ...
+    def all_gather(self, parts: Bytes) -> None:
+        """Send this rank's row of `parts` to the other ranks, and fill in their rows."""
 
 
-class _Piece(NamedTuple):
+class _Slice(NamedTuple):
+    """A range of bytes of an exchange, which is downloaded, published and uploaded as one unit."""
+
     host: Tensor
     out: Tensor
-    """Both uint8 [ranks, bytes]."""
+    """The slice on the card. Like `host`, it is uint8 [ranks, bytes]."""
     downloaded: Any
+    """The event that marks when this rank's part has reached `host`."""
 
 
 @dataclass(eq=False)
 class _Exchange:
+    """An exchange that runs on the copy streams, beside the card's other work."""
+
     out: Tensor
     direct: Mailbox | None
-    pieces: list[_Piece]
+    """The registered mailbox that the card copies to, or None if the data goes through a pinned buffer."""
+    slices: list[_Slice]
     uploaded: Any = None
+    """The event that marks when `out` is complete. It is None until the exchange is finished on the host."""
 
 
 class HostLink:
+    """The link behind the `shm`, `shm-staged` and `gloo` transports.
+
+    `dma` is a mailbox in registered memory, which the card can copy to and from directly. Without `dma`, all data goes
+    through pinned buffers and `transport`.
+    """
+
     def __init__(
-        self, accelerator: Accelerator, capturer: GraphCapturer, transport: Transport, ranks: int, dma: Mailbox | None
+        self,
+        accelerator: Accelerator,
+        capturer: GraphCapturer,
+        transport: HostTransport,
+        ranks: int,
+        dma: Mailbox | None,
     ) -> None:
-        """The card can copy to and from `dma` itself. Without it, everything goes through pinned buffers."""
         self._accelerator = accelerator
         self._capturer = capturer
         self._transport = transport
@@ -68,10 +94,11 @@ class HostLink:
         self._uploads: deque[Any] = deque()
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """In a graph, the two copies are captured and only the wait between them is a break."""
+        """Gather `x` from all ranks. In a graph, both copies are captured, and the graph is cut between them."""
         if x.nbytes >= _DMA_BYTES and self._dma and x.nbytes <= self._dma.part_bytes and not self._capturer.capturing:
-            self._staging(x)  # a capture may follow, during which nothing can be pinned
-            return self.start_all_reduce(x)()
+            self._staging(x)  # Allocate now: a capture may follow, and memory cannot be pinned during a capture.
+            wait_for_result = self.start_all_reduce(x)
+            return wait_for_result()
         host, own, exchange = self._staging(x)
         own.copy_(x, non_blocking=True)
         self._capturer.graph_break(exchange)
@@ -84,12 +111,13 @@ class HostLink:
     all_reduce = all_gather
 
     def check(self) -> None:
-        """A timeout here raises at once."""
+        """Do nothing. On this link, the exchange itself raises when it times out."""
 
     def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
-        """Exchange on the copy engines, while the card goes on with other work. Call the results in order.
+        """Start an exchange on the copy streams, and return a function that returns its result.
 
-        One thread does it all: Intel's Windows driver can deadlock when several submit.
+        The card goes on with other work meanwhile. Call the returned functions in the order of their starts. All work
+        is submitted from the calling thread, because Intel's Windows driver can deadlock when several threads submit.
         """
         module = self._accelerator.module
         direct = self._dma if self._dma and x.nbytes <= self._dma.part_bytes else None
@@ -99,13 +127,15 @@ class HostLink:
         else:
             host = self._accelerator.pinned_empty((self._ranks, x.nbytes), torch.uint8)
         exchange = _Exchange(self._with_own_part(x), direct, [])
-        size, out = _PIECE_BYTES if direct else x.nbytes, exchange.out.view(self._ranks, -1).view(torch.uint8)
+        size = _SLICE_BYTES if direct else x.nbytes
+        out = exchange.out.view(self._ranks, -1).view(torch.uint8)
         self._download_stream.wait_stream(module.current_stream())
         with module.stream(self._download_stream):
             for on_host, on_card in zip(host.split(size, dim=1), out.split(size, dim=1), strict=True):
                 on_host[self._rank].copy_(on_card[self._rank], non_blocking=True)
-                exchange.pieces.append(_Piece(on_host, on_card, module.Event()))
-                exchange.pieces[-1].downloaded.record()
+                downloaded = module.Event()
+                downloaded.record()
+                exchange.slices.append(_Slice(on_host, on_card, downloaded))
         self._unfinished.append(exchange)
         if len(self._unfinished) > _MAX_UNFINISHED:
             self._finish_oldest()
@@ -114,15 +144,17 @@ class HostLink:
     def _result(self, exchange: _Exchange) -> Tensor:
         while exchange.uploaded is None:
             self._finish_oldest()
-        exchange.uploaded.wait()  # the card waits, not the host
+        exchange.uploaded.wait()  # This makes the card's stream wait. The host does not block.
         return exchange.out
 
     def _finish_oldest(self) -> None:
-        module, exchange = self._accelerator.module, self._unfinished.popleft()
+        """Wait for the oldest exchange's download and for the other ranks, and queue the upload of their parts."""
+        module = self._accelerator.module
+        exchange = self._unfinished.popleft()
         if len(self._uploads) > 1:
             self._uploads.popleft().synchronize()
         with module.stream(self._upload_stream):
-            for host, out, downloaded in exchange.pieces:
+            for host, out, downloaded in exchange.slices:
                 downloaded.synchronize()
                 if exchange.direct:
                     exchange.direct.publish_and_wait(host.shape[1])
@@ -134,6 +166,7 @@ class HostLink:
         self._uploads.append(exchange.uploaded)
 
     def _with_own_part(self, x: Tensor) -> Tensor:
+        """Return a [ranks, *x.shape] tensor on the card, in which only this rank's part is filled in."""
         out = x.new_empty((self._ranks, *x.shape))
         out[self._rank].copy_(x)
         return out
@@ -144,23 +177,23 @@ class HostLink:
                 out[peer].copy_(host[peer], non_blocking=True)
 
     def _staging(self, x: Tensor) -> tuple[Tensor, Tensor, Callable[[], None]]:
-        """Pinned [ranks, *x.shape], this rank's part of it, and what fills in the rest.
+        """Return a pinned [ranks, *x.shape] buffer, this rank's part of it, and a function that fills in the rest.
 
-        All shapes share one buffer. That is safe because each exchange first waits for the card, which has by then
-        read the last one's result.
+        All shapes share one buffer. That is safe because each exchange first waits for the card, which has by then read
+        the previous exchange's result.
         """
         if (key := (x.shape, x.dtype)) not in self._views:
             size = self._ranks * x.nbytes
             if len(self._pinned) < size:
                 self._pinned = self._accelerator.pinned_empty((1 << (size - 1).bit_length(),), torch.uint8)
-            if len(self._views) >= 256:  # prefills come in any length
+            if len(self._views) >= 256:  # Prefills have any length, so the number of shapes must be bounded.
                 self._views.clear()
-            parts, host = self._pinned[:size].view(self._ranks, -1).numpy(), self._pinned[:size].view(x.dtype)
+            parts = self._pinned[:size].view(self._ranks, -1).numpy()
 
             def exchange() -> None:
                 self._accelerator.synchronize_stream()
                 self._transport.all_gather(parts)
 
-            host = host.view(self._ranks, *x.shape)
+            host = self._pinned[:size].view(x.dtype).view(self._ranks, *x.shape)
             self._views[key] = host, host[self._rank], exchange
         return self._views[key]

@@ -1,4 +1,4 @@
-"""What every tensor-parallel link does. All ranks make the same calls, with the same shapes and types."""
+"""The interface of a tensor-parallel link."""
 
 from typing import Protocol
 
@@ -6,16 +6,20 @@ from torch import Tensor
 
 
 class Link(Protocol):
-    """Calls may be made while a graph is being captured: a link breaks the graph wherever it has to."""
+    """Exchanges tensors between the ranks of one pipeline stage.
+
+    All ranks must make the same calls, with the same shapes and types. A call may be made while a graph is being
+    captured. The link then cuts the graph wherever it has to.
+    """
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Contiguous `x` to [ranks, *x.shape]."""
+        """Gather a contiguous `x` from all ranks into a [ranks, *x.shape] tensor."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Partials [any, *x.shape], the same bits on every rank, that add up to the sum. `x` may be overwritten.
+        """Return [n, *x.shape] partial sums that add up to the sum of `x` over all ranks.
 
-        Use the result before the next call.
+        Every rank gets the same bits. `x` may be overwritten, and the result is valid only until the next call.
         """
 
     def check(self) -> None:
-        """Raises if work that the device has finished met a timeout. Any thread may call this."""
+        """Raise if an exchange timed out in work that the device has finished. Any thread may call this."""

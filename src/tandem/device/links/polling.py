@@ -1,4 +1,7 @@
-"""Exchanging through shared host memory, with the card doing the waiting, so that a whole step is one graph."""
+"""Exchanges tensors through shared host memory, with the card polling for the other ranks' parts.
+
+The CPU takes no part in an exchange, so a whole decode step can be one graph.
+"""
 
 import mmap
 from collections.abc import Callable
@@ -14,13 +17,19 @@ from tandem.kernels.triton.all_gather import BLOCK, PollingBuffers, all_gather, 
 from tandem.kernels.triton.tuning import Tuning
 
 PART_BYTES = 4 << 20
-"""Anything larger goes through the copy engines, which move it faster than a kernel does."""
+"""The largest part that the kernel exchanges. The copy engines move larger parts faster than a kernel does."""
 TIMEOUT_SECONDS = 1.0
-"""Windows resets a card whose kernel runs for 2 s, and an endless wait has wedged a B70 until a reboot."""
+"""How long a kernel polls. Windows resets a card after 2 s, and an endless wait has hung a B70 until a reboot."""
 _CALIBRATION_POLLS = 256
 
 
 class PollingLink:
+    """The link behind the `shm-polling` transport.
+
+    `memory` must have `size(ranks)` bytes, and be registered with the card. `barrier` makes the ranks wait for each
+    other on the host. `fallback` carries the tensors that the kernel cannot.
+    """
+
     def __init__(
         self,
         accelerator: Accelerator,
@@ -32,7 +41,6 @@ class PollingLink:
         barrier: Callable[[], None],
         fallback: Link,
     ) -> None:
-        """`memory` has `size(ranks)` bytes, and is registered with the card. `barrier` meets the ranks on the host."""
         self._capturer = capturer
         self._tuning = tuning
         self._barrier = barrier
@@ -42,24 +50,26 @@ class PollingLink:
         shared, *private = torch.frombuffer(memory, dtype=torch.int32, count=sum(sizes)).split(sizes)
         self.buffers = PollingBuffers.over(shared, rank, ranks, accelerator.device)
         self._errors = self.buffers.errors.numpy()
-        # How long a look at host memory takes varies tenfold between systems. Time some, where no peer will answer.
+        # The kernel counts polls, not seconds, and the time of a poll varies tenfold between systems. So time some
+        # polls, on private buffers where no other rank answers.
         unanswered = PollingBuffers.over(private[rank], rank, ranks, accelerator.device)
         x = torch.zeros(16, dtype=torch.int32, device=accelerator.device)
 
-        def poll_in_vain() -> None:
+        def poll_unanswered() -> None:
             unanswered.state.zero_()
             all_gather(tuning, x, unanswered, _CALIBRATION_POLLS)
 
-        self.max_polls = int(_CALIBRATION_POLLS * TIMEOUT_SECONDS / accelerator.seconds(poll_in_vain, repeats=3))
+        self.max_polls = int(_CALIBRATION_POLLS * TIMEOUT_SECONDS / accelerator.seconds(poll_unanswered, repeats=3))
 
     @staticmethod
     def size(ranks: int) -> int:
+        """Return the bytes of shared memory that the link needs."""
         return 4 * sum(_sizes(ranks))
 
     def all_gather(self, x: Tensor) -> Tensor:
         if x.nbytes > PART_BYTES or x.nbytes % 4:
             return self._fallback.all_gather(x)
-        # The kernel's wait is short, so it must not begin while a peer is still compiling or loading.
+        # The kernel times out soon, so it must not start while another rank is still compiling or loading.
         self._capturer.before_replay(self._barrier)
         out = all_gather(self._tuning, x.view(-1).view(torch.int32), self.buffers, self.max_polls)
         return out.view(x.dtype).view(self._ranks, *x.shape)
@@ -72,5 +82,5 @@ class PollingLink:
 
 
 def _sizes(ranks: int) -> list[int]:
-    """In words: the ranks' common buffers, then a small set for each rank's calibration."""
+    """Return sizes in 32-bit words: first of the common buffers, then of each rank's buffers for calibration."""
     return [buffer_words(ranks, PART_BYTES // 4), *[buffer_words(ranks, BLOCK)] * ranks]

@@ -152,7 +152,7 @@ class DiskIndex:
             self.remove(next(iter(self.entries)))
 
     def _scan(self) -> None:
-        """Fill the index from the folder, and delete leftover temporary files. Files with other names are not touched."""
+        """Fill the index from the folder, and delete leftover temporary files. Other programs' files are kept."""
         found: dict[str, dict[int, os.stat_result]] = {}
         with os.scandir(self.folder) as listing:
             for file in listing:
@@ -163,7 +163,7 @@ class DiskIndex:
                         os.unlink(file)
                     else:
                         found.setdefault(match["entry"], {})[int(match["rank"])] = file.stat()
-        # A page is written once, so its last use is taken to be the last write of any entry that needs the page.
+        # A page is written once, so its last use is the last write of any entry that needs the page.
         leaves_first = sorted(found, key=lambda entry: parse_entry(entry)[:2], reverse=True)
         newest_child: dict[str, float] = {}
         used: dict[str, float] = {}
