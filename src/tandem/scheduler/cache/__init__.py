@@ -1,1 +1,1 @@
-"""The prefix cache: KV pages, the radix tree and snapshots of recurrent state."""
+"""The prefix cache: KV pages, the radix tree, and snapshots of recurrent state."""

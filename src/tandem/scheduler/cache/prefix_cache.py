@@ -1,4 +1,13 @@
-"""The pool of KV pages, and the prefix cache that lives in whatever running requests leave of it."""
+"""Allocates KV pages, and keeps the pages that no request uses as a prefix cache.
+
+A page on the card is free, or held by requests, or idle. An idle page is in the radix tree and has no references, so it
+can be hit again or evicted. If there is a host cache, an evicted page moves to host memory.
+
+For a model with recurrent layers, KV pages alone cannot resume a prompt. A hit must end at a snapshot of the recurrent
+state.
+
+Nothing here touches a tensor. The cache records `CacheCopy` orders, which the ranks carry out with the next plan.
+"""
 
 import itertools
 from array import array
@@ -13,21 +22,27 @@ from tandem.scheduler.sequence import RunningSequence, Sequence
 
 @dataclass(frozen=True)
 class Hit:
+    """The longest prefix of a prompt that the cache can restore."""
+
     length: int
+    """How many leading tokens need no prefill."""
     nodes: list[Node]
-    """The pages that hold those tokens."""
+    """The nodes whose pages hold those tokens."""
     snapshots_on_path: list[Node]
-    """Every node with a snapshot on the way, in order."""
+    """The prefix's nodes that have a snapshot, in order. The last snapshot is the one to restore."""
     matched_len: int
-    """How far the prompt follows an earlier one, which may be further than any snapshot."""
+    """How many leading tokens match a cached prompt. This exceeds `length` if no snapshot lies that far in."""
 
 
-MISS = Hit(0, [], [], 0)
+MISS = Hit(length=0, nodes=[], snapshots_on_path=[], matched_len=0)
 
 
 @dataclass(frozen=True)
 class PendingInsert:
-    """State that is saved, and held back from the cache until the step that made it is known to be finite."""
+    """State that has been saved, but is not in the cache yet.
+
+    The state is published only when the step that computed it is known to be finite. So NaN never enters the cache.
+    """
 
     seq: RunningSequence
     length: int
@@ -36,44 +51,51 @@ class PendingInsert:
 
 
 class PrefixCache:
+    """The pool of KV pages with their reference counts, and the tree that finds cached pages by their tokens."""
+
     def __init__(self, capacity: Capacity) -> None:
-        self.total = capacity.pages - 1  # The last is the canary's.
+        self.total = capacity.pages - 1  # The last page is reserved for the canary.
         self.cache_copies: list[CacheCopy] = []
-        """For the next plan."""
-        self.snapshots = SnapshotPool(capacity, self.cache_copies, self._snapshot_lost)
+        """The copies that the ranks must make. The scheduler moves them into the next plan."""
+        self.snapshots = SnapshotPool(capacity, self.cache_copies, self._on_snapshot_lost)
         self.generations = [0] * self.total
-        """How many owners each page has had."""
+        """How many times each page has been allocated. The disk cache uses this to notice a reused page."""
         self._needs_snapshots = capacity.needs_snapshots
         self._tree = PrefixTree()
-        self._holders = [0] * self.total
+        self._ref_counts = [0] * self.total
         self._nodes: dict[int, Node] = {}
+        """The tree's node for each cached page on the card."""
         self._free = list(reversed(range(self.total)))
         self._free_on_host = list(range(capacity.host_pages))
-        # Both are in order of eviction: least recently used first, and a page before its parent.
+        # The evictable pages on the card, and the nodes whose pages are in host memory. Both are in the order of
+        # eviction: least recently used first, and a page before its parent.
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._on_host: OrderedDict[Node, None] = OrderedDict()
 
     @property
     def available(self) -> int:
+        """The number of pages that `take` can return: the free pages and the idle pages."""
         return len(self._free) + len(self._idle)
 
     @property
     def cached(self) -> int:
+        """The number of idle pages, which only the cache holds."""
         return len(self._idle)
 
     def take(self) -> int:
-        """One of the `available` pages."""
+        """Allocate a page, and evict an idle page if none is free. At least one page must be `available`."""
         if not self._free:
             self._evict(self._nodes[next(iter(self._idle))])
         page = self._free.pop()
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         self.generations[page] += 1
         return page
 
     def release(self, pages: list[int]) -> None:
+        """Drop one reference to each page. A page without references becomes idle if it is cached, or else free."""
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
                 continue
             if page in self._nodes:
                 self._idle[page] = None
@@ -81,43 +103,58 @@ class PrefixCache:
                 self._free.append(page)
 
     def find(self, sequence: Sequence, limit: int) -> Hit:
+        """Return the cache hit for the first `limit` tokens of a sequence."""
         return self.lookup(sequence.request.cache_salt, sequence.keys, limit)
 
     def lookup(self, salt: str, keys: "array[int]", limit: int) -> Hit:
+        """Return the cache hit for `keys[:limit]` under a cache salt. The cache is not changed."""
         match = self._tree.match(salt, keys, limit)
         if not self._needs_snapshots:
-            return Hit(match.length, match.path[1:] + ([match.nearest] if match.nearest else []), [], match.length)
-        passed = sorted(filter(match.passes_through, self.snapshots.kept), key=lambda node: node.end)
-        if not passed or not self.snapshots.has_room:
-            return Hit(0, [], [], match.length)
-        last = passed[-1]
-        return Hit(last.end, [*match.path[1 : pages_for(last.end)], last], passed, match.length)
+            nodes = match.path[1:]
+            if match.nearest:
+                nodes.append(match.nearest)
+            return Hit(length=match.length, nodes=nodes, snapshots_on_path=[], matched_len=match.length)
+        on_path = sorted(filter(match.passes_through, self.snapshots.kept), key=lambda node: node.end)
+        if not on_path or not self.snapshots.has_room:
+            return Hit(length=0, nodes=[], snapshots_on_path=[], matched_len=match.length)
+        last = on_path[-1]
+        nodes = [*match.path[1 : pages_for(last.end)], last]
+        return Hit(length=last.end, nodes=nodes, snapshots_on_path=on_path, matched_len=match.length)
 
     def pages_on_card(self, sequence: Sequence, limit: int) -> list[int]:
-        """The leading whole pages of its first `limit` tokens, whether or not a snapshot follows them."""
+        """Return the leading whole pages of the first `limit` tokens that are on the card, even without a snapshot."""
         path = self._tree.match(sequence.request.cache_salt, sequence.keys, limit).path[1:]
         return [node.page for node in itertools.takewhile(lambda node: not node.on_host, path)]
 
     def hold_and_extend(self, pages: list[int], count: int) -> list[int] | None:
-        """Those pages and new ones, `count` in all, to be published or abandoned. None: there is no room."""
-        if sum(not self._holders[page] for page in pages) + count - len(pages) > self.available:
+        """Hold `pages`, and allocate more until there are `count`. Returns None if too few pages are available.
+
+        The caller must later pass the result to `publish` or `abandon`.
+        """
+        idle = [page for page in pages if self._ref_counts[page] == 0]
+        if len(idle) + count - len(pages) > self.available:
             return None
         for page in pages:
             self._hold(page)
         return pages + [self.take() for _ in range(count - len(pages))]
 
-    def only_extends(self, sequence: Sequence, seen: int) -> bool:
-        """The prompt goes on where an earlier one ended, and contradicts none."""
-        return self._tree.ends_at(sequence.request.cache_salt, sequence.keys, seen)
+    def only_extends(self, sequence: Sequence, matched_len: int) -> bool:
+        """Return whether the prompt continues a cached prompt from its end, rather than diverging from one."""
+        return self._tree.ends_at(sequence.request.cache_salt, sequence.keys, matched_len)
 
     def cost(self, hit: Hit, pages: int) -> int:
-        """How many available pages it takes to claim the hit and then grow to `pages` pages."""
-        unheld = sum(node.on_host or not self._holders[node.page] for node in hit.nodes)
-        return unheld + pages - hit.length // PAGE_TOKENS
+        """Return how many available pages a request needs to claim the hit and to have `pages` pages in all."""
+        unreferenced = [node for node in hit.nodes if node.on_host or self._ref_counts[node.page] == 0]
+        private_pages = pages - hit.length // PAGE_TOKENS
+        return len(unreferenced) + private_pages
 
     def claim(self, hit: Hit, slot: int) -> list[int]:
-        """Put the hit's state in a slot. Returns its pages, of which the last is a private copy unless it is full."""
-        for node in hit.nodes:  # Out of eviction's reach before any page is taken.
+        """Hold the hit's pages for a request, and restore the hit's snapshot into the request's slot.
+
+        Returns the pages. If the last page is not full, it is a private copy, because the request will write to it.
+        """
+        # Protect all of the hit's pages first, because taking a page below may evict.
+        for node in hit.nodes:
             if node.on_host:
                 del self._on_host[node]
             else:
@@ -127,16 +164,20 @@ class PrefixCache:
                 page = self.take()
                 self.cache_copies.append(CacheCopy(CopyKind.PAGE_FROM_HOST, node.page, page))
                 self._free_on_host.append(node.page)
-                self._place(node, page)
+                self._assign_page(node, page)
         pages = [node.page for node in hit.nodes]
-        if hit.length % PAGE_TOKENS:
+        if hit.length % PAGE_TOKENS != 0:
             self._unshare_last(pages)
         if hit.snapshots_on_path:
             self.snapshots.restore(hit.snapshots_on_path[-1], slot)
         return pages
 
     def save(self, seq: RunningSequence, length: int, retention: Retention) -> PendingInsert | None:
-        """Save a sequence that stands at `length`, if there is room."""
+        """Save the state of a sequence that has computed exactly `length` tokens. Returns None if there is no room.
+
+        The caller must later pass the result's pages and snapshot to `publish` or `abandon`.
+        """
+        # A running sequence goes on writing to its last page, so the cache needs a copy of that page.
         needs_copy = length % PAGE_TOKENS != 0 and not seq.released
         if needs_copy and not self.available:
             return None
@@ -153,13 +194,17 @@ class PrefixCache:
         return PendingInsert(seq, length, pages, snapshot)
 
     def publish(self, sequence: Sequence, length: int, pages: list[int], snapshot: Snapshot | None) -> None:
+        """Insert held pages and their snapshot into the cache, and release the pages.
+
+        Where the tree already has a page on the card for the same tokens, that page stays.
+        """
         nodes = self._tree.extend(sequence.request.cache_salt, sequence.keys, length)
         for node, page in zip(nodes, pages, strict=True):
             if node.on_host:
                 del self._on_host[node]
                 self._free_on_host.append(node.page)
             if node.on_host or node.page < 0:
-                self._place(node, page)
+                self._assign_page(node, page)
         if snapshot:
             self.snapshots.keep(nodes[-1], snapshot)
         self.release(pages)
@@ -168,63 +213,72 @@ class PrefixCache:
                 self._idle.move_to_end(node.page)
 
     def abandon(self, pages: list[int], snapshot: Snapshot | None) -> None:
+        """Release held pages and their snapshot without caching them."""
         self.release(pages)
         if snapshot:
             self.snapshots.free(snapshot)
 
     def forget(self, sequence: Sequence) -> None:
-        """Drop everything that the sequence may have read or written, and all that builds on it."""
+        """Drop all cached state that the sequence may have read or written, and all state that continues from it."""
         match = self._tree.match(sequence.request.cache_salt, sequence.keys, len(sequence.keys))
-        copied_from = [match.nearest] if match.nearest and not self._needs_snapshots else []
-        for node in [*match.path[1:2], *copied_from, *filter(match.passes_through, self.snapshots.kept)]:
-            if node.parent is not None:
+        suspects = match.path[1:2]  # Dropping the first page drops every page after it.
+        if match.nearest and not self._needs_snapshots:
+            suspects.append(match.nearest)  # The sequence may have copied a part of this page.
+        suspects += filter(match.passes_through, self.snapshots.kept)
+        for node in suspects:
+            if node.parent is not None:  # Otherwise the node was dropped together with an earlier suspect.
                 self._drop(node)
 
     def _hold(self, page: int) -> None:
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
         self._idle.pop(page, None)
 
-    def _place(self, node: Node, page: int) -> None:
+    def _assign_page(self, node: Node, page: int) -> None:
         node.page, node.on_host = page, False
         self._nodes[page] = node
 
     def _unshare_last(self, pages: list[int]) -> None:
+        """Replace the last of the held `pages` with a new copy of that page."""
         copy = self.take()
         self.cache_copies.append(CacheCopy(CopyKind.COPY_PAGE, pages[-1], copy))
         self.release(pages[-1:])
         pages[-1] = copy
 
     def _evict(self, node: Node) -> None:
+        """Free an idle page on the card. Its contents move to host memory if they are useful and there is room."""
+        # With recurrent state, a page is useful only if it leads to a snapshot.
         useful = not self._needs_snapshots or bool(node.children) or node in self.snapshots.kept
         if useful and not self._free_on_host and self._on_host:
             self._drop(next(iter(self._on_host)))
-            if node.parent is None:
+            if node.parent is None:  # The node was below the one just dropped.
                 return
         if not useful or not self._free_on_host:
             self._drop(node)
             return
         host_page = self._free_on_host.pop()
         self.cache_copies.append(CacheCopy(CopyKind.PAGE_TO_HOST, node.page, host_page))
-        self._unplace(node)
+        self._free_page_of(node)
         node.page, node.on_host = host_page, True
         self._on_host[node] = None
 
     def _drop(self, top: Node) -> None:
+        """Remove a node and all nodes below it from the cache, with their pages and snapshots."""
         for node in self._tree.cut(top):
             self.snapshots.discard(node)
-            self._unplace(node)
+            self._free_page_of(node)
 
-    def _unplace(self, node: Node) -> None:
+    def _free_page_of(self, node: Node) -> None:
+        """Detach a node from its page. A page that requests still hold is freed when they release it."""
         if node.on_host:
             del self._on_host[node]
             self._free_on_host.append(node.page)
             return
         del self._nodes[node.page]
-        if not self._holders[node.page]:
+        if self._ref_counts[node.page] == 0:
             del self._idle[node.page]
             self._free.append(node.page)
 
-    def _snapshot_lost(self, node: Node) -> None:
-        # Whole pages stay: they lead to other snapshots, and show where a later prompt parts from this one.
+    def _on_snapshot_lost(self, node: Node) -> None:
+        # A whole page stays, because it may lead to other snapshots, and shows where a later prompt diverges.
         if node.partial:
             self._drop(node)

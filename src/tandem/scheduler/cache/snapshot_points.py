@@ -1,4 +1,9 @@
-"""Where a prompt's state is worth caching. Each point ends a chunk, so it costs one more pass over the weights."""
+"""Chooses the positions in a prompt at which to save its state to the prefix cache.
+
+Recurrent state can be saved only between two chunks. So each snapshot point ends a chunk, and costs one more pass over
+the weights. The points are those from which a later prompt is likely to continue: message boundaries, the end of the
+prefill, and the branch point at which this prompt diverges from another.
+"""
 
 from collections.abc import Iterable
 
@@ -8,30 +13,35 @@ from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.sequence import RunningSequence, Sequence
 
 _BOUNDARY_GAP = 16
-"""A message boundary this near the point before it is served well enough by that point."""
+"""A message boundary gets a snapshot only if it is at least this many tokens after the previous snapshot."""
 _SHARING_GAP = 32
-"""The fewest shared tokens that are worth a point of their own, or a wait."""
+"""A shared prefix gets a snapshot only if that saves at least this many tokens."""
 _BRANCH_STEP = 16
-"""Two prompts often agree for a few tokens past their shared text by chance, so branch points are rounded down."""
+"""Branch points are rounded down to a multiple of this, since prompts often agree for a few more tokens by chance."""
 
 
 def choose_snapshot_points(
-    sequence: Sequence, hit: Hit, seen: int, tail_start: int, needs_snapshots: bool
+    sequence: Sequence, hit: Hit, matched_len: int, tail_start: int, needs_snapshots: bool
 ) -> dict[int, Retention]:
-    """`seen` is how far the prompt follows another."""
+    """Return the positions at which to save a newly admitted prompt, each with how long to keep the snapshot.
+
+    `matched_len` is the longest prefix that the prompt shares with another prompt. The prefill ends at `tail_start`.
+    """
     snapshot_points: dict[int, Retention] = {}
     boundaries = [boundary for boundary in sequence.request.boundaries if boundary <= tail_start]
     previous = hit.length
     if needs_snapshots:
         for boundary in boundaries:
-            if boundary - previous >= (1 if boundary == boundaries[-1] else _BOUNDARY_GAP):
-                snapshot_points[boundary] = (
-                    Retention.LATEST if boundary in (boundaries[0], boundaries[-1]) else Retention.SPARE
-                )
-                previous = boundary
-    if tail_start - previous >= (_SHARING_GAP if boundaries and needs_snapshots else 1):
+            min_gap = 1 if boundary == boundaries[-1] else _BOUNDARY_GAP
+            if boundary - previous < min_gap:
+                continue
+            first_or_last = boundary in (boundaries[0], boundaries[-1])
+            snapshot_points[boundary] = Retention.LATEST if first_or_last else Retention.SPARE
+            previous = boundary
+    min_gap = _SHARING_GAP if boundaries and needs_snapshots else 1
+    if tail_start - previous >= min_gap:
         snapshot_points[tail_start] = Retention.LATEST
-    if needs_snapshots and (branch_point := _branch_point(seen, [hit.length, *snapshot_points])):
+    if needs_snapshots and (branch_point := _branch_point(matched_len, [hit.length, *snapshot_points])):
         snapshot_points[branch_point] = Retention.SHARED
     return snapshot_points
 
@@ -39,33 +49,36 @@ def choose_snapshot_points(
 def find_prefix_producer(
     sequence: Sequence, hit: Hit, tail_start: int, running: Iterable[RunningSequence]
 ) -> tuple[tuple[RunningSequence, int] | None, int]:
-    """A running request that will cache more of this prompt, with that length; and how far it follows any other.
+    """Find a running request that is about to cache a longer prefix of this prompt than `hit` has.
 
-    Gives the producer a point where the two part, if it has not passed there yet.
+    Waiting for that producer is cheaper than computing the prefix twice. If a running request has not yet reached the
+    position where the two prompts diverge, this function adds a snapshot point there to that request.
+
+    Returns (the producer and the length that it will cache, or None; the longest prefix that the prompt shares with any
+    cached or prefilling prompt).
     """
     best: tuple[RunningSequence, int] | None = None
-    seen = hit.matched_len
+    matched_len = hit.matched_len
     for seq in running:
         if not seq.pending_snapshots or seq.sequence.request.cache_salt != sequence.request.cache_salt:
             continue
         shared = min(common_length(sequence.keys, seq.sequence.keys), tail_start, seq.tail_start)
-        seen = max(seen, shared)
+        matched_len = max(matched_len, shared)
         known = best[1] if best else hit.length
         branch_point = _branch_point(shared, [known, *seq.pending_snapshots])
-        if branch_point > seq.num_scheduled:
+        if branch_point is not None and branch_point > seq.num_scheduled:
             seq.snapshot_points[branch_point] = Retention.SHARED
             seq.pending_snapshots.add(branch_point)
         length = max((point for point in seq.pending_snapshots if point <= shared), default=0)
         if length - known >= _BRANCH_STEP:
             best = (seq, length)
-    return best, seen
+    return best, matched_len
 
 
-def _branch_point(shared: int, snapshot_points: list[int]) -> int:
-    """A new point for `shared` common tokens, or 0 if one of `snapshot_points` is near enough."""
+def _branch_point(shared: int, snapshot_points: list[int]) -> int | None:
+    """Return a new snapshot point for a prefix of `shared` tokens, or None if an existing point is near enough."""
     branch_point = shared - shared % _BRANCH_STEP
-    return (
-        branch_point
-        if branch_point - max(point for point in [0, *snapshot_points] if point <= shared) >= _SHARING_GAP
-        else 0
-    )
+    nearest = max((point for point in snapshot_points if point <= shared), default=0)
+    if branch_point - nearest < _SHARING_GAP:
+        return None
+    return branch_point
