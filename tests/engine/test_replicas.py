@@ -67,18 +67,18 @@ def test_a_request_that_lacks_pages_moves_to_an_idle_replica(start):
 
 
 def test_streams_move_at_once_from_a_dead_replica_and_health_holds(start, switches):
-    engine, troubles = start(replicas=2, stages=1), set()
+    engine, reasons = start(replicas=2, stages=1), set()
     (victim,) = workers(engine, 1)
     (switches / "card-taken").touch()  # so the streams cannot have waited for its restart
 
     def kill_once(updates):
-        troubles.add(engine.unhealthy_reason())
+        reasons.add(engine.unhealthy_reason())
         if len(updates) == 10 and victim.is_running():
             victim.kill()
 
     asked = [request(text(100, n), 200, constraint=EvenAfter(5) if n > 1 else None) for n in range(4)]
     assert_right(engine, *asked, on_update=kill_once)
-    assert troubles == {None} and generated(engine)[0] > 600
+    assert reasons == {None} and generated(engine)[0] > 600
     assert [bool(replica["trouble"]) for replica in engine.status()["replicas"]] == [False, True]
 
     (switches / "card-taken").unlink()

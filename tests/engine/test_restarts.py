@@ -1,4 +1,4 @@
-"""Restarts that meet trouble of their own."""
+"""Restarts that fail themselves."""
 
 import errno
 import subprocess

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
+from tandem.engine.core import EngineCore
 from tandem.errors import RequestError
-from tests.support.simulated_engine import ask, assert_right, worker_processes
+from tests.support.simulated_engine import ask, assert_right, worker_processes, workers
 from tests.support.simulation import expected, produced, request, text
 from tests.support.waiting import until
 
@@ -16,6 +17,25 @@ def test_an_idle_server_frees_its_cards_stays_healthy_and_wakes_for_a_request(st
         assert (worker_processes(), engine.status()["ranks"], engine.unhealthy_reason()) == ([], [], None)
         assert_right(engine, request(text(50, seed), 900))  # which outlasts the idle timeout
     assert engine.stats().restarts == 0
+
+
+def test_a_replica_goes_through_its_states_in_order(start, monkeypatch):
+    states, enter = [], EngineCore._enter
+
+    def record(core, state):
+        if state is not core.state:
+            states.append(state.value)
+        enter(core, state)
+
+    monkeypatch.setattr(EngineCore, "_enter", record)
+    engine = start(stages=1)
+    engine.sleep().result(60)
+    assert engine.status()["replicas"][0]["state"] == "sleeping"
+    engine.wake_up().result(60)
+    workers(engine)[0].kill()
+    until(lambda: engine.stats().restarts and not engine.unhealthy_reason())
+    up = ["checking", "serving"]
+    assert states == [*up, "stopping", "sleeping", "waking", *up, "starting", *up]
 
 
 def test_sleep_waits_for_open_requests_and_waking_waits_for_the_workers(start):

@@ -52,14 +52,12 @@ def test_a_frozen_worker_with_a_full_socket_is_replaced_by_the_deadline(start):
     frozen = workers(engine)[1]
     frozen.suspend()
     huge = Image(1, 1, 1, b"digest", bytes(20_000_000))
-    troubles = set()
-    watcher = threading.Thread(
-        target=until, args=[lambda: troubles.add(engine.unhealthy_reason()) or len(troubles) > 1]
-    )
+    reasons = set()
+    watcher = threading.Thread(target=until, args=[lambda: reasons.add(engine.unhealthy_reason()) or len(reasons) > 1])
     watcher.start()
     assert_right(engine, request([5, IMAGE_TOKEN, 6], images=(huge,)))
     watcher.join()
-    assert any("--step-timeout (2 s)" in unhealthy_reason for unhealthy_reason in troubles if unhealthy_reason)
+    assert any("--step-timeout (2 s)" in unhealthy_reason for unhealthy_reason in reasons if unhealthy_reason)
     assert not frozen.is_running()
 
 
@@ -93,7 +91,7 @@ def test_a_permanent_failure_is_reported_in_the_workers_words(start, switches):
 
 @pytest.mark.parametrize("fault", ["trial-crashes", "trial-hangs"])
 def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, switches, fault, monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "_TRIAL_SECONDS", 2)
+    monkeypatch.setattr(supervisor, "_SELF_TEST_SECONDS", 2)
     (switches / fault).touch()
     assert start(stages=1).status()["kernels"] == {"swiglu": "plain"}
     (switches / fault).unlink()
@@ -131,7 +129,7 @@ def test_a_request_that_is_never_finite_fails_without_a_restart(start):
 def test_non_finite_values_under_graphs_step_down_to_eager_and_lose_no_request(start, switches):
     engine = start(stages=1)
     assert_right(engine, request(text(100), 200), on_update=lambda _: (switches / "graphs-nan").touch())
-    assert engine.status()["graphs"] == 0 and "graphs" in engine.status()["disabled"]
+    assert engine.status()["graphs"] == 0 and "graphs" in engine.status()["banned"]
 
 
 def test_a_slow_constraint_holds_up_nobody_else(start):

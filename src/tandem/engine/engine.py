@@ -1,4 +1,9 @@
-"""The engine that the HTTP layer uses. Any thread may call it; the work happens on a thread of its own."""
+"""The engine that the HTTP layer uses.
+
+All scheduling happens on one thread, the engine's thread, so the schedulers need no locks. Other threads reach that
+thread by putting a function in its queue of events. Each iteration of its loop runs the queued events, advances every
+replica, and delivers the resulting updates to the requests' event loops.
+"""
 
 import contextlib
 import dataclasses
@@ -31,14 +36,20 @@ from tandem.scheduler.sequence import Sequence
 log = logging.getLogger("tandem")
 
 _SHUTTING_DOWN = "The server is shutting down."
+_MAX_WAIT_SECONDS = 3600
+"""Longer waits are split, because the operating system limits the length of a timeout."""
 
 
 class AsyncEngine:
+    """Serves requests on one or more replicas, given one deployment for each. Any thread may call its methods.
+
+    `engine.interface.Engine` documents the methods that the HTTP layer uses.
+    """
+
     def __init__(self, *deployments: Deployment) -> None:
-        """One deployment for each replica."""
         self.deployments = deployments
         self.failure: Future[str] = Future()
-        """Set to the error output when the engine gives up for good."""
+        """Receives the error output if the engine stops because of a failure."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         index = open_index(deployments[0].settings)
         self._cores = [EngineCore(one, replica, self._events.put, index) for replica, one in enumerate(deployments)]
@@ -46,15 +57,18 @@ class AsyncEngine:
         self._sleep = Sleep(self._cores, deployments[0].settings.idle_timeout)
         self._thread = threading.Thread(target=self._run, name="tandem-engine", daemon=True)
         self._arrivals: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
+        """Submitted requests that the engine's thread has not routed yet."""
         self._changed = threading.Condition()
-        self._open = 0
-        """Requests submitted and not yet finished."""
+        """Guards the five fields below, which callers' threads read and wait for."""
+        self._open_requests = 0
         self._writing = False
         self._refusal: str | None = None
+        """Why new requests are refused, once the engine drains or closes."""
         self._closing = False
-        self._announced = False
+        self._started = False
         self._stats = collect_stats(self._cores, sleeping=False)
-        self._described: tuple[list[list[Ready]], dict[str, Any]] = ([], {})
+        self._fixed_status_cache: tuple[list[list[Ready]], dict[str, Any]] = ([], {})
+        """The costly part of `/status`, with the replicas' `Ready` messages from which it was built."""
 
     @property
     def max_model_len(self) -> int:
@@ -66,11 +80,11 @@ class AsyncEngine:
         return slots + self.deployments[0].settings.max_queued_requests
 
     def start(self) -> None:
-        """Block until every rank is ready and the canary is recorded. Raises TandemError."""
+        """Start the workers, and block until every replica has passed its first canary. Raises TandemError."""
         with self._changed:
             if not self._closing:
                 self._thread.start()
-            while not (self._announced or self._closing):
+            while not (self._started or self._closing):
                 self._changed.wait(0.5)  # Windows delivers no Ctrl-C during an endless wait.
         if self._closing:
             self.close()
@@ -79,21 +93,24 @@ class AsyncEngine:
             log_summary(core.deployment, replica, core.ready_messages)
 
     def drain(self, timeout: float | None) -> None:
-        """Refuse new requests, and block until the others have finished and reached the disk cache, or time is up."""
+        """Refuse new requests, and block until the open ones have finished and been written to the disk cache.
+
+        Returns after `timeout` seconds in any case.
+        """
         with self._changed:
             self._refusal = self._refusal or _SHUTTING_DOWN
-            self._changed.wait_for(lambda: not (self._open or self._writing) or self._closing, timeout)
+            self._changed.wait_for(lambda: not (self._open_requests or self._writing) or self._closing, timeout)
 
     def close(self) -> None:
-        """End the open requests with an error, and every worker. Harmless to repeat."""
-        self._refuse_for_good(_SHUTTING_DOWN)
+        """End the open requests with an error, and stop every worker. Calling this again does nothing."""
+        self._begin_closing(_SHUTTING_DOWN)
         self._events.put(lambda: None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
     def submit(self, request: Request) -> Generation:
         sequence = Sequence(request)
-        self._check(sequence)
+        self._validate(sequence)
         generation = sequence.reader = AsyncGeneration(
             lambda: self._events.put(lambda: self._router.end(sequence, "abort"))
         )
@@ -101,13 +118,13 @@ class AsyncEngine:
         with self._changed:
             if self._refusal:
                 raise RequestError(self._refusal, status=503)
-            if self._open >= self.max_requests:
+            if self._open_requests >= self.max_requests:
                 raise RequestError(
                     f"The queue is full ({settings.max_queued_requests} requests are waiting). "
                     "Try again shortly, or raise --max-queued-requests.",
                     status=429,
                 )
-            self._open += 1
+            self._open_requests += 1
             self._arrivals.put(sequence)
         self._events.put(self._take_arrivals)
         return generation
@@ -119,17 +136,19 @@ class AsyncEngine:
         return self._call(self._sleep.ask_to_wake)
 
     def unhealthy_reason(self) -> str | None:
+        """Return why the engine cannot answer, or None while at least one replica is healthy."""
+        if self._refusal:
+            return self._refusal
         reasons = [core.unhealthy_reason for core in self._cores]
-        return self._refusal or (reasons[0] if all(reasons) else None)
+        return reasons[0] if all(reasons) else None
 
     def stats(self) -> EngineStats:
         return self._stats
 
     def status(self) -> dict[str, Any]:
-        cores, stats = self._cores, dataclasses.asdict(self._stats)
-        if self._described[0] != (readies := [core.ready_messages for core in cores]):
-            self._described = (readies, merge_status(list(map(fixed_status, self.deployments, readies))))
-        fixed = self._described[1]
+        cores = self._cores
+        stats = dataclasses.asdict(self._stats)
+        fixed = self._fixed_status()
         pools = ("running", "waiting", "slots_used", "pages_used", "pages_cached", "pages_total", "snapshots_cached")
         return fixed | {
             "ranks": [rank for rank in fixed["ranks"] if cores[rank["replica"]].state.uses_cards],
@@ -137,7 +156,7 @@ class AsyncEngine:
             "trouble": self.unhealthy_reason(),
             "sleeping": stats["sleeping"],
             "restarts": sum(core.restarts for core in cores),
-            "disabled": {str(part): why for core in cores for part, why in core.supervisor.disabled.items()},
+            "banned": {str(part): why for core in cores for part, why in core.supervisor.disabled.items()},
             "step_timeout": cores[0].supervisor.step_timeout,
             "canary": {
                 "runs": sum(core.canary.runs for core in cores),
@@ -148,7 +167,17 @@ class AsyncEngine:
             "pools": {name: stats[name] for name in pools},
         }
 
+    def _fixed_status(self) -> dict[str, Any]:
+        """Return the part of the status that changes only when workers restart."""
+        built_from, status = self._fixed_status_cache
+        ready_messages = [core.ready_messages for core in self._cores]
+        if ready_messages != built_from:
+            status = merge_status(list(map(fixed_status, self.deployments, ready_messages)))
+            self._fixed_status_cache = (ready_messages, status)
+        return status
+
     def _call(self, ask: Callable[[Future[None]], None]) -> Future[None]:
+        """Pass a new future to `ask` on the engine's thread, and return that future."""
         call: Future[None] = Future()
         with self._changed:
             if self._refusal:
@@ -156,8 +185,11 @@ class AsyncEngine:
             self._events.put(lambda: ask(call))
         return call
 
-    def _check(self, sequence: Sequence) -> None:
-        """The HTTP layer refuses all this in its own words; here it guards the workers from any other caller."""
+    def _validate(self, sequence: Sequence) -> None:
+        """Raise RequestError for a request that the workers cannot run.
+
+        The HTTP layer has the same checks with better messages. These protect the workers from any other caller.
+        """
         request, vocab_size = sequence.request, self.deployments[0].config.vocab_size
         longest = min(self.max_model_len, *((one.capacity.pages - 1) * PAGE_TOKENS + 1 for one in self.deployments))
         if not sequence.tokens or request.max_tokens < 1 or sequence.max_len > longest:
@@ -173,72 +205,88 @@ class AsyncEngine:
         while not self._arrivals.empty():
             self._router.add(self._arrivals.get())
 
-    def _refuse_for_good(self, reason: str) -> None:
+    def _begin_closing(self, reason: str) -> None:
         with self._changed:
             if not self._closing:
                 self._refusal, self._closing = reason, True
             self._changed.notify_all()
 
     def _run(self) -> None:
+        """Run the loop of the engine's thread until the engine closes or fails."""
         error_output = ""
         try:
             for core in self._cores:
                 core.begin()
             while not self._closing:
-                self._turn()
+                self._run_once()
         except TandemError as error:
             error_output = str(error)
         except Exception as error:
-            log.exception("The engine has met a bug")
-            error_output = f"The engine has met a bug: {error!r}"
-        farewell = error_output.partition("\n")[0] or _SHUTTING_DOWN
+            log.exception("The engine stopped because of a bug")
+            error_output = f"The engine stopped because of a bug: {error!r}"
+        self._shut_down(error_output)
+
+    def _shut_down(self, error_output: str) -> None:
+        """Fail the open requests and stop the workers. `error_output` is empty after a normal stop."""
+        reason = error_output.partition("\n")[0] or _SHUTTING_DOWN
         with self._changed:
-            self._refusal = farewell
+            self._refusal = reason
         try:
             self._take_arrivals()
             for core in self._cores:
-                core.scheduler.abandon(farewell)
+                core.scheduler.abandon(reason)
             self._publish()
         finally:
-            self._sleep.close(farewell)
+            self._sleep.close(reason)
             for core in self._cores:
                 core.close(error_output)
             if error_output:
                 self.failure.set_result(error_output)
-            self._refuse_for_good(farewell)
+            self._begin_closing(reason)
 
-    def _turn(self) -> None:
-        """Sleep until an event comes or a deadline falls due, and deal with it. Raises TandemError to give up."""
+    def _run_once(self) -> None:
+        """Wait for events or a deadline, and then advance every replica.
+
+        Raises TandemError if every replica has failed, or if any replica fails before the server has started.
+        """
         cores = self._cores
-        wait = min(self._sleep.deadline, *(core.deadline for core in cores)) - time.perf_counter()
-        events = []
-        with contextlib.suppress(queue.Empty):
-            events.append(self._events.get(timeout=None if wait == math.inf else min(max(wait, 0), 3600)))
-        for event in events + [self._events.get() for _ in range(self._events.qsize())]:
+        deadline = min(self._sleep.deadline, *(core.deadline for core in cores))
+        for event in self._wait_for_events(deadline):
             event()
         for core in cores:
             core.advance()
         failures = [core.error for core in cores if core.state is ReplicaState.FAILED]
-        if len(failures) == len(cores) or (failures and not self._announced):
+        if len(failures) == len(cores) or (failures and not self._started):
             raise TandemError(failures[0])
-        # A request that moves is planned in the next turn, once the updates that it left behind have gone out.
+        # A request that moves is planned in the next iteration, after its old replica's updates have been delivered.
         moved = self._router.rebalance()
         self._sleep.advance()
         self._publish()
         if self._sleep.answer_calls(self._stats.sleeping) or moved:
             self._events.put(lambda: None)
 
+    def _wait_for_events(self, deadline: float) -> list[Callable[[], None]]:
+        """Block until there is an event or the deadline passes, and return all events that are queued by then."""
+        timeout = None
+        if deadline != math.inf:
+            timeout = min(max(deadline - time.perf_counter(), 0), _MAX_WAIT_SECONDS)
+        events = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._events.get(timeout=timeout))
+        return events + [self._events.get() for _ in range(self._events.qsize())]
+
     def _publish(self) -> None:
-        # Before the updates, so that a client who has seen its answer end also sees its pages freed.
+        """Publish the stats and the progress that other threads wait for, and deliver the requests' updates."""
+        # The stats come first, so that a client that has seen its answer end also sees its pages freed.
         self._stats = collect_stats(self._cores, self._sleep.asleep)
         updates = [update for core in self._cores for update in core.scheduler.take_updates()]
-        finished = sum(update.finish_reason is not None for _, update in updates)
+        finished = sum(1 for _, update in updates if update.finish_reason)
         started = all(core.has_served for core in self._cores)
         writing = any(core.writing_to_disk for core in self._cores)
-        if finished or (started, writing) != (self._announced, self._writing):
+        if finished or (started, writing) != (self._started, self._writing):
             with self._changed:
-                self._open -= finished
-                self._announced, self._writing = started, writing
+                self._open_requests -= finished
+                self._started, self._writing = started, writing
                 self._changed.notify_all()
         deliver(updates)
 

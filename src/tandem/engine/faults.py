@@ -1,4 +1,4 @@
-"""What went wrong with the workers, worked out from what each of them last did."""
+"""Works out what went wrong with the workers, from their last reports and their exit codes."""
 
 import re
 import signal
@@ -10,8 +10,8 @@ from tandem.contracts.messages import Failure, Progress, Ready
 from tandem.contracts.step import StepOutput
 from tandem.errors import TandemError
 
-_KILLED = (-9, -15, 1, 9, 15, 0xFFFFFFFF, 0xC000013A)
-"""SIGKILL and SIGTERM; then Windows's codes for taskkill, os.kill, Stop-Process and a closed console."""
+_KILLED_EXIT_CODES = (-9, -15, 1, 9, 15, 0xFFFFFFFF, 0xC000013A)
+"""The codes for SIGKILL and SIGTERM, and Windows's codes for taskkill, os.kill, Stop-Process and a closed console."""
 _SHORTAGE = re.compile(
     r"out.?of.?(\w+.)?(memory|resources)|MemoryError|bad_alloc|can(not|'t) (allocate|assign|start new thread)"
     r"|too many open files|address already in use|no space left|temporarily unavailable|paging file|buffer space",
@@ -20,24 +20,28 @@ _SHORTAGE = re.compile(
 
 
 class ShortageError(TandemError):
-    """The workers cannot start for lack of something that may come back."""
+    """The workers cannot start for lack of memory or another resource, which may become free later."""
 
 
 @dataclass(frozen=True)
 class Fault:
+    """Why a worker group must be replaced, and what that implies for the restart."""
+
     reason: str
-    """One line."""
+    """The cause, in one line."""
     error_output: str = ""
     permanent: bool = False
-    trial: Component | None = None
+    """Whether another start would fail in the same way, as when the model does not fit."""
+    under_test: Component | None = None
+    """The component that the failed rank was testing at start-up, if any."""
     crash_score: int = 2
-    """How strongly this points at the requests that were running."""
+    """What the running requests add to their crash scores: 0 if no request can be the cause, and at most 2."""
     shortage: bool = False
-    """Memory, files, ports or threads ran out, so waiting may help."""
+    """Whether memory, files, ports or threads ran out, so waiting may help."""
     weights_changed: bool = False
-    """In memory, as the canary's checksum found."""
+    """Whether the canary's checksum found that the weights in memory have changed."""
     wrong_results: bool = False
-    """The workers went on computing, but wrongly, so nothing recent that they made can be trusted."""
+    """Whether the workers computed wrong results. Their state since the last canary then cannot be trusted."""
 
     def __str__(self) -> str:
         return f"{self.reason}\n{self.error_output}".rstrip()
@@ -45,6 +49,8 @@ class Fault:
 
 @dataclass
 class RankStatus:
+    """What the front end knows about one rank's process."""
+
     rank: int
     progress: Progress | None = None
     ready: Ready | None = None
@@ -53,42 +59,78 @@ class RankStatus:
     output: str = ""
 
     @property
-    def trial(self) -> Component | None:
+    def under_test(self) -> Component | None:
+        """The component that the rank is testing, if the rank is still starting."""
         return self.progress.under_test if self.progress and not self.ready else None
 
 
 def diagnose(failed: list[RankStatus]) -> Fault:
-    """`failed` are in the order that their failure was noticed.
+    """Find the cause among the ranks that failed, which are given in the order in which their failures were noticed.
 
-    When one rank goes, the others fail on their links to it, and may be heard first. Those have time for error output.
+    When one rank dies, the other ranks fail on their links to it, and their reports may arrive first. So a rank that
+    died without a report is a likelier cause than a rank that reported an ordinary error.
     """
-    status = min(failed, key=lambda one: 1 if one.failure is None else 0 if one.failure.permanent else 2)
-    if failure := status.failure:
-        shortage = bool(_SHORTAGE.search(failure.message))
-        if failure.permanent:
-            return Fault(failure.message, permanent=True, shortage=shortage)
-        lines = failure.message.strip().splitlines() or [""]
-        error_output = failure.message if len(lines) > 1 else status.output
-        summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
-        changed = summary.startswith("WeightsChangedError")
-        reason = f"rank {status.rank} failed: {summary}"
-        return Fault(reason, error_output, False, status.trial, 0 if changed else 2, shortage, changed, changed)
-    # A kill mostly comes from outside, so it says less about the requests. Linux also kills when memory runs out.
-    crash_score = 1 if status.exit_code in (*_KILLED, None) else 2
-    shortage = status.exit_code == -9 or bool(_SHORTAGE.search(status.output))
-    reason = f"rank {status.rank} {_ending(status.exit_code)}"
-    return Fault(reason, status.output, False, status.trial, crash_score, shortage)
+    for status in failed:
+        if status.failure and status.failure.permanent:
+            message = status.failure.message
+            return Fault(message, permanent=True, shortage=_mentions_shortage(message))
+    for status in failed:
+        if not status.failure:
+            return _fault_from_exit(status)
+    return _fault_from_report(failed[0])
+
+
+def _fault_from_exit(status: RankStatus) -> Fault:
+    # A kill or a lost connection usually has an outside cause, so the requests get only half the crash score.
+    from_outside = status.exit_code is None or status.exit_code in _KILLED_EXIT_CODES
+    return Fault(
+        f"rank {status.rank} {_describe_exit(status.exit_code)}",
+        status.output,
+        under_test=status.under_test,
+        crash_score=1 if from_outside else 2,
+        # Linux sends SIGKILL when memory runs out.
+        shortage=status.exit_code == -9 or _mentions_shortage(status.output),
+    )
+
+
+def _fault_from_report(status: RankStatus) -> Fault:
+    assert status.failure is not None
+    message = status.failure.message
+    lines = message.strip().splitlines() or [""]
+    summary = lines[-1] if lines[0].startswith("Traceback") else lines[0]
+    weights_changed = summary.startswith("WeightsChangedError")
+    return Fault(
+        f"rank {status.rank} failed: {summary}",
+        message if len(lines) > 1 else status.output,
+        under_test=status.under_test,
+        crash_score=0 if weights_changed else 2,
+        shortage=_mentions_shortage(message),
+        weights_changed=weights_changed,
+        wrong_results=weights_changed,
+    )
+
+
+def _mentions_shortage(text: str) -> bool:
+    return _SHORTAGE.search(text) is not None
 
 
 def stalled(ranks: list[RankStatus], seconds: float) -> Fault:
-    """Ranks wait for each other while they start, so any that is not ready may be the one that hangs."""
-    unready = [status for status in ranks if status.trial] or [status for status in ranks if not status.ready]
-    doing = [f"rank {one.rank} ({one.progress.activity if one.progress else 'starting'})" for one in unready]
-    return Fault(f"{' or '.join(doing)} hung for {seconds:.0f} s", trial=unready[0].trial if unready else None)
+    """Describe a start in which no rank has reported progress for `seconds`.
+
+    Ranks wait for each other while they start, so any rank that is not ready may be the one that hangs. Ranks that are
+    testing a component are the likeliest.
+    """
+    suspects = [status for status in ranks if status.under_test] or [status for status in ranks if not status.ready]
+    doing = [f"rank {one.rank} ({one.progress.activity if one.progress else 'starting'})" for one in suspects]
+    under_test = suspects[0].under_test if suspects else None
+    return Fault(f"{' or '.join(doing)} hung for {seconds:.0f} s", under_test=under_test)
 
 
 def changed_weights(first: list[list[tuple[str, int]]], now: list[list[tuple[str, int]]], folder: str) -> Fault | None:
-    """Both hold each rank's `Ready.weights`."""
+    """Return a fault if a restart loaded other weights than the first start did.
+
+    `first` and `now` hold each rank's `Ready.weights`, which are pairs of a file and a checksum.
+    """
     files = {
         file or folder
         for before, after in zip(first, now, strict=True)
@@ -97,7 +139,9 @@ def changed_weights(first: list[list[tuple[str, int]]], now: list[list[tuple[str
     }
     if not files:
         return None
-    names = ", ".join(sorted(files)[:3]) + (f" and {len(files) - 3} more files" if len(files) > 3 else "")
+    names = ", ".join(sorted(files)[:3])
+    if len(files) > 3:
+        names += f" and {len(files) - 3} more files"
     return Fault(
         f"the weights read from {names} are not those that the server started with. "
         "Put the original back, or start the server again to serve the new ones"
@@ -105,20 +149,22 @@ def changed_weights(first: list[list[tuple[str, int]]], now: list[list[tuple[str
 
 
 def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:
-    """`outputs` are by rank. Log-probabilities are left out: no later step builds on them."""
-    (first, expected), *others = (
-        (rank, (output.step, [(one.finite, one.tokens, one.drafts) for one in output.outputs]))
-        for rank, output in outputs.items()
-    )
-    for rank, found in others:
-        if found != expected:
+    """Return a fault if the ranks' outputs for one step differ. `outputs` is keyed by rank."""
+    first, *others = outputs
+    for rank in others:
+        if _decisions(outputs[rank]) != _decisions(outputs[first]):
             return Fault(
                 f"ranks {first} and {rank} disagree on a step's tokens or drafts", crash_score=1, wrong_results=True
             )
     return None
 
 
-def _ending(code: int | None) -> str:
+def _decisions(output: StepOutput) -> tuple[object, ...]:
+    """Return the parts of an output that later steps depend on. Log-probabilities are not among them."""
+    return output.step, [(one.finite, one.tokens, one.drafts) for one in output.outputs]
+
+
+def _describe_exit(code: int | None) -> str:
     if code is None:
         return "lost its connection"
     if code >= 0:

@@ -1,4 +1,8 @@
-"""Gets a worker group ready: at the first start, and again after each fault or sleep."""
+"""Starts a replica's workers: at first, and again after each fault or sleep.
+
+A start that fails is tried again. If a rank crashed or hung while it tested a component, such as a kernel or graphs,
+that component is disabled for the next attempt and for later servers on the same cards.
+"""
 
 import contextlib
 import socket
@@ -20,11 +24,18 @@ _SHORTAGE_SECONDS = 600.0
 """How long a restart is retried while it lacks memory, files, ports or threads."""
 _MAX_RETRY_DELAY = 10.0
 _MIN_SILENCE_SECONDS, _SILENCE_SECONDS = 10.0, 600.0
-_TRIAL_SECONDS = 240.0
+"""The bounds on how long starting ranks may report no progress."""
+_SELF_TEST_SECONDS = 240.0
+"""The longest that the test of one component may take."""
 _MIN_REJOIN_SECONDS, _MAX_REJOIN_SECONDS = 15.0, 60.0
 
 
 class Supervisor:
+    """Owns one replica's worker group, and the socket that the workers connect to.
+
+    Its methods block, so the core runs them on a separate thread. `close` may be called from any thread.
+    """
+
     def __init__(self, deployment: Deployment, replica: int, on_result: OnResult) -> None:
         on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
         self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
@@ -34,50 +45,56 @@ class Supervisor:
         self._on_result = on_result
         self._probe_cache = ProbeCache([placement.card for placement in deployment.placements])
         self.disabled = self._probe_cache.disabled()
+        """The components that workers must not use, each with the reason. Other threads read it, so never mutate it."""
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._group: WorkerGroup | None = None
         self._listener: socket.socket | None = None
-        """Kept from the first start on, so that a restart needs no free port."""
+        """The socket that workers connect to. It stays open after the first start, so a restart needs no free port."""
         self._first_weights: list[list[tuple[str, int]]] = []
-        """By rank, as the first start loaded them."""
+        """Each rank's `Ready.weights` at the first start. A restart must load the same weights."""
         self._longest_silence = 0.0
-        """Between two reports of progress, in the last start that succeeded."""
+        """The longest time between two reports of progress, in the last start that succeeded."""
 
     @property
     def _has_started(self) -> bool:
         return bool(self._first_weights)
 
-    def start_workers(self, delay: float, patient: bool = True) -> WorkerGroup:
-        """Replace the worker group, and block until it is ready. Raises TandemError when that seems hopeless.
+    def start_workers(self, delay: float, wait_for_resources: bool) -> WorkerGroup:
+        """Replace the worker group after `delay` seconds, and block until the new group is ready.
 
-        A `patient` restart waits out a shortage.
+        Raises TandemError when further attempts seem useless. A restart that lacks memory or another resource raises
+        ShortageError: after ten minutes with `wait_for_resources`, and otherwise at its second attempt.
         """
-        failures, shortages, last_trial = 0, 0, None
-        patience_ends = time.perf_counter() + _SHORTAGE_SECONDS * patient
-        for trial, reason in () if self._has_started else self.disabled.items():
-            self._log.warning("Leaving out %s, because %s while trying it before (%s)", trial, reason, HOW_TO_FORGET)
-        while isinstance(result := self._try_start(delay, failures, last_trial), Fault):
+        if not self._has_started:
+            for component, reason in self.disabled.items():
+                self._log.warning(
+                    "Leaving out %s, because %s while trying it before (%s)", component, reason, HOW_TO_FORGET
+                )
+        shortage_deadline = time.perf_counter()
+        if wait_for_resources:
+            shortage_deadline += _SHORTAGE_SECONDS
+        failures = shortages = 0
+        suspect: Component | None = None  # The component under test in the last failure.
+        while isinstance(result := self._try_start(delay, failures, suspect), Fault):
             fault = result
             if self._closed.is_set():
-                continue
-            # What has worked before gets a second chance: a card that the driver is resetting fails at anything.
+                continue  # The next attempt raises.
+            # After a successful start, a permanent fault is retried too: while the driver resets a card, anything on
+            # that card can fail.
             if fault.permanent and not self._has_started:
                 raise TandemError(str(fault))
             if fault.shortage and self._has_started:
                 shortages += 1
-                if shortages > 1 and time.perf_counter() > patience_ends:
+                if shortages > 1 and time.perf_counter() > shortage_deadline:
                     raise ShortageError(f"The workers failed to start {shortages} times: {fault}")
                 delay = min(0.25 * 2**shortages, _MAX_RETRY_DELAY)
-            elif (
-                fault.trial
-                and fault.trial not in self.disabled
-                and (fault.trial == last_trial or not self._has_started)
-            ):
-                self._ban(fault.trial, fault.reason)
+            elif fault.under_test and self._should_disable(fault.under_test, suspect):
+                self._disable(fault.under_test, fault.reason)
                 continue
             else:
-                failures, last_trial = failures + 1, fault.trial
+                failures += 1
+                suspect = fault.under_test
                 if failures == _START_ATTEMPTS:
                     raise TandemError(f"The workers failed to start {failures} times: {fault}")
                 delay = float(failures**2)
@@ -89,6 +106,7 @@ class Supervisor:
             self._group.stop()
 
     def close(self, error: str = "") -> None:
+        """Stop the workers permanently, and interrupt any start. Other nodes exit with `error`, if there is one."""
         with self._lock:
             self._closed.set()
         if self._group:
@@ -98,7 +116,8 @@ class Supervisor:
                 self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
 
-    def _try_start(self, delay: float, failures: int, last_trial: Component | None) -> WorkerGroup | Fault:
+    def _try_start(self, delay: float, failures: int, suspect: Component | None) -> WorkerGroup | Fault:
+        """Make one attempt to start the workers. Returns the ready group, or else the fault."""
         self.stop_workers()
         self._closed.wait(delay)
         try:
@@ -108,9 +127,9 @@ class Supervisor:
                 group = self._group = WorkerGroup(self._deployment, dict(self.disabled), self._on_result)
                 self._listener = self._listener or self._listen()
             group.launch(*self._listener.getsockname()[:2])
-            fault = self._await_ready(group, self._allowed_silence(failures), last_trial)
-        except (OSError, MemoryError, RuntimeError) as error:  # The last is what a thread that cannot start raises.
-            return Fault(f"the front end cannot start them: {error or type(error).__name__}", shortage=True)
+            fault = self._await_ready(group, self._allowed_silence(failures), suspect)
+        except (OSError, MemoryError, RuntimeError) as error:  # RuntimeError: a thread could not be started.
+            return Fault(f"the front end cannot start them: {str(error) or type(error).__name__}", shortage=True)
         if fault:
             return fault
         weights = [status.ready.weights for status in group.ranks if status.ready]
@@ -128,43 +147,73 @@ class Supervisor:
                 connection, _ = listener.accept()
                 assert self._group is not None
                 self._group.accept(connection)
-            except (OSError, RuntimeError):  # Closed, or out of files or threads for now.
+            except (OSError, RuntimeError):  # The listener was closed, or files or threads ran out for now.
                 self._closed.wait(0.1)
 
-    def _ban(self, trial: Component, reason: str) -> None:
-        self._log.warning("Starting again without %s, because %s while trying it (%s)", trial, reason, HOW_TO_FORGET)
-        self.disabled = self.disabled | {trial: reason}
-        self._probe_cache.disable(trial, reason)
+    def _should_disable(self, component: Component, suspect: Component | None) -> bool:
+        """Return whether to disable a component whose test has just crashed or hung a rank.
+
+        At the first start, one failure is enough. Later the component has worked before, so it must fail twice.
+        """
+        if component in self.disabled:
+            return False
+        return not self._has_started or component == suspect
+
+    def _disable(self, component: Component, reason: str) -> None:
+        self._log.warning(
+            "Starting again without %s, because %s while trying it (%s)", component, reason, HOW_TO_FORGET
+        )
+        self.disabled = self.disabled | {component: reason}
+        self._probe_cache.disable(component, reason)
 
     def _allowed_silence(self, failures: int) -> float:
-        """A restart is held to what the last start needed, and gets longer each time that it fails."""
-        longest = max(_SILENCE_SECONDS, self.step_timeout)
-        usual = max(self.step_timeout, 3 * self._longest_silence, _MIN_SILENCE_SECONDS)
-        return min(usual * 3**failures, longest) if self._has_started else longest
+        """Return how long the starting ranks may report no progress before they count as hung.
 
-    def _await_ready(self, group: WorkerGroup, silence: float, last_trial: Component | None) -> Fault | None:
-        rejoining = min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
-        meeting = rejoining if self._has_started else cluster.MEETING_SECONDS
-        meeting_ends, longest_silence = time.perf_counter() + meeting, 0.0
+        The limit for a restart is based on what the last start needed, and triples with each failure.
+        """
+        longest = max(_SILENCE_SECONDS, self.step_timeout)
+        if not self._has_started:
+            return longest
+        usual = max(self.step_timeout, 3 * self._longest_silence, _MIN_SILENCE_SECONDS)
+        return min(usual * 3**failures, longest)
+
+    def _allowed_join_time(self) -> float:
+        """Return how long other nodes may take to connect. At a restart they are running already, so it is shorter."""
+        if not self._has_started:
+            return cluster.MEETING_SECONDS
+        return min(max(self.step_timeout, _MIN_REJOIN_SECONDS), _MAX_REJOIN_SECONDS)
+
+    def _await_ready(self, group: WorkerGroup, silence: float, suspect: Component | None) -> Fault | None:
+        """Block until every rank is ready. Returns the fault instead if a rank fails or hangs."""
+        join_seconds = self._allowed_join_time()
+        join_deadline = time.perf_counter() + join_seconds
+        longest_silence = 0.0
         with contextlib.closing(LoadDisplay(self._deployment, self._replica)) as display:
-            while not all(status.ready for status in group.ranks) or group.ended.done():
-                if group.ended.done():
-                    return group.fault()
+            while not group.ended.done() and not all(status.ready for status in group.ranks):
                 display.show(group.ranks)
-                began, timeout = time.perf_counter(), silence
-                if trial := next((status.trial for status in group.ranks if status.trial), None):
-                    # A second hang bans the trial, so that one gets its full time.
-                    timeout = _TRIAL_SECONDS if trial == last_trial else min(_TRIAL_SECONDS, silence)
+                began = time.perf_counter()
                 if missing := group.missing_nodes:
-                    timeout = meeting_ends - began
-                if group.progress_made.wait(timeout):
-                    group.progress_made.clear()
-                    longest_silence = max(longest_silence, 0 if missing else time.perf_counter() - began)
-                elif missing:
-                    raise TandemError(
-                        f"Node {missing[0]} did not connect within {meeting:g} s. Check its log and link."
-                    )
+                    if not group.progress_made.wait(join_deadline - began):
+                        raise TandemError(
+                            f"Node {missing[0]} did not connect within {join_seconds:g} s. Check its log and link."
+                        )
                 else:
-                    return stalled(group.ranks, timeout)
+                    timeout = _progress_timeout(group, silence, suspect)
+                    if not group.progress_made.wait(timeout):
+                        return stalled(group.ranks, timeout)
+                    longest_silence = max(longest_silence, time.perf_counter() - began)
+                group.progress_made.clear()
+        if group.ended.done():
+            return group.fault()
         self._longest_silence = longest_silence
         return None
+
+
+def _progress_timeout(group: WorkerGroup, silence: float, suspect: Component | None) -> float:
+    """Return how long to wait for the next report of progress, given what the ranks are doing now."""
+    under_test = next((status.under_test for status in group.ranks if status.under_test), None)
+    if under_test is None:
+        return silence
+    if under_test == suspect:
+        return _SELF_TEST_SECONDS  # A second hang would disable the component, so its test gets the full time.
+    return min(_SELF_TEST_SECONDS, silence)

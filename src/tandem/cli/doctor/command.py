@@ -28,7 +28,7 @@ from tandem.host.isolated import IsolatedJob, run_jobs
 from tandem.host.probe_cache import clear_probe_cache, software_versions
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
-from tandem.placement.link_choice import choose_link
+from tandem.placement.link_choice import Probe, choose_link
 from tandem.placement.link_probe import LinkResult
 from tandem.placement.replicas import prepare_replicas
 from tandem.qualify.redact import ADDRESS, redact
@@ -188,7 +188,7 @@ def _measure_links(deployment: Deployment, cards: list[DeviceInfo]) -> tuple[lis
     settings = dataclasses.replace(deployment.settings, nnodes=1)
     choice = choose_link(settings, cards, test, len(deployment.config.layers))
     test = msgspec.structs.replace(test, link=choice.transports.decode)
-    probed = choice.probes or [(test, link_probe.run_link_test(cards, test))]
+    probed = choice.probes or [Probe(test, link_probe.run_link_test(cards, test))]
     rows = [
         {"link": "device" if test.link == "device" else "host", "name": test.subject, **msgspec.to_builtins(result)}
         for test, result in probed

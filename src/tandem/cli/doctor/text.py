@@ -30,7 +30,7 @@ def as_text(report: dict[str, Any]) -> str:
         "Layout": list(_layout(engine)) if engine else [],
         "Kernels": [f"{operation}: {choice}" for operation, choice in kernels.items()],
         "Self-tests": list(dict.fromkeys(_check(**check) for start in starts for check in start.get("proofs", []))),
-        "Disabled after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("disabled", {}).items()],
+        "Disabled after a crash or a hang": [f"{test}: {why}" for test, why in engine.get("banned", {}).items()],
         "Measured on random weights": [_format(run) for run in report["formats"]],
         f"Predicted for {report['shape']}, not measured: one stream, a short context, drafts off": [
             _prediction(row) for row in report["predictions"]
