@@ -34,8 +34,23 @@ def test_an_incomplete_call_ends_the_answer_and_is_not_whole(api, text):
     assert choice["finish_reason"] == "length"
     with pytest.raises(json.JSONDecodeError):
         json.loads(made["function"]["arguments"])
-    assert api.ok("/v1/messages", **MESSAGES)["stop_reason"] == "max_tokens"
-    assert api.ok("/v1/responses", **RESPONSES)["status"] == "incomplete"
+    reply = api.ok("/v1/messages", **MESSAGES)
+    assert (reply["stop_reason"], reply["content"]) == ("max_tokens", [])
+    events = api.events("/v1/responses", **RESPONSES)
+    [item] = events[-1]["response"]["output"]
+    assert (events[-1]["type"], item["status"]) == ("response.incomplete", "incomplete")
+    assert item["arguments"] == made["function"]["arguments"]
+    assert not [event for event in events if event["type"].endswith(".done")]
+
+
+def test_the_input_of_a_custom_call_is_not_delivered_in_part(api):
+    api.engine.say(f"</think>{call('save', input='a')}\n{CUT.replace('=text', '=input')}")
+    message = api.chat(tools=[{"type": "custom", "custom": {"name": "save"}}])["choices"][0]["message"]
+    whole, cut = message["tool_calls"]
+    assert (whole["custom"]["input"], cut["function"]["arguments"]) == ("a", '{"input": "Roses are')
+    events = api.events("/v1/responses", input="Hi", tools=[{"type": "custom", "name": "save"}])
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert [item["input"] for item in done] == ["a"] and events[-1]["response"]["output"] == done
 
 
 def test_a_turn_whose_thinking_ends_inside_a_call_goes_on_to_an_answer(api):

@@ -69,6 +69,11 @@ class Choice:
     def ends_in_calls(self) -> bool:
         return self.made_call and self.finish_reason == "stop"
 
+    @property
+    def ends_in_incomplete_call(self) -> bool:
+        """Tell whether the answer's last call is cut short or uncertain, so that the client must not run it."""
+        return self._detokenizer.ends_in_incomplete_call
+
     def take(self, update: Update, now: float) -> Delta:
         """Process one update from the engine, and return the new output."""
         delta = Delta(self, first=not self.first_token_at)

@@ -80,6 +80,8 @@ class MessagesWriter:
     def whole(self, answers: list[Delta]) -> dict[str, Any]:
         self.write(answers[0])
         self._end_block()
+        if answers[0].choice.ends_in_incomplete_call:
+            self._blocks.pop()  # `input` is an object, so the call would look whole
         return self._message() | {"content": self._blocks} | self._ending() | usage.timings(self._active)
 
     def _start(self) -> bytes:

@@ -50,7 +50,10 @@ class ChatWriter(OpenAIWriter):
             message = {"reasoning": None, "reasoning_content": None, "tool_calls": []} | message
             if not message["content"] and message["tool_calls"]:
                 message["content"] = None
-            message["tool_calls"] = [self._in_declared_type(call) for call in message["tool_calls"]]
+            calls = message["tool_calls"]
+            # An incomplete call stays a function call, whose open JSON shows that the call is not whole.
+            whole = len(calls) - 1 if delta.choice.ends_in_incomplete_call else len(calls)
+            calls[:whole] = map(self._in_declared_type, calls[:whole])
         written: dict[str, Any] = {"delta" if streaming else "message": message}
         if delta.logprobs:
             written["logprobs"] = {"content": self._logprobs.for_chat(delta.tokens, delta.logprobs)}

@@ -12,7 +12,7 @@ from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.errors import json_response
 from tandem.api.logprobs import LogprobWriter
-from tandem.api.openai.response_items import Event, Item, MessageItem, ReasoningItem, call_item
+from tandem.api.openai.response_items import Event, FunctionCallItem, Item, MessageItem, ReasoningItem, call_item
 from tandem.api.openai.response_tools import DeclaredTools
 from tandem.api.openai.responses_request import ResponsesRequest, read_responses
 from tandem.api.service import Service, ServiceDep
@@ -90,6 +90,8 @@ class ResponsesWriter:
         """End the last item and store the response. Returns that item's last events, and the response."""
         active = self._active
         status = "completed" if active.choices[0].finish_reason == "stop" else "incomplete"
+        if active.choices[0].ends_in_incomplete_call:
+            self._abandon_call()
         last_item = self._end_item(status)
         response = self._response(status) | usage.timings(active)
         response |= {
@@ -153,6 +155,16 @@ class ResponsesWriter:
         self._output.append(done)
         self._open = None
         return events
+
+    def _abandon_call(self) -> None:
+        """End an incomplete call without its `done` events, because clients run a call when its item is done.
+
+        Only a function call stays in the output. Its open JSON shows that it is not whole, which other kinds cannot.
+        """
+        if isinstance(self._open, FunctionCallItem):
+            self._open.end()
+            self._output.append(self._open.fields | {"status": "incomplete"})
+        self._open = None
 
     def _item_events(self, events: list[Event]) -> bytes:
         assert self._open is not None
