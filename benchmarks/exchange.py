@@ -47,7 +47,7 @@ def measure(model: str, device: str) -> dict:
         groups._link, groups._prefill_link = link, prefill_link
         if name != "polling":
             runner.decode.graphs = {}
-            Warmup(runner, groups, deployment.capacity, lambda _: None).decode(host._capturer)
+            Warmup(runner, groups, deployment.capacity, lambda _: None).decode_graphs(host._capturer)
         admit(runner, 0, PROMPT, PROMPT + 1024, Sampling(**DEFAULT_SAMPLING))
         chunk = StepPlan(0, chunks=[Chunk(0, 0, prompt[:-1])])
         prefill = runner.accelerator.seconds(lambda chunk=chunk: runner.step(chunk)(), repeats=3)

@@ -43,7 +43,7 @@ def measure(model: str, device: str, each: bool, no_triton: bool) -> dict:
         )
         vars(ops).update(vars(model_context(deployment, runner.shard, selector, groups).ops))
         runner.decode.graphs.clear()
-        check = Warmup(runner, groups, deployment.capacity, lambda _: None).decode(capturer)
+        check = Warmup(runner, groups, deployment.capacity, lambda _: None).decode_graphs(capturer)
         if not check.passed:
             raise RuntimeError(f"without {op}: {check.detail}")
         found[op] = step_milliseconds(runner, prefilled(runner, DRAFTS)[1], steps=20)

@@ -19,11 +19,11 @@ from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
 HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
-KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_TAPS = 16, 48, 128, 4
+KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_WIDTH = 16, 48, 128, 4
 DRAFT_HEADS, DRAFT_KV_HEADS, DRAFT_HEAD_DIM, DRAFT_WINDOW = 32, 8, 128, 2048
 DRAFT_BLOCK, DRAFT_TOP_K, DRAFT_RANK = 8, 16, 256
 XE_CORES = 32
-SEQUENCES, DECODE_WIDTH, CHUNK_TOKENS = 2, 4, 1024
+SEQUENCES, QUERY_LEN, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
 NVIDIA_ONLY = {"gemm_w4a16_kernel", "fp8_quant_kernel", "fused_add_rms_norm_quant_kernel"}
 
@@ -100,7 +100,7 @@ class Rank:
 
     def _layers(self, is_decode: bool, split: bool) -> Iterator[Launch]:
         spans, tp, dtype = self._spans(is_decode), self.tp, self.dtype
-        rows, heads = SEQUENCES * spans.width, VALUE_HEADS // tp
+        rows, heads = SEQUENCES * spans.max_query_len, VALUE_HEADS // tp
         down, gate_up, qkv, qkvz, ba = (
             self._result(name, rows, split) for name in ("down", "gate_up", "qkv", "qkvz", "ba")
         )
@@ -114,7 +114,7 @@ class Rank:
         yield launch("swiglu", gate_up, dtype)
         yield launch("gated_norm", shaped(rows, heads, DELTA_DIM), qkvz, shaped(DELTA_DIM), 1e-6, dtype)
         gdn = metadata.GdnState(
-            conv=shaped(CONV_TAPS, self.channels),
+            conv=shaped(CONV_WIDTH, self.channels),
             decay_rate=shaped(heads),
             dt_bias=shaped(heads),
             state=shaped(8, heads, DELTA_DIM, DELTA_DIM),
@@ -139,12 +139,12 @@ class Rank:
                 yield launch("split_prefill_attention", queries, qkv, layout, cache, spans, variant=variant)
 
     def _sampling(self, split: bool) -> Iterator[Launch]:
-        spans, rows, whole = self._spans(True), SEQUENCES * DECODE_WIDTH, partial(shaped, dtype=torch.int64)
+        spans, rows, whole = self._spans(True), SEQUENCES * QUERY_LEN, partial(shaped, dtype=torch.int64)
         settings = (8, SAMPLING_COLUMNS)
         token_counts, masks = shaped(8, VOCAB, dtype=torch.int32), shaped(rows, VOCAB // 32, dtype=torch.int32)
         tables = metadata.SamplingTables(shaped(*settings), whole(*settings), token_counts, shaped(8, VOCAB))
         kinds = {
-            "": (VOCAB, metadata.SamplingRows(spans, whole(SEQUENCES, DECODE_WIDTH), masks, whole(rows))),
+            "": (VOCAB, metadata.SamplingRows(spans, whole(rows), masks, whole(rows))),
             "draft": (DRAFT_VOCAB_SIZE, metadata.SamplingRows(spans, columns=whole(DRAFT_VOCAB_SIZE))),
         }
         for variant, (width, chosen) in kinds.items():
@@ -152,14 +152,15 @@ class Rank:
             yield Launch(variant, True, partial(self.ops["sample"], logits, tables, chosen))
 
     def _bookkeeping(self) -> Iterator[Launch]:
-        each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES, DECODE_WIDTH, dtype=torch.int64)
-        slot_state, step = metadata.SlotState(*[each] * 4, rows), metadata.DecodeMetadata(*[each] * 4, rows, rows)
-        inputs, token_counts = metadata.DecodeInput(*[each] * 4, rows), shaped(8, VOCAB, dtype=torch.int32)
+        each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES * QUERY_LEN, dtype=torch.int64)
+        slot_state = metadata.SlotState(*[each] * 4, shaped(SEQUENCES, QUERY_LEN, dtype=torch.int64))
+        inputs, step = metadata.DecodeInput(*[each] * 5, rows), metadata.DecodeMetadata(*[each] * 4, rows, rows)
+        output, token_counts = metadata.DecodeOutput(each, each, rows), shaped(8, VOCAB, dtype=torch.int32)
         yield Launch("", True, partial(self.ops["prepare_decode"], slot_state, inputs, step))
-        yield Launch("", True, partial(self.ops["accept_drafts"], slot_state, each, step, rows, token_counts, rows))
+        yield Launch("", True, partial(self.ops["accept_drafts"], slot_state, inputs, step, rows, token_counts, output))
 
     def _int8_inputs(self) -> Iterator[Launch]:
-        rows, given = SEQUENCES * DECODE_WIDTH, (self.tuning, self.dtype)
+        rows, given = SEQUENCES * QUERY_LEN, (self.tuning, self.dtype)
         gate_up, down = (self._result(name, rows, split=False) for name in ("gate_up", "down"))
         yield Launch(
             "", True, partial(int8_inputs.plain, *given, shaped(rows, self.shapes["out"][1], dtype=self.dtype))
@@ -171,7 +172,7 @@ class Rank:
 
     def _dflash(self) -> Iterator[Launch]:
         half, whole = partial(shaped, dtype=torch.bfloat16), partial(shaped, dtype=torch.int64)
-        spans, rows = replace(self._spans(True), width=DRAFT_BLOCK), SEQUENCES * DRAFT_BLOCK
+        spans, rows = replace(self._spans(True), max_query_len=DRAFT_BLOCK), SEQUENCES * DRAFT_BLOCK
         qkv = half(1, rows, (DRAFT_HEADS + 2 * DRAFT_KV_HEADS) * DRAFT_HEAD_DIM)
         heads = metadata.AttentionHeads(DRAFT_HEADS, False, shaped(DRAFT_HEAD_DIM), shaped(DRAFT_HEAD_DIM), 1e-6)
         pages = half(64, 2, DRAFT_KV_HEADS, PAGE_TOKENS, DRAFT_HEAD_DIM)
@@ -196,8 +197,9 @@ class Rank:
         yield Launch("", True, partial(all_gather.all_gather, self.tuning, x, buffers, 1000))
 
     def _spans(self, is_decode: bool) -> metadata.Spans:
-        fields = [shaped(SEQUENCES, dtype=torch.int64) for _ in range(5)]
-        return metadata.Spans(*fields, width=DECODE_WIDTH if is_decode else CHUNK_TOKENS, is_decode=is_decode)
+        fields = {name: shaped(SEQUENCES, dtype=torch.int64) for name in ("slot", "start", "length", "offset")}
+        longest = QUERY_LEN if is_decode else CHUNK_TOKENS
+        return metadata.Spans.without_drafts(**fields, max_query_len=longest, is_decode=is_decode)
 
     def _result(self, name: str, rows: int, split: bool) -> Tensor:
         """What the GEMM with the matrix `name` hands to the next kernel."""

@@ -50,12 +50,12 @@ def test_a_miss_names_its_token_and_message(templated, number, lines, monkeypatc
 
     def parting(request):
         marks = [at for at, token in enumerate(request.prompt) if "@" in engine.tokenizer.decode([token])]
-        request.progress.parted_at = marks[number - 1]
+        request.progress.diverges_at = marks[number - 1]
         return submit(request)
 
     monkeypatch.setattr(engine, "submit", parting)
     templated.chat(HISTORY, tools=[tool("look")])
-    token, role = engine.request.progress.parted_at, HISTORY[number - 1]["role"]
+    token, role = engine.request.progress.diverges_at, HISTORY[number - 1]["role"]
     assert recent(templated)["cache_miss"] == {"token": token, "message": number, "messages": 6, "role": role}
     assert lines(f"diverges from the cache at token {token:,}, in message {number} of 6 ({role})")
 

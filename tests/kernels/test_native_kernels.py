@@ -21,7 +21,9 @@ KERNELS = {**NATIVE.ops, **SDPA.ops}
 @pytest.mark.parametrize("name", sorted(KERNELS))
 @pytest.mark.parametrize("shapes", [SMALL, HALF, FP8_CACHE], ids=["float32", "float16", "FP8 cache"])
 def test_a_fallback_matches_its_reference(name, shapes):
-    assert kernel_error(name, shapes, KERNELS[name]) < (2e-5 if shapes is SMALL else tolerance(shapes.dtype))
+    for query_len in OpTestCases(shapes, torch.device("cpu")).query_lens(name):
+        error = kernel_error(name, shapes, KERNELS[name], query_len)
+        assert error < (2e-5 if shapes is SMALL else tolerance(shapes.dtype))
 
 
 def test_a_step_of_nothing_but_padding_leaves_the_cache_alone():
@@ -41,7 +43,7 @@ def test_a_graph_follows_its_spans_whether_it_holds_the_operation_or_breaks_arou
     capturer, cases = GraphCapturer(Accelerator("cpu")), OpTestCases(SMALL, torch.device("cpu"))
     kernel = GraphBreak(capturer, backend.ops[name]) if name in backend.needs_host else backend.ops[name]
     mine, right = cases.make(name), cases.make(name)
-    [spans] = [one for given in mine.arguments if hasattr(one := getattr(given, "spans", given), "num_verified")]
+    [spans] = [one for given in mine.arguments if hasattr(one := getattr(given, "spans", given), "num_known")]
     lengths, gdn = spans.length.clone(), mine.arguments[2]
     memories = [gdn.state, gdn.input_ring, gdn.gate_ring] if name == "recurrent_delta" else []
     saved = [memory.clone() for memory in memories]

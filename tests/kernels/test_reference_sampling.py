@@ -20,7 +20,9 @@ def draw(seeds, positions, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     slots, length = torch.arange(seeds), torch.full((seeds,), positions)
     integers[:, column.TOP_K], integers[:, column.SEED_LOW] = top_k, slots
     tables = SamplingTables(floats, integers, torch.zeros(seeds, VOCAB, dtype=torch.int32), torch.zeros(seeds, VOCAB))
-    spans = Spans(slots, torch.zeros_like(slots), length, slots * positions, length, positions, is_decode=True)
+    spans = Spans.without_drafts(
+        slot=slots, start=slots * 0, length=length, offset=slots * positions, max_query_len=positions, is_decode=True
+    )
     return sample(LOGITS.expand(1, seeds * positions, VOCAB), tables, SamplingRows(spans)).view(seeds, positions)
 
 

@@ -60,6 +60,12 @@ def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
     assert torch.equal(whole[first_rows], alone[first_rows])
 
 
+@pytest.mark.parametrize("query_len", [1, 4])
+@pytest.mark.parametrize("name", ["decode_attention", "recurrent_delta"])
+def test_shorter_spans_match_the_reference(name, query_len):
+    assert kernel_error(name, SMALL, backend.ops(NVIDIA)[name], query_len) < 2e-5
+
+
 def test_attention_takes_a_wide_tile_for_seven_drafts_of_six_grouped_heads():
     assert error_of("decode_attention", replace(HALF, heads=6, kv_heads=1), NVIDIA) < tolerance(torch.float16)
 
@@ -144,7 +150,10 @@ def test_sampling_from_a_shortlist_of_many_groups(top_k, top_p, levels):
     integers[:, column.SEED_LOW] = torch.arange(count)
     tables = SamplingTables(floats, integers, torch.zeros(count, width + 50).int(), torch.zeros(count, width + 50))
     index, ones = torch.arange(count), torch.ones(count).long()
-    rows = SamplingRows(Spans(index, index * 9, ones, index, ones, 1, is_decode=True), columns=columns)
+    spans = Spans.without_drafts(
+        slot=index, start=index * 9, length=ones, offset=index, max_query_len=1, is_decode=True
+    )
+    rows = SamplingRows(spans, columns=columns)
     assert torch.equal(backend.ops(NVIDIA)["sample"](logits, tables, rows), Ops().sample(logits, tables, rows))
 
 

@@ -152,7 +152,7 @@ def test_the_plan_follows_the_block_size(tmp_path):
 
     wide = capacity(16)
     assert (wide.depths, wide.max_copy_tokens, wide.draft_vocab_size) == ((0, 3, 15), 7, 248320)
-    assert {(1, 16), (4, 16)} <= set(wide.decode_shapes)
+    assert [wide.shape_for([16] * count).rows for count in (1, 4)] == [16, 64]
     assert capacity(3).depths == (0, 2)
     assert capacity(8, num_speculative_tokens=7).depths == (7,)
     with pytest.raises(TandemError, match="proposes 3 tokens at most"):

@@ -183,8 +183,8 @@ def test_host_pools_stay_within_their_bound(plan):
 def test_draft_depths_and_decode_shapes(plan, arguments, depths, copied, widest):
     capacity = plan(max_num_seqs=20, **arguments).capacity
     assert (capacity.depths, capacity.max_copy_tokens, capacity.max_query_len) == (depths, copied, widest)
-    assert {(20, depths[0] + 1), (1, depths[-1] + 1), (4, max(8, copied + 1))} <= set(capacity.decode_shapes)
-    assert max(sequences for sequences, _ in capacity.decode_shapes) == 20
+    assert all(map(capacity.shape_for, ([depths[0] + 1] * 20, [depths[-1] + 1], [max(8, copied + 1)] * 4)))
+    assert max(shape.sequences for shape in capacity.decode_shapes) == 20
 
 
 def test_defaults_by_device(plan):

@@ -163,12 +163,12 @@ def test_a_non_finite_step_is_recomputed_once_and_nothing_of_it_is_cached(positi
 def test_a_request_is_told_where_it_parted_from_the_cache_and_how_far_its_prefill_is():
     simulation, first = Simulation(), text(900)
     answered = simulation.ask(request(first))
-    for prompt, parted_at in [([*answered.tokens, *text(99, 1)], None), (first, None), ([29, *first], 0)]:
-        assert simulation.ask(request(prompt)).request.progress.parted_at == parted_at
-    assert answered.request.progress.parted_at is None
+    for prompt, diverges_at in [([*answered.tokens, *text(99, 1)], None), (first, None), ([29, *first], 0)]:
+        assert simulation.ask(request(prompt)).request.progress.diverges_at == diverges_at
+    assert answered.request.progress.diverges_at is None
     changed = simulation.submit(request([*first[:333], 29, *first[334:]]))
     progress, positions = changed.request.progress, set()
     while simulation.step():
         positions.add(progress.position)
-    assert (progress.parted_at, progress.cached_tokens) == (333, changed.cached_tokens)
+    assert (progress.diverges_at, progress.cached_tokens) == (333, changed.cached_tokens)
     assert len(positions) > 2 and max(positions) == 899 and progress.updated_at >= progress.scheduled_at > 0

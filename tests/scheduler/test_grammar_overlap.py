@@ -2,7 +2,7 @@
 
 import pytest
 
-from tandem.scheduler import decode, grammar
+from tandem.scheduler import grammar, mask_waits
 from tests.support.simulation import EvenAfter, Simulation, expected, request, text
 
 
@@ -20,8 +20,8 @@ def test_only_a_constrained_streams_first_decode_waits_for_the_host():
 
 
 def test_masks_that_never_come_cost_their_request_a_preemption_and_the_others_nothing(monkeypatch):
-    monkeypatch.setattr(decode, "OVERLAP_TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr(decode, "TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(mask_waits, "STEP_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(mask_waits, "PLAN_TIMEOUT_SECONDS", 0)
     simulation = Simulation()
     stuck, other = (
         simulation.submit(request(text(9), 60, constraint=EvenAfter())),
@@ -47,6 +47,6 @@ def test_forced_tokens_are_verified_as_drafts():
 
     steps = []
     for constraint in (EvenAfter(), Dictating()):
-        simulation = Simulation(depths=(0,), max_copy_tokens=7, decode_shapes=((4, 1), (4, 8)), max_num_seqs=4)
+        simulation = Simulation(depths=(0,), max_copy_tokens=7, max_num_seqs=4)
         steps.append(len(simulation.ask(request(text(9), 64, constraint=constraint)).reader))
     assert steps[0] > 40 and steps[1] <= 10

@@ -23,7 +23,7 @@ def test_a_chat_prompt_is_one_chunk_then_a_save_and_one_decode():
     first, second = simulation.plans[:2]
     assert [len(chunk.tokens) for chunk in first.chunks] == [100]
     assert (second.cache_copies[0].kind, second.cache_copies[0].position) == (CopyKind.SAVE, 100)
-    assert [(decode.start, decode.query_len, decode.drafts) for decode in second.decodes] == [(100, 5, 0)]
+    assert [(decode.start, decode.query_len, decode.num_drafts) for decode in second.decodes] == [(100, 5, 0)]
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -44,7 +44,7 @@ def test_one_stage_chains_decodes_two_deep():
     simulation.submit(request(text(10), 100))
     steps(simulation, 5)
     simulation.plan()
-    assert [[(decode.tokens, decode.drafts) for decode in plan.decodes] for plan in simulation.in_flight] == [
+    assert [[(decode.tokens, decode.num_drafts) for decode in plan.decodes] for plan in simulation.in_flight] == [
         [([], 3)]
     ] * 2
 
@@ -119,8 +119,8 @@ def test_nothing_is_written_or_produced_past_the_context_limit(remaining):
 
 def test_constrained_and_free_streams_stay_in_one_batch(monkeypatch):
     monkeypatch.setattr(grammar, "QUICK_SECONDS", 1000)
-    for timeout in ("TIMEOUT_SECONDS", "OVERLAP_TIMEOUT_SECONDS"):
-        monkeypatch.setattr(f"tandem.scheduler.decode.{timeout}", 1000)
+    for timeout in ("PLAN_TIMEOUT_SECONDS", "STEP_TIMEOUT_SECONDS"):
+        monkeypatch.setattr(f"tandem.scheduler.mask_waits.{timeout}", 1000)
     simulation = Simulation()
     simulation.jobs_lag = True
     constrained = simulation.submit(request(text(9), 30, constraint=EvenAfter()))
@@ -146,48 +146,7 @@ def test_a_constraint_that_cannot_go_on_fails_only_its_request():
     assert (stuck.reader[-1].finish_reason, stuck.reader[-1].error) == ("error", "The grammar is too complex.")
 
 
-def test_depth_follows_acceptance_down_and_up_and_a_collapse_is_reported(caplog):
-    simulation = Simulation(depths=(0, 1, 3, 5))
-
-    def usual_depth(acceptance):
-        simulation.rank.acceptance = acceptance
-        simulation.ask(request(text(9), 900))
-        depths = [plan.depth for plan in decode_plans(simulation)[-40:]]
-        return max(set(depths), key=depths.count)
-
-    assert usual_depth(0.95) == 5 and "collapsed" not in caplog.text
-    assert usual_depth(0) == 0
-    assert usual_depth(0.95) == 5
-    assert simulation.scheduler.decodes.depths.collapses == caplog.text.count("collapsed") == 1
-
-
-def test_depth_falls_under_load():
-    simulation = Simulation(depths=(0, 1, 3), max_num_seqs=8, decode_shapes=((2, 4), (4, 2), (8, 1)))
-    simulation.finish(*[simulation.submit(request(text(9, seed), 40 * seed)) for seed in range(1, 9)])
-    depths = {len(plan.decodes): plan.depth for plan in decode_plans(simulation)}
-    assert (depths[8], depths[4], depths[1]) == (0, 1, 3)
-
-
-@pytest.mark.parametrize("stages", [1, 2])
-def test_copied_drafts_shorten_an_answer_that_repeats_itself(stages):
-    def step_count(max_copy_tokens):
-        simulation = Simulation(stages, depths=(0,), max_copy_tokens=max_copy_tokens)
-        simulation.ask(request(text(100) + list(range(23)) * 3 + text(100, 1), 400))
-        return len(decode_plans(simulation))
-
-    assert step_count(0) == 400 and step_count(15) < 300
-
-
-def test_accepted_drafts_are_counted_up_to_the_end_token():
-    simulation = Simulation()
-    simulation.rank.acceptance = 1
-    for seed in range(8):
-        first, *rest = simulation.ask(request(text(9), 2000, stops=True, seed=seed)).reader
-        assert (first.drafted, first.accepted) == (0, 0)
-        assert all(update.drafted == 3 and update.accepted == min(len(update.tokens), 3) for update in rest)
-
-
-def test_the_shortlist_learns_tokens_and_replaces_the_oldest():
+def test_the_draft_vocabulary_learns_tokens_and_replaces_the_oldest():
     simulation = Simulation()
     initial = set(simulation.rank.draft_vocab.values())
     for prompt in (range(100, 120), range(200, 220), range(300, 312)):

@@ -39,7 +39,7 @@ def random_request(dice, earlier):
         boundaries=tuple(sorted(boundaries)) if dice.random() < 0.7 else (),
         cache_salt=dice.choice(["", "", "", "other"]),
         prompt_logprobs=0 if dice.random() < 0.1 else None,
-        constraint=EvenAfter(dice.choice([0, 5, 30])) if dice.random() < 0.15 else None,
+        constraint=EvenAfter(dice.choice([0, 5, 30]), dictates=dice.random() < 0.7) if dice.random() < 0.25 else None,
         priority=dice.choice([0, 0, 0, -1, 1]),
     )
 
@@ -59,7 +59,7 @@ def play(seed):
         host_snapshots=host // 3 * needs_snapshots,
         needs_snapshots=needs_snapshots,
         depths=dice.choice([(0,), (3,), (0, 1, 3, 5)]) if needs_snapshots else (0,),
-        max_copy_tokens=dice.choice([0, 15]),
+        max_copy_tokens=dice.choice([0, 7, 15]),
     )
     simulation.jobs_lag = True
     if spoiling := dice.random() < 0.3:
@@ -110,6 +110,10 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(first_seed):
         seen.update(copy.kind for plan in simulation.plans for copy in plan.cache_copies)
         seen.update(sequence.reader[-1].finish_reason for sequence in sequences)
         seen["preemption"] += simulation.scheduler.queue.preemptions
-        seen["copy"] += sum(decode.drafts > 5 for plan in simulation.plans for decode in plan.decodes)
+        seen["copy"] += sum(decode.num_drafts > 5 for plan in simulation.plans for decode in plan.decodes)
+        for counts in simulation.drafts_by_step:
+            seen["three sources in a step"] += len({count.source for count in counts}) == 3
+            seen["three lengths in a step"] += len({count.drafted for count in counts}) >= 3
         assert_pools_are_whole(simulation)
-    assert all(seen[event] for event in [*CopyKind, "stop", "length", "abort", "error", "preemption", "copy"]), seen
+    events = [*CopyKind, "stop", "length", "abort", "error", "preemption", "copy"]
+    assert all(seen[event] for event in [*events, "three sources in a step", "three lengths in a step"]), seen

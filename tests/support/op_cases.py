@@ -1,4 +1,4 @@
-"""Small shapes at which any kernel can be held to its reference on the CPU."""
+"""Small shapes at which any kernel can be compared with its reference on the CPU."""
 
 from dataclasses import replace
 
@@ -15,13 +15,13 @@ DFLASH = DFlashConfig(
 )  # fmt: skip
 SMALL = Shapes(
     hidden=80, mlp=48, vocab=700, heads=3, kv_heads=1, head_dim=32, rotating_pairs=4, gated=True, normed=True,
-    key_heads=1, value_heads=2, key_dim=32, value_dim=16, taps=4,
+    key_heads=1, value_heads=2, key_dim=32, value_dim=16, conv_width=4, query_lens=(1, 4, 8),
     dtype=torch.float32, kv_dtype=torch.float32, state_dtype=torch.float32, context=600, chunk=70, dflash=DFLASH,
 )  # fmt: skip
 HALF = replace(SMALL, dtype=torch.float16, kv_dtype=torch.float16, kv_heads=2, heads=4, gated=False, normed=False)
 
 
-def kernel_error(name, shapes, kernel):
+def kernel_error(name, shapes, kernel, query_len=None):
     cases = OpTestCases(shapes, torch.device("cpu"))
-    mine, right = cases.make(name), cases.make(name)
+    mine, right = cases.make(name, query_len), cases.make(name, query_len)
     return relative_error(mine.observe(kernel(*mine.arguments)), right.observe(getattr(Ops(), name)(*right.arguments)))

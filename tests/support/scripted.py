@@ -17,7 +17,7 @@ from PIL import Image
 
 from tandem.api.app import create_app
 from tandem.contracts.model_config import ModelConfig, RopeConfig, VisionConfig
-from tandem.contracts.request import Logprobs, Update
+from tandem.contracts.request import DraftCount, Logprobs, Update
 from tandem.engine.interface import EngineStats
 from tandem.settings import EngineSettings, ServerSettings
 
@@ -108,8 +108,7 @@ class ScriptedGeneration:
                     tuple(step),
                     self._scores(step, request.sampling.logprobs),
                     self._scores(scored, request.prompt_logprobs),
-                    drafted=script.step - 1,
-                    accepted=len(step) - 1,
+                    draft_counts=(DraftCount("drafter", script.step - 1, len(step) - 1),),
                     cached_tokens=self.cached,
                     scheduled_at=scheduled_at,
                     finish_reason=reason,

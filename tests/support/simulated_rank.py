@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, CopyKind, SeqOutput, StepOutput, initial_draft_vocab
+from tandem.placement.decode_shapes import decode_shapes
 
 VOCAB = 512
 IMAGE_TOKEN = 511
@@ -29,9 +30,8 @@ def capacity(**changes):
         "max_copy_tokens": 0,
         "draft_vocab_size": 128,
     } | changes
-    sequences = fields["max_num_seqs"]
-    shapes = ((1, max(8, fields["max_copy_tokens"] + 1)), (2, 8), (sequences, fields["depths"][0] + 1))
-    return Capacity(**{"slots": sequences + 1, "decode_shapes": shapes} | fields)
+    shapes = decode_shapes(fields["max_num_seqs"], fields["depths"], fields["max_copy_tokens"])
+    return Capacity(**{"slots": fields["max_num_seqs"] + 1, "decode_shapes": shapes} | fields)
 
 
 def mix(state, key):
@@ -83,6 +83,9 @@ class SimulatedRank:
         self.capacity = capacity
         self.stages = stages
         self.acceptance = 0.8
+        self.acceptance_by_seed = {}
+        self.drafts_follow = None
+        """An answer from which the drafter takes its drafts, so that it also knows what a grammar allows."""
         self.spoils = lambda admission, position: False
         self.chunk_tokens = 0
         self.draft_vocab = dict(enumerate(initial_draft_vocab(VOCAB, capacity.draft_vocab_size)))
@@ -101,9 +104,8 @@ class SimulatedRank:
         slots = [span.slot for span in plan.chunks + plan.decodes]
         assert len(set(slots)) == len(slots)
         if plan.decodes:
-            assert plan.depth in capacity.depths
-            query_len = max(decode.query_len for decode in plan.decodes)
-            assert any(len(slots) <= rows and query_len <= most for rows, most in capacity.decode_shapes)
+            shape = capacity.shape_for([decode.query_len for decode in plan.decodes])
+            assert shape and plan.depth in capacity.depths_for(shape.sequences)
         restored = {}
         for copy in plan.cache_copies:
             self._transfer(copy, restored)
@@ -194,20 +196,20 @@ class SimulatedRank:
         if decode.tokens:
             assert slot.non_finite or not slot.ended
             start, tokens = decode.start, decode.tokens
-            assert IMAGE_TOKEN not in tokens and decode.drafts < len(tokens)
-            assert len(decode.masks) in (0, decode.drafts + 1)
+            assert IMAGE_TOKEN not in tokens and decode.num_drafts < len(tokens)
+            assert len(decode.masks) in (0, decode.num_drafts + 1)
         else:
             assert self.stages == 1 and not decode.masks
             if slot.ended:
                 return SeqOutput(True)
-            assert slot.sampled is not None and decode.drafts <= len(slot.drafts)
-            start, tokens = slot.position, [slot.sampled, *slot.drafts[: decode.drafts]]
+            assert slot.sampled is not None and decode.num_drafts <= len(slot.drafts)
+            start, tokens = slot.position, [slot.sampled, *slot.drafts[: decode.num_drafts]]
         if self._recompute_non_finite(slot, start, len(tokens)):
             return SeqOutput(False)
         self._stand_at(slot, start)
         for position in range(start, start + len(tokens) + depth + 1):  # Rejected drafts and new ones leave litter.
             self._write(slot, position, None)
-        known, drafts = tokens[: len(tokens) - decode.drafts], tokens[len(tokens) - decode.drafts :]
+        known, drafts = tokens[: len(tokens) - decode.num_drafts], tokens[len(tokens) - decode.num_drafts :]
         for token in known:
             self._advance(slot, token)
         sampling, token, sampled, scores = slot.admission.sampling, known[-1], [], []
@@ -222,6 +224,11 @@ class SimulatedRank:
         slot.sampled, slot.drafts, state = token, [], slot.state
         for _ in range(depth):
             state = mix(state, token)
-            token = sample(state, token, sampling) if self._random.random() < self.acceptance else 499
+            is_right = self._random.random() < self.acceptance_by_seed.get(sampling.seed, self.acceptance)
+            token = sample(state, token, sampling) if is_right else 499
             slot.drafts.append(token)
+        if self.drafts_follow:
+            slot.drafts = [*self.drafts_follow[slot.position + 1 - slot.admission.prompt_length :], *slot.drafts][
+                :depth
+            ]
         return SeqOutput(True, sampled, slot.drafts, scores if sampling.logprobs is not None else [])

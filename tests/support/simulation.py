@@ -27,13 +27,16 @@ def image(start, colour, rows=10, columns=10):
 class EvenAfter:
     """A constraint that allows anything for `free` tokens, and then only even ones."""
 
-    def __init__(self, free=0):
+    def __init__(self, free=0, dictates=False):
         self.free = free
+        self.dictates = dictates
+        self.last = None
         self.taken = 0
 
     def advance(self, tokens):
         assert all(token % 2 == 0 for token in tokens[self.free_tokens() :])
         self.taken += len(tokens)
+        self.last = tokens[-1]
 
     def masks(self, drafts):
         masks = []
@@ -44,7 +47,11 @@ class EvenAfter:
         return masks
 
     def forced_tokens(self):
-        return []
+        """With `dictates`, a few of the model's usual next tokens count as forced. The model may differ."""
+        if not self.dictates or self.last is None or self.free_tokens():
+            return []
+        following = [token for token in [*range(self.last + 1, 23), *range(23)] if token % 2 == 0]
+        return following[: self.taken % 7]
 
     def free_tokens(self):
         return max(self.free - self.taken, 0)
@@ -64,6 +71,7 @@ class Simulation:
         self.rank = SimulatedRank(self.capacity, stages)
         self.scheduler = Scheduler(self.capacity, VOCAB, stages, caching, self._start_job)
         self.plans = []
+        self.drafts_by_step = []
         self.in_flight = deque()
         self.jobs = deque()
         self.jobs_lag = False
@@ -94,7 +102,9 @@ class Simulation:
             self.scheduler.complete(self.rank.run(self.in_flight.popleft()))
         elif busy and (masks := self.scheduler.next_masks()):
             self.scheduler.complete(self.rank.run(self.in_flight.popleft(), masks))
-        for sequence, update in self.scheduler.take_updates():
+        updates = self.scheduler.take_updates()
+        self.drafts_by_step.append([count for _, update in updates for count in update.draft_counts])
+        for sequence, update in updates:
             assert not any(earlier.finish_reason for earlier in sequence.reader[-1:])
             sequence.reader.append(update)
         return busy

@@ -28,7 +28,7 @@ def test_a_snapshot_holds_accepted_drafts_whether_or_not_its_graph_is_sound(tmp_
     capacity, capturer = replace(rank.decode._capacity, prefill_graph_rows=(32,)), SimpleNamespace(capture=capture)
     warmup = Warmup(rank, rank._groups, capacity, lambda _: None)
     with torch.inference_mode():
-        assert warmup.decode(capturer).passed
+        assert warmup.decode_graphs(capturer).passed
         check = warmup.prefill_graphs(capturer)
     assert check.passed == sound and bool(rank.cache_transfer.commit_graph) == sound
     assert rank.decode.graphs

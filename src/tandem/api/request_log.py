@@ -149,11 +149,11 @@ def _figures(active: ActiveRequest, path: str, starts: MessageStarts | None, clo
     else:
         state = "queued"
     miss = None
-    if scheduled_at and progress.parted_at is not None:
-        miss = CacheMiss(progress.parted_at)
+    if scheduled_at and progress.diverges_at is not None:
+        miss = CacheMiss(progress.diverges_at)
         if starts:
-            number, role = starts.locate(progress.parted_at)
-            miss = CacheMiss(progress.parted_at, number, len(starts.roles), role)
+            number, role = starts.locate(progress.diverges_at)
+            miss = CacheMiss(progress.diverges_at, number, len(starts.roles), role)
     return RequestFigures(
         id=active.id[:8],
         path=path,

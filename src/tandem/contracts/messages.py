@@ -10,7 +10,7 @@ from msgspec import Struct
 from tandem.contracts.components import Component
 from tandem.contracts.deployment import CheckResult, Deployment, Transport
 from tandem.contracts.disk_cache import DiskJob, DiskResult
-from tandem.contracts.step import StepMasks, StepOutput, StepPlan
+from tandem.contracts.step import StepMasks, StepOutput, StepPlan, StepTime
 
 SECRET_VARIABLE = "TANDEM_WORKER_SECRET"
 
@@ -65,8 +65,8 @@ class Ready(Struct, frozen=True, tag=True):
     """The transport of this rank's decode exchanges. It is a fallback if the planned transport did not open."""
     weights: list[tuple[str, int]] = []
     """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
-    step_seconds: list[tuple[int, int, float]] = []
-    """(sequences, drafts, seconds): this stage's time for a full decode step at a short context. Empty on the CPU."""
+    step_times: list[StepTime] = []
+    """This stage's time for each shape of decode step. The list is empty on the CPU, and when nothing is drafted."""
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -1,4 +1,7 @@
-"""What a rank keeps for each page, slot and snapshot. It allocates from these tables, and the memory plan sums them."""
+"""The tensors that a rank keeps for each page, slot and snapshot.
+
+The rank allocates from these tables and the memory plan sums them, so the two cannot disagree.
+"""
 
 from dataclasses import dataclass
 
@@ -13,9 +16,20 @@ SAMPLING_COLUMNS = 8
 Specs = dict[str, TensorSpec]
 
 
+def gdn_ring_size(conv_width: int, max_query_len: int) -> int:
+    """Return how many positions a DeltaNet layer keeps the raw inputs of.
+
+    They are the convolution's history, the last step's drafts and this step's rows, and one more for padding to write.
+    """
+    return conv_width - 1 + 2 * max_query_len
+
+
 @dataclass(frozen=True)
 class PoolLayout:
-    """Shapes are of one page, slot or snapshot. A snapshot's tensors are named after the slot's that they save."""
+    """The names and shapes of the tensors in one page, one slot and one snapshot of a rank.
+
+    Each tensor of a snapshot has the name of the slot's tensor that it saves.
+    """
 
     config: ModelConfig
     settings: EngineSettings
@@ -24,7 +38,7 @@ class PoolLayout:
 
     @property
     def drafter(self) -> DrafterSpec | None:
-        """None on a rank that does not draft."""
+        """The drafter that this rank runs, or None. Only the last stage drafts."""
         return drafter_spec(self.config, self.dtype) if self.shard.is_last else None
 
     @property
@@ -33,7 +47,7 @@ class PoolLayout:
 
     @property
     def conv_channels(self) -> int:
-        """DeltaNet's q | k | v on this rank."""
+        """How many channels DeltaNet's q | k | v have on this rank."""
         gdn = self.config.deltanet
         return 2 * self.shard.key_heads.size * gdn.key_dim + self.shard.value_heads.size * gdn.value_dim if gdn else 0
 
@@ -50,8 +64,7 @@ class PoolLayout:
             specs["sampling.token_counts"] = TensorSpec((self.config.vocab_size,), "int32")
             specs["sampling.bias"] = TensorSpec((self.config.vocab_size,), "float32")
         if gdn := self.config.deltanet:
-            # The convolution's history, the last step's drafts, and this step's rows.
-            ring = gdn.conv_width - 1 + 2 * max_query_len
+            ring = gdn_ring_size(gdn.conv_width, max_query_len)
             gates = TensorSpec((ring, 2 * self.shard.value_heads.size), "float32")
             specs |= self._gdn_state(ring) | {f"{layer}.gate_ring": gates for layer in self._layers("deltanet")}
         return specs | (self.drafter.slot_state if self.drafter else {})

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+DraftSource = Literal["drafter", "copy", "grammar"]
+"""Where drafts come from: the MTP head or a draft model, an earlier part of the context, or a grammar's forced text."""
 GREEDY_BELOW = 1e-5
 """A temperature or top-p under this means greedy decoding."""
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings by which a request's tokens are chosen from the model's logits."""
+
     seed: int = 0
     """Any 64-bit integer, signed or not. The noise at a position depends on this, the position and the token alone."""
     temperature: float = 0.0
     top_k: int = 0
-    """0 is off."""
+    """0 turns top-k off."""
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -35,12 +39,14 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Image:
+    """One image in a prompt, resized for the vision tower."""
+
     start: int
     """Index in the prompt of the first of its `rows * columns` placeholder tokens."""
     rows: int
     columns: int
     digest: bytes
-    """Of its size and pixels."""
+    """A hash of the image's size and pixels."""
     pixels: bytes = field(repr=False)
     """RGB uint8 [rows * p, columns * p, 3], where p is the patch size times the merge size."""
 
@@ -50,39 +56,42 @@ class Image:
 
 
 class Constraint(Protocol):
-    """Limits which tokens may come next: a grammar, a thinking budget. Never used by two threads at once."""
+    """Limits which tokens may come next: a grammar, or a thinking budget. Two threads never use it at once."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Take tokens that the model has produced. Raises RequestError if it cannot go on."""
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        """The tokens allowed after each of drafts[:0], drafts[:1], ...; stops early at a draft that is not allowed.
+        """Return the tokens allowed after drafts[:0], drafts[:1], and so on. The list ends at a refused draft.
 
         A mask is ceil(vocab / 32) little-endian 32-bit words, bit t set when token t is allowed. None allows all.
         The constraint is left as it was.
         """
 
     def forced_tokens(self) -> list[int]:
-        """The usual spelling of the text that must come next, if any. It serves as drafts."""
+        """Return the usual tokens for the text that must come next, if any. The scheduler uses them as drafts."""
 
     def free_tokens(self) -> int:
-        """How many further tokens are certain to need no mask, whatever they turn out to be."""
+        """Return how many further tokens are certain to need no mask, whichever tokens they are."""
 
 
 @dataclass
 class Progress:
-    """How far a request's prefill is, for people. The scheduler writes it, and any thread may read it."""
+    """The state of a request's prefill, for the log. The scheduler writes it, and any thread may read it."""
 
     scheduled_at: float = 0.0
     cached_tokens: int = 0
-    parted_at: int | None = None
-    """Where the prompt leaves the most similar one in the cache. None if it only adds to it."""
+    diverges_at: int | None = None
+    """The first position at which the prompt differs from the most similar cached prompt. None if the prompt only
+    extends a cached one."""
     position: int = 0
     updated_at: float = 0.0
 
 
 @dataclass(frozen=True)
 class Request:
+    """One answer to generate, in tokens. A chat request with several choices becomes several of these."""
+
     prompt: Sequence[int]
     max_tokens: int
     """At least 1, and `len(prompt) + max_tokens` is at most the engine's `max_model_len`."""
@@ -95,31 +104,46 @@ class Request:
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     priority: int = 0
-    """Lower goes first."""
+    """A lower value is served first."""
     progress: Progress = field(default_factory=Progress, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Of the model's own distribution, before penalties, bias and temperature."""
+    """Log-probabilities at one position, from the model's own distribution: before penalties, bias and temperature."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]
 
 
+class DraftCount(NamedTuple):
+    """How many drafts of one source a step verified for a request, and how many of them it accepted."""
+
+    source: DraftSource
+    drafted: int
+    accepted: int
+
+
 @dataclass(frozen=True)
 class Update:
-    """News of one request. A stop token is included as the last of `tokens`."""
+    """What one step has added to a request's answer. A stop token is included, as the last of `tokens`."""
 
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Logprobs, ...] = ()
     prompt_logprobs: tuple[Logprobs, ...] = ()
-    """For prompt[1:], whole, in the first update."""
-    drafted: int = 0
-    accepted: int = 0
-    """The first `accepted` of `tokens` were drafts."""
+    """The scores of prompt[1:]. They all come in the first update."""
+    draft_counts: tuple[DraftCount, ...] = ()
     cached_tokens: int = 0
     scheduled_at: float = 0.0
     """time.perf_counter() when the request left the queue."""
     finish_reason: FinishReason | None = None
     error: str | None = None
+
+    @property
+    def drafted(self) -> int:
+        return sum(count.drafted for count in self.draft_counts)
+
+    @property
+    def accepted(self) -> int:
+        """How many of the first `tokens` were drafts."""
+        return sum(count.accepted for count in self.draft_counts)

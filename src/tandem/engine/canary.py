@@ -1,4 +1,7 @@
-"""A fixed probe that runs through the live graphs, links and drafts, and must give what it gave at start-up."""
+"""The canary: a fixed, short request that must give the same result as it gave at start-up.
+
+It runs through the live graphs, links and drafter, so it finds workers that compute wrongly without any error.
+"""
 
 import math
 import time
@@ -19,12 +22,16 @@ Probe = Generator[StepPlan, list[SeqOutput], "ProbeOutput | None"]
 
 @dataclass(frozen=True)
 class CanaryResult:
+    """The outcome of one run of the canary. `problem` is None if the run passed."""
+
     problem: str | None
     non_finite: bool
 
 
 @dataclass(frozen=True)
 class ProbeOutput:
+    """The numbers from one run that are compared with those of the first run."""
+
     logprobs: tuple[float, ...]
     drafts: tuple[int, ...]
 
@@ -37,7 +44,7 @@ class ProbeOutput:
 
 
 class Canary:
-    """One run at a time, step by step, held to the first run's result."""
+    """Runs the probe one plan at a time, and compares its output with the first run's."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.runs = self.failures = 0
@@ -56,7 +63,7 @@ class Canary:
         return next(self._probe)
 
     def advance(self, outputs: list[SeqOutput]) -> StepPlan | CanaryResult:
-        """Takes the outputs of the last plan."""
+        """Take the outputs of the last plan. Returns the next plan, or the result once the run has ended."""
         assert self._probe is not None
         try:
             return self._probe.send(outputs)
@@ -82,11 +89,11 @@ class Canary:
 
 
 def probe(deployment: Deployment) -> Probe:
-    """The steps have the same shapes every time and run alone, so rounding cannot differ between runs."""
+    """Yield the canary's plans. They have the same shapes every time and run alone, so they always round alike."""
     capacity, vocab_size = deployment.capacity, deployment.config.vocab_size
     slot, page = capacity.slots - 1, capacity.pages - 1
     max_len = min(_MAX_POSITIONS, capacity.max_model_len)
-    depth = max(depth for depth in capacity.depths if depth < capacity.max_query_len)
+    depth = capacity.depths[-1]
     length = max(min(_PROMPT_TOKENS, capacity.max_chunk_tokens + 1, max_len - 2), 1)
     # From the front of the vocabulary, which has no control tokens.
     prompt = [(37 + 101 * index) % min(vocab_size // 2, 20_000) for index in range(length)]
@@ -111,7 +118,7 @@ def probe(deployment: Deployment) -> Probe:
     if not all(output.finite for output in decoded):
         return None
 
-    # Only a step's first row is free of its drafts, and those follow the draft vocabulary, which follows the traffic.
+    # Only each step's first row is compared. Later rows depend on drafts, whose vocabulary changes with traffic.
     rows = [output.logprobs[0] for output in decoded]
     logprobs = tuple(value for row in rows for value in (row.chosen, *(value for _, value in row.top)))
     fixed_drafts = tuple(first.drafts) if capacity.draft_vocab_size >= vocab_size else ()

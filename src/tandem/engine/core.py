@@ -293,7 +293,7 @@ class EngineCore:
         self._channel = StepChannel(group, self.supervisor.step_timeout)
         self._enter(ReplicaState.CHECKING)
         ranks = zip(self.deployment.placements, ready_messages, strict=False)
-        self.scheduler.set_step_times([ready.step_seconds for rank, ready in ranks if rank.shard.tp_rank == 0])
+        self.scheduler.set_step_times([ready.step_times for rank, ready in ranks if rank.shard.tp_rank == 0])
         self._policy.workers_ready(self.scheduler.tokens_produced)
         if self.disk:
             self.disk.attach(ready_messages, self.scheduler)

@@ -1,4 +1,4 @@
-"""The bundles of tensors that kernels take.
+"""The groups of tensors that kernels take as arguments.
 
 A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be summed over its first dimension. The
 kernel that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
@@ -15,75 +15,117 @@ T = TypeVar("T")
 
 
 class Span(NamedTuple):
+    """One entry of `Spans`, on the host."""
+
     slot: int
     start: int
     length: int
     offset: int
-    num_verified: int
+    num_known: int
 
     @property
     def rows(self) -> slice:
         return slice(self.offset, self.offset + self.length)
 
 
-@dataclass(frozen=True)
-class Spans:
-    """Runs of consecutive positions, one for each sequence; int64 [sequences] each.
+class RowIndex(NamedTuple):
+    """Where each row of a batch belongs; int64 [rows] each. A padding row belongs to the span before it."""
 
-    Rows outside every span are padding: kernels neither write state for them nor define their output.
+    span: Tensor
+    step: Tensor
+    """The row's index within its span. A padding row's is at least the span's length."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spans:
+    """The layout of a batch's rows. A span is one sequence's run of consecutive positions; int64 [sequences] each.
+
+    Rows outside every span are padding. Kernels write no state for them, and leave their output undefined.
     """
 
     slot: Tensor
     start: Tensor
-    """Position of the first row."""
+    """The position of the span's first row."""
     length: Tensor
     offset: Tensor
-    """Index of the first row in the batch."""
-    num_verified: Tensor
-    """Leading rows that are certain. The rest are drafts, which must not reach the recurrent state yet."""
-    width: int
-    """No span is longer."""
+    """The index of the span's first row in the batch. Offsets never fall, and the first is 0."""
+    num_known: Tensor
+    """How many of the first rows hold known tokens. The rest are drafts, which must not reach the recurrent state."""
+    max_query_len: int
+    """No span is longer than this."""
     is_decode: bool
-    """This, never a shape, picks the recurrent delta rule, split attention and the skinny GEMM."""
+    """This flag, and never a shape, selects the recurrent delta rule, split attention and the decode GEMMs."""
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
+    @classmethod
+    def without_drafts(
+        cls, *, slot: Tensor, start: Tensor, length: Tensor, offset: Tensor, max_query_len: int, is_decode: bool
+    ) -> "Spans":
+        return cls(
+            slot=slot,
+            start=start,
+            length=length,
+            offset=offset,
+            num_known=length,
+            max_query_len=max_query_len,
+            is_decode=is_decode,
+        )
+
     def derive(self, compute: Callable[..., T], *arguments: object) -> T:
-        """`compute(self, *arguments)`, worked out by the first layer that asks and shared by the rest."""
+        """Return `compute(self, *arguments)`. The first layer that asks computes it, and the other layers share it."""
         if compute not in self._derived:
             self._derived[compute] = compute(self, *arguments)
         return self._derived[compute]
 
     def forget(self) -> None:
-        """Call when the tensors' contents have changed."""
+        """Drop what was derived. Call this when the tensors' contents have changed."""
         self._derived.clear()
+
+    def usual_query_len(self, rows: int) -> int:
+        """Return the length that most spans are likely to have in a batch of this many rows, to size a launch by."""
+        if not self.is_decode:
+            return self.max_query_len  # One prompt usually fills a prefill.
+        return min(-(-rows // len(self.slot)), self.max_query_len)
+
+    def row_index(self, rows: int) -> RowIndex:
+        """Return the span of each of the batch's rows. This does not wait for the device."""
+        return self.derive(_row_index, rows)
 
     @property
     def on_host(self) -> list[Span]:
-        """It waits for the device, so whatever reads it cannot be captured in a graph."""
+        """The spans as Python numbers. Reading them waits for the device, so it cannot be captured in a graph."""
         return self.derive(_download)
 
 
+def _row_index(spans: Spans, rows: int) -> RowIndex:
+    row = torch.arange(rows, device=spans.offset.device)
+    span = (row[:, None] >= spans.offset[1:]).sum(1)
+    return RowIndex(span, row - spans.offset[span])
+
+
 def _download(spans: Spans) -> list[Span]:
-    columns = torch.stack((spans.slot, spans.start, spans.length, spans.offset, spans.num_verified), dim=1)
+    columns = torch.stack((spans.slot, spans.start, spans.length, spans.offset, spans.num_known), dim=1)
     return [Span(*row) for row in columns.tolist()]
 
 
 @dataclass(frozen=True)
 class PagedKV:
-    """One attention layer's cache."""
+    """One attention layer's KV cache."""
 
     pages: Tensor
     """[pages, 2, kv_heads, page tokens, head_dim]: keys, then values."""
     page_table: Tensor
     """int32 [slots, most pages]."""
     first_key: int = 0
-    """1 for the MTP head, which has no entry at position 0."""
+    """The first position that has an entry. It is 1 for the MTP head, and otherwise 0."""
     window: int = 0
     """Above 0, attention is not causal: a row sees its whole span, and the keys fewer than this many positions back."""
 
 
 @dataclass(frozen=True)
 class AttentionHeads:
+    """One attention layer's query heads on this rank, with the weights of the query and key norms."""
+
     heads: int
     gated: bool
     q_norm: Tensor | None
@@ -93,10 +135,10 @@ class AttentionHeads:
 
 @dataclass(frozen=True)
 class GdnState:
-    """One DeltaNet layer's small weights and its memory."""
+    """One DeltaNet layer's small weights and its recurrent state."""
 
     conv: Tensor
-    """float32 [taps, channels]."""
+    """float32 [conv_width, channels]."""
     decay_rate: Tensor
     dt_bias: Tensor
     state: Tensor
@@ -125,7 +167,7 @@ STOPS = 1 << 29
 
 @dataclass(frozen=True)
 class SamplingTables:
-    """Each slot's settings."""
+    """Each slot's sampling settings, with a row for each slot."""
 
     floats: Tensor
     integers: Tensor
@@ -138,11 +180,11 @@ class SamplingTables:
 
 @dataclass(frozen=True)
 class SamplingRows:
-    """Row i of a span picks the token for position start + i + 1. Spans lie `width` rows apart."""
+    """The rows to sample. Row i of a span picks the token for position start + i + 1."""
 
     spans: Spans
     tokens: Tensor | None = None
-    """int64 [sequences, width]: the spans' inputs, whose drafts count toward penalties."""
+    """int64 [rows]: the rows' input tokens. The drafts among them count toward the penalties of later rows."""
     masks: Tensor | None = None
     """int32 [rows, ceil(vocab / 32)]."""
     masked: Tensor | None = None
@@ -152,7 +194,7 @@ class SamplingRows:
 
 
 class Candidates(NamedTuple):
-    """[rows, count] each, best first."""
+    """The likeliest tokens of each row, best first; [rows, count] each."""
 
     logits: Tensor
     tokens: Tensor
@@ -167,34 +209,50 @@ class SlotState(NamedTuple):
     max_len: Tensor
     """The most tokens that the sequence may reach. It drops to 0 at a stop token."""
     rope_shift: Tensor
-    """What images have taken off the position of later text."""
+    """What to add to a position for the rotary embedding. Images make it negative."""
     next_tokens: Tensor
-    """[slots, widest step]: the token at `position`, then the drafts."""
+    """[slots, max_query_len]: the token at `position`, then the drafts."""
 
 
 DEVICE_FED = -1
 
 
 class DecodeInput(NamedTuple):
-    """What the host asks of a decode step; int64 [sequences] each, as in `Spans`."""
+    """What the host asks of a decode step. `worker/step/decode_batch.py` has a worked example."""
 
     slot: Tensor
+    """int64 [sequences], like the next four, with the meanings that they have in `Spans`."""
     start: Tensor
     """DEVICE_FED takes the position and the tokens from the slot state, which the host has not seen yet."""
     length: Tensor
-    num_verified: Tensor
+    offset: Tensor
+    num_known: Tensor
     tokens: Tensor
-    """[sequences, width]."""
+    """int64 [rows]. The rows of a device-fed span are ignored."""
 
 
 class DecodeMetadata(NamedTuple):
-    """The inputs, completed from the slot state and cut to each sequence's limit."""
+    """A decode step's inputs, completed from the slot state and cut to each sequence's length limit."""
 
     start: Tensor
+    """int64 [sequences], like the next three."""
     room: Tensor
-    """Rows left before the limit."""
+    """How many rows the sequence has left before its limit."""
     length: Tensor
-    num_verified: Tensor
+    num_known: Tensor
     tokens: Tensor
+    """int64 [rows]. Rows outside the host's spans keep what an earlier step left there."""
     positions: Tensor
-    """[sequences, width], for the rotation."""
+    """int64 [rows]: the positions for the rotary embedding."""
+
+
+class DecodeOutput(NamedTuple):
+    """What a decode step has accepted and sampled; int64 each."""
+
+    num_accepted: Tensor
+    """[sequences]: how many of the span's rows are final: the known rows and the accepted drafts."""
+    non_finite: Tensor
+    """[sequences]: 1 if a row's logits held NaN or infinity."""
+    tokens: Tensor
+    """[rows + sequences]. Span i has one entry more than it has rows, and starts at `offset[i] + i`. The entries are
+    the tokens from position `start` on, and the first `num_accepted + 1` are final."""

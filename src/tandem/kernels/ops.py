@@ -11,6 +11,7 @@ from tandem.kernels.metadata import (
     Candidates,
     DecodeInput,
     DecodeMetadata,
+    DecodeOutput,
     GdnState,
     PagedKV,
     SamplingRows,
@@ -52,7 +53,9 @@ class Ops:
     chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta
     sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample
     prepare_decode: Callable[[SlotState, DecodeInput, DecodeMetadata], None] = steps.prepare_decode
-    accept_drafts: Callable[[SlotState, Tensor, DecodeMetadata, Tensor, Tensor, Tensor], None] = steps.accept_drafts
+    accept_drafts: Callable[[SlotState, DecodeInput, DecodeMetadata, Tensor, Tensor, DecodeOutput], None] = (
+        steps.accept_drafts
+    )
     dynamic_conv: Callable[[Tensor, Tensor, Tensor, int, int, torch.dtype], Tensor] = dflash.dynamic_conv
     top_k: Callable[[Tensor, int], Candidates] = dflash.top_k
     select_drafts: Callable[[Candidates, Tensor, Tensor, Tensor, Tensor, SamplingTables, Spans, int], Tensor] = (

@@ -33,7 +33,7 @@ def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, 
     # The operator masks scores but not values, and zero times a stale NaN is NaN. So clear the unwritten positions.
     last_pages, stale = spans.derive(_unwritten_tails, cache)
     cache.pages[last_pages] = cache.pages[last_pages].masked_fill_(stale, 0)
-    cu_seqlens_q, seqused_k, block_table, max_seqlen_q = spans.derive(_metadata, cache)
+    cu_seqlens_q, seqused_k, block_table, max_seqlen_q = spans.derive(_metadata, cache, len(queries))
     keys, values = cache.pages.transpose(2, 3).unbind(1)  # [pages, page tokens, kv_heads, dim]
     out = torch.empty_like(queries)
     torch.ops._vllm_fa2_C.varlen_fwd(
@@ -47,16 +47,16 @@ def attend(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, 
     return gate(out, qkv, shape)
 
 
-def _metadata(spans: Spans, cache: PagedKV) -> _Metadata:
+def _metadata(spans: Spans, cache: PagedKV, rows: int) -> _Metadata:
     table = cache.page_table[spans.slot]
     if not spans.is_decode:
         cu_seqlens_q = torch.cat((spans.offset, spans.offset[-1:] + spans.length[-1:]))
-        return _Metadata(cu_seqlens_q.int(), (spans.start + spans.length).clamp(min=1).int(), table, spans.width)
+        seqused_k = (spans.start + spans.length).clamp(min=1).int()
+        return _Metadata(cu_seqlens_q.int(), seqused_k, table, spans.max_query_len)
     # The decode kernel takes one query for each sequence, so each row is passed as a sequence. Padding reads one key.
-    steps = torch.arange(spans.width, device=table.device)
-    seqused_k = torch.where(steps < spans.length[:, None], spans.start[:, None] + steps + 1, 1).flatten().int()
-    rows = torch.arange(len(seqused_k) + 1, dtype=torch.int32, device=table.device)
-    return _Metadata(rows, seqused_k, table[:, None].expand(-1, spans.width, -1).flatten(0, 1).contiguous(), 1)
+    span, step = spans.row_index(rows)
+    seqused_k = torch.where(step < spans.length[span], spans.start[span] + step + 1, 1).int()
+    return _Metadata(torch.arange(rows + 1, dtype=torch.int32, device=table.device), seqused_k, table[span], 1)
 
 
 def _unwritten_tails(spans: Spans, cache: PagedKV) -> tuple[Tensor, Tensor]:

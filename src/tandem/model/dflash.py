@@ -54,7 +54,7 @@ class DFlashLayer:
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Run the layer on the blocks' rows. Takes the previous layer's update, and returns this layer's update."""
-        context, block = self._context, batch.spans.width
+        context, block = self._context, batch.spans.max_query_len
         x, kernels = self._attention_conv.before(context.norm(residual, update, self._weights.input_norm), block)
         queries, qkv = self.update_cache(x, batch)
         mixed = context.ops.window_attention(queries, qkv, self._heads, self._cache, batch.spans)

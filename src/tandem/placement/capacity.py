@@ -12,6 +12,7 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.step import PAGE_TOKENS, Capacity, pages_for
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
+from tandem.placement.decode_shapes import decode_shapes
 from tandem.placement.footprint import Footprint, draft_vocab_size
 from tandem.settings import EngineSettings
 
@@ -22,9 +23,9 @@ _AGENT_CONTEXT = 32768
 _FEW_SEQUENCES = 4
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _CPU_POOL_BYTES = 4 * GIB
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-_DRAFTED_ROWS = 128
-"""The most rows in a step with drafts. Beyond that, rows are no longer nearly free."""
+_TP_PREFILL_GRAPH_ROWS = 128
+"""The largest prefill graph under tensor parallel. Larger exchanges belong on the copy engines, which a graph cannot
+wait for."""
 _PREFILL_GRAPH_ROWS = (32, 64, 128, 256, 384, 512, 768, 1024)
 _PREFILL_GRAPH_LIMITS = {"cuda": 1024, "xpu": 256}
 """About where the card becomes slower than the host that launches its kernels, and padding would cost time."""
@@ -81,16 +82,6 @@ def fits(capacity: Capacity, budgets: Sequence[Budget]) -> bool:
     return all(budget.needed(capacity) <= budget.nbytes for budget in budgets)
 
 
-def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[tuple[int, int], ...]:
-    steps = (*_BUCKETS, *range(_BUCKETS[-1] + 64, max_num_seqs, 64))
-    buckets = [*(size for size in steps if size < max_num_seqs), max_num_seqs]
-    shapes = {(size, depths[0] + 1) for size in buckets}
-    for width in (depth + 1 for depth in depths[1:]):
-        shapes |= {(size, width) for size in buckets if size * width <= _DRAFTED_ROWS}
-    shapes |= {(size, max(8, max_copy_tokens + 1)) for size in buckets if size <= 4}
-    return tuple(sorted(shapes))
-
-
 def check_context_length(config: ModelConfig, settings: EngineSettings) -> None:
     if (settings.max_model_len or 0) > config.max_positions and not settings.allow_long_max_model_len:
         raise TandemError(
@@ -102,7 +93,7 @@ def check_context_length(config: ModelConfig, settings: EngineSettings) -> None:
 def _fitting_sequences(
     config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget], fixed_pages: int | None
 ) -> int:
-    """`--max-num-seqs` is a ceiling: sequences give way until their state leaves room for the context."""
+    """Return how many sequences to serve: `--max-num-seqs`, lowered until their state leaves room for the context."""
 
     def holds(length: int, sequences: int) -> bool:
         capacity = _without_pages(config, settings, budgets, sequences)
@@ -123,12 +114,12 @@ def _fitting_sequences(
 def _default_sequences(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> int:
     """On cards, no more than could each hold a long context: state for others would only take KV cache away."""
     length = settings.max_model_len or config.max_positions
-    width = max(width for _, width in decode_shapes(1, *_draft_lengths(config, settings)))
-    sequences = _affordable(budgets, _SLOT_SHARE, lambda rank: rank.slot(width, length))
+    query_len = max(shape.max_query_len for shape in decode_shapes(1, *_draft_lengths(config, settings)))
+    sequences = _affordable(budgets, _SLOT_SHARE, lambda rank: rank.slot(query_len, length))
     if budgets[0].device == "cpu":
         return min(max(sequences, _FEW_SEQUENCES), 16)
     pages = pages_for(min(length, _AGENT_CONTEXT))
-    agents = _affordable(budgets, 1, lambda rank: rank.slot(width, length) + 2 * rank.snapshot + pages * rank.page)
+    agents = _affordable(budgets, 1, lambda rank: rank.slot(query_len, length) + 2 * rank.snapshot + pages * rank.page)
     return min(max(min(sequences, agents), _FEW_SEQUENCES), 64)
 
 
@@ -182,7 +173,7 @@ def _without_pages(
 def _prefill_graph_rows(settings: EngineSettings, budgets: Sequence[Budget], longest: int) -> tuple[int, ...]:
     most = 0 if settings.enforce_eager else _PREFILL_GRAPH_LIMITS.get(budgets[0].device.partition(":")[0], 0)
     if budgets[0].ranks[0].shard.tp_size > 1:
-        most = min(most, _DRAFTED_ROWS)  # Larger exchanges belong on the copy engines, which a graph cannot wait for.
+        most = min(most, _TP_PREFILL_GRAPH_ROWS)
     return tuple(rows for rows in _PREFILL_GRAPH_ROWS if rows <= min(most, longest))
 
 
@@ -208,7 +199,7 @@ def _depths(config: ModelConfig, fixed: int | None) -> tuple[int, ...]:
 
 
 def _fixed_pages(settings: EngineSettings, budgets: Sequence[Budget]) -> int | None:
-    """Without the canary's."""
+    """Return the number of KV pages that the user set by flag, or None. The count excludes the canary's page."""
     if settings.kv_cache_tokens is not None:
         return pages_for(settings.kv_cache_tokens)
     page = max(rank.page for budget in budgets for rank in budget.ranks)

@@ -102,7 +102,7 @@ class Footprint:
         config = self.checkpoint.config
         gathered = 2 * capacity.max_model_len * config.head_dim * self.element if self.page else 0
         prefill = self.chunk_activations(capacity.max_chunk_tokens) + gathered
-        decode_rows = max(sequences * width for sequences, width in capacity.decode_shapes)
+        decode_rows = max(shape.rows for shape in capacity.decode_shapes)
         logits = decode_rows * config.vocab_size * 4 * 3 if self.shard.is_last else 0
         graphs = logits + self.chunk_activations(max(capacity.prefill_graph_rows, default=0))
         return max(prefill, self._vision_activations(capacity.max_model_len)) + self._dequantised + graphs

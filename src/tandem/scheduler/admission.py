@@ -1,8 +1,12 @@
-"""Who waits and who runs: admission, growth, preemption and leaving."""
+"""Keeps the waiting and the running requests, and gives out slots and pages.
+
+A request is admitted when a slot and pages for its whole prompt are free. It gets more pages as its answer grows. When
+none are left, the last running request is preempted: it waits again, and later resumes from its tokens.
+"""
 
 import bisect
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tandem.contracts.step import Admission, Capacity, PageTableUpdate, pages_for
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
@@ -11,137 +15,162 @@ from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.sequence import RunningSequence, Sequence
 
 ISOLATE_AT = 4
-"""Requests with this crash score run one at a time, so that the next death names one."""
+"""Requests that reach this crash score run one at a time. If the workers crash again, the cause is then known."""
 _MIN_UNFINISHED_TOKENS = 256
-"""The fewest tokens worth a snapshot when a request leaves early."""
+"""The fewest computed tokens for which a request that leaves early gets a snapshot."""
+_RUNNING_PER_SPARE_PAGE = 8
+"""Admission leaves one free page for this many running requests, so that the new request is not preempted at once."""
 
 
 class DiskCache(Protocol):
-    """The tier under the prefix cache. Its copies take many steps."""
+    """The tier under the prefix cache, as the run queue uses it. Its copies take many steps."""
 
     @property
-    def holds_pages(self) -> bool: ...
+    def holds_pages(self) -> bool:
+        """Whether a load is under way. Its pages become available to requests when it ends."""
 
     def restore(self, sequence: Sequence, cached: int, limit: int) -> bool:
-        """Whether more of the first `limit` tokens than the `cached` ones are on their way. It then sets `changed`."""
+        """Start loading the sequence's first `limit` tokens, if the disk has more than `cached` of them.
+
+        Returns True if the request must wait for a load. When the load ends, the scheduler is told to retry admission.
+        """
 
     def remember(self, sequence: Sequence) -> None:
-        """The sequence has left its slot, and its state in the prefix cache."""
+        """Note that the sequence has left its slot, and that its state in the prefix cache may be written."""
 
     def forget(self, sequence: Sequence) -> None:
-        """The sequence has met non-finite values, which may have come from the disk."""
+        """Delete the sequence's entries. The sequence has met non-finite values, which may have come from the disk."""
+
+
+class _Lookup(NamedTuple):
+    """What the prefix cache and the running requests have of a waiting request's prompt."""
+
+    hit: Hit
+    matched_len: int
+    """How many tokens the prompt shares with any cached or running prompt. It may be more than the hit."""
+    tail_start: int
 
 
 class RunQueue:
+    """The requests of one replica, with the slots and the prefix cache that they share."""
+
     def __init__(self, capacity: Capacity, caching: bool) -> None:
         self.cache = PrefixCache(capacity)
         self.disk: DiskCache | None = None
         self.waiting: list[Sequence] = []
         self.running: list[RunningSequence] = []
-        """Like `waiting`, by priority and then arrival."""
+        """Both lists are in the order of priority, then arrival."""
         self.admissions: list[Admission] = []
         self.page_table_updates: list[PageTableUpdate] = []
+        """Both lists collect changes for the next plan."""
         self.preemptions = 0
         self.changed = False
-        """Something has happened that may let a waiting request in."""
+        """Something has happened that may allow a waiting request to be admitted."""
         self._capacity = capacity
         self._caching = caching and (capacity.snapshots > 0 or not capacity.needs_snapshots)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._pending_inserts: list[PendingInsert] = []
+        """State that will enter the cache once the steps that compute it have come back finite."""
 
     @property
     def slots_used(self) -> int:
         return self._capacity.max_num_seqs - len(self._free_slots)
 
     def enqueue(self, sequence: Sequence) -> None:
-        sequence.seq = sequence.waits_for_prefix = None
+        sequence.waits_for_prefix = None
         bisect.insort(self.waiting, sequence, key=lambda other: other.order)
         self.changed = True
 
     def withdraw(self, sequence: Sequence) -> None:
-        if sequence.seq:
-            self.release(sequence.seq)
-        else:
-            self.waiting.remove(sequence)
-            self.changed = True
+        """Remove a sequence, whether it runs or waits."""
+        for running in self.running:
+            if running.sequence is sequence:
+                self.release(running)
+                return
+        self.waiting.remove(sequence)
+        self.changed = True
+
+    def requeue(self, running: RunningSequence) -> None:
+        """Take a sequence's slot and pages away, and let the sequence wait again."""
+        self.release(running)
+        self.enqueue(running.sequence)
 
     def admit(self) -> list[RunningSequence]:
-        """Admit waiting requests in order, until one does not fit."""
+        """Admit waiting requests in order, until one does not fit. Requests that wait for a prefix are skipped."""
         if not self.changed:
             return []
         self.changed = False
-        seqs = []
-        for sequence in list(self.waiting) if self._free_slots else ():
-            if self._must_wait(sequence):
-                continue
-            tail_start = sequence.tail_start(self._capacity.max_query_len)
-            hit, seen = MISS, 0
-            if may_hit := self._uses_cache(sequence) and not sequence.scores_prompt:
-                hit = self.cache.find(sequence, tail_start)
-                sequence.waits_for_prefix, seen = find_prefix_producer(sequence, hit, tail_start, self.running)
-                if sequence.waits_for_prefix:
-                    continue
-            pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
-            # A few spare pages for the others to grow into keep the newcomer from being preempted at once.
-            if self.cache.cost(hit, pages) + len(self.running) // 8 > self.cache.available:
-                if self.running or self._pending_inserts or (self.disk and self.disk.holds_pages):
-                    break
-                hit = MISS  # The request needs the whole pool, with no page over to copy from.
-            elif may_hit and self.disk and self.disk.restore(sequence, hit.length, tail_start):
-                continue
-            seqs.append(self._start(sequence, hit, seen, tail_start, pages))
+        admitted = []
+        for sequence in list(self.waiting):
             if not self._free_slots:
                 break
-        return seqs
+            if self._must_wait(sequence):
+                continue
+            lookup = self._look_up(sequence)
+            if sequence.waits_for_prefix:
+                continue
+            pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
+            spare_pages = len(self.running) // _RUNNING_PER_SPARE_PAGE
+            if self.cache.cost(lookup.hit, pages) + spare_pages > self.cache.available:
+                if self._pages_will_be_freed():
+                    break
+                # The request needs the whole pool, so there is no page left over to copy a partial hit from.
+                lookup = lookup._replace(hit=MISS)
+            elif self._waits_for_disk(sequence, lookup):
+                continue
+            admitted.append(self._start(sequence, lookup, pages))
+        return admitted
 
-    def grow(self, seq: RunningSequence, positions: int) -> bool:
-        """Give a sequence pages for that many positions, preempting from the back. False: it cannot run this step."""
-        missing = pages_for(min(positions, seq.sequence.max_len - 1)) - len(seq.pages)
+    def grow(self, running: RunningSequence, positions: int) -> bool:
+        """Give a sequence pages for that many positions. Returns False if the sequence must skip this step.
+
+        If too few pages are free, the last running sequences are preempted.
+        """
+        missing = pages_for(min(positions, running.sequence.max_len - 1)) - len(running.pages)
         if missing <= 0:
             return True
         while self.cache.available < missing:
-            victim = self.running[-1]
+            last = self.running[-1]
             # Pending inserts free their pages within a step or two. The last sequence loses nothing by waiting.
-            if self._pending_inserts or victim is seq:
+            if self._pending_inserts or last is running:
                 return False
             self.preemptions += 1
-            self.release(victim)
-            self.enqueue(victim.sequence)
+            self.requeue(last)
         pages = [self.cache.take() for _ in range(missing)]
-        self.page_table_updates.append(PageTableUpdate(seq.slot, len(seq.pages), pages))
-        seq.pages += pages
+        self.page_table_updates.append(PageTableUpdate(running.slot, len(running.pages), pages))
+        running.pages += pages
         return True
 
-    def release(self, seq: RunningSequence, answered: bool = False) -> None:
-        """Free a slot and its pages, leaving in the cache what may be of use."""
-        seq.sequence.seq = None
-        self.running.remove(seq)
-        seq.pending_snapshots -= seq.snapshot_points.keys()
-        if self._uses_cache(seq.sequence) and not seq.non_finite:
-            position = seq.num_computed if seq.decoding else seq.num_scheduled
-            exact = answered or not seq.decodes_in_flight
-            if not self._capacity.needs_snapshots:
-                self._save(seq, seq.num_computed, Retention.ANSWER)
-            elif answered or (exact and position - seq.start >= _MIN_UNFINISHED_TOKENS):
-                self._save(seq, position, Retention.ANSWER)
+    def release(self, running: RunningSequence, answered: bool = False) -> None:
+        """Free a sequence's slot and pages, and cache its state if a later request could use it."""
+        running.released = True
+        self.running.remove(running)
+        running.pending_snapshots -= running.snapshot_points.keys()
+        if running.non_finite:
             if self.disk:
-                self.disk.remember(seq.sequence)
-        elif seq.non_finite and self.disk:
-            self.disk.forget(seq.sequence)
-        self.cache.release(seq.pages)
-        self._free_slots.append(seq.slot)
+                self.disk.forget(running.sequence)
+        elif self._uses_cache(running.sequence):
+            self._save_on_release(running, answered)
+            if self.disk:
+                self.disk.remember(running.sequence)
+        self.cache.release(running.pages)
+        self._free_slots.append(running.slot)
         self.changed = True
 
-    def save_at_point(self, seq: RunningSequence) -> None:
-        """Call once the plan with a sequence's chunk is made: the save belongs in the plan after it."""
-        if seq.num_scheduled in seq.snapshot_points and not self._save(
-            seq, seq.num_scheduled, seq.snapshot_points.pop(seq.num_scheduled)
-        ):
-            seq.pending_snapshots.discard(seq.num_scheduled)
+    def save_at_point(self, running: RunningSequence) -> None:
+        """Save the sequence's state if its last planned chunk ends at a snapshot point.
+
+        Call this after the plan with that chunk is made, because the copy belongs in the next plan.
+        """
+        position = running.num_scheduled
+        if position not in running.snapshot_points:
+            return
+        if not self._save(running, position, running.snapshot_points.pop(position)):
+            running.pending_snapshots.discard(position)
             self.changed = True
 
     def commit_inserts(self) -> None:
-        """Publish the inserts whose steps have come back finite, and drop those of non-finite sequences."""
+        """Publish the pending inserts whose steps have come back finite, and drop those of non-finite sequences."""
         still_pending = []
         for insert in self._pending_inserts:
             if insert.seq.non_finite:
@@ -155,50 +184,95 @@ class RunQueue:
             self.changed = True
         self._pending_inserts = still_pending
 
-    def _save(self, seq: RunningSequence, length: int, retention: Retention) -> bool:
-        insert = self.cache.save(seq, length, retention) if length > seq.start else None
-        if insert:
-            self._pending_inserts.append(insert)
-            self.commit_inserts()
-        return insert is not None
+    def _save_on_release(self, running: RunningSequence, answered: bool) -> None:
+        if not self._capacity.needs_snapshots:
+            self._save(running, running.num_computed, Retention.ANSWER)
+            return
+        position = running.num_computed if running.decoding else running.num_scheduled
+        # A decode in flight moves the slot's state to a position that the host does not know, unless the answer has
+        # ended: the decode then changes nothing.
+        worth_saving = not running.decodes_in_flight and position - running.start >= _MIN_UNFINISHED_TOKENS
+        if answered or worth_saving:
+            self._save(running, position, Retention.ANSWER)
+
+    def _save(self, running: RunningSequence, length: int, retention: Retention) -> bool:
+        """Start caching the sequence's first `length` tokens. Returns False if there is nothing new or no room."""
+        if length <= running.start:
+            return False
+        insert = self.cache.save(running, length, retention)
+        if insert is None:
+            return False
+        self._pending_inserts.append(insert)
+        self.commit_inserts()
+        return True
 
     def _uses_cache(self, sequence: Sequence) -> bool:
         return self._caching and not sequence.corrupted
 
+    def _may_hit(self, sequence: Sequence) -> bool:
+        """Return whether the sequence may start from cached state. To be scored, a prompt must be computed whole."""
+        return self._uses_cache(sequence) and not sequence.scores_prompt
+
     def _must_wait(self, sequence: Sequence) -> bool:
+        """Return whether the sequence waits for another request's prefix, or for its turn to run in isolation."""
         if sequence.waits_for_prefix:
             producer, length = sequence.waits_for_prefix
             still_saving = producer.released and any(insert.seq is producer for insert in self._pending_inserts)
             if length in producer.pending_snapshots or still_saving:
                 return True
-        return sequence.crash_score >= ISOLATE_AT and any(
-            seq.sequence.crash_score >= ISOLATE_AT for seq in self.running
-        )
+        if sequence.crash_score < ISOLATE_AT:
+            return False
+        return any(running.sequence.crash_score >= ISOLATE_AT for running in self.running)
 
-    def _start(self, sequence: Sequence, hit: Hit, seen: int, tail_start: int, page_count: int) -> RunningSequence:
+    def _look_up(self, sequence: Sequence) -> _Lookup:
+        """Find the sequence's cached prefix. Sets `waits_for_prefix` if a running request will cache a longer one."""
+        tail_start = sequence.tail_start(self._capacity.max_query_len)
+        if not self._may_hit(sequence):
+            return _Lookup(MISS, 0, tail_start)
+        hit = self.cache.find(sequence, tail_start)
+        sequence.waits_for_prefix, matched_len = find_prefix_producer(sequence, hit, tail_start, self.running)
+        return _Lookup(hit, matched_len, tail_start)
+
+    def _pages_will_be_freed(self) -> bool:
+        return bool(self.running or self._pending_inserts or (self.disk and self.disk.holds_pages))
+
+    def _waits_for_disk(self, sequence: Sequence, lookup: _Lookup) -> bool:
+        if self.disk is None or not self._may_hit(sequence):
+            return False
+        return self.disk.restore(sequence, lookup.hit.length, lookup.tail_start)
+
+    def _start(self, sequence: Sequence, lookup: _Lookup, page_count: int) -> RunningSequence:
+        """Give the sequence a slot and its first pages, and tell the ranks in the next plan."""
+        hit, matched_len, tail_start = lookup
         request, slot = sequence.request, self._free_slots.pop()
         self.cache.snapshots.review(hit.snapshots_on_path, request.boundaries, tail_start)
         pages = self.cache.claim(hit, slot)
         pages += [self.cache.take() for _ in range(page_count - len(pages))]
-        snapshot_points = {}
+        points = {}
         if self._uses_cache(sequence):
-            snapshot_points = choose_snapshot_points(sequence, hit, seen, tail_start, self._capacity.needs_snapshots)
-        seq = sequence.seq = RunningSequence(sequence, slot, pages, hit.length, tail_start, snapshot_points)
+            points = choose_snapshot_points(sequence, hit, matched_len, tail_start, self._capacity.needs_snapshots)
+        running = RunningSequence(sequence, slot, pages, hit.length, tail_start, points)
         self.waiting.remove(sequence)
-        bisect.insort(self.running, seq, key=lambda other: other.sequence.order)
+        bisect.insort(self.running, running, key=lambda other: other.sequence.order)
+        self._record_hit(sequence, lookup)
 
-        if not sequence.scheduled_at:
-            sequence.scheduled_at, sequence.cached_tokens = time.perf_counter(), hit.length
-            progress = request.progress
-            if self._uses_cache(sequence) and seen < tail_start and not self.cache.only_extends(sequence, seen):
-                progress.parted_at = None if sequence.scores_prompt else seen
-            progress.cached_tokens, progress.scheduled_at = hit.length, sequence.scheduled_at
-        elif not sequence.has_output:
-            sequence.cached_tokens = min(sequence.cached_tokens, hit.length)
         history = list(sequence.tokens) if request.sampling.penalizes else []
         images = [(image.start, image.rows, image.columns) for image in request.images]
         self.admissions.append(
             Admission(slot, request.sampling, sequence.prompt_length, sequence.max_len, history, images)
         )
         self.page_table_updates.append(PageTableUpdate(slot, 0, list(pages)))
-        return seq
+        return running
+
+    def _record_hit(self, sequence: Sequence, lookup: _Lookup) -> None:
+        """Note how much of the prompt was cached, for the reply's usage and for the log."""
+        hit, matched_len, tail_start = lookup
+        if sequence.scheduled_at:  # The sequence was admitted before.
+            if not sequence.has_output:
+                sequence.cached_tokens = min(sequence.cached_tokens, hit.length)
+            return
+        sequence.scheduled_at, sequence.cached_tokens = time.perf_counter(), hit.length
+        progress = sequence.request.progress
+        if self._may_hit(sequence) and matched_len < tail_start and not self.cache.only_extends(sequence, matched_len):
+            progress.diverges_at = matched_len
+        progress.cached_tokens, progress.scheduled_at = hit.length, sequence.scheduled_at

@@ -1,60 +1,79 @@
-"""Cuts prompts into chunks and packs them into one plan."""
+"""Plans a prefill step: cuts prompts into chunks, and packs the chunks into one budget of tokens."""
 
-from tandem.contracts.step import Capacity, Chunk
+from typing import NamedTuple
+
+from tandem.contracts.step import GDN_BLOCK, Capacity, Chunk
 from tandem.scheduler.sequence import RunningSequence
 
-_BLOCK = 64
-"""The chunked delta rule's block. Cuts on its multiples leave a prompt's arithmetic as it would be uncut."""
-_MIN_PIPELINE_CHUNK = 256
-_CHUNKS_PER_STAGE = 4
 ATTENTION_PARITY = 65_536
-"""About the context at which attention doubles the cost of a token."""
+"""About the context length at which attention doubles the cost of a token."""
+_SHARE_BESIDE_DECODES = 0.25
+"""The share of the budget that a step uses while other sequences decode, since they wait for the step."""
+_CONTEXT_STEP = 8192
+"""The budget shrinks with the context in steps of this many tokens, so that few different chunk sizes occur."""
+_CHUNKS_PER_STAGE = 4
+_MIN_PIPELINE_CHUNK = 256
 _OLDEST_FIRST_EVERY = 4
 
 
+class ScheduledChunk(NamedTuple):
+    """The scheduler's record of one chunk in flight."""
+
+    running: RunningSequence
+    chunk: Chunk
+
+
 class ChunkPlanner:
+    """Builds prefill steps from the running sequences whose prompts are not yet computed."""
+
     def __init__(self, capacity: Capacity, stages: int) -> None:
         self._max_tokens = capacity.max_chunk_tokens
         self._stages = stages
         self._plans = 0
 
-    def plan(self, running: list[RunningSequence]) -> list[tuple[RunningSequence, Chunk]]:
-        seqs = [seq for seq in running if seq.prefilling]
-        if not seqs:
+    def plan(self, all_running: list[RunningSequence]) -> list[ScheduledChunk]:
+        """Return the next prefill step's chunks. `all_running` is in the order of priority and arrival."""
+        prefilling = [running for running in all_running if running.prefilling]
+        if not prefilling:
             return []
         self._plans += 1
-        # A short prompt overtakes a long one, but not in every plan, so the long one cannot starve.
-        if self._plans % _OLDEST_FIRST_EVERY:
-            seqs.sort(key=lambda seq: (seq.sequence.request.priority, seq.tail_start - seq.num_scheduled))
-        budget = self._budget(seqs, others_decode=len(seqs) < len(running))
-        chunks: list[tuple[RunningSequence, Chunk]] = []
-        for seq in seqs:
-            size = min([seq.tail_start, *seq.snapshot_points]) - seq.num_scheduled
+        # Short prompts usually go first. Some plans keep the order of arrival, so that a long prompt cannot starve.
+        if self._plans % _OLDEST_FIRST_EVERY != 0:
+            prefilling.sort(key=lambda one: (one.sequence.request.priority, one.tail_start - one.num_scheduled))
+        budget = self._budget(prefilling, others_decode=len(prefilling) < len(all_running))
+        chunks: list[ScheduledChunk] = []
+        for running in prefilling:
+            size = min([running.tail_start, *running.snapshot_points]) - running.num_scheduled
             if size > budget:
-                size = budget - budget % _BLOCK or (0 if chunks else budget)
+                size = budget - budget % GDN_BLOCK
+                if size == 0 and not chunks:
+                    size = budget  # The budget is less than a block, and the step must still make progress.
             if size:
-                chunks.append((seq, _next_chunk(seq, size)))
+                chunks.append(ScheduledChunk(running, _next_chunk(running, size)))
                 budget -= size
         return chunks
 
-    def _budget(self, seqs: list[RunningSequence], others_decode: bool) -> int:
+    def _budget(self, prefilling: list[RunningSequence], others_decode: bool) -> int:
+        """Return how many tokens the step may hold."""
         budget = self._max_tokens
         if others_decode:
-            context = max(seq.num_scheduled for seq in seqs)
-            budget = max(int(budget / 4 / (1 + context // 8192 * 8192 / ATTENTION_PARITY)), _BLOCK)
-        if self._stages > 1:
-            work = sum(seq.tail_start - seq.start for seq in seqs)
-            budget = min(budget, max(work // (_CHUNKS_PER_STAGE * self._stages), _MIN_PIPELINE_CHUNK))
+            context = max(running.num_scheduled for running in prefilling)
+            cost_per_token = 1 + (context - context % _CONTEXT_STEP) / ATTENTION_PARITY
+            budget = max(int(budget * _SHARE_BESIDE_DECODES / cost_per_token), GDN_BLOCK)
+        if self._stages > 1:  # The stages work at the same time only if the prompts make several chunks for each.
+            tokens = sum(running.tail_start - running.start for running in prefilling)
+            budget = min(budget, max(tokens // (_CHUNKS_PER_STAGE * self._stages), _MIN_PIPELINE_CHUNK))
         return min(budget, self._max_tokens)
 
 
-def _next_chunk(seq: RunningSequence, size: int) -> Chunk:
-    sequence, start, end = seq.sequence, seq.num_scheduled, seq.num_scheduled + size
+def _next_chunk(running: RunningSequence, size: int) -> Chunk:
+    """Make the sequence's next chunk, and record that it is scheduled."""
+    sequence, start, end = running.sequence, running.num_scheduled, running.num_scheduled + size
     images, pixels = sequence.request.images, {}
-    while seq.images_sent < len(images) and images[seq.images_sent].start < end:
-        if images[seq.images_sent].stop > start:
-            pixels[seq.images_sent] = images[seq.images_sent].pixels
-        seq.images_sent += 1
-    seq.num_scheduled = end
+    while running.images_sent < len(images) and images[running.images_sent].start < end:
+        if images[running.images_sent].stop > start:  # An image that ends sooner came from the cache.
+            pixels[running.images_sent] = images[running.images_sent].pixels
+        running.images_sent += 1
+    running.num_scheduled = end
     logprobs = sequence.request.prompt_logprobs if sequence.scores_prompt else None
-    return Chunk(seq.slot, start, sequence.tokens[start:end], pixels, logprobs, sequence.tokens[end])
+    return Chunk(running.slot, start, sequence.tokens[start:end], pixels, logprobs, next_token=sequence.tokens[end])

@@ -1,4 +1,18 @@
-"""Turns requests into plans, and the plans' results into updates. One thread uses it."""
+"""Turns requests into step plans, and the plans' results into updates for the requests.
+
+The scheduler works on integers alone: tokens, slots and pages. It never sees a tensor, so tests can run it against a
+simulated rank. The engine calls `next_plan` until that returns None, sends the plans to the ranks, and gives each
+result to `complete`, in order. Several plans are in flight at once, so that the ranks never wait for the host.
+
+A request goes through three phases:
+
+1. It waits in the run queue (`admission.py`) until a slot and pages are free. The prefix cache may then supply the
+   start of its prompt.
+2. Prefill steps (`prefill.py`) compute the rest of the prompt, in chunks.
+3. Decode steps (`decode.py`) verify drafts and sample, until a stop token or the length limit.
+
+A plan is a prefill step or a decode step. When there is work of both kinds, the two take turns.
+"""
 
 import logging
 import math
@@ -8,71 +22,84 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tandem.contracts.request import FinishReason, Update
-from tandem.contracts.step import Capacity, Chunk, SeqOutput, StepMasks, StepOutput, StepPlan
+from tandem.contracts.step import Capacity, SeqOutput, StepMasks, StepOutput, StepPlan, StepTime
 from tandem.errors import RequestError
 from tandem.scheduler.admission import ISOLATE_AT, DiskCache, RunQueue
 from tandem.scheduler.decode import DecodePlanner, ScheduledDecode
 from tandem.scheduler.grammar import Executor
-from tandem.scheduler.prefill import ChunkPlanner
+from tandem.scheduler.mask_waits import MaskWaits
+from tandem.scheduler.prefill import ChunkPlanner, ScheduledChunk
 from tandem.scheduler.sequence import RunningSequence, Sequence
 from tandem.scheduler.spec.draft_vocab import DraftVocab
+from tandem.scheduler.spec.proposal import Proposal
 
 log = logging.getLogger("tandem")
 T = TypeVar("T")
 
 _FAIL_AT = ISOLATE_AT + 2
+"""A request that reaches this crash score has crashed the workers while isolated, and is failed."""
 _CLEAR_AFTER_TOKENS = 4
-"""Tokens past the point where the workers died."""
+"""A request's crash score is cleared once it is this many tokens past the position of the crash."""
 
 
 @dataclass
 class InFlightStep:
-    chunks: list[tuple[RunningSequence, Chunk]] = field(default_factory=list)
-    rows: list[ScheduledDecode] = field(default_factory=list)
+    """The scheduler's record of a plan whose result has not come back."""
+
+    chunks: list[ScheduledChunk] = field(default_factory=list)
+    decodes: list[ScheduledDecode] = field(default_factory=list)
     depth: int = 0
     awaits_masks: bool = False
+    """The ranks cannot finish the step until `next_masks` has given its grammar masks."""
 
     @property
-    def seqs(self) -> list[RunningSequence]:
-        return [seq for seq, _ in self.chunks] + [row.seq for row in self.rows]
+    def work(self) -> list[ScheduledChunk | ScheduledDecode]:
+        """The chunks or the decodes, in the order of the step's outputs."""
+        return [*self.chunks, *self.decodes]
 
 
 class Scheduler:
+    """Plans the steps of one replica. Only the engine's thread uses it."""
+
     def __init__(self, capacity: Capacity, vocab_size: int, stages: int, caching: bool, run: Executor) -> None:
-        """`run` starts a constraint's work on another thread."""
+        """`run` starts a grammar's work on another thread."""
         self.queue = RunQueue(capacity, caching)
-        self.decodes = DecodePlanner(capacity, stages, run, self._refuse)
         self.tokens_produced = 0
         self.non_finite_spans = 0
+        """How many chunks and decodes have come back with NaN or infinity."""
         self.corrupted_requests = 0
         self.step_tokens: Counter[int] = Counter()
+        """How many steps there were of each size, with sizes rounded up to a power of two."""
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._stages = stages
         self._caching = caching
+        self._masks = MaskWaits(run, self._fail_grammar)
         self._chunks = ChunkPlanner(capacity, stages)
+        self._decodes = DecodePlanner(capacity, stages, self._masks)
         self._draft_vocab = DraftVocab(vocab_size, capacity.draft_vocab_size)
         self._in_flight: deque[InFlightStep] = deque()
         self._updates: list[tuple[Sequence, Update]] = []
-        self._decodes_turn = True
+        self._last_was_decode = False
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [seq.sequence for seq in self.queue.running] + self.queue.waiting
+        """Every unfinished request, the running ones first."""
+        return [running.sequence for running in self.queue.running] + self.queue.waiting
 
     @property
     def plan_deadline(self) -> float:
         """When to call `next_plan` again, if the last call held a step back for a grammar's masks."""
-        return self.decodes.wait_until or math.inf
+        return self._masks.plan_deadline
 
     @property
     def masks_deadline(self) -> float:
         """When to call `next_masks` again, if the last call found masks that were not ready."""
-        return self.decodes.masks_due or math.inf
+        return self._masks.step_deadline
 
     @property
     def acceptance_collapses(self) -> int:
-        return self.decodes.depths.collapses
+        return self._decodes.acceptance.collapses
 
     def add(self, sequence: Sequence) -> None:
         self.queue.enqueue(sequence)
@@ -80,6 +107,24 @@ class Scheduler:
     def withdraw(self, sequence: Sequence) -> None:
         """Remove a sequence without finishing it, so that another replica can take it."""
         self.queue.withdraw(sequence)
+
+    def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
+        """Finish a request early. Does nothing if the request has finished already."""
+        if sequence.finished:
+            return
+        sequence.finished = True
+        self.queue.withdraw(sequence)
+        update = Update(
+            cached_tokens=sequence.cached_tokens, scheduled_at=sequence.scheduled_at, finish_reason=reason, error=error
+        )
+        self._updates.append((sequence, update))
+
+    def abandon(self, error: str) -> None:
+        """Fail every request after an internal error. The old pools are dropped, since they may be what is broken."""
+        for sequence in self._reset_queue():
+            if not sequence.finished:
+                self.queue.enqueue(sequence)
+                self.end(sequence, "error", error)
 
     def attach_disk(self, disk: DiskCache) -> None:
         """Put a disk cache under the prefix cache. Call this again after each `restart`."""
@@ -89,185 +134,185 @@ class Scheduler:
         """Have the next plan try to admit waiting requests, because what they waited for has happened."""
         self.queue.changed = True
 
-    def set_step_times(self, stages: list[list[tuple[int, int, float]]]) -> None:
-        """Take the decode steps' times that each pipeline stage measured at start-up."""
-        total: dict[tuple[int, int], float] = {}
-        for stage in stages:
-            for sequences, depth, seconds in stage:
-                total[sequences, depth] = total.get((sequences, depth), 0.0) + seconds
-        self.decodes.depths.step_seconds = total
-
-    def end(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
-        """Finish a request early. Harmless if it has finished."""
-        if not sequence.finished:
-            sequence.finished = True
-            self.queue.withdraw(sequence)
-            update = Update(
-                cached_tokens=sequence.cached_tokens,
-                scheduled_at=sequence.scheduled_at,
-                finish_reason=reason,
-                error=error,
-            )
-            self._updates.append((sequence, update))
-
-    def abandon(self, error: str) -> None:
-        """Fail every request. Does not lean on the pools, which may be what went wrong."""
-        sequences, self.queue = self.sequences, RunQueue(self._capacity, self._caching)
-        for sequence in sequences:
-            if not sequence.finished:
-                self.queue.enqueue(sequence)
-                self.end(sequence, "error", error)
+    def set_step_times(self, stages: list[list[StepTime]]) -> None:
+        """Take the times of decode steps that each pipeline stage measured at start-up."""
+        self._decodes.set_step_times(stages)
 
     def take_updates(self) -> list[tuple[Sequence, Update]]:
         return _drain(self._updates)
 
     def next_plan(self, step: int) -> StepPlan | None:
-        """None: nothing can start before a result, a request or a mask arrives, or `decodes.wait_until` passes."""
-        self.decodes.wait_until = None
+        """Return the plan with the number `step`, or None if nothing can start now.
+
+        After None, call this again when a result, a request or a grammar's masks arrive, or at `plan_deadline`.
+        """
+        self._masks.begin_plan()
         if len(self._in_flight) > self._stages:
             return None
         queue = self.queue
-        for seq in queue.admit():
-            self._draft_vocab.add_prompt(seq.sequence.keys)
+        for running in queue.admit():
+            self._draft_vocab.add_prompt(running.sequence.keys)
         in_flight = self._choose_work()
-        seqs = in_flight.seqs
-        if not (seqs or queue.admissions or (queue.cache.cache_copies and not self._in_flight)):
-            # A preemption or a refusal just now may have made room, and no result may be coming to try again on.
+        # Cache copies alone are worth a plan only if no later plan is certain to carry them.
+        has_last_copies = bool(queue.cache.cache_copies) and not self._in_flight
+        if not (in_flight.work or queue.admissions or has_last_copies):
+            # Choosing may have freed a slot, by a preemption or a failure, and no result may come to prompt a retry.
             return self.next_plan(step) if queue.changed else None
+
         plan = StepPlan(
             step,
             cache_copies=_drain(queue.cache.cache_copies),
             admissions=_drain(queue.admissions),
             page_table_updates=_drain(queue.page_table_updates),
             draft_vocab=self._draft_vocab.take_changes(),
-            chunks=[chunk for _, chunk in in_flight.chunks],
-            decodes=[row.decode for row in in_flight.rows],
+            chunks=[scheduled.chunk for scheduled in in_flight.chunks],
+            decodes=[scheduled.decode for scheduled in in_flight.decodes],
             depth=in_flight.depth,
             masks_follow=in_flight.awaits_masks,
         )
         self._in_flight.append(in_flight)
-        for seq in seqs:
-            seq.last_step = step
-        for seq, _ in in_flight.chunks:
-            queue.save_at_point(seq)
+        for scheduled in in_flight.work:
+            scheduled.running.last_step = step
+        for scheduled in in_flight.chunks:
+            queue.save_at_point(scheduled.running)
         if tokens := sum(len(chunk.tokens) for chunk in plan.chunks) + sum(decode.query_len for decode in plan.decodes):
             self.step_tokens[1 << (tokens - 1).bit_length()] += 1
         return plan
 
     def next_masks(self) -> StepMasks | None:
-        """For the oldest plan in flight, if its masks follow it and are ready. Ask again by `decodes.masks_due`."""
-        self.decodes.masks_due = None
+        """Return the grammar masks that the oldest plan in flight waits for, or None if it needs none or they are late.
+
+        After None, call this again when a grammar's masks arrive, or at `masks_deadline`.
+        """
+        self._masks.begin_step()
         if not (self._in_flight and self._in_flight[0].awaits_masks):
             return None
-        if (masks := self.decodes.late_masks(self._in_flight[0].rows, self.queue)) is None:
+        masks = [self._late_masks(scheduled) for scheduled in self._in_flight[0].decodes]
+        if self._masks.step_deadline < math.inf:
             return None
         self._in_flight[0].awaits_masks = False
         return StepMasks(masks)
 
     def complete(self, result: StepOutput) -> None:
         """Take the result of the oldest plan in flight."""
-        in_flight = self._in_flight.popleft()
-        for index, (seq, output) in enumerate(zip(in_flight.seqs, result.outputs, strict=True)):
-            if seq.non_finite:
+        for scheduled, output in zip(self._in_flight.popleft().work, result.outputs, strict=True):
+            running, sequence = scheduled.running, scheduled.running.sequence
+            if running.non_finite:
                 continue
             if not output.finite:
-                self._recompute_non_finite(seq)
-            elif in_flight.chunks:
-                seq.num_computed += len(in_flight.chunks[index][1].tokens)
-                seq.prompt_logprobs += output.logprobs
-                progress = seq.sequence.request.progress
-                progress.position, progress.updated_at = seq.num_computed, time.perf_counter()
-            elif not seq.released:
-                self._take_tokens(in_flight.rows[index], output)
-            if seq.sequence.crash_score and seq.num_computed >= seq.sequence.cleared_at:
-                seq.sequence.crash_score = 0
+                self._recompute_non_finite(running)
+            elif isinstance(scheduled, ScheduledChunk):
+                _complete_chunk(scheduled, output)
+            elif not running.released:
+                self._complete_decode(scheduled, output)
+            if sequence.crash_score and running.num_computed >= sequence.clear_crash_score_at:
+                sequence.crash_score = 0
                 self.queue.changed = True
         self.queue.commit_inserts()
 
     def restart(self, crash_score: int) -> bool:
-        """The ranks have lost their state: queue everything again, to resume from its tokens.
+        """Queue every request again, because the ranks have lost their state. Each will resume from its tokens.
 
-        Requests that were in a step gain `crash_score`. Returns whether one is now failed as the cause.
+        The requests that were in a step gain `crash_score`. Returns whether one of them is failed as the cause.
         """
-        seqs = {seq for in_flight in self._in_flight for seq in in_flight.seqs if not seq.released}
-        culprits = []
-        for seq in seqs if crash_score else ():
-            sequence = seq.sequence
-            reach = len(sequence.tokens) if seq.decoding else seq.num_scheduled
-            sequence.cleared_at = max(sequence.cleared_at, reach + seq.tokens_in_flight + _CLEAR_AFTER_TOKENS)
-            sequence.crash_score += crash_score
-            if sequence.crash_score >= _FAIL_AT:
-                culprits.append(sequence)
-        sequences, preemptions = self.sequences, self.queue.preemptions
-        self.queue = RunQueue(self._capacity, self._caching)
-        self.queue.preemptions = preemptions
+        culprits = self._blame(crash_score) if crash_score else []
+        for sequence in self._reset_queue():
+            self.queue.enqueue(sequence)
         self._draft_vocab = DraftVocab(self._vocab_size, self._capacity.draft_vocab_size)
         self._in_flight.clear()
-        self.decodes.wait_until = self.decodes.masks_due = None
-        for sequence in sequences:
-            self.queue.enqueue(sequence)
+        self._masks.begin_plan()
+        self._masks.begin_step()
         for sequence in culprits:
             self.end(sequence, "error", "The workers failed each time they ran this request, so it was given up.")
         return bool(culprits)
 
+    def _blame(self, crash_score: int) -> list[Sequence]:
+        """Add to the crash score of every request in flight, and return the requests that must now fail."""
+        in_flight = {one.running for step in self._in_flight for one in step.work if not one.running.released}
+        for running in in_flight:
+            sequence = running.sequence
+            position = len(sequence.tokens) if running.decoding else running.num_scheduled
+            safe_at = position + running.tokens_in_flight + _CLEAR_AFTER_TOKENS
+            sequence.clear_crash_score_at = max(sequence.clear_crash_score_at, safe_at)
+            sequence.crash_score += crash_score
+        return [running.sequence for running in in_flight if running.sequence.crash_score >= _FAIL_AT]
+
+    def _reset_queue(self) -> list[Sequence]:
+        """Replace the run queue and its cache with empty ones, and return the sequences that the old queue held."""
+        sequences, old = self.sequences, self.queue
+        for running in old.running:
+            running.released = True
+        self.queue = RunQueue(self._capacity, self._caching)
+        self.queue.preemptions = old.preemptions
+        return sequences
+
     def _choose_work(self) -> InFlightStep:
-        """Chunks and decodes take turns."""
-        if not self._decodes_turn and (chunks := self._chunks.plan(self.queue.running)):
-            self._decodes_turn = True
-            return InFlightStep(chunks)
-        # More groups than stages would only add passes over the weights.
-        if self._stages == 1 or sum(bool(in_flight.rows) for in_flight in self._in_flight) < self._stages:
-            rows, depth = self.decodes.plan(self.queue)
-            if rows:
-                self._decodes_turn = False
-                return InFlightStep(rows=rows, depth=depth, awaits_masks=any(row.masks_follow for row in rows))
-        return InFlightStep([] if self.decodes.wait_until else self._chunks.plan(self.queue.running))
+        """Return the next step's chunks or decodes. The step is empty if neither can start."""
+        if self._last_was_decode and (chunks := self._chunks.plan(self.queue.running)):
+            self._last_was_decode = False
+            return InFlightStep(chunks=chunks)
+        if self._may_add_decode_step() and (step := self._decodes.plan(self.queue)):
+            self._last_was_decode = True
+            awaits_masks = any(scheduled.masks_follow for scheduled in step.decodes)
+            return InFlightStep(decodes=step.decodes, depth=step.depth, awaits_masks=awaits_masks)
+        if self._masks.plan_deadline < math.inf:
+            return InFlightStep()  # The decodes will be ready in a moment, and a chunk would delay them much longer.
+        return InFlightStep(chunks=self._chunks.plan(self.queue.running))
 
-    def _take_tokens(self, row: ScheduledDecode, output: SeqOutput) -> None:
-        seq, decode, tokens = row.seq, row.decode, output.tokens
-        sequence = seq.sequence
-        seq.decodes_in_flight -= 1
-        seq.tokens_in_flight -= decode.drafts + 1
-        drafts = decode.tokens[len(decode.tokens) - decode.drafts :] if decode.tokens else seq.drafts[: decode.drafts]
-        drafted = min(decode.drafts, sequence.max_len - len(sequence.tokens) - 1)
-        accepted = len(tokens) - 1
-        stopped = tokens[-1] in sequence.stop_tokens
-        if stopped:  # Drafts past the end token say nothing about acceptance.
-            accepted += accepted < drafted and drafts[accepted : accepted + 1] == tokens[-1:]
-        elif row.from_ngram:
-            sequence.ngram.learn(paid=accepted == drafted or accepted > seq.depth)
-        elif drafted:
-            self.decodes.depths.observe(drafted, accepted)
+    def _may_add_decode_step(self) -> bool:
+        """A pipeline keeps one decode step in flight for each stage. More would only add passes over the weights."""
+        return self._stages == 1 or len([step for step in self._in_flight if step.decodes]) < self._stages
 
-        prompt_logprobs = tuple(_drain(seq.prompt_logprobs))
+    def _late_masks(self, scheduled: ScheduledDecode) -> list[bytes | None]:
+        """Return the masks of a device-fed decode, now that the previous result has told the host its drafts."""
+        running = scheduled.running
+        if not scheduled.masks_follow or running.released:
+            return []
+        proposal = Proposal.of("drafter", running.drafts[: scheduled.decode.num_drafts])
+        allowed = self._masks.during_step(running, proposal, self.queue)
+        if allowed is None:
+            return []
+        scheduled.proposal = Proposal.of("drafter", proposal.tokens, forced=allowed.proposal.forced)
+        return allowed.masks
+
+    def _complete_decode(self, scheduled: ScheduledDecode, output: SeqOutput) -> None:
+        running, sequence, tokens = scheduled.running, scheduled.running.sequence, output.tokens
+        running.decodes_in_flight -= 1
+        running.tokens_in_flight -= scheduled.decode.num_drafts + 1
+
+        proposal = scheduled.proposal
+        if len(proposal.tokens) < proposal.length:  # The decode was device-fed, with the previous result's drafts.
+            proposal = Proposal.of("drafter", running.drafts[: proposal.length])
+        proposal = proposal.shortened(sequence.max_len - len(sequence.tokens) - 1)  # The ranks dropped the rest.
+        forced = proposal.tokens[: proposal.forced]
+        sequence.draft_policy.observe(tokens, running.drafts, forced, self._decodes.acceptance)
+
         sequence.extend(tokens)
-        seq.num_computed, seq.drafts = len(sequence.tokens) - 1, output.drafts
+        running.num_computed = len(sequence.tokens) - 1
+        running.drafts = output.drafts
         self._draft_vocab.add(tokens)
         self.tokens_produced += len(tokens)
-        reason: FinishReason | None = (
-            "stop" if stopped else "length" if len(sequence.tokens) >= sequence.max_len else None
-        )
-        if reason:
+        if reason := _finish_reason(sequence):
             sequence.finished = True
-            self.queue.release(seq, answered=True)
+            self.queue.release(running, answered=True)
         update = Update(
             tokens=tuple(tokens),
             logprobs=tuple(output.logprobs),
-            prompt_logprobs=prompt_logprobs,
-            drafted=drafted,
-            accepted=accepted,
+            prompt_logprobs=tuple(_drain(running.prompt_logprobs)),
+            draft_counts=proposal.count(tokens),
             cached_tokens=sequence.cached_tokens,
             scheduled_at=sequence.scheduled_at,
             finish_reason=reason,
         )
         self._updates.append((sequence, update))
 
-    def _recompute_non_finite(self, seq: RunningSequence) -> None:
-        sequence = seq.sequence
-        seq.non_finite = True
+    def _recompute_non_finite(self, running: RunningSequence) -> None:
+        """Drop a sequence's state after NaN or infinity, and compute it again. The second time, fail the request."""
+        sequence = running.sequence
+        running.non_finite = True
         self.non_finite_spans += 1
         self.queue.cache.forget(sequence)
-        if seq.released:
+        if running.released:
             return
         if sequence.corrupted:
             log.error("A request met non-finite values again after being recomputed, and has failed.")
@@ -278,16 +323,32 @@ class Scheduler:
         log.warning("A request met non-finite values; recomputing it from clean state.")
         sequence.corrupted = True
         self.corrupted_requests += 1
-        self.queue.release(seq)
-        self.queue.enqueue(sequence)
+        self.queue.requeue(running)
 
-    def _refuse(self, sequence: Sequence, error: Exception) -> None:
+    def _fail_grammar(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):
             log.error("A request's output constraint raised %s.", type(error).__name__)
         self.end(sequence, "error", str(error) or type(error).__name__)
 
 
+def _complete_chunk(scheduled: ScheduledChunk, output: SeqOutput) -> None:
+    running = scheduled.running
+    running.num_computed += len(scheduled.chunk.tokens)
+    running.prompt_logprobs += output.logprobs
+    progress = running.sequence.request.progress
+    progress.position, progress.updated_at = running.num_computed, time.perf_counter()
+
+
+def _finish_reason(sequence: Sequence) -> FinishReason | None:
+    if sequence.tokens[-1] in sequence.stop_tokens:
+        return "stop"
+    if len(sequence.tokens) >= sequence.max_len:
+        return "length"
+    return None
+
+
 def _drain(items: list[T]) -> list[T]:
+    """Return the items, and leave the list empty."""
     taken = items.copy()
     items.clear()
     return taken

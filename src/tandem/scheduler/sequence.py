@@ -1,4 +1,8 @@
-"""A request in the scheduler. A Sequence outlives preemptions and restarts; a RunningSequence is one stay in a slot."""
+"""The scheduler's state for one request.
+
+A `Sequence` lasts as long as the request, through preemptions and restarts. A `RunningSequence` lasts for one stay in
+a slot. They are separate because a step in flight can outlast the stay for which it was planned.
+"""
 
 import hashlib
 import time
@@ -10,35 +14,41 @@ from tandem.contracts.request import Logprobs, Request
 from tandem.contracts.step import MAX_TAIL_TOKENS
 from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.grammar import GrammarRunner
-from tandem.scheduler.spec.ngram import NgramProposer
+from tandem.scheduler.spec.policy import DraftPolicy
 
 
 class Sequence:
+    """A request and its tokens so far. It holds nothing on the ranks, so any replica can compute it again."""
+
     def __init__(self, request: Request, reader: Any = None) -> None:
         self.request = request
         self.reader = reader
-        """Whoever gets the updates. The scheduler never looks inside."""
+        """The receiver of the sequence's updates. The scheduler does not use it."""
         self.tokens = request.prompt if isinstance(request.prompt, list) else list(request.prompt)
-        """The prompt's own list, which all its choices share, until the first token is added."""
+        """The prompt and the output. Until the first output token this is the prompt's own list, which the request's
+        choices share."""
         self.keys = _cache_keys(request)
+        """The tokens as the prefix cache compares them."""
         self.prompt_length = len(self.tokens)
         self.max_len = self.prompt_length + request.max_tokens
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
         self.grammar = GrammarRunner(request.constraint, self.prompt_length) if request.constraint else None
-        self.ngram = NgramProposer(self.max_len)
+        self.draft_policy = DraftPolicy(self.max_len)
         self.order = (request.priority, time.perf_counter_ns())
-        self.seq: RunningSequence | None = None
+        """The key by which sequences are served: priority, then arrival."""
         self.finished = False
 
         self.scheduled_at = 0.0
+        """When the sequence was first admitted."""
         self.cached_tokens = 0
         self.waits_for_prefix: tuple[RunningSequence, int] | None = None
-        """Another request that is computing this one's prefix, and that prefix's length."""
+        """Another request that is computing this request's prefix, and the length of that prefix."""
         self.corrupted = False
-        """It has met a non-finite step, so it keeps away from the cache and gets no third try."""
+        """A step has given this sequence non-finite values. It no longer uses the cache, and fails if that recurs."""
         self.crash_score = 0
-        self.cleared_at = 0
-        """The crash score is cleared on reaching this position."""
+        """Rises each time that the workers crash in a step with this sequence. A high score isolates or fails it."""
+        self.clear_crash_score_at = 0
+        """The position, past the last crash, at which the crash score returns to 0."""
 
     @property
     def has_output(self) -> bool:
@@ -46,6 +56,7 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the prompt's log-probabilities are still to be computed."""
         return self.request.prompt_logprobs is not None and not self.has_output
 
     def extend(self, tokens: list[int]) -> None:
@@ -55,20 +66,26 @@ class Sequence:
         self.keys.extend(tokens)
 
     def tail_start(self, max_query_len: int) -> int:
-        """Where chunks end and the first decode starts.
+        """Return the position at which the chunks end and the first decode starts.
 
-        The two use different kernels, so this depends on the request alone, never on the cache or the batch.
+        A chat prompt ends a few tokens after its last boundary, where a chunk must end. The first decode takes those
+        tokens, which saves a pass over the weights. Chunks and decodes use different kernels, so the position depends
+        on the request alone, never on the cache or on other requests.
         """
         last = len(self.tokens) - 1
         if self.has_output or self.scores_prompt or not self.request.boundaries:
             return last
         boundary = self.request.boundaries[-1]
-        short = 0 <= last - boundary < min(MAX_TAIL_TOKENS, max_query_len)
-        return boundary if short and all(image.stop <= boundary for image in self.request.images) else last
+        is_short = 0 <= last - boundary < min(MAX_TAIL_TOKENS, max_query_len)
+        if is_short and all(image.stop <= boundary for image in self.request.images):
+            return boundary
+        return last
 
 
 @dataclass(eq=False)
 class RunningSequence:
+    """One stay of a sequence in a slot: the pages that it holds, and how far it has been planned and computed."""
+
     sequence: Sequence
     slot: int
     pages: list[int]
@@ -76,26 +93,29 @@ class RunningSequence:
     """How many tokens came from the cache."""
     tail_start: int
     snapshot_points: dict[int, Retention]
-    """Positions ahead where a chunk must end, so that the state there can be cached."""
+    """The positions ahead at which a chunk must end, so that the state there can be cached."""
     pending_snapshots: set[int] = field(init=False)
-    """Snapshot points that have not reached the cache yet."""
+    """The snapshot points that have not reached the cache yet."""
     num_scheduled: int = field(init=False)
     """Where the last planned chunk ends."""
     num_computed: int = field(init=False)
-    """The position, as far as results have come back."""
+    """The sequence's position, by the results that have come back."""
+    released: bool = False
+    """The stay has ended. The tokens of its decodes that are still in flight will be ignored."""
     non_finite: bool = False
     last_step: int = -1
     images_sent: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     decoding: bool = False
+    """The first decode has been planned."""
     decodes_in_flight: int = 0
     tokens_in_flight: int = 0
     """The most tokens that the decodes in flight can produce."""
     depth: int = 0
-    """How many drafts the last planned decode makes."""
+    """How many drafts the drafter makes in the last planned decode."""
     drafts: list[int] = field(default_factory=list)
-    """Of the last decode that came back."""
+    """The drafter's drafts from the last decode that came back."""
 
     def __post_init__(self) -> None:
         self.num_scheduled = self.num_computed = self.start
@@ -103,15 +123,12 @@ class RunningSequence:
 
     @property
     def prefilling(self) -> bool:
+        """Whether chunks remain to be planned."""
         return self.num_scheduled < self.tail_start
-
-    @property
-    def released(self) -> bool:
-        return self.sequence.seq is not self
 
 
 def _cache_keys(request: Request) -> "array[int]":
-    """The tokens, with each image's placeholders replaced by a negative number that stands for its pixels."""
+    """Return the prompt's tokens, with each image's placeholders replaced by a negative hash of its pixels."""
     keys = array("q", request.prompt)
     for image in request.images:
         digest = hashlib.blake2b(b"%d %d " % (image.rows, image.columns) + image.digest, digest_size=8).digest()

@@ -1,4 +1,4 @@
-"""The copies that the prefix cache orders: between slots, snapshots, pages and host memory."""
+"""Makes the copies that the prefix cache orders: between slots, snapshots, pages and host memory."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,10 @@ from tandem.worker.state import State
 
 
 class CacheTransfer:
-    """A snapshot is each DeltaNet layer's committed state and convolution history, and the drafter's slot state."""
+    """Copies pages and snapshots on one rank, and owns their pools in host memory.
+
+    A snapshot holds each DeltaNet layer's committed state and convolution history, and the drafter's slot state.
+    """
 
     def __init__(self, capacity: Capacity, state: State, ops: Ops, accelerator: Accelerator) -> None:
         self._state = state
@@ -57,7 +60,7 @@ class CacheTransfer:
             self._commit()
 
     def capture(self, capturer: GraphCapturer) -> None:
-        """Launched one by one, the commit's kernels would keep the host busy for as long as a step takes."""
+        """Capture the commit as a graph. Launching its kernels one by one would take as long as a whole step."""
         self.commit_graph = capturer.capture(self._commit)
 
     def _save(self, slot: int, snapshot: int, position: int) -> None:
@@ -72,8 +75,8 @@ class CacheTransfer:
         self._state.slot_state.state_len[slot].fill_(position)
 
     def _commit(self) -> None:
-        slots, start, nothing = self._span[:, :1]
-        spans = Spans(slots, start, nothing, nothing, nothing, width=1, is_decode=True)
+        slots, start, zero = self._span[:, :1]
+        spans = Spans.without_drafts(slot=slots, start=start, length=zero, offset=zero, max_query_len=1, is_decode=True)
         first = self._state.gdn_states[0]
         heads, dim = first.state.shape[1:3]
         qkvz = first.conv.new_empty((1, 1, first.conv.shape[1] + heads * dim))
@@ -84,9 +87,9 @@ class CacheTransfer:
         self._state.slot_state.state_len.index_copy_(0, slots, start)
 
     def _views(self, slot: int, snapshot: int, position: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The slot's tensors, each with the snapshot's.
+        """Yield each part of the slot that a snapshot saves, with the snapshot's matching part.
 
-        With four taps and a ring of 19, position 20 keeps entries 17 and 18, and then 0.
+        With a convolution of width 4 and a ring of 19, position 20 keeps the entries 17 and 18, and then 0.
         """
         for live, saved in self._whole:
             yield live[slot], saved[snapshot]

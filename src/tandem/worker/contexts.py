@@ -80,10 +80,11 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
         value_heads=shard.value_heads.size,
         key_dim=deltanet.key_dim if deltanet else 0,
         value_dim=deltanet.value_dim if deltanet else 0,
-        taps=deltanet.conv_width if deltanet else 0,
+        conv_width=deltanet.conv_width if deltanet else 0,
         dtype=getattr(torch, deployment.dtype),
         kv_dtype=getattr(torch, PoolLayout(config, deployment.settings, shard, deployment.dtype).kv_dtype),
         state_dtype=getattr(torch, deployment.settings.state_dtype),
+        query_lens=tuple(sorted({shape.max_query_len for shape in deployment.capacity.decode_shapes})),
     )
 
 

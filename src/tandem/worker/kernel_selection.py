@@ -158,10 +158,13 @@ class KernelSelector:
     def _check_op(self, shapes: Shapes, op: str, kernel: Callable) -> str:
         """Compare a kernel's result with the reference's. Raises if the difference is too large."""
         on_cpu, device = op in REFERENCE_ON_CPU, self._accelerator.device
-        actual = OpTestCases(shapes, device, portable=on_cpu).make(op)
-        expected = OpTestCases(shapes, torch.device("cpu") if on_cpu else device).make(op)
-        found = actual.observe(kernel(*actual.arguments))
-        error = relative_error(found, expected.observe(REFERENCE.ops[op](*expected.arguments)))
+        cases = OpTestCases(shapes, device, portable=on_cpu)
+        reference_cases = OpTestCases(shapes, torch.device("cpu") if on_cpu else device)
+        error = 0.0
+        for query_len in cases.query_lens(op):
+            actual, expected = cases.make(op, query_len), reference_cases.make(op, query_len)
+            found = actual.observe(kernel(*actual.arguments))
+            error = max(error, relative_error(found, expected.observe(REFERENCE.ops[op](*expected.arguments))))
         if actual.exact:
             return require_within(error, 0.0)
         dtypes = [shapes.dtype, shapes.state_dtype] if "delta" in op else [shapes.dtype]

@@ -1,4 +1,4 @@
-"""One rank, built and ready to carry out plans."""
+"""Carries out the scheduler's plans on one rank."""
 
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -11,24 +11,26 @@ from tandem.contracts.pools import PoolLayout
 from tandem.contracts.step import SeqOutput, StepMasks, StepOutput, StepPlan
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
-from tandem.kernels.gemm import reference_gemm
 from tandem.model.context import LayerContext
 from tandem.model.transformer import Transformer
-from tandem.model.vision import VisionTower
 from tandem.model.weights import RankWeights
 from tandem.worker.cache_transfer import CacheTransfer
 from tandem.worker.checksum import WeightChecksum
-from tandem.worker.decode import DecodeRunner
-from tandem.worker.prefill import PrefillRunner
 from tandem.worker.spec.dflash import DFlashDrafter
 from tandem.worker.spec.drafter import Drafter
 from tandem.worker.spec.mtp import MtpDrafter
 from tandem.worker.state import State
+from tandem.worker.step.decode import DecodeRunner
+from tandem.worker.step.images import ImageEmbedder
+from tandem.worker.step.prefill import PrefillRunner
 
 Delivery = Callable[[], StepOutput | None]
+"""Finishes a step once the device has done its work: sends to the next stage, or returns the step's output."""
 
 
 class ModelRunner:
+    """One rank's model, pools and drafter. `step` queues a plan's work on the device."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -43,7 +45,7 @@ class ModelRunner:
         self.shard = context.shard
         self.accelerator = accelerator
         self.masks: SimpleQueue[StepMasks] = SimpleQueue()
-        """For the plans whose masks follow them, in order."""
+        """The grammar masks that follow their plans, in order."""
         self._groups = groups
         self.checksum = WeightChecksum(weights, accelerator)
         self.state = State(layout, capacity, weights, accelerator)
@@ -54,21 +56,21 @@ class ModelRunner:
             self.drafter = DFlashDrafter(self.model, draft_context, weights.dflash, self.state, capacity, accelerator)
         elif weights.mtp:
             self.drafter = MtpDrafter(self.model, weights.mtp, self.state, capacity, accelerator)
-        tower = _tower(context, weights)
-        self.prefill = PrefillRunner(self.model, tower, self.drafter, self.state, accelerator)
+        self._images = ImageEmbedder(context, weights, self.state, accelerator)
+        self.prefill = PrefillRunner(self.model, self._images, self.drafter, self.state, accelerator)
         self.decode = DecodeRunner(self.model, self.drafter, self.state, capacity, accelerator)
 
     @property
     def allocated_bytes(self) -> int:
-        """Weights and pools."""
+        """The size of the weights and the pools."""
         drafter = self.drafter.allocated_bytes if self.drafter else 0
         return self.checksum.weight_bytes + drafter + self.state.allocated_bytes
 
     def step(self, plan: StepPlan) -> Delivery:
         """Queue the plan's work without waiting for the device.
 
-        The result waits for it, then sends to the next stage or gives the step's output. Calling those in order on
-        another thread lets the next plan start meanwhile.
+        The returned function waits for the device and finishes the step. The worker calls these functions in order on
+        another thread, so that the next plan can start meanwhile.
         """
         self._update_state(plan)
         if plan.chunks:
@@ -94,7 +96,7 @@ class ModelRunner:
             self.cache_transfer.run(copy)
         for admission in plan.admissions:
             self.state.admit(admission)
-            self.prefill.forget(admission.slot)
+            self._images.forget(admission.slot)
         self.state.map_pages(plan.page_table_updates)
         if plan.draft_vocab and self.drafter:
             self.drafter.update_vocab(plan.draft_vocab)
@@ -113,13 +115,15 @@ class ModelRunner:
     def _decode(self, plan: StepPlan) -> Delivery:
         batch = self.decode.load(plan.decodes)
         if not self.shard.is_first:
-            self._groups.receive(batch.recv_hidden)
+            self._groups.receive(batch.hidden_in)
             if self.model.received_taps:
                 self._groups.receive(batch.taps[: self.model.received_taps])
         self.decode.forward(batch)
         if not self.shard.is_last:
-            return self._send(batch.hidden_out, *[batch.taps] * bool(self.model.taps))
-        if plan.masks_follow:  # the device is busy with the layers meanwhile
+            if self.model.taps:
+                return self._send(batch.hidden_out, batch.taps)
+            return self._send(batch.hidden_out)
+        if plan.masks_follow:  # The device runs the layers while the host waits here.
             batch.load_masks(plan.decodes, self.masks.get().masks)
         self.decode.sample(batch, plan.depth)
         return self._reply(plan, self.decode.outputs(batch, plan.decodes, plan.depth))
@@ -137,14 +141,3 @@ class ModelRunner:
         if self.shard.is_last:
             return lambda: StepOutput(plan.step, read_outputs())
         return lambda: None
-
-
-def _tower(context: LayerContext, weights: RankWeights) -> VisionTower | None:
-    if weights.vision is None or context.config.vision is None:
-        return None
-    return VisionTower(
-        context.config.vision,
-        weights.vision,
-        gemm=lambda x, matrix: reference_gemm(matrix).run(x)[0],
-        all_reduce=lambda x: context.groups.all_reduce(x).sum(0),
-    )

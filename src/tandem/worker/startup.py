@@ -20,8 +20,8 @@ from tandem.loader.load import load_rank
 from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import draft_context, model_context
 from tandem.worker.kernel_selection import KernelSelector
-from tandem.worker.microbatch import max_microbatch_rows
 from tandem.worker.model_runner import ModelRunner
+from tandem.worker.step.microbatch import max_microbatch_rows
 from tandem.worker.warmup import Warmup
 
 _LINK_TIMEOUT_SECONDS = 600.0
@@ -75,13 +75,15 @@ def start_rank(
     if accelerator.is_card:
         warmup.prefill()
         accelerator.release_cache()
-    if (accelerator.is_card or graphs) and (check := warmup.decode(capturer if graphs else None)):
-        autotuner.checks.append(check)
+    if graphs:
+        autotuner.checks.append(warmup.decode_graphs(capturer))
+    elif accelerator.is_card:
+        warmup.decode_eagerly()
     if reason := assignment.disabled.get(PREFILL_GRAPHS):
         autotuner.checks.append(CheckResult(PREFILL_GRAPHS, False, reason, remembered=True))
     if runner.decode.graphs and not groups.all_max([bool(reason)])[0] and (check := warmup.prefill_graphs(capturer)):
         autotuner.checks.append(check)
-    step_seconds = warmup.time_steps() if accelerator.is_card else []
+    step_times = warmup.time_steps() if accelerator.is_card else []
     accelerator.synchronize()
     gc.collect()
     gc.freeze()  # or a full collection over torch's objects would stall a step now and then
@@ -96,7 +98,7 @@ def start_rank(
         transport=connector.transport,
         arithmetic=selector.fingerprint,
         weights=runner.checksum.digest,
-        step_seconds=step_seconds,
+        step_times=step_times,
     )
 
 

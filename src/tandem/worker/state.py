@@ -15,14 +15,15 @@ from tandem.device.tensors import empty
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import IN_PROMPT, STOPS, GdnState, PagedKV, SamplingTables, SlotState
 from tandem.model.weights import DeltaNetWeights, LayerWeights, RankWeights
-from tandem.worker.mrope import text_shift
+from tandem.worker.step.mrope import text_shift
 
 
 class State:
-    """Pools are left uninitialised: no kernel reads what its sequence has not written.
+    """A rank's pools of pages, slots and snapshots, with each slot's page table and sampling settings.
 
-    There is one more slot than the scheduler knows of, for padding spans to aim at. Each layer has tensors of its
-    own, which keeps every allocation far below the 4 GiB that Intel's drivers have had trouble with.
+    The pools are left uninitialised, because no kernel reads what its sequence has not written. There is one more slot
+    than the scheduler knows of: the *scratch slot*, at which padding spans aim. Each layer has tensors of its own. That
+    keeps every allocation far below 4 GiB, above which Intel's drivers have failed.
     """
 
     def __init__(self, layout: PoolLayout, capacity: Capacity, weights: RankWeights, accelerator: Accelerator) -> None:
@@ -33,8 +34,9 @@ class State:
         self.pages = self._allocate(layout.page(), capacity.pages)
         self.slots = self._allocate(layout.slot(capacity.max_query_len, capacity.max_model_len), slots)
         self.snapshots = self._allocate(layout.snapshot(), capacity.snapshots)
-        for name in layout.drafter.slot_state if layout.drafter else ():
-            self.slots[name].zero_()
+        if layout.drafter:
+            for name in layout.drafter.slot_state:
+                self.slots[name].zero_()
 
         zeros = partial(torch.zeros, dtype=torch.int64, device=accelerator.device)
         self._counters = zeros((4, slots + slots % 2))  # an even pitch keeps each row aligned to 16 bytes
@@ -53,15 +55,18 @@ class State:
         return sum(pool.nbytes for pools in (self.pages, self.slots, self.snapshots) for pool in pools.values())
 
     def admit(self, admission: Admission) -> None:
-        """Leaves the recurrent state alone, since a snapshot may have been restored into the slot just before."""
+        """Give a slot to a new sequence. The recurrent state stays, since a snapshot may just have been restored."""
         self.owners[admission.slot] = admission
         self._put(self._counters[2:, admission.slot], [admission.max_len, text_shift(admission.images)])
         if self.sampling is not None:
             self._set_sampling(self.sampling, admission)
 
-    def map_pages(self, runs: list[PageTableUpdate]) -> None:
-        width = self.page_table.shape[1]  # entry i of slot s lies at s * width + i
-        entries = {run.slot * width + run.first + index: page for run in runs for index, page in enumerate(run.pages)}
+    def map_pages(self, updates: list[PageTableUpdate]) -> None:
+        """Write the updates into the page table, with one upload for all of them."""
+        entries: dict[int, int] = {}
+        for update in updates:
+            first = update.slot * self.page_table.shape[1] + update.first
+            entries.update(enumerate(update.pages, first))
         if entries:
             indices, pages = self._accelerator.upload([list(entries), list(entries.values())])
             self.page_table.view(-1).index_copy_(0, indices, pages.int())
@@ -76,7 +81,7 @@ class State:
         integers[column.TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
         integers[column.SEED_HIGH], integers[column.SEED_LOW] = divmod(sampling.seed % 2**64, 2**32)
         integers[column.FIRST_STOP] = admission.prompt_length + sampling.min_tokens
-        integers[column.HAS_PENALTIES] = int(sampling.penalizes or bool(sampling.logit_bias or sampling.min_tokens))
+        integers[column.HAS_PENALTIES] = 1 if sampling.penalizes or sampling.logit_bias or sampling.min_tokens else 0
         self._put(tables.floats[slot], floats)
         self._put(tables.integers[slot], integers)
 

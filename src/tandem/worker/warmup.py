@@ -1,4 +1,4 @@
-"""Running every kind of step once before serving, so that nothing compiles later, and checking the graphs."""
+"""Runs every kind of step once before serving, so that nothing compiles later, and captures the graphs."""
 
 import random
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tandem.contracts.components import GRAPHS, PREFILL_GRAPHS
+from tandem.contracts.components import GRAPHS, PREFILL_GRAPHS, Component
 from tandem.contracts.deployment import CheckResult
 from tandem.contracts.messages import Progress
 from tandem.contracts.request import Sampling
@@ -19,23 +19,30 @@ from tandem.contracts.step import (
     Chunk,
     CopyKind,
     Decode,
+    DecodeShape,
     PageTableUpdate,
+    StepTime,
     pages_for,
 )
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.kernels.gemm import SKINNY_ROWS
-from tandem.kernels.selftest.compare import WrongResultError, describe, relative_error, tolerance
-from tandem.worker.decode_batch import DecodeBatch
+from tandem.kernels.selftest.compare import tolerance
+from tandem.worker.graph_capture import GraphCase, capture_and_compare
 from tandem.worker.model_runner import ModelRunner
-from tandem.worker.prefill_graph import PrefillGraph
+from tandem.worker.step.decode_batch import row_offsets
+from tandem.worker.step.prefill_graph import PrefillGraph
 
 _PADDING_TOLERANCE = 0.1
-"""Padding can change a library GEMM's order of summing, and with it how activations round to FP8, in every layer."""
+"""How far a padded prefill may differ from an unpadded one. Padding can change the order in which a library's GEMM
+sums, and with it how activations round to FP8, in every layer."""
 
 
 class Warmup:
-    """Uses slots and pages freely, since nobody owns them yet. Each stage warms up alone, on made-up input."""
+    """Drives one rank with made-up input. It uses any slots and pages, since no request owns them yet.
+
+    Each pipeline stage warms up on its own, with noise in place of the previous stage's output.
+    """
 
     def __init__(
         self, runner: ModelRunner, groups: ParallelGroups, capacity: Capacity, report: Callable[[Progress], None]
@@ -44,18 +51,20 @@ class Warmup:
         self._groups = groups
         self._capacity = capacity
         self._report = report
-        self._config = runner.model.context.config
+        self._vocab_size = runner.model.context.config.vocab_size
+        self._tolerance = tolerance(runner.model.context.dtype)
+        self._max_len = min(PAGE_TOKENS, capacity.max_model_len)
+        """The length limit of the made-up sequences, each of which has one page."""
 
     def prefill(self) -> None:
-        """The largest chunk too, so that a lack of memory shows now."""
+        """Run eager prefills. The largest chunk is among them, so that a lack of memory shows now."""
         runner, largest = self._runner, min(self._capacity.max_chunk_tokens, self._capacity.max_model_len - 1)
         self._admit(1)
         runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(largest))])
         for length in sorted({min(length, largest) for length in (16, SKINNY_ROWS + 1, largest)}):
             self._report(Progress("warming up prefill"))
             chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= SKINNY_ROWS + 1 else None)]
-            message = None if runner.shard.is_first else self._noise(runner.prefill.message_shape(chunks))
-            hidden = runner.prefill.run(chunks, message)
+            hidden = self._run_chunks(chunks)
             if runner.shard.is_last:
                 runner.prefill.outputs(chunks, hidden)
             runner.accelerator.synchronize()
@@ -63,71 +72,118 @@ class Warmup:
             for kind in (CopyKind.SAVE, CopyKind.RESTORE):
                 runner.cache_transfer.run(CacheCopy(kind, 0, 0, largest))
 
-    def decode(self, capturer: GraphCapturer | None) -> CheckResult | None:
-        """With a capturer, capture every shape and hold its replay to eager; any failure leaves the rank eager."""
-        decode_runner, check = self._runner.decode, None
-        for done, batch in enumerate(decode_runner.batches):
-            self._report(Progress("warming up decode", done, len(decode_runner.batches)))
-            expected = self._run_dummy_steps(batch)
-            if capturer is None:
-                continue
-            self._report(Progress("checking graphs", done, len(decode_runner.batches), under_test=GRAPHS))
-            failure = self._attempt(self._capture, capturer, batch) or self._attempt(self._compare, batch, expected)
-            self._report(Progress("checking graphs", done + 1, len(decode_runner.batches)))
-            check = CheckResult(GRAPHS, not failure, failure or f"{len(decode_runner.graphs)} graphs match eager")
-            if failure:
-                decode_runner.graphs.clear()
-                capturer = None
-        return check
+    def decode_eagerly(self) -> None:
+        """Run every decode shape, for a rank that has no graphs."""
+        shapes = self._capacity.decode_shapes
+        for done, shape in enumerate(shapes):
+            self._report(Progress("warming up decode", done, len(shapes)))
+            self._run_decodes(shape)
+
+    def decode_graphs(self, capturer: GraphCapturer) -> CheckResult:
+        """Capture the graphs of every decode shape. If any fails, the rank keeps none of them."""
+        decode = self._runner.decode
+        cases = [
+            GraphCase(
+                f"for {shape.sequences} sequences in {shape.rows} rows",
+                run=partial(self._run_decodes, shape),
+                capture=partial(decode.capture, capturer, shape),
+                tolerance=self._tolerance,
+            )
+            for shape in self._capacity.decode_shapes
+        ]
+        if error := self._capture_all(GRAPHS, cases):
+            decode.graphs.clear()
+            self.decode_eagerly()
+            return CheckResult(str(GRAPHS), False, error)
+        return CheckResult(str(GRAPHS), True, f"{len(decode.graphs)} graphs match eager")
 
     def prefill_graphs(self, capturer: GraphCapturer) -> CheckResult | None:
-        """Capture a snapshot's commit and each size, and hold them to eager. A failure costs only these graphs."""
-        graphs, sizes = self._runner.prefill.graphs, self._capacity.prefill_graph_rows
-        if self._capacity.snapshots and self._runner.state.gdn_states and (failure := self._capture_commit(capturer)):
-            self._runner.cache_transfer.commit_graph = None
-            return CheckResult(PREFILL_GRAPHS, False, failure)
-        for done, rows in enumerate(reversed(sizes)):  # the smaller ones then fit in the memory of the largest
-            self._report(Progress("checking prefill graphs", done, len(sizes), under_test=PREFILL_GRAPHS))
-            failure = self._attempt(self._capture_prefill, capturer, rows) or self._attempt(self._compare_prefill, rows)
-            self._report(Progress("checking prefill graphs", done + 1, len(sizes)))
-            if failure:
-                graphs.clear()
-                return CheckResult(PREFILL_GRAPHS, False, failure)
-        return CheckResult(PREFILL_GRAPHS, True, f"{len(graphs)} graphs match eager") if graphs else None
+        """Capture a snapshot's commit and each size of prefill. A failure costs these graphs, but not the decodes'."""
+        runner, cases = self._runner, []
+        if self._capacity.snapshots and runner.state.gdn_states:
+            capture = partial(runner.cache_transfer.capture, capturer)
+            cases.append(GraphCase("that commits drafts", self._commit_a_draft, capture, self._tolerance))
+        # The largest comes first, so that the smaller graphs fit in its memory.
+        for rows in reversed(self._capacity.prefill_graph_rows):
+            capture = partial(self._capture_prefill, capturer, rows)
+            cases.append(GraphCase(f"for {rows} rows", partial(self._run_prefill, rows), capture, _PADDING_TOLERANCE))
+        if error := self._capture_all(PREFILL_GRAPHS, cases):
+            runner.cache_transfer.commit_graph = None
+            runner.prefill.graphs.clear()
+            return CheckResult(str(PREFILL_GRAPHS), False, error)
+        if not runner.prefill.graphs:
+            return None
+        return CheckResult(str(PREFILL_GRAPHS), True, f"{len(runner.prefill.graphs)} graphs match eager")
 
-    def time_steps(self) -> list[tuple[int, int, float]]:
-        """`Ready.step_seconds`, by which the scheduler chooses how many drafts to verify."""
-        capacity, decode_runner, found = self._capacity, self._runner.decode, []
-        for sequences in sorted({count for count, _ in capacity.decode_shapes}) if len(capacity.depths) > 1 else ():
+    def time_steps(self) -> list[StepTime]:
+        """Time a full step of every shape and depth. The scheduler chooses how many drafts to verify by these times."""
+        if not self._capacity.speculates:
+            return []
+        decode, seconds = self._runner.decode, partial(self._runner.accelerator.seconds, repeats=2)
+        times = []
+        for shape in self._capacity.decode_shapes:
             self._report(Progress("timing steps"))
-            count = min(sequences, capacity.pages)
-            for depth in capacity.depths_for(sequences):
-                self._admit(count)
-                decodes = [Decode(slot, depth, 0, [0] * (depth + 1)) for slot in range(count)]
-                batch = decode_runner.load(decodes, decode_runner.batch_for(sequences, depth + 1))
-                seconds = self._runner.accelerator.seconds(partial(decode_runner.run, batch, depth), repeats=2)
-                found.append((sequences, depth, seconds))
-        return found
+            count = self._most_sequences(shape)
+            query_len = min(shape.rows // count, shape.max_query_len)
+            self._admit(count)
+            batch = decode.load([Decode(slot, query_len - 1, 0, [0] * query_len) for slot in range(count)], shape)
+            layers = seconds(partial(decode.forward, batch))
+            for depth in self._capacity.depths_for(shape.sequences):
+                sampling = seconds(partial(decode.sample, batch, depth)) if self._runner.shard.is_last else 0.0
+                times.append(StepTime(shape, depth, layers + sampling))
+        return times
 
-    def _capture_commit(self, capturer: GraphCapturer) -> str | None:
-        def compare() -> None:
-            if relative_error(self._commit_a_draft(), expected) > tolerance(self._runner.model.context.dtype):
-                raise WrongResultError("the graph that commits drafts differs from eager")
+    def _capture_all(self, subject: Component, cases: list[GraphCase]) -> str | None:
+        """Capture and compare the cases in turn, and return the first error."""
+        activity = f"checking {subject}"
+        for done, case in enumerate(cases):
+            self._report(Progress(activity, done, len(cases)))
+            expected = case.run()  # A crash in this eager run must not be blamed on graphs.
+            self._report(Progress(activity, done, len(cases), under_test=subject))
+            error = capture_and_compare(case, expected, self._runner.accelerator, self._groups)
+            self._report(Progress(activity, done + 1, len(cases)))
+            if error:
+                return error
+        return None
 
-        self._report(Progress("checking prefill graphs", under_test=PREFILL_GRAPHS))
-        expected = self._commit_a_draft()
-        failure = self._attempt(self._runner.cache_transfer.capture, capturer) or self._attempt(compare)
-        self._report(Progress("checking prefill graphs"))
-        return failure
+    def _run_decodes(self, shape: DecodeShape) -> list[Tensor]:
+        """Run a few steps whose sequences, lengths and tokens all change, and return what they produce."""
+        runner, dice = self._runner, random.Random(0)
+        count = self._most_sequences(shape)
+        self._admit(count)
+        results, starts = [], [0] * count
+        depths = runner.decode.depths(shape) or (0,)
+        for turn, depth in enumerate([*depths, depths[-1]]):
+            sequences = count - 1 if turn == 1 and count > 1 else count
+            decodes = []
+            for slot, query_len in enumerate(_ragged_lengths(shape, sequences, dice)):
+                num_known = min(query_len, 2)
+                tokens = dice.choices(range(self._vocab_size), k=query_len)
+                decodes.append(Decode(slot, query_len - num_known, starts[slot], tokens))
+                starts[slot] += num_known
+            batch = runner.decode.load(decodes, shape)
+            batch.hidden_in.copy_(self._noise(batch.hidden_in.shape, seed=turn))
+            batch.hidden_out.zero_()
+            batch.output_buffer.zero_()
+            runner.decode.run(batch, depth)
+            # Padding rows are undefined, so only the first row of each span below its length limit is compared.
+            offsets = row_offsets(decodes)
+            live = [(index, offsets[index]) for index, one in enumerate(decodes) if one.start + 1 < self._max_len]
+            if live:
+                span, row = runner.accelerator.upload(live).unbind(1)
+                output = batch.output
+                results += [batch.hidden_out[row], output.num_accepted[span], output.non_finite[span]]
+                results += [output.tokens[row + span + 1], batch.drafts[span]]
+        return [tensor for tensor in results if tensor.numel()]
 
     def _commit_a_draft(self) -> list[Tensor]:
-        """The state that results, for one head of each layer."""
+        """Commit an accepted draft as a snapshot would, and return the state of one head of each layer."""
         runner = self._runner
         self._admit(1)
         batch = runner.decode.load([Decode(0, 1, 0, [1, 2])])
-        batch.recv_hidden.copy_(self._noise(batch.recv_hidden.shape))
+        batch.hidden_in.copy_(self._noise(batch.hidden_in.shape))
         runner.decode.forward(batch)
-        runner.cache_transfer.commit_state(0, min(2, self._limit - 1))
+        runner.cache_transfer.commit_state(0, min(2, self._max_len - 1))
         return [gdn.state[0, -1].clone() for gdn in runner.state.gdn_states]
 
     def _capture_prefill(self, capturer: GraphCapturer, rows: int) -> None:
@@ -135,82 +191,48 @@ class Warmup:
         graph = PrefillGraph(runner.model, rows, runner.state.scratch_slot, runner.accelerator, capturer)
         runner.prefill.graphs.insert(0, graph)
 
-    def _compare_prefill(self, rows: int) -> None:
-        """On two sequences that leave a few rows for padding."""
-        runner, chance = self._runner, random.Random(0)
+    def _run_prefill(self, rows: int) -> list[Tensor]:
+        """Prefill two sequences that leave a few of `rows` for padding, in the graph of that size if there is one."""
+        runner, dice = self._runner, random.Random(0)
         lengths = (min(rows - 8, self._capacity.max_model_len - 1, (self._capacity.pages - 1) * PAGE_TOKENS), 5)
         self._admit(2)
-        runner.state.map_pages(
-            [PageTableUpdate(0, 0, list(range(1, 1 + pages_for(lengths[0])))), PageTableUpdate(1, 0, [0])]
-        )
-        tokens = [chance.choices(range(self._config.vocab_size), k=length) for length in lengths]
-        chunks = [Chunk(slot, 0, own, logprobs=1) for slot, own in enumerate(tokens)]
-
-        def run() -> Tensor:
-            message = None if runner.shard.is_first else self._noise(runner.prefill.message_shape(chunks))
-            return runner.prefill.run(chunks, message)
-
-        replayed, graphs = run(), runner.prefill.graphs
+        first_pages = list(range(1, 1 + pages_for(lengths[0])))
+        runner.state.map_pages([PageTableUpdate(0, 0, first_pages), PageTableUpdate(1, 0, [0])])
+        chunks = [
+            Chunk(slot, 0, dice.choices(range(self._vocab_size), k=length), logprobs=1)
+            for slot, length in enumerate(lengths)
+        ]
+        graphs = runner.prefill.graphs
+        runner.prefill.graphs = [graph for graph in graphs if graph.rows == rows]
         try:
-            runner.prefill.graphs = []
-            expected = run()
+            return [self._run_chunks(chunks)]
         finally:
             runner.prefill.graphs = graphs
-        if relative_error([replayed], [expected]) > _PADDING_TOLERANCE:
-            raise WrongResultError(f"the graph for {rows} rows differs from eager")
 
-    def _capture(self, capturer: GraphCapturer, batch: DecodeBatch) -> None:
-        self._runner.decode.capture(capturer, batch)
+    def _run_chunks(self, chunks: list[Chunk]) -> Tensor:
+        prefill = self._runner.prefill
+        return prefill.run(chunks, None if self._runner.shard.is_first else self._noise(prefill.message_shape(chunks)))
 
-    def _compare(self, batch: DecodeBatch, expected: list[Tensor]) -> None:
-        error = relative_error(self._run_dummy_steps(batch), expected)
-        if error > tolerance(self._runner.model.context.dtype):
-            raise WrongResultError(f"the graph for {batch.sequences} x {batch.width} rows differs from eager")
-
-    def _attempt(self, work: Callable[..., None], *arguments: object) -> str | None:
-        """What went wrong on any rank of the stage."""
-        failure = None
-        try:
-            work(*arguments)
-        except Exception as error:
-            self._runner.accelerator.synchronize()
-            failure = describe(error)
-        return (failure or "they failed on another rank") if self._groups.all_max([bool(failure)])[0] else None
-
-    def _run_dummy_steps(self, batch: DecodeBatch) -> list[Tensor]:
-        """A few steps whose sequences, lengths and tokens all change, and what they produce."""
-        runner, decode_runner, chance = self._runner, self._runner.decode, random.Random(0)
-        count = min(batch.sequences, self._capacity.slots, self._capacity.pages)
-        self._admit(count)
-        seen, starts = [], [0] * count
-        depths = decode_runner.depths(batch) or [0]
-        for turn, depth in enumerate([*depths, depths[-1]]):
-            decodes = []
-            for slot in range(count - (turn == 1 and count > 1)):
-                tokens = [chance.randrange(self._config.vocab_size) for _ in range(chance.randint(1, batch.width))]
-                num_verified = min(len(tokens), 2)
-                decodes.append(Decode(slot, len(tokens) - num_verified, starts[slot], tokens))
-                starts[slot] += num_verified
-            decode_runner.load(decodes, batch)
-            batch.recv_hidden.copy_(self._noise(batch.recv_hidden.shape, seed=turn))
-            batch.hidden_out.zero_()
-            batch.result.zero_()
-            decode_runner.run(batch, depth)
-            # Row 0 is real in every span that has room; padding rows are undefined.
-            live = runner.accelerator.upload([i for i, d in enumerate(decodes) if d.start + 1 < self._limit])
-            if len(live):
-                seen += [batch.hidden_out[live * batch.width], batch.result[live, :4], batch.drafts[live].clone()]
-        return [tensor for tensor in seen if tensor.numel()]
-
-    @property
-    def _limit(self) -> int:
-        return min(PAGE_TOKENS, self._capacity.max_model_len)
+    def _most_sequences(self, shape: DecodeShape) -> int:
+        return min(shape.sequences, self._capacity.slots, self._capacity.pages)
 
     def _admit(self, count: int) -> None:
+        """Start new sequences in the first `count` slots, each with the page of the same number."""
         for slot in range(count):
-            self._runner.state.admit(Admission(slot, Sampling(seed=slot, temperature=1.0, top_k=20), 1, self._limit))
+            self._runner.state.admit(Admission(slot, Sampling(seed=slot, temperature=1.0, top_k=20), 1, self._max_len))
         self._runner.state.map_pages([PageTableUpdate(slot, 0, [slot]) for slot in range(count)])
 
     def _noise(self, shape: tuple[int, ...], seed: int = 0) -> Tensor:
         generator = torch.Generator(self._runner.accelerator.device).manual_seed(seed)
         return torch.randn(shape, generator=generator, device=generator.device)
+
+
+def _ragged_lengths(shape: DecodeShape, sequences: int, dice: random.Random) -> list[int]:
+    """Return random query lengths that fit the shape together."""
+    lengths, spare_rows = [], shape.rows - sequences
+    for _ in range(sequences):
+        extra_rows = dice.randint(0, min(spare_rows, shape.max_query_len - 1))
+        lengths.append(1 + extra_rows)
+        spare_rows -= extra_rows
+    dice.shuffle(lengths)
+    return lengths

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from tandem.api.choice import Choice, Delta
 from tandem.chat.images.cache import ImageCache
-from tandem.contracts.request import Update
+from tandem.contracts.request import DraftSource, Update
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.engine.interface import Engine, EngineStats
 from tandem.settings import EngineSettings
@@ -35,6 +36,8 @@ class Totals:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     accepted_by_position: list[int] = field(default_factory=list)
+    draft_tokens_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0))
+    accepted_tokens_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0))
     requests: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_FINISH_REASONS, 0))
 
 
@@ -92,6 +95,9 @@ class Metrics:
             totals.accepted_by_position += [0] * (update.drafted - len(totals.accepted_by_position))
             for position in range(update.accepted):
                 totals.accepted_by_position[position] += 1
+            for count in update.draft_counts:
+                totals.draft_tokens_by_source[count.source] += count.drafted
+                totals.accepted_tokens_by_source[count.source] += count.accepted
 
     def finished(self, choice: Choice, reason: str, arrived_at: float) -> None:
         self.totals.requests[reason] += 1
@@ -179,6 +185,12 @@ class Metrics:
         positions = [({"position": str(at)}, count) for at, count in enumerate(totals.accepted_by_position)]
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
         yield self._family(CounterMetricFamily, name, "Draft tokens accepted, by position.", positions)
+        for name, meaning, by_source in [
+            ("tandem:draft_tokens", "Draft tokens verified, by source.", totals.draft_tokens_by_source),
+            ("tandem:accepted_tokens", "Draft tokens accepted, by source.", totals.accepted_tokens_by_source),
+        ]:
+            samples = [({"source": source}, count) for source, count in by_source.items()]
+            yield self._family(CounterMetricFamily, name, meaning, samples)
 
     def _family(
         self,

@@ -12,34 +12,36 @@ from tandem.kernels.reference.elementwise import gated_norm, sum_splits
 
 
 class _Layout(NamedTuple):
-    """A sequence's tokens are the last step's accepted drafts, then its span, then padding."""
+    """Index tensors that all layers share. A sequence's tokens are the last step's accepted drafts, then its span."""
 
+    row_span: Tensor
+    """[rows], like the next three."""
+    row_slot: Tensor
+    row_token: Tensor
+    """The row's index among its sequence's tokens."""
+    written: Tensor
+    """Where in the rings the row goes. Padding goes to the unused entry after the span."""
+    is_real: Tensor
+    """[rows, 1]: the row is not padding."""
     slot: Tensor
     """[sequences, 1]."""
-    written: Tensor
-    """[sequences, width]: where in the rings the span's rows go."""
-    live_rows: Tensor
     read: Tensor
-    """[sequences, taps - 1 + tokens]: where the convolution's history and the tokens lie."""
+    """[sequences, conv_width - 1 + tokens]: where in the rings the convolution's history and the tokens lie."""
     absent: Tensor
-    """Likewise: before the sequence's start, or padding."""
+    """Which entries of `read` lie before the sequence's start or after its span."""
     tentative: Tensor
-    """[sequences, 1, tokens, 1]: tokens that must not reach the stored state."""
+    """[sequences, 1, tokens, 1]: the tokens that must not reach the stored state."""
     fresh: Tensor
-    """[sequences, 1, 1, 1]: there is no state yet."""
-    sequence: Tensor
-    token: Tensor
-    """[sequences, width]: each row's."""
+    """[sequences, 1, 1, 1]: the sequence has no state yet."""
     later: Tensor
     """[tokens, tokens]: the column comes after the row."""
 
 
 def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float) -> Tensor:
-    at, history = spans.derive(_layout, gdn), gdn.conv.shape[0] - 1
-    inputs = sum_splits(qkvz[..., : gdn.conv.shape[1]], gdn.input_ring.dtype)
-    gdn.input_ring[at.slot, at.written] = inputs.unflatten(0, at.written.shape)
-    gates = sum_splits(ba).unflatten(0, at.written.shape)
-    gdn.gate_ring[at.slot, at.written] = torch.where(at.live_rows, gates, gdn.gate_ring[at.slot, at.written])
+    at, history = spans.derive(_layout, gdn, qkvz.shape[1]), gdn.conv.shape[0] - 1
+    entries = at.row_slot, at.written
+    gdn.input_ring[entries] = sum_splits(qkvz[..., : gdn.conv.shape[1]], gdn.input_ring.dtype)
+    gdn.gate_ring[entries] = torch.where(at.is_real, sum_splits(ba), gdn.gate_ring[entries])
     window = gdn.input_ring[at.slot, at.read].masked_fill_(at.absent, 0)
     gates = gdn.gate_ring[at.slot, at.read[:, history:]].masked_fill_(at.absent[:, history:], 0)
     # [sequences, heads, tokens, ...]. Padding comes last, so no real token depends on it.
@@ -59,24 +61,27 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
     whole = elapsed.masked_fill(at.tentative, 0).amin(2, keepdim=True)
     kept = updates * (whole - elapsed).masked_fill_(at.tentative, -math.inf).exp_()
     gdn.state[spans.slot] = (kept.mT @ k).addcmul_(state, whole.exp()).to(gdn.state.dtype)
-    return gated_norm(mixed[at.sequence, :, at.token].flatten(0, 1), qkvz, norm, eps, gdn.input_ring.dtype)
+    return gated_norm(mixed[at.row_span, :, at.row_token], qkvz, norm, eps, gdn.input_ring.dtype)
 
 
-def _layout(spans: Spans, gdn: GdnState) -> _Layout:
+def _layout(spans: Spans, gdn: GdnState, rows: int) -> _Layout:
     ring, history, device = gdn.input_ring.shape[1], gdn.conv.shape[0] - 1, spans.slot.device
-    tokens = (ring - history) // 2 - 1 + spans.width  # the last step may have been of the widest shape
+    tokens = (ring - history) // 2 - 1 + spans.max_query_len  # The last step may have had the longest possible span.
     start, state_len = spans.start[:, None], gdn.state_len[spans.slot, None]
-    rows, steps = torch.arange(spans.width, device=device), torch.arange(-history, tokens, device=device)
+    steps = torch.arange(-history, tokens, device=device)
     positions = state_len + steps
+    span, step = spans.row_index(rows)
+    row_position = spans.start[span] + step.minimum(spans.length[span])
     return _Layout(
+        row_span=span,
+        row_slot=spans.slot[span],
+        row_token=(row_position - state_len[span, 0]).clamp(0, tokens - 1),
+        written=row_position % ring,
+        is_real=(step < spans.length[span])[:, None],
         slot=spans.slot[:, None],
-        written=(start + rows) % ring,
-        live_rows=(rows < spans.length[:, None])[..., None],
         read=positions % ring,
         absent=((positions < 0) | (positions >= start + spans.length[:, None]))[..., None],
-        tentative=(positions[:, history:] >= start + spans.num_verified[:, None])[:, None, :, None],
+        tentative=(positions[:, history:] >= start + spans.num_known[:, None])[:, None, :, None],
         fresh=(state_len == 0)[..., None, None],
-        sequence=torch.arange(len(start), device=device)[:, None],
-        token=(start - state_len + rows).clamp(0, tokens - 1),
         later=steps[history:] > steps[history:, None],
     )

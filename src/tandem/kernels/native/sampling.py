@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import metadata as column
-from tandem.kernels.metadata import STOPS, SamplingRows, SamplingTables
+from tandem.kernels.metadata import STOPS, RowIndex, SamplingRows, SamplingTables
 from tandem.kernels.reference.sampling import gumbel_noise, penalize
 
 _ROWS_AT_ONCE = 8
@@ -14,13 +14,13 @@ _ROWS_AT_ONCE = 8
 
 
 def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
-    row = torch.arange(logits.shape[1], device=logits.device)
-    return torch.cat([_sample(logits[:, piece], tables, rows, piece) for piece in row.split(_ROWS_AT_ONCE)])
+    index, row = rows.spans.row_index(logits.shape[1]), torch.arange(logits.shape[1], device=logits.device)
+    return torch.cat([_sample(logits[:, some], tables, rows, index, some) for some in row.split(_ROWS_AT_ONCE)])
 
 
-def _sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows, row: Tensor) -> Tensor:
+def _sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows, index: RowIndex, row: Tensor) -> Tensor:
     spans = rows.spans
-    span, step = row // spans.width, (row % spans.width)[:, None]
+    span, step = index.span[row], index.step[row, None]
     slot, position = spans.slot[span], spans.start[span, None] + step + 1
     floats, integers = tables.floats[slot].split(1, dim=1), tables.integers[slot].split(1, dim=1)
     columns = torch.arange(tables.token_counts.shape[1], device=row.device) if rows.columns is None else rows.columns
@@ -29,9 +29,10 @@ def _sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows, row: Ten
 
     counts, bias = tables.token_counts[slot[:, None], columns], tables.bias[slot[:, None], columns]
     if rows.tokens is not None:
-        earlier = torch.arange(spans.width, device=row.device)
-        drafted = (earlier >= spans.num_verified[span, None]) & (earlier <= step)
-        counts.scatter_add_(1, rows.tokens[span], drafted.int())
+        earlier = torch.arange(spans.max_query_len, device=row.device)
+        drafted = (earlier >= spans.num_known[span, None]) & (earlier <= step)
+        span_tokens = rows.tokens[(spans.offset[span, None] + earlier) % len(rows.tokens)]
+        counts.scatter_add_(1, span_tokens, drafted.int())
     penalizes = integers[column.HAS_PENALTIES] != 0
     scores = torch.where(penalizes, penalize(scores + bias, counts, floats), scores)
     forbidden = (counts & STOPS != 0) & (penalizes & (position < integers[column.FIRST_STOP]))

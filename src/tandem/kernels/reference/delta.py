@@ -4,16 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tandem.contracts.step import GDN_BLOCK
 from tandem.kernels.metadata import GdnState, Span, Spans
 from tandem.kernels.reference.elementwise import gated_norm, sum_splits
-
-CHUNK = 64
 
 
 def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float) -> Tensor:
     """The layer's output after `gated_norm`. First replays the drafts that were accepted since the last step."""
     inputs, gates, out = _unpack(qkvz, ba, gdn)
-    ring, taps = gdn.input_ring.shape[1], gdn.conv.shape[0]
+    ring, conv_width = gdn.input_ring.shape[1], gdn.conv.shape[0]
     state_lens = gdn.state_len.tolist()
     for span in spans.on_host:
         state_len, stop = state_lens[span.slot], span.start + span.length
@@ -22,7 +21,7 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
         indices = torch.arange(span.start, stop, device=out.device) % ring
         gdn.input_ring[span.slot, indices] = inputs[span.rows]
         gdn.gate_ring[span.slot, indices] = gates[span.rows]
-        window = _read_ring(gdn, span.slot, state_len - taps + 1, stop)
+        window = _read_ring(gdn, span.slot, state_len - conv_width + 1, stop)
         replayed = gdn.gate_ring[span.slot, torch.arange(state_len, stop, device=out.device) % ring]
         q, k, v, beta, log_decay = prepare_tokens(window, replayed, gdn)
         state, decay = _initial_state(gdn, span.slot, state_len), log_decay.exp()
@@ -33,7 +32,7 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
             state.addcmul_(error, key.mT)
             if position >= span.start:
                 out[span.offset + position - span.start] = (state @ q[index, :, :, None])[..., 0]
-            if position + 1 == span.start + span.num_verified:
+            if position + 1 == span.start + span.num_known:
                 gdn.state[span.slot] = state
     return gated_norm(out, qkvz, norm, eps, gdn.input_ring.dtype)
 
@@ -48,9 +47,9 @@ def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tens
         window = torch.cat((_read_ring(gdn, span.slot, span.start - history, span.start), inputs[span.rows]))
         prepared = [x.transpose(0, 1) for x in prepare_tokens(window, gates[span.rows], gdn)]
         state = _initial_state(gdn, span.slot, span.start)
-        for low in range(0, span.length, CHUNK):
-            mixed, state = _chunk(state, *(x[:, low : low + CHUNK] for x in prepared))
-            out[span.rows][low : low + CHUNK] = mixed.transpose(0, 1)
+        for low in range(0, span.length, GDN_BLOCK):
+            mixed, state = _chunk(state, *(x[:, low : low + GDN_BLOCK] for x in prepared))
+            out[span.rows][low : low + GDN_BLOCK] = mixed.transpose(0, 1)
         gdn.state[span.slot] = state
         _keep_history(gdn, span, window[-history:])
     return out
@@ -79,8 +78,8 @@ def prepare_tokens(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor
     _, value_heads, value_dim, key_dim = gdn.state.shape
     tokens, key_heads = gates.shape[-2], gdn.key_heads
     mixed = window[..., :tokens, :] * gdn.conv[0]
-    for tap in range(1, gdn.conv.shape[0]):
-        mixed.addcmul_(window[..., tap : tap + tokens, :], gdn.conv[tap])
+    for shift in range(1, gdn.conv.shape[0]):
+        mixed.addcmul_(window[..., shift : shift + tokens, :], gdn.conv[shift])
     qk, v = F.silu(mixed).split([2 * key_heads * key_dim, value_heads * value_dim], dim=-1)
     qk = qk.unflatten(-1, (2, key_heads, key_dim))
     qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

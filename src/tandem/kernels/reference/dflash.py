@@ -13,15 +13,15 @@ from tandem.kernels.reference.sampling import gumbel_noise
 def dynamic_conv(x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int, dtype: torch.dtype) -> Tensor:
     """A causal convolution within each block of rows: partials `x` to [rows, hidden].
 
-    A row's weights are `base` [side, tap, hidden] plus its own partials `kernels`, [side, tap, group of channels].
+    A row's weights are `base` [side, shift, hidden] plus its own partials `kernels`, [side, shift, group of channels].
     """
-    sides, taps, hidden = base.shape
-    own = sum_splits(kernels).view(len(x[0]) // block, block, sides, taps, -1, 1)[:, :, side]
-    weights = (base[side].view(taps, own.shape[3], -1) + own).flatten(3)  # [blocks, block, tap, hidden]
-    padded = F.pad(sum_splits(x).view(-1, block, hidden), (0, 0, taps - 1, 0))
-    mixed = padded[:, taps - 1 :] * weights[:, :, 0]
-    for tap in range(1, taps):
-        mixed.addcmul_(padded[:, taps - 1 - tap : -tap], weights[:, :, tap])
+    sides, conv_width, hidden = base.shape
+    own = sum_splits(kernels).view(len(x[0]) // block, block, sides, conv_width, -1, 1)[:, :, side]
+    weights = (base[side].view(conv_width, own.shape[3], -1) + own).flatten(3)  # [blocks, block, shift, hidden]
+    padded = F.pad(sum_splits(x).view(-1, block, hidden), (0, 0, conv_width - 1, 0))
+    mixed = padded[:, conv_width - 1 :] * weights[:, :, 0]
+    for shift in range(1, conv_width):
+        mixed.addcmul_(padded[:, conv_width - 1 - shift : -shift], weights[:, :, shift])
     return mixed.flatten(0, 1).to(dtype)
 
 
@@ -50,7 +50,7 @@ def select_drafts(
         tables.floats[spans.slot, column.TEMPERATURE, None],
         tables.integers[spans.slot, :, None, None],
     )
-    positions = (spans.start[:, None] + torch.arange(spans.width, device=anchors.device))[..., None]
+    positions = (spans.start[:, None] + torch.arange(spans.max_query_len, device=anchors.device))[..., None]
     noise = gumbel_noise(integers[:, column.SEED_LOW], integers[:, column.SEED_HIGH], positions, tokens)
     # argmax(score / T + noise) is argmax(score + T * noise), which also serves T = 0.
     logits, edges = logits + temperature[..., None] * noise, successors[tokens].float() * projected[:, :, None]

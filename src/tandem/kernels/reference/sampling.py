@@ -26,15 +26,15 @@ def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor
     if rows.columns is not None:
         scores = scores.masked_fill(columns < 0, -math.inf)
     masked = [0] * len(picked) if rows.masked is None else rows.masked.tolist()
-    for index, span in enumerate(rows.spans.on_host):
+    for span in rows.spans.on_host:
         floats, integers = tables.floats[span.slot].tolist(), tables.integers[span.slot].tolist()
         for step in range(span.length):
-            row, position = index * rows.spans.width + step, span.start + step + 1
+            row, position = span.offset + step, span.start + step + 1
             score = scores[row]
             if integers[column.HAS_PENALTIES]:
                 token_counts = tables.token_counts[span.slot].clone()
                 if rows.tokens is not None:
-                    drafts = rows.tokens[index, span.num_verified : step + 1]
+                    drafts = rows.tokens[span.offset + span.num_known : row + 1]
                     token_counts.index_add_(0, drafts, torch.ones_like(drafts, dtype=token_counts.dtype))
                 score = penalize(score + tables.bias[span.slot, columns], token_counts[columns], floats)
                 # A grammar outranks min_tokens: it may allow nothing but a stop token.

@@ -1,19 +1,20 @@
-"""Inputs on which a kernel is held to its reference, at one rank's shapes.
+"""The inputs on which a kernel is compared with its reference at start-up, at one rank's shapes.
 
-They are awkward on purpose: ragged spans, shuffled pages, accepted drafts to replay, and NaN wherever a kernel has
-no business reading.
+The inputs are difficult on purpose. They have ragged spans, shuffled pages, accepted drafts to replay, and NaN wherever
+a kernel must not read.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tandem.contracts.model_config import DFlashConfig
-from tandem.contracts.pools import SAMPLING_COLUMNS
+from tandem.contracts.pools import SAMPLING_COLUMNS, gdn_ring_size
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import (
@@ -21,6 +22,7 @@ from tandem.kernels.metadata import (
     Candidates,
     DecodeInput,
     DecodeMetadata,
+    DecodeOutput,
     GdnState,
     PagedKV,
     SamplingRows,
@@ -32,11 +34,16 @@ from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
 REFERENCE_ON_CPU = frozenset({"sample", "prepare_decode", "accept_drafts", "top_k", "select_drafts"})
-"""Their references are small, and lean on sorting and indexing, which some drivers get wrong."""
+"""The operations whose references run on the CPU. They are small, and they use sorting and indexing, which some drivers
+get wrong."""
+_PADDING_ROWS = 2
+"""How many rows of padding follow a decode's last span."""
 
 
 @dataclass(frozen=True)
 class Shapes:
+    """The sizes and types with which one rank calls its kernels."""
+
     hidden: int
     mlp: int
     vocab: int
@@ -50,37 +57,51 @@ class Shapes:
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    conv_width: int
     dtype: torch.dtype
     kv_dtype: torch.dtype
     state_dtype: torch.dtype
+    query_lens: tuple[int, ...]
+    """The `max_query_len` of every decode shape, ascending. A kernel may choose its tiles by this length."""
     context: int = 9000
-    """Of the longest attention span; more than one round of the key splits."""
+    """The context of the longest attention span. It takes more than one round of the key splits."""
     chunk: int = 1029
     dflash: DFlashConfig | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class OpTestCase:
+    """The arguments for one call of a kernel, and how to read what the call has computed."""
+
     arguments: tuple
     observe: Callable[[Any], list[Tensor]] = lambda out: [out]
-    """From the kernel's result: everything that it was meant to define, in place or not."""
+    """Takes the kernel's result, and returns everything that the kernel must define, whether in place or not."""
     coarse: bool = False
     """Results are rounded to FP8, where a last-bit difference in the input can move a whole step."""
     exact: bool = False
 
 
 class OpTestCases:
-    """Each method is named after an operation, and gives the same fresh inputs every time."""
+    """Builds the test case of each operation, in a method of the same name. Each call gives equal but new tensors."""
 
     def __init__(self, shapes: Shapes, device: torch.device, portable: bool = False) -> None:
         """`portable` draws the inputs on the CPU, so that they are the same on any device."""
         self._shapes = shapes
         self._device = device
         self._generator = torch.Generator("cpu" if portable else device)
+        self._query_len = shapes.query_lens[-1]
 
-    def make(self, operation: str) -> OpTestCase:
+    def query_lens(self, operation: str) -> tuple[int, ...]:
+        """Return the longest spans at which to test an operation, so that the test meets every tile in use."""
+        served = self._shapes.query_lens
+        if operation == "mtp_attention":  # Its first pass has one more row than the step, and its later passes one row.
+            return (1, *(query_len + 1 for query_len in served))
+        return served if operation in ("decode_attention", "recurrent_delta") else served[-1:]
+
+    def make(self, operation: str, query_len: int | None = None) -> OpTestCase:
+        """Return an operation's test case. Its longest decode span has `query_len` rows, by default the most."""
         self._generator.manual_seed(1)
+        self._query_len = query_len or self.query_lens(operation)[-1]
         return getattr(self, operation)()
 
     def sum_splits(self) -> OpTestCase:
@@ -101,18 +122,18 @@ class OpTestCases:
         return OpTestCase((mixed, self._random(2, 5, self._qkvz_width), self._random(s.value_dim), _EPS, s.dtype))
 
     def rope_and_cache(self) -> OpTestCase:
-        spans, rows = self._spans([0, 62, 5], [1, 4, 0], is_decode=True)
-        cache, s = self._cache(spans, written=False), self._shapes
-        cos_sin = torch.view_as_real(torch.polar(self._ones(1), self._random(12, s.rotating_pairs) * 3))
-        arguments = (self._random(2, 12, self._qkv_width), cos_sin, self._heads(), cache, spans, s.dtype)
+        spans, rows = self._spans([0, 62, 5], [1, self._query_len, 0], is_decode=True)
+        cache, s, count = self._cache(spans, written=False), self._shapes, _batch_rows(spans)
+        cos_sin = torch.view_as_real(torch.polar(self._ones(1), self._random(count, s.rotating_pairs) * 3))
+        arguments = (self._random(2, count, self._qkv_width), cos_sin, self._heads(), cache, spans, s.dtype)
         coarse = s.kv_dtype.itemsize == 1
         return OpTestCase(arguments, lambda out: [out[rows], cache.pages.float().nan_to_num(0.0)], coarse)
 
     def decode_attention(self) -> OpTestCase:
-        return self._attention(*self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], is_decode=True))
+        return self._attention(*self._ragged_decodes())
 
     def mtp_attention(self) -> OpTestCase:
-        return self._attention(*self._spans([1, 62, 9, self._shapes.context], [1, 4, 0, 8], True), first_key=1)
+        return self._attention(*self._ragged_decodes(), first_key=1)
 
     def window_attention(self) -> OpTestCase:
         window, block = self._dflash.window, self._dflash.block_size
@@ -127,9 +148,11 @@ class OpTestCases:
         return self._attention(*self._spans([0, 63, self._shapes.context, 0], [69, 1, 43, 0], is_decode=False))
 
     def recurrent_delta(self) -> OpTestCase:
-        spans, rows = self._spans([0, 2, 40, 9], [3, 1, 4, 0], is_decode=True)
-        spans = replace(spans, num_verified=self._integers([2, 1, 1, 0]))
-        return self._delta(spans, rows, state_len=[0, 2, 37, 7])
+        """The last span is the longest, and replays the most drafts, so it uses the whole ring."""
+        first_length, most_replayed = min(self._query_len, 3), self._shapes.query_lens[-1] - 1
+        spans, rows = self._spans([0, 2, 9, 40], [first_length, 1, 0, self._query_len], is_decode=True)
+        spans = replace(spans, num_known=self._integers([min(first_length, 2), 1, 0, 1]))
+        return self._delta(spans, rows, state_len=[0, 2, 7, 40 - most_replayed])
 
     def chunked_delta(self) -> OpTestCase:
         spans, rows = self._spans([0, 1, 77, 5], [69, 2, self._shapes.chunk, 0], is_decode=False)
@@ -146,22 +169,23 @@ class OpTestCases:
             (4, 0, 0.7, 0),
         ]
         count, vocab = len(settings), self._shapes.vocab
-        spans, _ = self._spans(list(range(count)), [2] + [3] * (count - 1), is_decode=True)
-        spans = replace(spans, slot=self._integers(list(range(count))), num_verified=self._integers([1] * count))
+        spans, real_rows = self._spans(list(range(count)), [2, 1, self._query_len, 3, 3, 2], is_decode=True)
+        spans = replace(spans, slot=self._integers(list(range(count))), num_known=self._integers([1] * count))
+        rows = _batch_rows(spans)
         floats, integers = torch.zeros(count, SAMPLING_COLUMNS), torch.zeros(count, SAMPLING_COLUMNS).long()
         for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
             floats[slot, : column.REPETITION + 1] = torch.tensor([temperature, top_p, min_p, 0.5, 1.5, 1.3])
             integers[slot, : column.HAS_PENALTIES + 1] = torch.tensor([top_k, 0xF0000000 + slot, slot, 3, 1 - slot % 2])
-        logits = self._random(2, 3 * count, vocab) * 3
+        logits = self._random(2, rows, vocab) * 3
         flags = self._integers([0, 2, column.IN_PROMPT, column.STOPS]).int()
         token_counts = flags[(self._random(count, vocab).abs() * 2).long() % 4]
         tables = SamplingTables(
             floats.to(self._device), integers.to(self._device), token_counts, self._random(count, vocab)
         )
-        drafts = logits.sum(0).argmax(1).view(count, 3)
-        masks = self._random(3 * count, -(-vocab // 32)).view(torch.int32)
-        masked = self._integers([row % 4 == 1 for row in range(3 * count)])
-        logits[0, -1, vocab // 2] = logits[0, 2, 0] = math.nan  # the second is in a padding row
+        drafts = logits.sum(0).argmax(1)
+        masks = self._random(rows, -(-vocab // 32)).view(torch.int32)
+        masked = self._integers([row % 4 == 1 for row in range(rows)])
+        logits[0, real_rows[-1], vocab // 2] = logits[0, 2, 0] = math.nan  # The second is in a padding row.
         return OpTestCase((logits, tables, SamplingRows(spans, drafts, masks, masked)))
 
     def prepare_decode(self) -> OpTestCase:
@@ -172,22 +196,23 @@ class OpTestCases:
         slot_state, inputs, step = self._step()
         prepare_decode(slot_state, inputs, step)
         # Few tokens, so that drafts are often right, tokens repeat within a span, and some of them stop it.
-        sampled = torch.where(self._below(5, *step.tokens.shape) > 0, step.tokens.roll(-1, 1), step.tokens)
-        sampled[::11, 1] = -1
+        sampled = torch.where(self._below(7, len(step.tokens)) > 0, step.tokens.roll(-1), step.tokens)
+        sampled[::41] = -1
         token_counts = self._below(3, len(slot_state.max_len), self._shapes.vocab).int()
         token_counts[::2, 0] |= column.STOPS
-        result = self._below(9, len(sampled), 12)
+        count = len(inputs.slot)
+        output = DecodeOutput(self._below(9, count), self._below(9, count), self._below(9, len(sampled) + count))
         return OpTestCase(
-            (slot_state, inputs.slot, step, sampled, token_counts, result),
-            lambda _: [*slot_state, token_counts, result],
+            (slot_state, inputs, step, sampled, token_counts, output),
+            lambda _: [*slot_state, token_counts, *output],
             exact=True,
         )
 
     def dynamic_conv(self) -> OpTestCase:
-        s, block, taps = self._shapes, self._dflash.block_size, self._dflash.conv_taps
+        s, block, width = self._shapes, self._dflash.block_size, self._dflash.conv_taps
         x = self._random(2, 2 * block, s.hidden) * 1e5  # as large as a real sublayer's output
-        kernels = self._random(2, 2 * block, 2 * taps * s.hidden // self._dflash.conv_group_size)
-        return OpTestCase((x, kernels, self._random(2, taps, s.hidden), 1, block, torch.float32))
+        kernels = self._random(2, 2 * block, 2 * width * s.hidden // self._dflash.conv_group_size)
+        return OpTestCase((x, kernels, self._random(2, width, s.hidden), 1, block, torch.float32))
 
     def top_k(self) -> OpTestCase:
         logits = self._random(2, 5, self._shapes.vocab)
@@ -201,7 +226,7 @@ class OpTestCases:
             self._dflash.selector_top_k,
             999,
         )
-        spans, rows = self._spans([1, 70, 5000], [block] * 3, is_decode=True)
+        spans, rows = self._spans([1, 70, 5000], [block] * 3, is_decode=True, gap=0)
         floats = self._integers([0, 1, 2])[:, None] * self._ones(SAMPLING_COLUMNS)
         tables = SamplingTables(floats, self._below(2**32, 3, SAMPLING_COLUMNS), floats, floats)
         candidates = Candidates(self._random(len(rows), count), self._below(vocab, len(rows), count))
@@ -215,28 +240,45 @@ class OpTestCases:
         return self._shapes.dflash
 
     def _step(self) -> tuple[SlotState, DecodeInput, DecodeMetadata]:
-        """Device-fed and given spans of every length, some at or past their limit."""
-        count, width, below = 64, 5, self._below
-        slot_state = SlotState(below(9, count), below(9, count), below(30, count), -below(9, count), below(4, count, 8))
-        slots, length = torch.arange(count, device=self._device).flip(0), below(width + 1, count)
-        start = torch.where(below(2, count) > 0, column.DEVICE_FED, below(9, count))
-        inputs = DecodeInput(slots, start, length, length.minimum(1 + below(2, count)), below(4, count, width))
-        return slot_state, inputs, DecodeMetadata(*below(9, 4, count), *below(9, 2, count, width))
+        """Return a step with host-fed and device-fed spans of every length. Some are at or past their length limit."""
+        count, longest, below = 64, self._query_len, self._below
+        slot_state = SlotState(
+            state_len=below(9, count),
+            position=below(9, count),
+            max_len=below(20 + 2 * longest, count),
+            rope_shift=-below(9, count),
+            next_tokens=below(4, count, longest),
+        )
+        length = below(longest + 1, count)
+        rows = int(length.sum()) + _PADDING_ROWS
+        inputs = DecodeInput(
+            slot=torch.arange(count, device=self._device).flip(0),
+            start=torch.where(below(2, count) > 0, column.DEVICE_FED, below(9, count)),
+            length=length,
+            offset=length.cumsum(0) - length,
+            num_known=length.minimum(1 + below(2, count)),
+            tokens=below(4, rows),
+        )
+        return slot_state, inputs, DecodeMetadata._make((*below(9, 4, count), below(9, rows), below(9, rows)))
+
+    def _ragged_decodes(self) -> tuple[Spans, Tensor]:
+        lengths = [1, min(self._query_len, 4), 0, self._query_len]
+        return self._spans([1, 62, 9, self._shapes.context], lengths, is_decode=True)
 
     def _attention(self, spans: Spans, rows: Tensor, first_key: int = 0, window: int = 0) -> OpTestCase:
         s = self._shapes
-        count = len(spans.slot) * spans.width if spans.is_decode else len(rows)
+        count = _batch_rows(spans)
         queries = (self._random(count, s.heads, s.head_dim) * 2).to(s.dtype)
         qkv = self._random(1, count, self._qkv_width).to(torch.float32 if spans.is_decode else s.dtype)
         cache = replace(self._cache(spans, written=True, first_key=first_key), window=window)
         return OpTestCase((queries, qkv, self._heads(), cache, spans), lambda out: [out[rows]])
 
     def _delta(self, spans: Spans, rows: Tensor, state_len: list[int]) -> OpTestCase:
-        s, slots, ring = self._shapes, len(state_len), 19
-        count = slots * spans.width if spans.is_decode else len(rows)
+        s, slots, count = self._shapes, len(state_len), _batch_rows(spans)
+        ring = gdn_ring_size(s.conv_width, s.query_lens[-1])
         channels = self._qkvz_width - s.value_heads * s.value_dim
         gdn = GdnState(
-            conv=self._random(s.taps, channels) * 0.5,
+            conv=self._random(s.conv_width, channels) * 0.5,
             decay_rate=(self._random(s.value_heads) * 2 - 2).exp(),
             dt_bias=self._random(s.value_heads),
             state=(self._random(slots, s.value_heads, s.value_dim, s.key_dim) * 0.3).to(s.state_dtype),
@@ -249,22 +291,34 @@ class OpTestCases:
         splits, dtype = (2, torch.float32) if spans.is_decode else (1, s.dtype)
         qkvz, ba = (self._random(splits, count, width).to(dtype) for width in (self._qkvz_width, 2 * s.value_heads))
         stops = spans.start + spans.length
-        history = (stops[:, None] - 1 - torch.arange(s.taps - 1, device=self._device)) % ring
+        history = (stops[:, None] - 1 - torch.arange(s.conv_width - 1, device=self._device)) % ring
 
         def observe(out: Tensor) -> list[Tensor]:
-            kept = [gdn.input_ring[spans.slot[:, None], history], gdn.gate_ring.nan_to_num(0.0)]
-            return [out[rows], gdn.state, *kept]
+            rings = [gdn.input_ring[spans.slot[:, None], history], gdn.gate_ring]
+            return [out[rows], gdn.state, *(ring.nan_to_num(0.0) for ring in rings)]
 
         norm = (self._random(s.value_dim), _EPS) if spans.is_decode else ()
         return OpTestCase((qkvz, ba, gdn, spans, *norm), observe)
 
-    def _spans(self, starts: list[int], lengths: list[int], is_decode: bool) -> tuple[Spans, Tensor]:
-        """With the rows that are not padding. Slots run backwards."""
-        width, count = max(lengths), len(starts)
-        offsets = [index * width if is_decode else sum(lengths[:index]) for index in range(count)]
-        fields = [self._integers(values) for values in (list(range(count))[::-1], starts, lengths, offsets, lengths)]
+    def _spans(self, starts: list[int], lengths: list[int], is_decode: bool, gap: int = 1) -> tuple[Spans, Tensor]:
+        """Return packed spans, and the rows that are not padding. The slots run backwards.
+
+        In a decode, `gap` rows of padding follow the first span, as they do when the device has shortened that span.
+        """
+        offsets = list(accumulate(lengths[:-1], initial=0))
+        if is_decode:
+            offsets[1:] = [offset + gap for offset in offsets[1:]]
         rows = [row for offset, length in zip(offsets, lengths, strict=True) for row in range(offset, offset + length)]
-        return Spans(fields[0], fields[1], fields[2], fields[3], fields[4], width, is_decode), self._integers(rows)
+        spans = Spans(
+            slot=self._integers(list(reversed(range(len(starts))))),
+            start=self._integers(starts),
+            length=self._integers(lengths),
+            offset=self._integers(offsets),
+            num_known=self._integers(lengths),
+            max_query_len=max(lengths),
+            is_decode=is_decode,
+        )
+        return spans, self._integers(rows)
 
     def _cache(self, spans: Spans, written: bool, first_key: int = 0) -> PagedKV:
         s = self._shapes
@@ -310,3 +364,9 @@ class OpTestCases:
 
     def _integers(self, values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
+
+
+def _batch_rows(spans: Spans) -> int:
+    """Return how many rows a test's batch has, with its padding."""
+    used = int(spans.offset[-1] + spans.length[-1])
+    return used + _PADDING_ROWS if spans.is_decode else used

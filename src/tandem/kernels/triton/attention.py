@@ -280,14 +280,15 @@ def decode_attention(
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
     splits, group = tuning.attention_splits, shape.heads // kv_heads
     tile = next(
-        (one for one in tuning.decode_attention if one.rows >= spans.width * group), tuning.decode_attention[-1]
+        (one for one in tuning.decode_attention if one.rows >= spans.max_query_len * group), tuning.decode_attention[-1]
     )
-    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.width * group, tile.rows)
+    sequences, row_tiles = len(spans.slot), triton.cdiv(spans.max_query_len * group, tile.rows)
     split_out = queries.new_empty((*queries.shape[:2], splits, dim), dtype=torch.float32)
     split_lse = queries.new_empty(split_out.shape[:3], dtype=torch.float32)
     where = (spans.slot, spans.start, spans.length, spans.offset)
     # In a large batch one program takes several parts in turn, rather than launching thousands that find no keys.
-    programs = min(splits, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * row_tiles))
+    usual_tiles = triton.cdiv(spans.usual_query_len(len(queries)) * group, tile.rows)
+    programs = min(splits, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * usual_tiles))
     decode_attention_kernel[(programs, kv_heads * row_tiles, sequences)](
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
         cache.page_table.shape[1], cache.first_key, row_tiles,
@@ -295,7 +296,7 @@ def decode_attention(
         splits, tuning.attention_run, cache.window, **tuning.launch(tile.warps, tile.stages, matrix=True),
     )  # fmt: skip
     out, block = torch.empty_like(queries), min(dim, tuning.attention_piece or dim)
-    merge_splits_kernel[(shape.heads * dim // block, spans.width, sequences)](
+    merge_splits_kernel[(shape.heads * dim // block, spans.max_query_len, sequences)](
         split_out, split_lse, qkv, out, *where, split_stride(qkv),
         shape.heads, dim, qkv.shape[2], shape.gated, splits, tuning.attention_run, cache.window, block, qkv.shape[0],
         **tuning.launch(4),
@@ -313,7 +314,7 @@ def prefill_attention(
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
     tile, group = tuning.prefill_attention, shape.heads // kv_heads
     out = torch.empty_like(queries)
-    prefill_attention_kernel[(triton.cdiv(spans.width * group, tile.rows) * kv_heads, len(spans.slot))](
+    prefill_attention_kernel[(triton.cdiv(spans.max_query_len * group, tile.rows) * kv_heads, len(spans.slot))](
         queries, cache.pages, cache.page_table, qkv, out, spans.slot, spans.start, spans.length, spans.offset,
         split_stride(qkv), cache.page_table.shape[1],
         _scale(dim), group, kv_heads, dim, page_tokens, qkv.shape[2], shape.gated, tile.rows, tile.columns,

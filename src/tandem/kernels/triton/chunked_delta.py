@@ -20,7 +20,7 @@ from tandem.kernels.triton.common import (
 from tandem.kernels.triton.tuning import Tuning
 
 _CONVOLVED_TOKENS, _CONVOLVING_WARPS = 32, 8
-"""With more threads than a head has channels, the taps are loaded in the tile's own layout."""
+"""With more threads than a head has channels, the convolution's weights are loaded in the tile's own layout."""
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -28,7 +28,7 @@ def convolve_kernel(
     qkvz: Pointer, conv: Pointer, input_ring: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value, size: Value,
     FIRST: tl.constexpr, DIM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, QKVZ: tl.constexpr,
-    TAPS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    CONV: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
@@ -39,19 +39,19 @@ def convolve_kernel(
     tokens = block_start + tl.arange(0, BLOCK)[:, None]
     ring, fresh = input_ring + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
     mixed = tl.zeros((BLOCK, DIM), tl.float32)
-    for tap in tl.static_range(TAPS):
-        source = tokens + (tap - TAPS + 1)
+    for shift in tl.static_range(CONV):
+        source = tokens + (shift - CONV + 1)
         x = load_split_sum(fresh + source.to(tl.int64) * QKVZ, (source >= 0) & (source < length), split_stride, SPLITS)
-        mixed += x.to(out.dtype.element_ty).to(tl.float32) * tl.load(conv + tap * CHANNELS + channels)
+        mixed += x.to(out.dtype.element_ty).to(tl.float32) * tl.load(conv + shift * CHANNELS + channels)
     if block_start == 0:  # only this program reads the ring, so it may also write it
-        for tap in tl.static_range(TAPS - 1):
-            position = start + tokens + (tap - TAPS + 1)
+        for shift in tl.static_range(CONV - 1):
+            position = start + tokens + (shift - CONV + 1)
             held = (position >= 0) & (position < start)
             old = tl.load(ring + (position + size) % size * CHANNELS, mask=held, other=0.0)
-            mixed += old.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels)
+            mixed += old.to(tl.float32) * tl.load(conv + shift * CHANNELS + channels)
         tl.debug_barrier()
         last = length - 1 - tokens
-        kept = (tokens < TAPS - 1) & (last >= 0)
+        kept = (tokens < CONV - 1) & (last >= 0)
         x = load_split_sum(fresh + last.to(tl.int64) * QKVZ, kept, split_stride, SPLITS)
         tl.store(ring + (start + last) % size * CHANNELS, x, mask=kept)
     mixed = silu(mixed)
@@ -193,20 +193,21 @@ def walk_chunks_kernel(
 
 def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tensor:
     _, heads, dim, key_dim = gdn.state.shape
-    (taps, channels), (splits, rows, width) = gdn.conv.shape, qkvz.shape
+    (conv_width, channels), (splits, rows, width) = gdn.conv.shape, qkvz.shape
     key_heads, sequences, tile = gdn.key_heads, len(spans.slot), tuning.chunked
     where = (spans.slot, spans.start, spans.length, spans.offset)
     qkv = gdn.input_ring.new_empty((rows, channels))
     for first, count, size, unit in ((0, 2 * key_heads, key_dim, True), (channels - heads * dim, heads, dim, False)):
-        convolve_kernel[(count, triton.cdiv(spans.width, _CONVOLVED_TOKENS), sequences)](
+        convolve_kernel[(count, triton.cdiv(spans.max_query_len, _CONVOLVED_TOKENS), sequences)](
             qkvz, gdn.conv, gdn.input_ring, qkv, *where, split_stride(qkvz), gdn.input_ring.shape[1],
-            first, size, unit, channels, width, taps, _CONVOLVED_TOKENS, splits, **tuning.launch(_CONVOLVING_WARPS),
+            first, size, unit, channels, width, conv_width, _CONVOLVED_TOKENS, splits,
+            **tuning.launch(_CONVOLVING_WARPS),
         )  # fmt: skip
     chunk, block = tile.columns, min(dim, tile.rows)
     # For each chunk and head: the solution and the overlap; the decays since the chunk's start and until its end.
     squares = qkv.new_empty((rows // chunk + sequences, heads, 2, chunk, chunk))
     decays = qkv.new_empty(squares.shape[:4], dtype=torch.float32)
-    solve_chunks_kernel[(heads, triton.cdiv(spans.width, chunk), sequences)](
+    solve_chunks_kernel[(heads, triton.cdiv(spans.max_query_len, chunk), sequences)](
         qkv, ba, gdn.decay_rate, gdn.dt_bias, squares, decays, *where, split_stride(ba),
         key_heads, heads, key_dim, channels, chunk, chunk.bit_length() - 1, ba.shape[0],
         **tuning.launch(tile.warps, matrix=True, registers=tuning.solve_registers),

@@ -19,29 +19,30 @@ _COLUMNS, _TEMPERATURE = tl.constexpr(SAMPLING_COLUMNS), tl.constexpr(TEMPERATUR
 @triton.jit
 def dynamic_conv_kernel(
     x: Pointer, kernels: Pointer, base: Pointer, out: Pointer, split_stride: Value, kernel_stride: Value,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, TAPS: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, CONV: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, KERNEL_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, mixed = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
-    for tap in tl.static_range(TAPS):
-        own = kernels + ((row * 2 + SIDE) * TAPS + tap) * GROUPS + columns // (WIDTH // GROUPS)
-        weights = tl.load(base + (SIDE * TAPS + tap) * WIDTH + columns, mask=inside, other=0.0)
+    for shift in tl.static_range(CONV):
+        own = kernels + ((row * 2 + SIDE) * CONV + shift) * GROUPS + columns // (WIDTH // GROUPS)
+        weights = tl.load(base + (SIDE * CONV + shift) * WIDTH + columns, mask=inside, other=0.0)
         weights += load_split_sum(own, inside, kernel_stride, KERNEL_SPLITS)
-        earlier = x + (row - tap) * WIDTH + columns
-        mixed += weights * load_split_sum(earlier, inside & (row % ROWS >= tap), split_stride, SPLITS)
+        earlier = x + (row - shift) * WIDTH + columns
+        mixed += weights * load_split_sum(earlier, inside & (row % ROWS >= shift), split_stride, SPLITS)
     tl.store(out + row * WIDTH + columns, mixed, mask=inside)
 
 
 def dynamic_conv(
     tuning: Tuning, x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int, dtype: torch.dtype
 ) -> Tensor:
-    (splits, rows, width), taps = x.shape, base.shape[1]
+    (splits, rows, width), conv_width = x.shape, base.shape[1]
     out = x.new_empty((rows, width), dtype=dtype)
     dynamic_conv_kernel[(rows, triton.cdiv(width, 256))](
         x, kernels, base, out, split_stride(x), split_stride(kernels),
-        width, kernels.shape[2] // (2 * taps), taps, side, block, 256, splits, len(kernels), **tuning.launch(4),
+        width, kernels.shape[2] // (2 * conv_width), conv_width, side, block, 256, splits, len(kernels),
+        **tuning.launch(4),
     )  # fmt: skip
     return out
 
@@ -152,7 +153,7 @@ def select_drafts(
     select_drafts_kernel[(len(anchors),)](
         *candidates, projected, predecessors, successors, anchors, tables.floats, tables.integers,
         spans.slot, spans.start, out, split_stride(projected), depth,
-        spans.width, count, triton.next_power_of_2(count), rank, triton.next_power_of_2(rank), len(projected),
+        spans.max_query_len, count, triton.next_power_of_2(count), rank, triton.next_power_of_2(rank), len(projected),
         **tuning.launch(tuning.row_warps),
     )  # fmt: skip
     return out

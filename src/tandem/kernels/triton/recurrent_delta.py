@@ -41,8 +41,8 @@ def prepare_tokens_kernel(
     input_ring: Pointer, gate_ring: Pointer, state_lens: Pointer, prepared: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     split_stride: Value, gate_stride: Value, size: Value,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
-    TAP_BLOCK: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, CONV: tl.constexpr,
+    CONV_BLOCK: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     GATE_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of `prepared` is q | k | v | the output's gate | beta | decay."""
@@ -58,14 +58,14 @@ def prepare_tokens_kernel(
     ring, fresh = input_ring + slot * size * CHANNELS + channels, qkvz + offset * QKVZ + channels
     head = tl.maximum(head, 0)
     gates, fresh_gates = gate_ring + slot * size * 2 * HEADS + head, ba + offset * 2 * HEADS + head
-    taps = tl.arange(0, TAP_BLOCK)[:, None]
-    weights = tl.load(conv + taps * CHANNELS + channels[None, :], mask=taps < TAPS, other=0.0)
+    shifts = tl.arange(0, CONV_BLOCK)[:, None]
+    weights = tl.load(conv + shifts * CHANNELS + channels[None, :], mask=shifts < CONV, other=0.0)
     scale = tl.load(norm + lanes, mask=lanes < DIM, other=0.0)
     decay_rate, dt_bias = tl.load(decay_rates + head), tl.load(dt_biases + head)
     pdl_begin(PDL)
     for position in range(state_len + tl.program_id(1), start + length, tl.num_programs(1)):
         # Every load comes first and outside any branch, so that they all wait for memory together.
-        is_new, window = position >= start, position + tl.minimum(taps - TAPS + 1, 0)
+        is_new, window = position >= start, position + tl.minimum(shifts - CONV + 1, 0)
         x = _raw(ring[None, :], fresh[None, :], window, start, size, split_stride, CHANNELS, QKVZ, SPLITS)
         z = load_split_sum(fresh + (position - start) * QKVZ + HEADS * DIM, is_new & is_value, split_stride, SPLITS)
         b = _raw(gates, fresh_gates, position, start, size, gate_stride, 2 * HEADS, 2 * HEADS, GATE_SPLITS)
@@ -82,7 +82,7 @@ def prepare_tokens_kernel(
         tl.store(row + QKVZ + head, beta, mask=is_value)
         tl.store(row + QKVZ + HEADS + head, tl.exp(log_decay), mask=is_value)
         if is_new:
-            tl.store(ring[None, :] + (place + 0 * taps) * CHANNELS, x, mask=(taps == TAPS - 1) & inside[None, :])
+            tl.store(ring[None, :] + (place + 0 * shifts) * CHANNELS, x, mask=(shifts == CONV - 1) & inside[None, :])
             tl.store(gates + place * 2 * HEADS, b, mask=is_value)
             tl.store(gates + place * 2 * HEADS + HEADS, a, mask=is_value)
 
@@ -97,7 +97,7 @@ def _quarters(ptrs: Pointer, KEY_DIM: tl.constexpr) -> tuple:
 @triton.jit(do_not_specialize=["size"])
 def walk_tokens_kernel(
     prepared: Pointer, states: Pointer, state_lens: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, verified_counts: Pointer,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, known_counts: Pointer,
     size: Value, eps: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
     PDL: tl.constexpr,
@@ -108,7 +108,7 @@ def walk_tokens_kernel(
     dims, quarter = tl.arange(0, DIM), tl.arange(0, KEY_DIM // 4)[None, :]
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, span)
     state_len = tl.load(state_lens + slot).to(tl.int32)
-    verified_end = start + tl.load(verified_counts + span).to(tl.int32)
+    known_end = start + tl.load(known_counts + span).to(tl.int32)
     cells = states + ((slot * HEADS + head) * DIM + dims[:, None]) * KEY_DIM + quarter
     s0, s1, s2, s3 = _quarters(cells, KEY_DIM)
     pdl_begin(PDL)
@@ -125,10 +125,10 @@ def walk_tokens_kernel(
         update = ((v - decay * tl.sum(s0 * k0 + s1 * k1 + s2 * k2 + s3 * k3, 1)) * beta)[:, None]
         s0, s1 = s0 * decay + update * k0, s1 * decay + update * k1
         s2, s3 = s2 * decay + update * k2, s3 * decay + update * k3
-        tl.store(cells, s0, mask=position + 1 == verified_end)
-        tl.store(cells + KEY_DIM // 4, s1, mask=position + 1 == verified_end)
-        tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == verified_end)
-        tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == verified_end)
+        tl.store(cells, s0, mask=position + 1 == known_end)
+        tl.store(cells + KEY_DIM // 4, s1, mask=position + 1 == known_end)
+        tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == known_end)
+        tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == known_end)
         mixed = tl.sum(s0 * q0 + s1 * q1 + s2 * q2 + s3 * q3, 1)
         normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / DIM + eps) * gate
         tl.store(out + ((offset + position - start) * HEADS + head) * DIM + dims, normed, mask=position >= start)
@@ -137,20 +137,20 @@ def walk_tokens_kernel(
 def recurrent_delta(
     tuning: Tuning, qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float
 ) -> Tensor:
-    (_, heads, dim, key_dim), taps = gdn.state.shape, gdn.conv.shape[0]
+    (_, heads, dim, key_dim), conv_width = gdn.state.shape, gdn.conv.shape[0]
     (splits, rows, width), sequences, size = qkvz.shape, len(spans.slot), gdn.input_ring.shape[1]
     where, pitch = (spans.slot, spans.start, spans.length, spans.offset), triton.cdiv(width + 2 * heads, 32) * 32
     prepared = qkvz.new_empty((sequences, size, pitch), dtype=torch.float32)
-    # As many positions as a step of this width usually has, replayed ones included; more are taken in turns.
-    prepare_tokens_kernel[(2 * gdn.key_heads + heads, 2 * spans.width - 1, sequences)](
+    # There is a program for each position that a span usually has, replayed ones included. Longer spans take turns.
+    prepare_tokens_kernel[(2 * gdn.key_heads + heads, 2 * spans.usual_query_len(rows) - 1, sequences)](
         qkvz, ba, gdn.conv, gdn.decay_rate, gdn.dt_bias, norm, gdn.input_ring, gdn.gate_ring, gdn.state_len,
         prepared, *where, split_stride(qkvz), split_stride(ba), size,
-        gdn.key_heads, heads, key_dim, dim, taps, triton.next_power_of_2(taps), pitch, max(dim, key_dim),
+        gdn.key_heads, heads, key_dim, dim, conv_width, triton.next_power_of_2(conv_width), pitch, max(dim, key_dim),
         splits, ba.shape[0], **tuning.launch(tuning.token_warps),
     )  # fmt: skip
     out = gdn.input_ring.new_empty((rows, heads * dim))
     walk_tokens_kernel[(heads, sequences)](
-        prepared, gdn.state, gdn.state_len, out, *where, spans.num_verified, size, eps,
+        prepared, gdn.state, gdn.state_len, out, *where, spans.num_known, size, eps,
         gdn.key_heads, heads, key_dim, dim, pitch, **tuning.launch(tuning.head_warps),
     )  # fmt: skip
     return out

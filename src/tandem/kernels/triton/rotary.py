@@ -66,7 +66,7 @@ def rope_and_cache(
     block = 1 if spans.is_decode else 8
     norms = [cos_sin if norm is None else norm for norm in (shape.q_norm, shape.k_norm)]
     largest = FP8_MAX if cache.pages.dtype == torch.float8_e4m3fn else 0.0
-    rope_and_cache_kernel[(triton.cdiv(spans.width, block), shape.heads + 2 * kv_heads, len(spans.slot))](
+    rope_and_cache_kernel[(triton.cdiv(spans.max_query_len, block), shape.heads + 2 * kv_heads, len(spans.slot))](
         qkv, cos_sin, *norms, queries, cache.pages, cache.page_table,
         spans.slot, spans.start, spans.length, spans.offset,
         split_stride(qkv), cache.page_table.shape[1], shape.eps,

@@ -16,6 +16,8 @@ from tandem.kernels.reference.sampling import LARGEST_SCORE
 from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, split_stride
 from tandem.kernels.triton.tuning import Tuning
 
+_USUAL_SPANS = 64
+"""One build of the kernels serves up to this many sequences."""
 _GROUP = tl.constexpr(128)
 _BEST_GROUPS = tl.constexpr(64)
 _FINALISTS = tl.constexpr(128)
@@ -31,18 +33,27 @@ _FIRST_STOP = tl.constexpr(metadata.FIRST_STOP)
 _IN_PROMPT, _STOPS = tl.constexpr(metadata.IN_PROMPT), tl.constexpr(metadata.STOPS)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit
+def _find_span(offsets: Pointer, sequences: Value, row: Value, SPANS: tl.constexpr) -> tuple:
+    """Return a row's span and its index in that span, as `Spans.row_index` does. SPANS is at least `sequences`."""
+    spans = tl.arange(0, SPANS)
+    span = tl.sum((tl.load(offsets + spans, mask=spans < sequences, other=row + 1) <= row).to(tl.int32)) - 1
+    return span, row - tl.load(offsets + span)
+
+
+@triton.jit(do_not_specialize=["sequences"])
 def score_kernel(
     logits: Pointer, floats: Pointer, integers: Pointer, token_counts: Pointer, bias: Pointer,
     inputs: Pointer, masks: Pointer, masked_rows: Pointer, draft_vocab: Pointer,
     scores: Pointer, peaks: Pointer, masses: Pointer,
-    slots: Pointer, starts: Pointer, lengths: Pointer, verified_counts: Pointer, split_stride: Value, width: Value,
+    slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, known_counts: Pointer,
+    split_stride: Value, sequences: Value, SPANS: tl.constexpr,
     LOGITS: tl.constexpr, COUNT: tl.constexpr, VOCAB: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
     DRAFT_VOCAB: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row = tl.program_id(1).to(tl.int64)
-    span, step = row // width, row % width
+    span, step = _find_span(offsets, sequences, row, SPANS)
     if step >= tl.load(lengths + span):
         return
     slot = tl.load(slots + span)
@@ -66,8 +77,8 @@ def score_kernel(
         score += tl.load(bias + slot * VOCAB + tokens, mask=allowed, other=0.0)
         uses = counts & (_STOPS - 1)
         if not DRAFT_VOCAB:
-            for draft in range(tl.load(verified_counts + span), step + 1):
-                uses += (tokens == tl.load(inputs + span * width + draft)).to(tl.int32)
+            for draft in range(tl.load(known_counts + span), step + 1):
+                uses += (tokens == tl.load(inputs + row - step + draft)).to(tl.int32)
         repetition = tl.load(floats + _REPETITION)
         repeated = tl.where(score > 0, score / repetition, score * repetition)
         score = tl.where((uses > 0) | (counts & _IN_PROMPT != 0), repeated, score)
@@ -143,21 +154,22 @@ def _highest_level(
 ) -> Value:
     level, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
     for _ in range(32):
-        trial, bit = level | bit, bit >> 1
-        level = tl.where(_reaching(scores, trial, top, SIZE, BLOCK, MASS) >= wanted, trial, level)
+        attempt, bit = level | bit, bit >> 1
+        level = tl.where(_reaching(scores, attempt, top, SIZE, BLOCK, MASS) >= wanted, attempt, level)
     return level
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["sequences"])
 def pick_kernel(
     scores: Pointer, peaks: Pointer, masses: Pointer, floats: Pointer, integers: Pointer, draft_vocab: Pointer,
-    lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, width: Value,
+    lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
+    sequences: Value, SPANS: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, DRAFT_VOCAB: tl.constexpr,
     SHORTCUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    span, step = row // width, row % width
+    span, step = _find_span(offsets, sequences, row, SPANS)
     if step >= tl.load(lengths + span):
         tl.store(out + row, 0)
         return
@@ -184,9 +196,9 @@ def pick_kernel(
         peak_bits, level = _rank_bits(peak), _rank_bits(tl.full((), -3e38, tl.float32))
         ceiling, count = _rank_bits(top) + 1, tl.sum((peak_bits >= level).to(tl.int32))
         while (count > tl.minimum(wanted + 8, _BEST_GROUPS)) & (ceiling - level > 1):
-            trial = level + ((ceiling - level) >> 1)
-            reached = tl.sum((peak_bits >= trial).to(tl.int32))
-            level, ceiling = tl.where(reached >= wanted, trial, level), tl.where(reached >= wanted, ceiling, trial)
+            attempt = level + ((ceiling - level) >> 1)
+            reached = tl.sum((peak_bits >= attempt).to(tl.int32))
+            level, ceiling = tl.where(reached >= wanted, attempt, level), tl.where(reached >= wanted, ceiling, attempt)
             count = tl.where(reached >= wanted, reached, count)
         if count <= _BEST_GROUPS:
             chosen = peak_bits >= level
@@ -198,8 +210,8 @@ def pick_kernel(
             by_group = tl.sum(passes.to(tl.int32), 1)
             finalists = tl.sum(by_group)
             if finalists <= _FINALISTS:
-                offsets = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
-                tl.store(lists + _BEST_GROUPS + offsets, columns, mask=passes)
+                indices = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
+                tl.store(lists + _BEST_GROUPS + indices, columns, mask=passes)
                 tl.debug_barrier()
                 lanes = tl.arange(0, _FINALISTS)
                 final = tl.load(lists + _BEST_GROUPS + lanes, mask=lanes < finalists, other=0)
@@ -234,20 +246,21 @@ def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: Samplin
     splits, count, width = logits.shape
     spans, vocab, block = rows.spans, tables.token_counts.shape[1], 16
     columns = vocab if rows.columns is None else len(rows.columns)
+    span_count = len(spans.slot), max(_USUAL_SPANS, triton.next_power_of_2(len(spans.slot)))
     groups = triton.cdiv(columns, _GROUP.value * block) * block
     scores = logits.new_empty((count, groups * _GROUP.value), dtype=torch.float32)
     peaks, masses = scores.new_empty((count, groups)), scores.new_empty((count, groups))
     optional = [scores if part is None else part for part in (rows.tokens, rows.masks, rows.masked, rows.columns)]
     score_kernel[(groups // block, count)](
         logits, tables.floats, tables.integers, tables.token_counts, tables.bias, *optional, scores, peaks, masses,
-        spans.slot, spans.start, spans.length, spans.num_verified, split_stride(logits), spans.width,
+        spans.slot, spans.start, spans.length, spans.offset, spans.num_known, split_stride(logits), *span_count,
         width, columns, vocab, groups, block, rows.columns is not None, splits, **tuning.launch(tuning.score_warps),
     )  # fmt: skip
     lists = scores.new_empty((count, _BEST_GROUPS.value + _FINALISTS.value), dtype=torch.int32)
     out = scores.new_empty(count, dtype=torch.int64)
     pick_kernel[(count,)](
         scores, peaks, masses, tables.floats, tables.integers, optional[-1], lists, out,
-        spans.slot, spans.start, spans.length, spans.width,
+        spans.slot, spans.start, spans.length, spans.offset, *span_count,
         groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, not tuning.plain,
         **tuning.launch(2 * tuning.row_warps),
     )  # fmt: skip

@@ -1,4 +1,8 @@
-"""N-gram drafts (prompt lookup): copied from the context, for answers that repeat it, as when a file is rewritten."""
+"""Finds drafts by copying from the context. vLLM calls this the n-gram method, or prompt lookup.
+
+When a sequence's last tokens have occurred before, the tokens that followed them then are likely to follow again. An
+agent that rewrites a file repeats its context in this way.
+"""
 
 import itertools
 import operator
@@ -6,49 +10,51 @@ from array import array
 
 import numpy as np
 
-_WEIGHTS = (1, 1_000_003, 998_244_353, 31_415_926_535, 271_828_182_845, 1_618_033_988_749)
-_GRAM = len(_WEIGHTS)
-_MIN_MATCH = 8
-_MAX_MATCH = 128
+_HASH_WEIGHTS = (1, 1_000_003, 998_244_353, 31_415_926_535, 271_828_182_845, 1_618_033_988_749)
+_NGRAM = len(_HASH_WEIGHTS)
+_MATCH_TOKENS = 8
+"""How many of the last tokens must have occurred before."""
+_NUMPY_ABOVE = 64
+"""More new tokens than this are hashed with NumPy. For fewer, a loop is faster."""
 
 
 class NgramProposer:
-    """Indexes each run of six tokens once, so a look-up costs the same at any context length."""
+    """A hash table of one sequence's runs of six tokens. A look-up costs the same at any context length."""
 
     def __init__(self, max_len: int) -> None:
         self._size = 2 * max_len + 1
         self._ends: np.ndarray | None = None
-        """By hash: where the latest such run ends."""
-        self._indexed = _GRAM
+        """For each hash, the position at which the latest run with that hash ends."""
+        self._indexed = _NGRAM
         self._distance = 0
-        self._match = _MIN_MATCH
+        """How far back the last copy was. The same distance is tried first, so that a copy stays with one passage."""
 
     def propose(self, keys: "array[int]", count: int) -> list[int]:
-        """Up to `count` tokens that followed the last few when those came before."""
+        """Return up to `count` tokens that followed the last tokens of `keys` earlier. A copy ends before an image."""
         length = len(keys)
-        if length <= self._match:
+        if length <= _MATCH_TOKENS:
             return []
         ends = self._index(keys)
         for end in (length - self._distance, int(ends[self._hash(keys, length)])):
-            if self._match <= end < length and keys[end - self._match : end] == keys[length - self._match :]:
+            if _MATCH_TOKENS <= end < length and keys[end - _MATCH_TOKENS : end] == keys[length - _MATCH_TOKENS :]:
                 self._distance = length - end
                 return list(itertools.takewhile(lambda key: key >= 0, keys[end : end + count]))
         return []
 
-    def learn(self, paid: bool) -> None:
-        """Ask for a longer match after a copy that did worse than the drafter would have."""
-        self._match = max(self._match // 2, _MIN_MATCH) if paid else min(self._match * 2, _MAX_MATCH)
-
     def _hash(self, keys: "array[int]", end: int) -> int:
-        return int(sum(map(operator.mul, keys[end - _GRAM : end], _WEIGHTS))) % self._size
+        return int(sum(map(operator.mul, keys[end - _NGRAM : end], _HASH_WEIGHTS))) % self._size
 
     def _index(self, keys: "array[int]") -> np.ndarray:
+        """Add the runs that end before the last token to the table, and return the table."""
         if self._ends is None:
             self._ends = np.zeros(self._size, np.int32)
         first, last = self._indexed, len(keys)
-        if last - first > 64:
+        if last - first > _NUMPY_ABOVE:
             values = np.frombuffer(keys, np.int64)
-            sums = sum(values[first - _GRAM + i : last - _GRAM + i] * weight for i, weight in enumerate(_WEIGHTS))
+            sums = sum(
+                values[first - _NGRAM + index : last - _NGRAM + index] * weight
+                for index, weight in enumerate(_HASH_WEIGHTS)
+            )
             self._ends[sums % self._size] = np.arange(first, last)
         else:
             for end in range(first, last):

@@ -1,7 +1,5 @@
 """Drafting with a DFlash2 draft model, a whole block for each pass."""
 
-from itertools import accumulate
-
 import torch
 
 from tandem.contracts.step import Capacity, pages_for
@@ -14,15 +12,18 @@ from tandem.model.rope import Rope
 from tandem.model.transformer import Transformer
 from tandem.model.weights import DFlashWeights
 from tandem.worker.checksum import tensors_in
-from tandem.worker.decode_batch import DecodeBatch
-from tandem.worker.pieces import Piece, pad_rows, positions_of, upload_spans
 from tandem.worker.spec.draft_head import DraftHead
 from tandem.worker.spec.drafter import PrefilledRows
 from tandem.worker.state import State
+from tandem.worker.step.decode_batch import DecodeBatch
+from tandem.worker.step.spans import pack, pad_rows, positions_of, upload_spans
 
 
 class DFlashDrafter:
-    """Whole on every rank of the last stage, so that drafting exchanges only one embedding for each sequence."""
+    """Drafts with a DFlash2 model.
+
+    Every rank of the last stage holds the whole draft model, so drafting exchanges only one embedding a sequence.
+    """
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class DFlashDrafter:
         self._state = state
         self._accelerator = accelerator
         self._rope = Rope(config.rope, device)
-        # A slot's page table goes round and round its own ring, so the paged kernels serve unchanged.
+        # A slot's page table repeats the pages of its own ring, so the paged kernels work on a ring unchanged.
         rings = [state.slots[f"dflash.layers.{index}.kv"] for index in range(config.layers)]
         slots, ring_pages = rings[0].shape[:2]
         turns = torch.arange(pages_for(capacity.max_model_len + config.block_size), device=device) % ring_pages
@@ -54,47 +55,62 @@ class DFlashDrafter:
         self.allocated_bytes = sum(tensor.nbytes for tensor in tensors_in(self._head.matrix))
 
         self._mask = target.embed(accelerator.upload([config.mask_token_id])).float()
-        self._count = torch.arange(max(capacity.max_query_len, config.block_size), device=device)
-        self._offsets = torch.arange(capacity.max_num_seqs, device=device) * config.block_size
+        self._block_steps = torch.arange(config.block_size, device=device)
+        self._block_offsets = torch.arange(capacity.max_num_seqs, device=device) * config.block_size
 
     def update_vocab(self, changes: list[tuple[int, int]]) -> None:
         self._head.replace(changes)
 
     def observe(self, rows: PrefilledRows) -> None:
-        """Only each piece's last window: nothing will look further back, and the ring holds no more."""
-        pieces, taps = [], []
-        for piece, stop in zip(rows.pieces, accumulate(piece.length for piece in rows.pieces), strict=True):
-            length = min(piece.length, self._config.window)
-            pieces.append(Piece(piece.slot, piece.start + piece.length - length, length))
-            taps.append(rows.taps[:, stop - length : stop])
-        cos_sin = self._rope.cos_sin(self._accelerator.upload(positions_of(pieces, rows.padded_rows)))
-        batch = Batch(upload_spans(pieces, self._accelerator), cos_sin)
+        """Add only the last window of each span to the context. No draft looks further back, nor has the ring room."""
+        runs, taps = [], []
+        for span in rows.host_spans:
+            skipped = max(span.length - self._config.window, 0)
+            runs.append((span.slot, span.start + skipped, span.length - skipped))
+            taps.append(rows.taps[:, span.offset + skipped : span.offset + span.length])
+        spans = pack(runs)
+        cos_sin = self._rope.cos_sin(self._accelerator.upload(positions_of(spans, rows.padded_rows)))
+        batch = Batch(upload_spans(spans, self._accelerator), cos_sin)
         joined = taps[0] if len(taps) == 1 else torch.cat(taps, dim=1)
         self.model.update_cache(pad_rows(joined, rows.padded_rows), batch)
 
     def propose(self, batch: DecodeBatch, depth: int) -> None:
-        """Say a step ran positions 10 to 17, and accepted three rows. Those join the context, which now ends at 12.
+        """Add the accepted rows to the context, and draft from one block for each sequence.
 
-        The block is the new token at 13 and masks at 14 to 20, each of which drafts its own position.
+        Say a step ran positions 10 to 17, and accepted three rows. The context then ends at 12. The block is the new
+        token at 13 and mask tokens at 14 to 20, each of which drafts the token at its own position.
         """
-        slot, start, accepted = batch.inputs.slot, batch.step.start, batch.num_accepted.clone()
-        spans = Spans(slot, start, accepted, batch.offset, accepted, batch.width, is_decode=True)
-        self.model.update_cache(batch.taps, self._batch(spans))
+        slot, start, accepted = batch.inputs.slot, batch.step.start, batch.output.num_accepted
+        context = Spans.without_drafts(
+            slot=slot,
+            start=start,
+            length=accepted,
+            offset=batch.inputs.offset,
+            max_query_len=batch.shape.max_query_len,
+            is_decode=True,
+        )
+        span, step = context.row_index(batch.shape.rows)
+        self.model.update_cache(batch.taps, Batch(context, self._rope.cos_sin(start[span] + step)))
         if depth == 0:
             return
 
         block, anchors = self._config.block_size, self._state.slot_state.next_tokens[slot, 0]
-        length = accepted.sign() * block  # a padding span stays empty
-        spans = Spans(slot, start + accepted, length, self._offsets[: len(slot)], length, block, is_decode=True)
+        spans = Spans.without_drafts(
+            slot=slot,
+            start=start + accepted,
+            length=accepted.sign() * block,  # A padding span stays empty.
+            offset=self._block_offsets[: len(slot)],
+            max_query_len=block,
+            is_decode=True,
+        )
         embeddings = self._mask.repeat(len(slot) * block, 1)
         embeddings[::block] = self._target.embed(anchors)
-        hidden = self.model(embeddings, self._batch(spans))
+        positions = (spans.start[:, None] + self._block_steps).flatten()
+        hidden = self.model(embeddings, Batch(spans, self._rope.cos_sin(positions)))
         logits = self._head.logits(hidden.to(self._target.context.dtype))
         candidates = self._ops.top_k(logits, self._config.selector_top_k)
+        projected = self._projection(hidden, is_decode=True)
         assert self._state.sampling is not None
         batch.drafts[:, :depth] = self._ops.select_drafts(
-            candidates, self._projection(hidden, True), *self._codebooks, anchors, self._state.sampling, spans, depth
+            candidates, projected, *self._codebooks, anchors, self._state.sampling, spans, depth
         )
-
-    def _batch(self, spans: Spans) -> Batch:
-        return Batch(spans, self._rope.cos_sin((spans.start[:, None] + self._count[: spans.width]).flatten()))

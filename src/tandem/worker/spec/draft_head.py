@@ -13,11 +13,11 @@ from tandem.model.transformer import Transformer
 
 _ROWS_AT_ONCE = 2048
 _MAX_DENSE_BYTES = 512 << 20
-"""A head up to this size does without packing where that has no fast GEMM. The plan's reserve holds the difference."""
+"""Where packed weights have no fast GEMM, a head of up to this size stays in 16 bits. The plan's reserve covers it."""
 
 
 class DraftHead:
-    """Whole on every rank, so that drafting exchanges no logits."""
+    """Computes the drafter's logits. Every rank holds the whole head, so drafting exchanges no logits."""
 
     def __init__(self, model: Transformer, rows: int, accelerator: Accelerator) -> None:
         context, hidden = model.context, model.context.config.hidden_size
@@ -31,8 +31,9 @@ class DraftHead:
         self.logits = gemm.run
 
     def replace(self, changes: list[tuple[int, int]]) -> None:
-        for piece in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):
-            rows, tokens = piece.unbind(1)
+        """Put other tokens' rows of the output head in place, from (row, token) pairs."""
+        for some in self._accelerator.upload(list(dict(changes).items())).split(_ROWS_AT_ONCE):
+            rows, tokens = some.unbind(1)
             self.tokens[rows] = tokens
             self._write(rows, self._model.head_rows(tokens))
 

@@ -1,4 +1,7 @@
-"""M-RoPE positions of prompts with images: an image spans as many positions as its longer side has tokens."""
+"""Computes M-RoPE positions for prompts with images.
+
+An image takes as many positions as its longer side has tokens.
+"""
 
 from collections.abc import Sequence
 
@@ -10,12 +13,12 @@ Grid = tuple[int, int, int]
 
 
 def text_shift(images: Sequence[Grid]) -> int:
-    """Position minus index, for text after these images."""
+    """Return what to add to a token's index to get its position, for text that comes after these images."""
     return sum(max(rows, columns) - rows * columns for _, rows, columns in images)
 
 
 def rope_positions(images: Sequence[Grid], start: int, stop: int) -> NDArray[np.int64]:
-    """[stop - start, time|height|width].
+    """Return the positions [stop - start, time|height|width] of the tokens from `start` to `stop`.
 
     A 2 x 3 image at index 5 has times 5, heights 5 5 5 6 6 6 and widths 5 6 7 5 6 7. Index 11 then has position 8.
     """

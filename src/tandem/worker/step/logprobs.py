@@ -1,4 +1,4 @@
-"""Log-probabilities, computed outside the graphs and only for requests that ask."""
+"""Computes log-probabilities. This runs outside the graphs, and only for requests that ask for them."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 32
 def score_tokens(
     model: Transformer, accelerator: Accelerator, hidden: Tensor, tokens: Tensor, alternatives: int
 ) -> Callable[[], list[Logprobs]]:
-    """How likely each row found its token. Call the result once the device has caught up."""
+    """Start scoring `tokens`, one for each row of `hidden`. Call the returned function once the device has finished."""
     vocab_size = model.context.config.vocab_size
     scores, best = [], []
     for rows, chosen in zip(hidden.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):

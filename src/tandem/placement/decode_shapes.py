@@ -1,0 +1,67 @@
+"""Chooses the sizes of decode step for which ranks keep buffers and graphs.
+
+A step is padded to the smallest shape that holds its sequences and its total rows. More shapes would mean less
+padding, but each costs time at start-up and memory in the driver: on an Arc card, 1.2 MiB for each graph segment.
+"""
+
+from tandem.contracts.step import MAX_TAIL_TOKENS, DecodeShape
+
+_SEQUENCE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+_MAX_DRAFTING_SEQUENCES = 64
+"""A step of more sequences keeps the card busy without drafts, so it gets no rows for optional ones."""
+_MAX_DRAFTER_ROWS = 128
+"""The most rows in a shape that is made for the drafter's drafts. Further rows cost more than such drafts save."""
+_FREE_ROWS = 16
+"""Up to this many rows, a step takes about as long as a step of one row."""
+_LONG_PROPOSAL_ROWS = (8, 16, 32, 48, 64, 128, 256)
+"""The sizes of the shapes for long proposals and for prompts' tails."""
+_TAILS_AT_ONCE = 4
+
+
+def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[DecodeShape, ...]:
+    """Return the shapes in the order that `Capacity.decode_shapes` needs.
+
+    For 8 sequences, depths (0, 1, 3) and copies of 7 tokens, the (sequences, rows) are (1, 1), (2, 2), (4, 4) and
+    (8, 8) without drafts; (1, 4), (2, 8), (4, 16), (8, 16) and (8, 32) for the drafter; and (8, 48) and (8, 64) for
+    copies. Any shape with spare rows takes long proposals too: one sequence with 7 drafts runs in (2, 8).
+    """
+    steps = (*_SEQUENCE_BUCKETS, *range(_SEQUENCE_BUCKETS[-1] + 64, max_num_seqs, 64))
+    buckets = [*(size for size in steps if size < max_num_seqs), max_num_seqs]
+    drafting = [size for size in buckets if size <= _MAX_DRAFTING_SEQUENCES]
+    longest = max(MAX_TAIL_TOKENS, max_copy_tokens + 1, depths[-1] + 1)
+
+    sizes = {(sequences, sequences * (depths[0] + 1)) for sequences in buckets}
+    sizes |= _drafter_sizes(drafting, depths, max_copy_tokens)
+    sizes |= _long_proposal_sizes(drafting, longest, max_copy_tokens)
+    shapes = [
+        DecodeShape(sequences, rows, max_query_len=1 if rows == sequences else min(longest, rows))
+        for sequences, rows in sizes
+    ]
+    return tuple(sorted(shapes, key=lambda shape: (shape.rows, shape.sequences)))
+
+
+def _drafter_sizes(buckets: list[int], depths: tuple[int, ...], max_copy_tokens: int) -> set[tuple[int, int]]:
+    """Return the (sequences, rows) in which every sequence verifies as many drafts as one of the optional depths."""
+    optional_depths = set(depths[1:])
+    if max_copy_tokens and depths[0] == 0:
+        optional_depths.add(1)  # Two rows for each sequence also hold a few copies beside many plain decodes.
+    sizes = set()
+    for depth in optional_depths:
+        for sequences in buckets:
+            rows = sequences * (depth + 1)
+            if rows <= _MAX_DRAFTER_ROWS and (rows >= _FREE_ROWS or depth == depths[-1]):
+                sizes.add((sequences, rows))
+    return sizes
+
+
+def _long_proposal_sizes(buckets: list[int], longest: int, max_copy_tokens: int) -> set[tuple[int, int]]:
+    """Return (sequences, rows) with about four rows for each sequence, up to the rows that all could use at once."""
+    useful_rows = max(longest, min(buckets[-1], _TAILS_AT_ONCE) * MAX_TAIL_TOKENS, buckets[-1] * (max_copy_tokens + 1))
+    sizes = set()
+    for rows in _LONG_PROPOSAL_ROWS:
+        sequences = next((size for size in buckets if 4 * size >= rows), buckets[-1])
+        if sequences < rows:
+            sizes.add((sequences, rows))
+        if rows >= useful_rows:
+            break
+    return sizes
