@@ -41,6 +41,10 @@ def test_metrics_count_exactly_under_vllms_and_ovms_names(chat_folder):
     assert value("vllm:generation_tokens_total") == 9 + 5
     assert [value("vllm:request_success_total", finished_reason=reason) for reason in ("stop", "abort")] == [2, 0]
     assert [value(f"vllm:spec_decode_num_{name}_total") for name in ("drafts", "draft_tokens")] == [5, 10]
+    assert [value("tandem:draft_tokens_total", source=name) for name in ("drafter", "copy", "grammar")] == [10, 0, 0]
+    assert value("tandem:accepted_tokens_total", source="drafter") == value(
+        "vllm:spec_decode_num_accepted_tokens_total"
+    )
     assert value("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="1") == 5
     assert [value(f"vllm:mm_cache_{name}_total") for name in ("queries", "hits")] == [2, 1]
     assert value("vllm:iteration_tokens_total_bucket", le="8.0") == 3

@@ -100,6 +100,9 @@ class Run:
 
     def _decode(self, decode):
         [output] = self.rig.step(decodes=[decode])
+        return self.take(output)
+
+    def take(self, output):
         self.tokens += output.tokens
         self.rows += output.logprobs
         self.position, self.drafts = len(self.tokens) - 1, output.drafts

@@ -32,6 +32,8 @@ AttentionOp = Callable[[Tensor, Tensor, AttentionHeads, PagedKV, Spans], Tensor]
 
 @dataclass(frozen=True)
 class Ops:
+    """The kernel that serves each operation on one rank. Start-up replaces the defaults with faster kernels."""
+
     sum_splits: Callable[[Tensor, torch.dtype], Tensor] = elementwise.sum_splits
     fused_add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, torch.dtype], Tensor] = (
         elementwise.fused_add_rms_norm

@@ -58,10 +58,11 @@ def _long_proposal_sizes(buckets: list[int], longest: int, max_copy_tokens: int)
     """Return (sequences, rows) with about four rows for each sequence, up to the rows that all could use at once."""
     useful_rows = max(longest, min(buckets[-1], _TAILS_AT_ONCE) * MAX_TAIL_TOKENS, buckets[-1] * (max_copy_tokens + 1))
     sizes = set()
-    for rows in _LONG_PROPOSAL_ROWS:
-        sequences = next((size for size in buckets if 4 * size >= rows), buckets[-1])
+    for size in _LONG_PROPOSAL_ROWS:
+        rows = min(size, useful_rows)
+        sequences = next((bucket for bucket in buckets if 4 * bucket >= rows), buckets[-1])
         if sequences < rows:
             sizes.add((sequences, rows))
-        if rows >= useful_rows:
+        if rows == useful_rows:
             break
     return sizes

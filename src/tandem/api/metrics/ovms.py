@@ -8,6 +8,8 @@ _MICROSECOND_EDGES = tuple(int(10 * 1.8**power) for power in range(33))
 
 
 class OvmsMetrics:
+    """Counts requests under the metric names of OpenVINO Model Server."""
+
     def __init__(self, registry: CollectorRegistry, model: str) -> None:
         def counter(name: str, meaning: str) -> dict[bool, Gauge]:
             # A Counter would add `_total` to the name.

@@ -46,6 +46,8 @@ def cache_usage(stats: EngineStats) -> float:
 
 
 class Metrics:
+    """Counts requests and tokens, and serves them with the engine's figures under vLLM's metric names."""
+
     def __init__(self, engine: Engine, model: str, settings: EngineSettings, image_cache: ImageCache) -> None:
         self._engine = engine
         self._settings = settings

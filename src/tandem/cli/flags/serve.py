@@ -116,7 +116,12 @@ DRAFTS = (
         choice("none", "int8", "fp8", "int4"),
         "none, int8, fp8 or int4, for the draft model's 16-bit weights. Default: int8, and none on the CPU",
     ),
-    Flag("--max-copy-tokens N", integer(0), "The longest draft copied from the context; 0 is off"),
+    Flag(
+        "--max-copy-tokens N",
+        integer(0),
+        "The most drafts copied from the context in a step, for up to 64 streams; 0 is off. "
+        "Default: 7 with a drafter whose depth is not fixed, else 0",
+    ),
 )
 
 FAULTS = (
