@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-pytest_plugins = ["tests.support.checkpoint_fixtures"]
+pytest_plugins = ["tests.support.models.checkpoint_fixtures"]
 
 # Tests run side by side and start workers of their own; a thread pool in each would oversubscribe the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

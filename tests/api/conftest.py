@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from tests.support.models.tokenizer import CHAT_TEMPLATE, write_tokenizer
 from tests.support.scripted import scripted_server
 from tests.support.shared import MODELS, needs_shared
-from tests.support.tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 # Makes the tests' template as fussy as Qwen's.
 FUSS = """

@@ -1,7 +1,7 @@
 import json
 
+from tests.support.models.tokenizer import write_tokenizer
 from tests.support.scripted import scripted_server
-from tests.support.tokenizer import write_tokenizer
 
 
 def test_the_end_token_of_a_tokenizer_given_by_flag_ends_a_turn_too(chat_folder, tmp_path):

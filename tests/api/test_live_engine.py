@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 from tests.support.scripted import Client, image_part, tool, user
 from tests.support.server import serve
 from tests.support.shared import MODELS, needs_shared

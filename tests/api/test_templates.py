@@ -9,9 +9,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import TandemError
+from tests.support.models.tokenizer import make_tokenizer
 from tests.support.scripted import call, scripted_server, tool, user
 from tests.support.shared import SHARED
-from tests.support.tokenizer import make_tokenizer
 
 REAL = SHARED / "qwen3.8-27b"
 TOKENIZER = Tokenizer(json.loads(make_tokenizer().to_str()))

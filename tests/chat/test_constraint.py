@@ -9,8 +9,8 @@ from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat
 from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
+from tests.support.models.tokenizer import make_tokenizer
 from tests.support.scripted import allows, call
-from tests.support.tokenizer import make_tokenizer
 
 DEFINITION = json.loads(make_tokenizer().to_str())
 TOKENIZER = Tokenizer(DEFINITION)

@@ -11,7 +11,7 @@ from tandem.chat import scanning
 from tandem.chat import tokenizer as tokenizer_module
 from tandem.chat.lru import BoundedCache
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
-from tests.support.tokenizer import CONTROL_TOKENS, TAGS, make_tokenizer
+from tests.support.models.tokenizer import CONTROL_TOKENS, TAGS, make_tokenizer
 
 
 def sentencepiece_like():

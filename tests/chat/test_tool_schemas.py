@@ -15,8 +15,8 @@ from tandem.chat.output.detokenizer import Detokenizer, OutputOptions
 from tandem.chat.output.parser import OutputParser
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
+from tests.support.models.tokenizer import make_tokenizer
 from tests.support.scripted import allows, call
-from tests.support.tokenizer import make_tokenizer
 
 TOKENIZER = Tokenizer(json.loads(make_tokenizer().to_str()) | {"normalizer": {"type": "NFC"}})
 [END] = TOKENIZER.encode("<|im_end|>")

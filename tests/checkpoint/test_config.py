@@ -7,7 +7,7 @@ import torch
 from tandem.checkpoint.open import open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
-from tests.support.configs import HYBRID, HYBRID_TEXT, LLAMA, describe
+from tests.support.models.configs import HYBRID, HYBRID_TEXT, LLAMA, describe
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
 

@@ -10,8 +10,8 @@ from tandem.cli.main import main
 from tandem.errors import TandemError
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tests.support.dflash import write_dflash
-from tests.support.formats import QUANTIZATION_CONFIGS, edit_json
+from tests.support.models.dflash import write_dflash
+from tests.support.models.formats import QUANTIZATION_CONFIGS, edit_json
 
 
 def copy_matching(repository, snapshot, patterns):

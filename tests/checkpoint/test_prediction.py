@@ -9,8 +9,8 @@ from safetensors import safe_open
 from tandem.checkpoint.open import open_checkpoint, open_config
 from tandem.placement.memory_plan import PlannedCard, plan_memory
 from tandem.settings import EngineSettings
-from tests.support.configs import HYBRID, describe
-from tests.support.formats import convert_checkpoint, edit_json
+from tests.support.models.configs import HYBRID, describe
+from tests.support.models.formats import convert_checkpoint, edit_json
 from tests.support.shared import MODELS, SHARED, needs_shared
 
 DOWN, QKV, MTP = (

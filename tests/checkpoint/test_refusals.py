@@ -12,8 +12,8 @@ from safetensors.torch import load, save
 from tandem.checkpoint.open import open_checkpoint, open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
-from tests.support.formats import QUANTIZATION_CONFIGS, edit_json
-from tests.support.loading import load_all
+from tests.support.models.formats import QUANTIZATION_CONFIGS, edit_json
+from tests.support.models.loading import load_all
 
 DOWN = "model.language_model.layers.0.mlp.down_proj"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"

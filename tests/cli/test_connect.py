@@ -11,8 +11,8 @@ from tandem.cli.client_settings import CLIENTS
 from tandem.cli.flags.llama_cpp import LLAMA_CPP_ADVICE
 from tandem.cli.launch import launch_parser, parse_launch
 from tandem.cli.main import UsageError, main
+from tests.support.models.tokenizer import CHAT_TEMPLATE, write_tokenizer
 from tests.support.scripted import scripted_server
-from tests.support.tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 NAME = 'my "model": é😀 #1'
 

@@ -7,7 +7,7 @@ import pytest
 
 from tandem.cli.doctor.text import as_text
 from tandem.host.probe_cache import ProbeCache
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 from tests.support.planting import plant
 from tests.support.server import TANDEM
 

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from tandem.cli.main import main
-from tests.support.checkpoints import write_checkpoint
-from tests.support.configs import HYBRID_FP8
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.configs import HYBRID_FP8
 from tests.support.shared import SHARED, needs_shared
 
 GIB = 2**30

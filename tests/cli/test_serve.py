@@ -13,7 +13,7 @@ import pytest
 
 from tandem.cli.listener import claim, open_to_clients
 from tandem.errors import TandemError
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 from tests.support.server import TANDEM, ServerExited, launch, serve
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")

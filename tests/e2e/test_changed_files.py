@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tandem.checkpoint.safetensors_index import read_header
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
 from tests.support.server import serve
 

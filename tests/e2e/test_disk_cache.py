@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
 from tests.support.server import serve
 from tests.support.shared import MODELS, needs_shared

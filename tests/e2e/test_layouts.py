@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.checkpoints import TOKEN_SIDE, oracle, oracle_logits, write_checkpoint
+from tests.support.models.checkpoints import TOKEN_SIDE, oracle, oracle_logits, write_checkpoint
 from tests.support.served import Client, ids, together
 from tests.support.server import serve
 

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 from tests.support.planting import plant
 from tests.support.server import TANDEM, launch, serve
 from tests.support.waiting import until
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def environment(tmp_path):
-    return plant(tmp_path, f"from tests.support.simulated_worker import main\nmain({str(tmp_path)!r})")
+    return plant(tmp_path, f"from tests.support.simulated.worker import main\nmain({str(tmp_path)!r})")
 
 
 @pytest.fixture

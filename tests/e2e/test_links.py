@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from tests.support import stand_in_card
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
 from tests.support.server import serve
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, Reply, ids
 from tests.support.server import TANDEM, launch
 from tests.support.shared import MODELS, SHARED, needs_shared

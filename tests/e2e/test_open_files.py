@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids, together
 from tests.support.server import TANDEM, launch
 

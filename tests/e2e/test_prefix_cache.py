@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids, together
 from tests.support.server import serve
 from tests.support.shared import MODELS, needs_shared

@@ -6,7 +6,7 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.sabotage import Saboteur
 from tests.support.served import Client, ids, together
 from tests.support.server import serve

@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.models.checkpoints import oracle, oracle_logits
 from tests.support.server import serve
 
 

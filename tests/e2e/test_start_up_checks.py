@@ -8,7 +8,7 @@ import pytest
 from tandem.placement.devices import cpu_card
 from tandem.placement.link_probe import LinkTest, run_link_test
 from tests.support import stand_in_card
-from tests.support.checkpoints import oracle, write_checkpoint
+from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
 from tests.support.server import serve
 

@@ -4,12 +4,12 @@ import pytest
 
 from tandem.engine.engine import AsyncEngine
 from tests.support.planting import plant
-from tests.support.simulated_engine import deployment, worker_processes
+from tests.support.simulated.engine import deployment, worker_processes
 
 
 @pytest.fixture
 def switches(tmp_path, monkeypatch):
-    code = f"from tests.support.simulated_worker import main\nmain({str(tmp_path)!r})"
+    code = f"from tests.support.simulated.worker import main\nmain({str(tmp_path)!r})"
     for name, value in (plant(tmp_path, code) | {"TANDEM_CACHE_DIR": str(tmp_path / "records")}).items():
         monkeypatch.setenv(name, value)
     return tmp_path

@@ -10,9 +10,9 @@ from tandem.contracts.tensor_spec import GIB
 from tandem.engine.disk_cache import tier
 from tandem.engine.disk_cache.read_policy import ReadPolicy
 from tandem.errors import TandemError
-from tests.support.simulated_engine import ask, assert_right, workers
-from tests.support.simulated_worker import NAN_SEED
-from tests.support.simulation import expected, produced, request, text
+from tests.support.simulated.engine import ask, assert_right, workers
+from tests.support.simulated.scheduler import expected, produced, request, text
+from tests.support.simulated.worker import NAN_SEED
 from tests.support.waiting import until
 
 PAGE_BYTES = 12288

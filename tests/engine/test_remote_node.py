@@ -7,7 +7,7 @@ from tandem.errors import TandemError
 from tandem.host.cluster import Shutdown, StartWorkers
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tests.support.dflash import write_dflash
+from tests.support.models.dflash import write_dflash
 
 
 def test_a_node_loads_its_own_copy_of_the_draft_model(plain, tmp_path, monkeypatch):

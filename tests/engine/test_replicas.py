@@ -3,8 +3,8 @@
 import asyncio
 
 from tandem.engine import supervisor
-from tests.support.simulated_engine import ask, assert_right, workers
-from tests.support.simulation import EvenAfter, expected, produced, request, text
+from tests.support.simulated.engine import ask, assert_right, workers
+from tests.support.simulated.scheduler import EvenAfter, expected, produced, request, text
 from tests.support.waiting import until
 
 

@@ -9,8 +9,8 @@ import pytest
 from tandem.contracts.messages import Failure
 from tandem.engine import supervisor
 from tandem.engine.faults import RankStatus, diagnose
-from tests.support.simulated_engine import ask, assert_right, workers
-from tests.support.simulation import request, text
+from tests.support.simulated.engine import ask, assert_right, workers
+from tests.support.simulated.scheduler import request, text
 
 
 def killing_once(engine):

@@ -5,8 +5,8 @@ import pytest
 
 from tandem.engine.core import EngineCore
 from tandem.errors import RequestError
-from tests.support.simulated_engine import ask, assert_right, worker_processes, workers
-from tests.support.simulation import expected, produced, request, text
+from tests.support.simulated.engine import ask, assert_right, worker_processes, workers
+from tests.support.simulated.scheduler import expected, produced, request, text
 from tests.support.waiting import until
 
 

@@ -15,10 +15,10 @@ from tandem.engine import supervisor
 from tandem.engine.engine import AsyncEngine
 from tandem.errors import RequestError, TandemError
 from tandem.host.wire import frame
-from tests.support.simulated_engine import ask, assert_right, deployment, workers
-from tests.support.simulated_rank import IMAGE_TOKEN, VOCAB
-from tests.support.simulated_worker import DEADLY_TOKEN, NAN_SEED
-from tests.support.simulation import EvenAfter, expected, produced, request, text
+from tests.support.simulated.engine import ask, assert_right, deployment, workers
+from tests.support.simulated.rank import IMAGE_TOKEN, VOCAB
+from tests.support.simulated.scheduler import EvenAfter, expected, produced, request, text
+from tests.support.simulated.worker import DEADLY_TOKEN, NAN_SEED
 from tests.support.waiting import until
 
 

@@ -10,10 +10,10 @@ from tandem.contracts.drafter import drafter_spec
 from tandem.errors import TandemError
 from tandem.placement.memory_plan import PlannedCard, plan_memory
 from tandem.settings import EngineSettings
-from tests.support.configs import HYBRID_FP8, describe
-from tests.support.dflash import PROJECTIONS, dflash_document, write_dflash
-from tests.support.formats import convert_checkpoint, edit_json
-from tests.support.loading import leaves, load_all, real, tensors_of
+from tests.support.models.configs import HYBRID_FP8, describe
+from tests.support.models.dflash import PROJECTIONS, dflash_document, write_dflash
+from tests.support.models.formats import convert_checkpoint, edit_json
+from tests.support.models.loading import leaves, load_all, real, tensors_of
 from tests.support.shared import MODELS, SHARED, needs_shared
 
 CARDS = [PlannedCard(f"xpu:{index}", 32 * 2**30) for index in range(2)]

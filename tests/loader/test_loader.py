@@ -5,9 +5,9 @@ from safetensors.torch import load, load_file, save
 from tandem.loader import quantize, read
 from tandem.loader.load import load_rank
 from tandem.settings import EngineSettings
-from tests.support.checkpoints import write_checkpoint
-from tests.support.formats import FORMATS, convert_checkpoint
-from tests.support.loading import CPU, leaves, load_all, real, tensors_of
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.formats import FORMATS, convert_checkpoint
+from tests.support.models.loading import CPU, leaves, load_all, real, tensors_of
 from tests.support.shared import SHARED, needs_shared
 
 

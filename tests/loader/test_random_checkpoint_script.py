@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tandem.checkpoint.safetensors_index import read_header
-from tests.support.loading import leaves, load_all, real
+from tests.support.models.loading import leaves, load_all, real
 from tests.support.shared import REPOSITORY
 
 

@@ -6,8 +6,8 @@ import torch
 
 from tandem.model import vision
 from tandem.model.vision import VisionTower
-from tests.support.checkpoints import TOKEN_SIDE, image_patches, oracle, write_checkpoint
-from tests.support.loading import load_all
+from tests.support.models.checkpoints import TOKEN_SIDE, image_patches, oracle, write_checkpoint
+from tests.support.models.loading import load_all
 
 
 @pytest.fixture(scope="module")

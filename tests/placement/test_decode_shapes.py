@@ -1,7 +1,7 @@
 import pytest
 
 from tandem.placement.decode_shapes import decode_shapes
-from tests.support.simulated_rank import capacity
+from tests.support.simulated.rank import capacity
 
 
 def test_the_worked_example():

@@ -7,7 +7,7 @@ import pytest
 
 from tandem.errors import TandemError
 from tandem.placement.memory_plan import DoesNotFit, PlannedCard, plan_memory
-from tests.support.configs import HYBRID, HYBRID_FP8, LLAMA, describe
+from tests.support.models.configs import HYBRID, HYBRID_FP8, LLAMA, describe
 from tests.support.shared import SHARED, needs_shared
 
 GIB = 2**30

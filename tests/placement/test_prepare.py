@@ -15,7 +15,7 @@ from tandem.host.probe_cache import clear_probe_cache
 from tandem.placement import devices, link_probe, prepare
 from tandem.placement.link_probe import LinkResult
 from tandem.settings import EngineSettings
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 
 GIB = 2**30
 ARCS = [

@@ -7,7 +7,7 @@ from tandem.host import env
 from tandem.placement import prepare, replicas
 from tandem.placement.replicas import prepare_replicas, split_devices
 from tandem.settings import EngineSettings
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 
 
 def cards(*names):

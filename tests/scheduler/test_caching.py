@@ -1,8 +1,8 @@
 import pytest
 
 from tandem.contracts.step import CopyKind
-from tests.support.simulated_rank import IMAGE_TOKEN
-from tests.support.simulation import Simulation, image, request, text
+from tests.support.simulated.rank import IMAGE_TOKEN
+from tests.support.simulated.scheduler import Simulation, image, request, text
 
 SUFFIX = [20, 21, 22, 23, 24]
 """Stands for the template's opening of an answer."""

@@ -7,8 +7,8 @@ import pytest
 from tandem.contracts.step import StepTime
 from tandem.scheduler import grammar
 from tandem.scheduler.spec.budget import Offer, RowBudget
-from tests.support.simulated_rank import capacity
-from tests.support.simulation import EvenAfter, Simulation, expected, request, text
+from tests.support.simulated.rank import capacity
+from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, request, text
 
 MTP = {"depths": (0, 1, 3), "max_copy_tokens": 7}
 NGRAM = {"depths": (0,), "max_copy_tokens": 7}

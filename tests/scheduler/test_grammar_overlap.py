@@ -3,7 +3,7 @@
 import pytest
 
 from tandem.scheduler import grammar, mask_waits
-from tests.support.simulation import EvenAfter, Simulation, expected, request, text
+from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, request, text
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import pytest
 from tandem.contracts.step import CopyKind
 from tandem.errors import RequestError
 from tandem.scheduler import grammar
-from tests.support.simulation import EvenAfter, Simulation, produced, request, text
+from tests.support.simulated.scheduler import EvenAfter, Simulation, produced, request, text
 
 
 def decode_plans(simulation):

@@ -7,8 +7,8 @@ import pytest
 
 from tandem.contracts.step import CopyKind
 from tandem.scheduler.cache.snapshot_pool import Retention
-from tests.support.simulated_rank import IMAGE_TOKEN
-from tests.support.simulation import EvenAfter, Simulation, expected, image, produced, request, text
+from tests.support.simulated.rank import IMAGE_TOKEN
+from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, image, produced, request, text
 
 LENGTH = 640
 

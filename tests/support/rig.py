@@ -10,7 +10,7 @@ from tandem.contracts.request import Sampling
 from tandem.contracts.step import PAGE_TOKENS, Admission, Chunk, Decode, PageTableUpdate, StepPlan
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
-from tests.support.checkpoints import oracle, oracle_logits
+from tests.support.models.checkpoints import oracle, oracle_logits
 
 VOCAB, DEPTH, SLOTS, PAGES = 384, 3, 2, 8
 EXACT = {"atol": 2e-4, "rtol": 0}

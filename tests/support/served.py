@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import httpx
 import torch
 
-from tests.support.checkpoints import oracle_logits
+from tests.support.models.checkpoints import oracle_logits
 from tests.support.waiting import until
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tandem.contracts.step import CacheCopy, CopyKind
 from tandem.worker.warmup import Warmup
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 from tests.support.rig import DEPTH, Rig, Run
 from tests.support.served import ids
 

@@ -6,9 +6,9 @@ import torch
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import CacheCopy, CopyKind
 from tandem.model.dflash import DFlashModel
-from tests.support.checkpoints import write_checkpoint
-from tests.support.dflash import write_dflash
-from tests.support.dflash_oracle import DFlashOracle
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.dflash import write_dflash
+from tests.support.models.dflash_oracle import DFlashOracle
 from tests.support.rig import VOCAB, Rig, Run
 from tests.support.served import ids
 

@@ -19,7 +19,7 @@ from tandem.settings import EngineSettings
 from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import model_context
 from tandem.worker.kernel_selection import KernelSelector
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 
 
 class BusyCard(Accelerator):

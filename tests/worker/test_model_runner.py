@@ -13,8 +13,8 @@ from tandem.kernels.gemm import FUSED_HEAD
 from tandem.kernels.ops import PREFILL_ATTENTION
 from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.spec import draft_head
-from tests.support.checkpoints import TOKEN_SIDE, mtp_oracle, oracle_logits, write_checkpoint
 from tests.support.gemms import FUSED_FORMS, fused_gemm
+from tests.support.models.checkpoints import TOKEN_SIDE, mtp_oracle, oracle_logits, write_checkpoint
 from tests.support.rig import DEPTH, EXACT, GREEDY, SLOTS, VOCAB, Rig, Run
 from tests.support.served import ids
 

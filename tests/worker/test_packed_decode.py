@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tandem.contracts.step import Decode
-from tests.support.checkpoints import write_checkpoint
-from tests.support.dflash import write_dflash
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.dflash import write_dflash
 from tests.support.rig import VOCAB, Rig, Run
 from tests.support.served import ids
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tandem.model.linear import Linear
 from tandem.worker.warmup import Warmup
-from tests.support.checkpoints import write_checkpoint
-from tests.support.dflash import write_dflash
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.dflash import write_dflash
 from tests.support.rig import SLOTS, Rig, Run
 from tests.support.served import ids
 

@@ -8,8 +8,8 @@ from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
 from tandem.contracts.model_config import ModelConfig, RopeConfig
 from tandem.contracts.shard import Range, Shard
 from tandem.settings import EngineSettings
-from tests.support.simulated_rank import VOCAB, capacity
-from tests.support.simulation import expected, produced
+from tests.support.simulated.rank import VOCAB, capacity
+from tests.support.simulated.scheduler import expected, produced
 
 
 def deployment(stages=2, tp=1, pools=None, **settings):

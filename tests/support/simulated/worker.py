@@ -16,7 +16,7 @@ from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress,
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import StepMasks
 from tandem.host.wire import Wire
-from tests.support.simulated_rank import SimulatedRank
+from tests.support.simulated.rank import SimulatedRank
 
 DEADLY_TOKEN = 490
 NAN_SEED = 13

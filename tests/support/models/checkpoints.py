@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.tokenizer import write_tokenizer
+from tests.support.models.tokenizer import write_tokenizer
 
 PATCH_SIZE = 16
 MERGE_SIZE = 2

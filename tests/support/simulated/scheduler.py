@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from tandem.contracts.request import Image, Request, Sampling
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.sequence import Sequence
-from tests.support.simulated_rank import STOP, VOCAB, SimulatedRank, answer, capacity
+from tests.support.simulated.rank import STOP, VOCAB, SimulatedRank, answer, capacity
 
 
 def text(length, seed=0):

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.formats import convert_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.formats import convert_checkpoint
 
 
 @pytest.fixture(scope="session")
