@@ -16,8 +16,8 @@ import uvicorn
 
 from tandem import connections
 from tandem.connections import BoundedServer
-from tandem.qualify import proxy
 from tandem.qualify.client import Endpoint
+from tandem.qualify.soak import proxy
 from tests.support.waiting import until
 
 GET = b"GET / HTTP/1.1\r\nhost: here\r\n\r\n"

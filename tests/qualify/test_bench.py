@@ -4,11 +4,11 @@ import json
 import pytest
 
 from tandem.cli import qualify_commands as commands
-from tandem.qualify import formats
 from tandem.qualify.bench import DECODE, FIRST_TOKEN, PREFILL, Protocol, measure
 from tandem.qualify.bench_report import median
 from tandem.qualify.client import Endpoint
 from tandem.qualify.compare import in_doubt
+from tandem.qualify.reports import formats
 from tests.qualify.mock import Mock
 
 SMALL = ["--prompt-tokens", "200", "--output-tokens", "40"]

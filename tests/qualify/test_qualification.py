@@ -6,7 +6,7 @@ import pytest
 
 from tandem.cli import qualify_commands as commands
 from tandem.qualify.qualification import CHECKS
-from tandem.qualify.soak_log import SoakLog, Start
+from tandem.qualify.soak.log import SoakLog, Start
 from tests.qualify.mock import ROTS, Mock, tokens_of
 
 SMALL = ["--prompt-tokens", "200", "--output-tokens", "40", "--runs", "1"]

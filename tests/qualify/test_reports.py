@@ -11,14 +11,14 @@ from markdown_it import MarkdownIt
 
 from tandem.cli import qualify_commands as commands
 from tandem.errors import TandemError
-from tandem.qualify import formats
 from tandem.qualify.bench import BenchResult
 from tandem.qualify.compare import Comparison
-from tandem.qualify.launcher import launcher_scripts
 from tandem.qualify.qualification import Qualification
-from tandem.qualify.redact import redact
-from tandem.qualify.soak_log import SoakLog
-from tandem.qualify.soak_report import SoakResult, summarise
+from tandem.qualify.reports import formats
+from tandem.qualify.reports.launcher import launcher_scripts
+from tandem.qualify.reports.redact import redact
+from tandem.qualify.soak.log import SoakLog
+from tandem.qualify.soak.report import SoakResult, summarise
 from tandem.qualify.units import parse_span
 from tests.qualify.mock import Mock
 from tests.support.shell import run_in_shell

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tandem.cli.qualify_commands import soak
-from tandem.qualify.soak_log import SoakLog
+from tandem.qualify.soak.log import SoakLog
 from tests.qualify.mock import ROTS, ROTTEN_TEXT, Mock
 
 LIGHT = ["--streams", "2", "--pause", "0.02", "--max-context", "256"]

@@ -6,10 +6,10 @@ import pytest
 
 from tandem.cli.qualify_commands import soak
 from tandem.errors import TandemError
-from tandem.qualify.publish import publish
+from tandem.qualify.reports.publish import publish
 from tandem.qualify.server import ServerFacts
-from tandem.qualify.soak_log import Covered, Identity, Incident, SoakLog, Start
-from tandem.qualify.soak_report import soak_document, soak_result
+from tandem.qualify.soak.log import Covered, Identity, Incident, SoakLog, Start
+from tandem.qualify.soak.report import soak_document, soak_result
 from tests.qualify.mock import Mock
 
 HOUR = 3600

@@ -10,7 +10,7 @@ from tandem.cli.flags.qualify import key_from_environment
 from tandem.cli.main import nearest
 from tandem.errors import TandemError
 from tandem.qualify.client import Endpoint, json_object
-from tandem.qualify.document import printable
+from tandem.qualify.reports.document import printable
 
 _ALIASES = {"claude": "claude-code", "qwen": "qwen-code", "openwebui": "open-webui"}
 _SMALL_CONTEXT = 32_768

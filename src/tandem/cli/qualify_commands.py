@@ -15,19 +15,20 @@ from rich.console import Console
 
 from tandem.cli.flags import qualify as qualify_flags
 from tandem.errors import TandemError
-from tandem.qualify import formats, qualification
+from tandem.qualify import qualification
 from tandem.qualify.agents import AgentLoad, agents_document, measure_agents
 from tandem.qualify.bench import BenchResult, Protocol, measure
 from tandem.qualify.bench_report import bench_document
 from tandem.qualify.client import Endpoint
 from tandem.qualify.compare import compare as compare_runs
 from tandem.qualify.compare import compare_document, in_doubt
-from tandem.qualify.document import Document, printable, show
-from tandem.qualify.publish import R, publish
+from tandem.qualify.reports import formats
+from tandem.qualify.reports.document import Document, printable, show
+from tandem.qualify.reports.publish import R, publish
 from tandem.qualify.session import QualifyPlan
-from tandem.qualify.soak import Soak, SoakPlan
-from tandem.qualify.soak_log import LOG_NAME
-from tandem.qualify.soak_report import soak_document, soak_result
+from tandem.qualify.soak.log import LOG_NAME
+from tandem.qualify.soak.report import soak_document, soak_result
+from tandem.qualify.soak.run import Soak, SoakPlan
 
 PASSED, FAULT_FOUND, COULD_NOT_RUN = 0, 1, 2
 _EXIT_STATUS = {"PASS": PASSED, "FAIL": FAULT_FOUND, "UNFINISHED": COULD_NOT_RUN, "NOT RUN": COULD_NOT_RUN}

@@ -12,10 +12,10 @@ from tandem.errors import TandemError
 from tandem.qualify import prompts
 from tandem.qualify.bench import Protocol, Sample, inspect_reply, sample_of
 from tandem.qualify.client import LONG_WAIT, Endpoint
-from tandem.qualify.document import Block, Document, Table
-from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, number, server_blocks, setup_sentence
 from tandem.qualify.reply import CHAT, Call
+from tandem.qualify.reports.document import Block, Document, Table
+from tandem.qualify.reports.plot import Plot
+from tandem.qualify.reports.publish import Result, number, server_blocks, setup_sentence
 from tandem.qualify.server import ServerFacts, describe
 
 _TURN_FRAME_TOKENS = 32

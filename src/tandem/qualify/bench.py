@@ -26,8 +26,8 @@ from tandem.qualify.conditions import (
     ran_alone,
 )
 from tandem.qualify.detectors import find_loop, find_wall
-from tandem.qualify.publish import Result
 from tandem.qualify.reply import CHAT, Call, Reply
+from tandem.qualify.reports.publish import Result
 from tandem.qualify.server import ServerFacts, describe
 
 RUNS_IN_DOUBT = 7

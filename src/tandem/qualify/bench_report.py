@@ -5,9 +5,9 @@ import statistics
 import numpy
 
 from tandem.qualify.bench import DECODE, FIGURES, PREFILL, TOTAL, BenchResult, Point, Protocol
-from tandem.qualify.document import Block, Document, Heading, Table
-from tandem.qualify.plot import Plot
-from tandem.qualify.publish import number, server_blocks, setup_sentence
+from tandem.qualify.reports.document import Block, Document, Heading, Table
+from tandem.qualify.reports.plot import Plot
+from tandem.qualify.reports.publish import number, server_blocks, setup_sentence
 
 PERCENTILES = (50, 90, 99)
 

@@ -9,9 +9,9 @@ import msgspec
 from tandem.errors import TandemError
 from tandem.qualify.bench import DECODE, FIGURES, FIRST_TOKEN, LATENCY, PREFILL, BenchResult, Point
 from tandem.qualify.bench_report import protocol_sentence
-from tandem.qualify.document import Block, Document, Table
-from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, number, server_blocks, setup, setup_sentence
+from tandem.qualify.reports.document import Block, Document, Table
+from tandem.qualify.reports.plot import Plot
+from tandem.qualify.reports.publish import Result, number, server_blocks, setup, setup_sentence
 from tandem.qualify.server import ServerFacts
 
 # Fields whose absence changes the work that was timed.

@@ -10,14 +10,14 @@ from tandem.qualify import engine_checks, feature_checks
 from tandem.qualify.bench import DECODE, PREFILL, BenchResult, Protocol, measure
 from tandem.qualify.bench_report import median, speed_blocks, speed_details
 from tandem.qualify.client import Endpoint
-from tandem.qualify.document import Block, Document, Heading, Table
 from tandem.qualify.judge import Judge
-from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, number, server_blocks, setup_sentence
+from tandem.qualify.reports.document import Block, Document, Heading, Table
+from tandem.qualify.reports.plot import Plot
+from tandem.qualify.reports.publish import Result, number, server_blocks, setup_sentence
 from tandem.qualify.server import ServerFacts, describe, differences
 from tandem.qualify.session import Acceptance, CheckEnded, Outcome, QualifyPlan, Session, Status
-from tandem.qualify.soak_log import SoakLog, save_incident
-from tandem.qualify.soak_report import NO_EVIDENCE, SoakSummary, soak_blocks, summarise
+from tandem.qualify.soak.log import SoakLog, save_incident
+from tandem.qualify.soak.report import NO_EVIDENCE, SoakSummary, soak_blocks, summarise
 
 STALL_SECONDS = 20.0
 CHECKS = {

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tandem.qualify.client import LOOKUP_TIMEOUT, Endpoint, Unavailable, json_object
-from tandem.qualify.redact import redact
+from tandem.qualify.reports.redact import redact
 
 
 class ServerFacts(msgspec.Struct):

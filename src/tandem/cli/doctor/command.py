@@ -31,7 +31,7 @@ from tandem.placement.devices import local_cards
 from tandem.placement.link_choice import Probe, choose_link
 from tandem.placement.link_probe import LinkResult
 from tandem.placement.replicas import prepare_replicas
-from tandem.qualify.redact import ADDRESS, redact
+from tandem.qualify.reports.redact import ADDRESS, redact
 from tandem.settings import EngineSettings
 
 REPORT_VERSION = 1

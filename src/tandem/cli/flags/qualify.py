@@ -11,7 +11,7 @@ from tandem.errors import TandemError
 from tandem.qualify.agents import AgentLoad
 from tandem.qualify.bench import Protocol
 from tandem.qualify.qualification import CHECKS
-from tandem.qualify.soak import SoakPlan
+from tandem.qualify.soak.run import SoakPlan
 from tandem.qualify.units import parse_span
 
 T = TypeVar("T")

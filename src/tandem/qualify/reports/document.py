@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tandem.qualify.plot import Plot, svg
+from tandem.qualify.reports.plot import Plot, svg
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "NOT RUN": "yellow", "UNFINISHED": "yellow"}
 

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from tandem.qualify.redact import ADDRESS, HOME
+from tandem.qualify.reports.redact import ADDRESS, HOME
 
 _PLACEHOLDER = re.compile(rf"({ADDRESS}|(?:^|(?<=[=:,]))~(?=[/\\]|$))")
 _ASK_FOR_ADDRESS = "set it to the address that was removed"

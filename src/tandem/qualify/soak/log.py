@@ -18,9 +18,9 @@ import psutil
 
 from tandem.errors import TandemError
 from tandem.files import write_atomically
-from tandem.qualify import formats
 from tandem.qualify.judge import Baseline
 from tandem.qualify.reply import Call, Fault, Reply
+from tandem.qualify.reports import formats
 
 LOG_NAME = "soak.jsonl"
 _CHECKED_LINE = re.compile(rb'(.*), "crc": (\d+)}', re.DOTALL)

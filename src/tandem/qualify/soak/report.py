@@ -7,11 +7,11 @@ from typing import Literal
 
 import msgspec
 
-from tandem.qualify.document import Block, Document, Heading, Table
-from tandem.qualify.plot import Plot
-from tandem.qualify.publish import Result, server_blocks, setup_sentence
+from tandem.qualify.reports.document import Block, Document, Heading, Table
+from tandem.qualify.reports.plot import Plot
+from tandem.qualify.reports.publish import Result, server_blocks, setup_sentence
 from tandem.qualify.server import ServerFacts
-from tandem.qualify.soak_log import Count, Incident, SoakLog
+from tandem.qualify.soak.log import Count, Incident, SoakLog
 from tandem.qualify.units import span_text
 
 NO_EVIDENCE = "Without a finished soak, this report is no evidence of stability."

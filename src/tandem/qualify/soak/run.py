@@ -10,13 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from tandem.qualify import prompts, proxy, traffic
+from tandem.qualify import prompts
 from tandem.qualify.client import LONG_WAIT, LOOKUP_TIMEOUT, Endpoint, Unavailable
 from tandem.qualify.detectors import examine
 from tandem.qualify.judge import Judge
 from tandem.qualify.reply import Call, Fault, Reply
 from tandem.qualify.server import ServerFacts, describe, differences
-from tandem.qualify.soak_log import Calibrated, Covered, Identity, Note, SoakLog, Start
+from tandem.qualify.soak import proxy, traffic
+from tandem.qualify.soak.log import Calibrated, Covered, Identity, Note, SoakLog, Start
 from tandem.qualify.units import span_text
 
 

@@ -10,10 +10,10 @@ import msgspec
 
 from tandem import __version__
 from tandem.files import write_atomically
-from tandem.qualify import formats
-from tandem.qualify.document import Block, Code, Document, Heading, Table, to_html, to_markdown
-from tandem.qualify.launcher import launcher_scripts
-from tandem.qualify.redact import redact
+from tandem.qualify.reports import formats
+from tandem.qualify.reports.document import Block, Code, Document, Heading, Table, to_html, to_markdown
+from tandem.qualify.reports.launcher import launcher_scripts
+from tandem.qualify.reports.redact import redact
 from tandem.qualify.server import ServerFacts
 
 
