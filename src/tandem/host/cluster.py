@@ -1,7 +1,7 @@
 """How the front end meets the other machines.
 
-A node connects to the master's port and says Join. The master hangs up if it only wanted the cards, or sends Launch.
-The node's workers then live exactly as long as that connection; once it closes, the node connects again.
+A node connects to the master's port and says Join. The master hangs up if it only wanted the cards, or sends
+StartWorkers. The node's workers then live exactly as long as that connection; once it closes, the node connects again.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ GREETING_SECONDS = 10.0
 
 
 class Join(Struct, frozen=True, tag=True):
+    """A node's first message to the master: who the node is, and what it has."""
+
     node: int
     nodes: int
     version: str
@@ -37,12 +39,16 @@ class Join(Struct, frozen=True, tag=True):
 
 
 class Exited(Struct, frozen=True, tag=True):
+    """Tells the master that one of the node's workers has ended."""
+
     rank: int
     code: int
     output: str
 
 
 class StartWorkers(Struct, frozen=True, tag=True):
+    """Tells a node to start its workers, which identify themselves with `secret`."""
+
     deployment: Deployment
     secret: str
 
@@ -86,7 +92,10 @@ def remote_cards(settings: EngineSettings) -> list[list[DeviceInfo]]:
 def welcome(wire: Wire, join: Join, settings: EngineSettings) -> bool:
     """Whether a node belongs here. One that does not is told why."""
     if join.version != __version__:
-        error = f"The master runs Tandem {__version__}. Install the same version on every machine."
+        error = (
+            f"The master runs Tandem {__version__}, and node {join.node} runs {join.version}. "
+            "Install the same version, from the same commit, on every machine."
+        )
     elif join.nodes != settings.nnodes or not 0 < join.node < settings.nnodes:
         error = f"The master has --nnodes {settings.nnodes}. Give every node the same, and a --node-rank below it."
     else:

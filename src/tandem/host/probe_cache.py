@@ -6,6 +6,7 @@ cannot be read or written, the start takes longer but does not fail.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -41,7 +42,13 @@ def cache_folder() -> Path:
 
 def software_versions() -> dict[str, str]:
     """Return the versions of the software, apart from the driver, that decides whether a kernel or a link works."""
-    versions = {"tandem": __version__, "system": f"{platform.system()} {platform.release()}"}
+    return {"tandem": __version__, "system": f"{platform.system()} {platform.release()}"} | _package_versions()
+
+
+@functools.cache
+def _package_versions() -> dict[str, str]:
+    """Return the installed packages' versions. A start asks many times, and each search reads site-packages."""
+    versions = {}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -54,7 +61,10 @@ def clear_probe_cache() -> None:
 
 
 class ProbeCache:
-    """The start-up records of one set of cards. Each driver, software version and format has its own folder."""
+    """The start-up records of one set of cards. Each driver, software version and format has its own folder.
+
+    Tandem's version includes a hash of its source. So changed code gets a new try at whatever once crashed.
+    """
 
     def __init__(self, cards: Sequence[DeviceInfo]) -> None:
         # Two ranks on one card count as that card alone.
