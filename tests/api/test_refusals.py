@@ -27,7 +27,7 @@ def schema_format(schema):
         ({"messages": [user("x " * 5000)]}, "maximum context length is 8192 tokens"),
         ({"messages": [user("x " * 1_000_000)]}, "maximum context length is 8192 tokens"),
         ({"messages": [user("")] * 50_001}, "50,000"),
-        ({"max_tokens": 8192}, "maximum context length is 8192 tokens"),
+        ({"max_tokens": 8192, "truncate_prompt_tokens": -1}, "maximum context length is 8192 tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
         ({"temperature": -1}, "temperature"),

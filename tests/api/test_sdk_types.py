@@ -147,9 +147,9 @@ def test_every_type_in_a_history_is_rendered_or_knowingly_left_out(api, place):
             RESPONSES,
             ResponseCreateParamsBase,
             ResponsesRequest,
-            "access_programs background_options context_management image max_tool_calls moderation prompt_cache_key "
-            "prompt_cache_options prompt_cache_retention safety_identifier service_tier storage_routing "
-            "stream_options truncation user",
+            "access_programs background_options context_management image moderation "
+            "prompt_cache_options prompt_cache_retention service_tier storage_routing "
+            "stream_options truncation",
         ),
         (
             MESSAGES,

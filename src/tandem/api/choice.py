@@ -74,6 +74,16 @@ class Choice:
         """Tell whether the answer's last call is cut short or uncertain, so that the client must not run it."""
         return self._detokenizer.ends_in_incomplete_call
 
+    @property
+    def reached_context_end(self) -> bool:
+        """Tell whether the answer was cut off because the context is full.
+
+        The finish reason `length` alone does not show this: it also stands for a limit and for an incomplete call.
+        """
+        if self.finish_reason != "length" or not self.choice_request.limited_by_context:
+            return False
+        return self.generated >= self.choice_request.request.max_tokens
+
     def take(self, update: Update, now: float) -> Delta:
         """Process one update from the engine, and return the new output."""
         delta = Delta(self, first=not self.first_token_at)

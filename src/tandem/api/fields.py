@@ -162,6 +162,8 @@ class ResponseFormat(Struct):
     type: str
     json_schema: JsonSchemaFormat | None = None
     schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
 
 
 def output_format(fields: GenerationFields, given: ResponseFormat | None, param: str) -> OutputFormat | None:

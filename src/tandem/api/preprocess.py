@@ -133,7 +133,8 @@ class Preprocessor:
     ) -> list[ChoiceRequest]:
         fields = generate.fields
         prompt = self._fitted_prompt(generate, source, charge)
-        max_tokens = self._max_tokens(generate, len(prompt.tokens))
+        limit = self._policy.defaults.max_new_tokens if generate.max_tokens is None else generate.max_tokens
+        max_tokens = self._max_tokens(generate, limit, len(prompt.tokens))
         if sampling.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", param="min_tokens")
         conversation = source if isinstance(source, Conversation) else None
@@ -169,6 +170,7 @@ class Preprocessor:
                     first_of_prompt=choice == 0,
                     scores_only=generate.max_tokens == 0,
                     shows_reasoning=fields.include_reasoning is not False,
+                    limited_by_context=limit is None or limit > max_tokens,
                 )
             )
         return choice_requests
@@ -239,7 +241,9 @@ class Preprocessor:
             raise RequestError("The prompt is empty.", param="prompt")
         check_token_ids(prompt.tokens, self._config.vocab_size, "prompt")
         if keep == -1:  # Keep as much as fits beside the answer.
-            keep = max(1, self._max_model_len - (generate.max_tokens or 1))
+            keep = self._max_model_len - (generate.max_tokens or 1)
+            if keep < 1:
+                raise self._overflow("`max_tokens` leaves no room for the truncated prompt. Lower it.")
         if not keep or len(prompt.tokens) <= keep:
             return prompt
         keeps_start = generate.fields.truncation_side == "right"
@@ -251,19 +255,19 @@ class Preprocessor:
         images = tuple(replace(image, start=image.start - cut) for image in prompt.images if image.start >= cut)
         return Prompt(prompt.tokens[cut:], images, thinking=prompt.thinking)
 
-    def _max_tokens(self, generate: GenerateRequest, prompt_tokens: int) -> int:
+    def _max_tokens(self, generate: GenerateRequest, limit: int | None, prompt_tokens: int) -> int:
         """Return the most tokens that the answer may have. Raises a 400 if the request does not fit the context."""
         room = self._max_model_len - prompt_tokens
         if room < 1:
             raise self._overflow(f"The prompt is too long: {prompt_tokens} tokens > {self._max_model_len - 1} maximum.")
-        if generate.max_tokens is None:
-            return min(room, self._policy.defaults.max_new_tokens or room)
-        if generate.max_tokens > room and not generate.max_tokens_is_ceiling:
+        if limit is None:
+            return room
+        if generate.max_tokens is not None and generate.max_tokens > room and not generate.max_tokens_is_ceiling:
             raise self._overflow(
                 f"However, you requested {prompt_tokens + generate.max_tokens} tokens ({prompt_tokens} in the prompt, "
                 f"{generate.max_tokens} in the completion). Shorten the prompt or lower max_tokens."
             )
-        return max(1, min(generate.max_tokens, room))
+        return max(1, min(limit, room))
 
     def _overflow(self, detail: str) -> RequestError:
         # Agents look for these words to know that they must compact the conversation.

@@ -38,3 +38,5 @@ class ChoiceRequest:
     scores_only: bool
     """Whether the client wants only the prompt's log probabilities. The generated token is then discarded."""
     shows_reasoning: bool
+    limited_by_context: bool
+    """Whether the request's token limit is the end of the context, and not a limit that somebody asked for."""

@@ -119,9 +119,13 @@ class MessagesWriter:
         choice = self._active.choices[0]
         if choice.ends_in_calls:
             return {"stop_reason": "tool_use", "stop_sequence": None}
+        if choice.reached_context_end:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
+        if choice.finish_reason == "length":
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
         if isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
-        return {"stop_reason": "end_turn" if choice.finish_reason == "stop" else "max_tokens", "stop_sequence": None}
+        return {"stop_reason": "end_turn", "stop_sequence": None}
 
     def _start_block(self, event_kind: str, block: dict[str, Any]) -> bytes:
         self._blocks.append(block)

@@ -85,9 +85,10 @@ class ChatToolChoice(ChatTool):
 
 
 class ReasoningOptions(Struct):
-    """An object that sets the reasoning effort."""
+    """An object that sets the reasoning effort. In Responses, it can also ask for a summary of the reasoning."""
 
     effort: str | None = None
+    summary: str | None = None
 
 
 class ChatFields(OpenAIFields, kw_only=True):
@@ -148,6 +149,7 @@ def _generate_request(body: ChatFields, histories: list[list[ChatMessage]]) -> G
         body,
         [read_conversation(body, messages) for messages in histories],
         max_tokens=max_tokens,
+        max_tokens_is_ceiling=True,
         n=body.n or 1,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,

@@ -40,29 +40,47 @@ class Item(ABC):
 
 
 class ReasoningItem(Item):
-    """The model's reasoning. With `packed`, the item also holds the text as `encrypted_content`."""
+    """The model's reasoning.
+
+    With `packed`, the item also holds the text as `encrypted_content`. With `summarized`, the whole text is the item's
+    summary too, because many clients show only summaries.
+    """
 
     event_kind = "reasoning"
 
-    def __init__(self, packed: bool) -> None:
+    def __init__(self, packed: bool, summarized: bool) -> None:
         super().__init__("rs", type="reasoning", summary=[], content=[])
         self._packed = packed
+        self._summarized = summarized
 
     def start(self) -> list[Event]:
-        return [("content_part.added", {"content_index": 0, "part": {"type": "reasoning_text", "text": ""}})]
+        events = [("content_part.added", {"content_index": 0, "part": {"type": "reasoning_text", "text": ""}})]
+        if self._summarized:
+            summary = {"type": "summary_text", "text": ""}
+            events.append(("reasoning_summary_part.added", {"summary_index": 0, "part": summary}))
+        return events
 
     def add(self, text: str) -> list[Event]:
         self._texts.append(text)
-        return [("reasoning_text.delta", {"content_index": 0, "delta": text})]
+        events = [("reasoning_text.delta", {"content_index": 0, "delta": text})]
+        if self._summarized:
+            events.append(("reasoning_summary_text.delta", {"summary_index": 0, "delta": text}))
+        return events
 
     def end(self) -> list[Event]:
         text = "".join(self._texts)
         part = {"type": "reasoning_text", "text": text}
         self.fields |= {"content": [part], "encrypted_content": pack_reasoning(text) if self._packed else None}
-        return [
+        events: list[Event] = [
             ("reasoning_text.done", {"content_index": 0, "text": text}),
             ("content_part.done", {"content_index": 0, "part": part}),
         ]
+        if self._summarized:
+            summary = {"type": "summary_text", "text": text}
+            self.fields["summary"] = [summary]
+            events.append(("reasoning_summary_text.done", {"summary_index": 0, "text": text}))
+            events.append(("reasoning_summary_part.done", {"summary_index": 0, "part": summary}))
+        return events
 
 
 class MessageItem(Item):

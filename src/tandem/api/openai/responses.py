@@ -1,5 +1,6 @@
 """The routes of OpenAI's Responses API, and the writer of their replies."""
 
+import time
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -12,6 +13,7 @@ from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.errors import json_response
 from tandem.api.logprobs import LogprobWriter
+from tandem.api.openai.response_echo import echoed_fields
 from tandem.api.openai.response_items import Event, FunctionCallItem, Item, MessageItem, ReasoningItem, call_item
 from tandem.api.openai.response_tools import DeclaredTools
 from tandem.api.openai.responses_request import ResponsesRequest, read_responses
@@ -53,8 +55,7 @@ class ResponsesWriter:
                 events.append(self._start_item(call_item(text, self._declared.get(text))))
             elif kind != "call_end":
                 if self._open is None:
-                    packed = "reasoning.encrypted_content" in (self._body.include or [])
-                    events.append(self._start_item(ReasoningItem(packed) if kind == "reasoning" else MessageItem()))
+                    events.append(self._start_item(self._reasoning_item() if kind == "reasoning" else MessageItem()))
                 events.append(self._add(text))
         return b"".join(events)
 
@@ -74,6 +75,13 @@ class ResponsesWriter:
         self.write(answers[0])
         return self._finish()[1]
 
+    def _reasoning_item(self) -> ReasoningItem:
+        body = self._body
+        return ReasoningItem(
+            packed="reasoning.encrypted_content" in (body.include or []),
+            summarized=body.reasoning is not None and body.reasoning.summary not in (None, "none"),
+        )
+
     def _keep_scores(self, delta: Delta) -> None:
         if delta.logprobs:
             reasoning_tokens = max(0, delta.choice.reasoning_tokens - self._tokens_seen)
@@ -89,14 +97,12 @@ class ResponsesWriter:
     def _finish(self) -> tuple[bytes, dict[str, Any]]:
         """End the last item and store the response. Returns that item's last events, and the response."""
         active = self._active
-        status = "completed" if active.choices[0].finish_reason == "stop" else "incomplete"
         if active.choices[0].ends_in_incomplete_call:
             self._abandon_call()
-        last_item = self._end_item(status)
-        response = self._response(status) | usage.timings(active)
+        last_item = self._end_item("completed" if active.choices[0].finish_reason == "stop" else "incomplete")
+        response = self._ended_response() | usage.timings(active)
         response |= {
             "output": self._output,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
                 "input_tokens": active.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": active.cached_tokens, "cache_write_tokens": 0},
@@ -109,29 +115,33 @@ class ResponsesWriter:
             self._store.save(response, list(self._body.input or []))
         return last_item, response
 
+    def _ended_response(self) -> dict[str, Any]:
+        """Return the response with the fields that tell why the answer ended."""
+        choice = self._active.choices[0]
+        if choice.finish_reason == "stop":
+            return self._response("completed") | {"completed_at": int(time.time())}
+        if not choice.reached_context_end:
+            return self._response("incomplete") | {"incomplete_details": {"reason": "max_output_tokens"}}
+        # This code makes an agent shorten its history. After `incomplete`, Codex would send the same request again.
+        message = (
+            f"This model's maximum context length is {choice.prompt_tokens + choice.generated} tokens. "
+            f"The answer reached it after {choice.generated} tokens. Shorten the input."
+        )
+        return self._response("failed") | {"error": {"code": "context_length_exceeded", "message": message}}
+
     def _response(self, status: str) -> dict[str, Any]:
-        body, request = self._body, self._active.choices[0].choice_request.request
         return {
             "id": f"resp_{self._active.id}",
             "object": "response",
             "created_at": self._active.created,
+            "completed_at": None,
             "model": self._active.model,
             "status": status,
             "output": [],
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "instructions": body.instructions,
-            "previous_response_id": body.previous_response_id,
-            "max_output_tokens": body.max_output_tokens,
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "tools": body.tools or [],
-            "tool_choice": body.tool_choice or "auto",
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "reasoning": body.reasoning,
-            "store": body.store is not False,
-            "metadata": body.metadata or {},
+            **echoed_fields(self._body, self._active.choices[0].choice_request.request.sampling),
         }
 
     def _start(self) -> bytes:

@@ -49,7 +49,12 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
+    # A reply repeats these fields. They have no other effect.
     metadata: dict[str, Any] | None = None
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
 
 
 def read_responses(
