@@ -135,7 +135,8 @@ CASES: list[tuple[str, float, Callable[[int], Call]]] = [
 async def _post(port: int, call: Call) -> int:
     path, pieces = call
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {sum(map(len, pieces))}\r\n\r\n".encode())
+    length = sum(map(len, pieces))
+    writer.write(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode())
     for piece in pieces:
         for start in range(0, len(piece), MIB):
             writer.write(memoryview(piece)[start : start + MIB])

@@ -129,7 +129,7 @@ def abuse_the_port(server: Server) -> None:
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(socket.create_connection(server.address, PATIENCE_SECONDS)) for _ in range(600)]
         for client in clients:
-            client.sendall(b"GET /ping HTTP/1.1\r\nHost: here\r\n\r\n")
+            client.sendall(b"GET /ping HTTP/1.1\r\nHost: localhost\r\n\r\n")
         check(all(client.recv(4096).startswith(b"HTTP/1.1 200") for client in clients), "600 open ones are answered")
 
 

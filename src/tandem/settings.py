@@ -104,6 +104,7 @@ class ServerSettings:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     protect_metrics: bool = False
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
 
     tokenizer: str | None = None
     chat_template: str | None = None

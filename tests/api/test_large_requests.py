@@ -116,7 +116,7 @@ def test_a_stored_history_counts_as_if_it_were_sent_again(tight):
 def test_an_upload_that_stalls_is_closed_and_gives_its_memory_back(tight, monkeypatch):
     monkeypatch.setattr(bodies, "STALL_SECONDS", 0.3)
     with socket.create_connection(("127.0.0.1", tight.base_url.port)) as connection:
-        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {50 * MIB}\r\n\r\n{{".encode())
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {50 * MIB}\r\n\r\n{{".encode())
         connection.settimeout(3)
         assert b" 408 " in b"".join(iter(lambda: connection.recv(1000), b""))
 

@@ -118,10 +118,11 @@ def test_only_listed_origins_may_call_from_a_browser(chat_folder, api):
     preflight = {"origin": "http://localhost:3000", "access-control-request-method": "POST"}
     assert "access-control-allow-origin" not in api.options(CHAT, headers=preflight).headers
     plain = {"origin": "http://localhost:3000", "content-type": "text/plain"}
-    assert api.post("/v1/completions", content='{"prompt": "x"}', headers=plain).status_code == 415
     with scripted_server(chat_folder, api_keys=("k",), allowed_origins=("http://localhost:3000",)) as shared:
         assert shared.options(CHAT, headers=preflight).headers["access-control-allow-origin"] == "http://localhost:3000"
-        assert shared.options(CHAT, headers=preflight | {"origin": "http://localhost:1"}).status_code == 400
+        assert shared.options(CHAT, headers=preflight | {"origin": "http://localhost:1"}).status_code == 403
+        plain["x-api-key"] = "k"
+        assert shared.post("/v1/completions", content='{"prompt": "x"}', headers=plain).status_code == 415
 
 
 def test_prompts_and_keys_stay_out_of_the_log_and_the_status(chat_folder, caplog, monkeypatch):

@@ -29,7 +29,8 @@ def unread_request(api, path, body):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect((api.base_url.host, api.base_url.port))
         data = json.dumps(body).encode()
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
         wait_until(lambda: api.engine.generations)
         yield
 

@@ -1,4 +1,4 @@
-"""Builds the FastAPI application from the routes, the API key check and the error handlers."""
+"""Builds the FastAPI application from the routes, the access checks and the error handlers."""
 
 import asyncio
 import logging
@@ -22,6 +22,7 @@ from tandem.api.metrics.throughput import log_periodically
 from tandem.api.openai import chat, completions, responses
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.openai.responses_request import ResponsesRequest
+from tandem.api.origins import RefuseForeignPages
 from tandem.api.service import Service
 from tandem.contracts.model_config import ModelConfig
 from tandem.engine.interface import Engine
@@ -74,7 +75,7 @@ def create_app(
         app.add_exception_handler(kind, _refuse)
     if settings.api_keys:
         app.add_middleware(RequireKey, settings=settings, refusals=service.refusals)
-    if settings.allowed_origins:  # Added last, so that it runs first: a browser's preflight has no API key.
+    if settings.allowed_origins:  # Added later, so that it runs earlier: a browser's preflight has no API key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -82,6 +83,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
+    app.add_middleware(RefuseForeignPages, settings=settings, refusals=service.refusals)
     return app
 
 

@@ -142,6 +142,7 @@ HTTP = (
     Flag("--api-key KEY...", _api_key, "Keys that clients must send", field="api_keys", secret=True),
     Flag("--protect-metrics", help="Ask for the key on /metrics too"),
     Flag("--allowed-origins ORIGIN...", items, "Web origins that may call the API (CORS), or *"),
+    Flag("--allowed-hosts NAME...", items, "Other names that a server on loopback with no key answers to, or *"),
     Flag("--heartbeat-seconds SECONDS", number(0, exclusive=True), "The longest that a stream stays silent"),
     Flag("--ssl-certfile FILE", word, "Serve HTTPS with this certificate"),
     Flag("--ssl-keyfile FILE", word, "The certificate's private key"),
