@@ -1,11 +1,14 @@
 """Turns that end too early, and tags that are only quoted."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from tandem.cli.http_server import finish_answers
 from tandem.errors import RequestError
-from tests.support.scripted import call, tool, user
+from tests.support.scripted import call, tool, user, wait_until
 
 SAVE = tool("save", text={"type": "string"})
 ANY_JSON = {"response_format": {"type": "json_object"}}
@@ -29,6 +32,7 @@ def test_a_turn_that_ends_while_thinking_goes_on_to_an_answer(api, thought, step
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == (thought.strip(), "Odd.")
     closed = api.engine.encode(f"{thought.strip()}\n</think>\n\n")
     assert second.prompt == [*first.prompt, *closed] and second.max_tokens == 99 - len(closed)
+    assert (first.continued_tokens, second.continued_tokens) == (0, len(closed))
     assert (second.sampling.seed, second.prompt_logprobs, first.constraint) == (first.sampling.seed, None, None)
     assert choice["token_ids"] == [*closed, *api.engine.encode("Odd.<|im_end|>")] and choice["finish_reason"] == "stop"
     usage = reply["usage"]
@@ -62,6 +66,16 @@ def test_a_continuation_waits_for_a_full_queue(api, monkeypatch):
 
     monkeypatch.setattr(api.engine, "submit", refusing_once)
     assert message_of(api, "Hm", "Odd.")["content"] == "Odd." and not outcomes
+
+
+def test_a_graceful_stop_waits_for_a_continuation_that_the_engine_has_not_seen_yet(api):
+    api.engine.say("Hm", "Odd.", stall=0.2)
+    with ThreadPoolExecutor(1) as client:
+        reply = client.submit(api.chat)
+        wait_until(api.service.is_generating)
+        finish_answers(Mock(), api.service.is_generating, 60)  # This engine says at once that it is empty.
+        assert [generation.over for generation in api.engine.generations] == [True, True]
+    assert reply.result()["choices"][0]["message"]["content"] == "Odd."
 
 
 def test_a_stop_token_or_a_raw_prompt_may_end_anywhere(api):

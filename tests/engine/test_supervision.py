@@ -175,6 +175,12 @@ def test_draining_lets_open_requests_finish_and_closing_ends_them(start):
     assert_right(engine, request(text(9), 200), on_update=lambda so_far: len(so_far) == 1 and drain.start())
     drain.join()
     assert "shutting down" in engine.unhealthy_reason()
+    with pytest.raises(RequestError, match="shutting down"):
+        ask(engine, request(text(9)))
+    assert_right(engine, request(text(9), continued_tokens=4))
+    engine.close()
+    with pytest.raises(RequestError, match="shutting down"):
+        ask(engine, request(text(9), continued_tokens=4))
 
     engine = start(stages=1)
     (updates,) = ask(engine, request(text(9), 9000), on_update=lambda _: engine.close())

@@ -156,3 +156,9 @@ def test_the_draft_vocabulary_learns_tokens_and_replaces_the_oldest():
     simulation.restart()
     simulation.ask(request([200], 1))
     assert set(simulation.rank.draft_vocab.values()) - initial == {200}
+
+
+def test_the_ranks_learn_how_much_of_a_prompt_is_the_answer_so_far():
+    simulation = Simulation()
+    simulation.ask(request(text(20), continued_tokens=7))
+    assert [admission.continued_tokens for plan in simulation.plans for admission in plan.admissions] == [7]

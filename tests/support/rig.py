@@ -47,11 +47,13 @@ class Rig:
 class Run:
     """One sequence. Row i of `logprobs` is the distribution of `tokens[i + 1]`."""
 
-    def __init__(self, rig, prompt, sampling=GREEDY, slot=0, images=()):
+    def __init__(self, rig, prompt, sampling=GREEDY, slot=0, images=(), continued_tokens=0):
         self.rig, self.slot, self.tokens, self.prompt_length = rig, slot, list(prompt), len(prompt)
         self.position, self.rows, self.drafts = 0, [], []
         self.pages = list(range(slot, SLOTS * PAGES, SLOTS))[::-1]
-        admission = Admission(slot, sampling, len(prompt), PAGES * PAGE_TOKENS, list(prompt), list(images))
+        admission = Admission(
+            slot, sampling, len(prompt), PAGES * PAGE_TOKENS, list(prompt), list(images), continued_tokens
+        )
         rig.step(admissions=[admission], page_table_updates=[PageTableUpdate(slot, 0, self.pages)])
 
     @property

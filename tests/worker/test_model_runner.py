@@ -148,6 +148,9 @@ def test_penalties_and_bias_count_accepted_drafts_and_forget_rejected_ones(rig, 
         for pattern in patterns:
             run.force(pattern, answer)
 
+    continued = Run(rig, prompt + answer[:20], sampling, continued_tokens=20)
+    assert continued.prefill().generate(12).output[:12] == answer[20:32]
+
 
 @pytest.mark.parametrize("min_tokens", range(DEPTH + 3))
 def test_a_stop_token_comes_as_soon_as_min_tokens_allows_at_any_draft_position(rig, min_tokens):

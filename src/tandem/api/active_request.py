@@ -70,6 +70,10 @@ class ActiveRequest:
         return sum(choice.reasoning_tokens for choice in self.choices)
 
     @property
+    def generating(self) -> bool:
+        return bool(self._unfinished)
+
+    @property
     def done(self) -> bool:
         """Whether every choice has finished, and the reply has taken all of the output."""
         return not self._unfinished and not self._waiting

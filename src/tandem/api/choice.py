@@ -170,4 +170,5 @@ class Choice:
             prompt_logprobs=None,
             progress=Progress(),
             constraint=constraint,
+            continued_tokens=len(self._output),
         )

@@ -79,7 +79,18 @@ class Service:
         self.responses = ResponseStore()
         self.requests = RequestLog(settings.log_requests)
         self.refusals = RefusalLog(settings.log_requests)
-        self.open_requests = 0
+        self._active: set[ActiveRequest] = set()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._active)
+
+    def is_generating(self) -> bool:
+        """Tell whether any answer is unfinished. Any thread may call this.
+
+        The engine cannot tell, because it holds no request for an answer that is about to be continued.
+        """
+        return any(active.generating for active in self._active.copy())
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -175,7 +186,7 @@ class Service:
             if isinstance(error, RequestError):
                 self._ovms.rejected[stream].inc()
             raise
-        self.open_requests += 1
+        self._active.add(active)
         self._ovms.accepted[stream].inc()
         self._ovms.current.inc()
         active.on_close = partial(self._closed, stream)
@@ -190,7 +201,7 @@ class Service:
         return find_message_starts(source, first.request.prompt, tokenizer.control_ids, template.user_opening)
 
     def _closed(self, stream: bool, active: ActiveRequest) -> None:
-        self.open_requests -= 1
+        self._active.discard(active)
         self.metrics.closed(active.choices)
         first = active.choices[0]
         self._ovms.closed(stream, active.arrived_at, first.first_token_at, active.error is not None)

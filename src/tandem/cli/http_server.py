@@ -10,6 +10,8 @@ import logging
 import signal
 import socket
 import threading
+import time
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 5
 """After the engine stops, clients have this long to read the end of their answers."""
+_POLL_SECONDS = 0.02
 
 
 def answer_until_stopped(
@@ -48,7 +51,7 @@ def answer_until_stopped(
         ssl_certfile=launch.process.ssl_certfile,
         ssl_keyfile=launch.process.ssl_keyfile,
     )
-    server = _Server(config, engine, launch)
+    server = _Server(config, engine, app.state.service.is_generating, launch)
     for number in signals:
         signal.signal(number, server.count_signal)
     asyncio.run(server.serve([listener]))
@@ -58,12 +61,25 @@ def answer_until_stopped(
     return 130 if server.aborted else 0
 
 
+def finish_answers(engine: "AsyncEngine", is_generating: Callable[[], bool], timeout: float) -> None:
+    """Refuse new requests, and block until every running answer has finished or `timeout` seconds have passed."""
+    deadline = time.perf_counter() + timeout
+    engine.drain(timeout)
+    # The engine is empty for a moment between a request's end and the request that continues its answer.
+    while is_generating() and time.perf_counter() < deadline:
+        time.sleep(_POLL_SECONDS)
+    engine.drain(max(deadline - time.perf_counter(), 0))
+
+
 class _Server(BoundedServer):
     """The HTTP server of `tandem serve`. It logs when it is ready, and stops the engine before it stops itself."""
 
-    def __init__(self, config: uvicorn.Config, engine: "AsyncEngine", launch: Launch) -> None:
+    def __init__(
+        self, config: uvicorn.Config, engine: "AsyncEngine", is_generating: Callable[[], bool], launch: Launch
+    ) -> None:
         super().__init__(config)
         self._engine = engine
+        self._is_generating = is_generating
         self._launch = launch
         self._signals = 0
         self._drain: threading.Thread | None = None
@@ -88,7 +104,8 @@ class _Server(BoundedServer):
         if self._signals and self._drain is None:
             timeout = self._launch.process.shutdown_timeout
             logger.info("Stopping: running requests get %g s to finish. A second signal aborts them", timeout)
-            self._drain = threading.Thread(target=self._engine.drain, args=(timeout,), name="drain", daemon=True)
+            arguments = (self._engine, self._is_generating, timeout)
+            self._drain = threading.Thread(target=finish_answers, args=arguments, name="drain", daemon=True)
             self._drain.start()
         drained = self._drain is not None and not self._drain.is_alive()
         if drained or self.aborted or self._engine.failure.done():

@@ -105,6 +105,9 @@ class Request:
     constraint: Constraint | None = None
     priority: int = 0
     """A lower value is served first."""
+    continued_tokens: int = 0
+    """How many of the prompt's last tokens are the answer so far, if this request continues an answer. Penalties count
+    those tokens as output, and a draining engine still admits the request."""
     progress: Progress = field(default_factory=Progress, compare=False, repr=False)
 
 

@@ -139,6 +139,8 @@ class Admission(Struct, frozen=True):
     """The prompt and the output so far. It is only sent when `sampling.penalizes`."""
     images: list[tuple[int, int, int]] = []
     """(start, rows, columns) of every image in the prompt, cached or not."""
+    continued_tokens: int = 0
+    """How many of the prompt's last tokens the penalties count as output. See `Request.continued_tokens`."""
 
 
 class PageTableUpdate(Struct, frozen=True, array_like=True):

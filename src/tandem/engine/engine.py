@@ -59,11 +59,12 @@ class AsyncEngine:
         self._arrivals: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
         """Submitted requests that the engine's thread has not routed yet."""
         self._changed = threading.Condition()
-        """Guards the five fields below, which callers' threads read and wait for."""
+        """Guards the six fields below, which callers' threads read and wait for."""
         self._open_requests = 0
         self._writing = False
         self._refusal: str | None = None
         """Why new requests are refused, once the engine drains or closes."""
+        self._admits_continuations = True
         self._closing = False
         self._started = False
         self._stats = collect_stats(self._cores, sleeping=False)
@@ -95,7 +96,7 @@ class AsyncEngine:
     def drain(self, timeout: float | None) -> None:
         """Refuse new requests, and block until the open ones have finished and been written to the disk cache.
 
-        Returns after `timeout` seconds in any case.
+        A request that continues an answer is still admitted. Returns after `timeout` seconds in any case.
         """
         with self._changed:
             self._refusal = self._refusal or _SHUTTING_DOWN
@@ -116,7 +117,7 @@ class AsyncEngine:
         )
         settings = self.deployments[0].settings
         with self._changed:
-            if self._refusal:
+            if self._refusal and not (request.continued_tokens and self._admits_continuations):
                 raise RequestError(self._refusal, status=503)
             if self._open_requests >= self.max_requests:
                 raise RequestError(
@@ -209,6 +210,7 @@ class AsyncEngine:
         with self._changed:
             if not self._closing:
                 self._refusal, self._closing = reason, True
+                self._admits_continuations = False
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -231,6 +233,7 @@ class AsyncEngine:
         reason = error_output.partition("\n")[0] or _SHUTTING_DOWN
         with self._changed:
             self._refusal = reason
+            self._admits_continuations = False
         try:
             self._take_arrivals()
             for core in self._cores:

@@ -259,7 +259,15 @@ class RunQueue:
         history = list(sequence.tokens) if request.sampling.penalizes else []
         images = [(image.start, image.rows, image.columns) for image in request.images]
         self.admissions.append(
-            Admission(slot, request.sampling, sequence.prompt_length, sequence.max_len, history, images)
+            Admission(
+                slot,
+                request.sampling,
+                sequence.prompt_length,
+                sequence.max_len,
+                history,
+                images,
+                request.continued_tokens,
+            )
         )
         self.page_table_updates.append(PageTableUpdate(slot, 0, list(pages)))
         return running

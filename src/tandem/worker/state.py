@@ -88,8 +88,9 @@ class State:
         token_counts, upload = tables.token_counts[slot].zero_(), self._accelerator.upload
         if sampling.penalizes:
             history = upload(np.asarray(admission.history, np.int64))
-            output = history[admission.prompt_length :]
-            token_counts.index_fill_(0, history[: admission.prompt_length], IN_PROMPT)
+            output_start = admission.prompt_length - admission.continued_tokens
+            output = history[output_start:]
+            token_counts.index_fill_(0, history[:output_start], IN_PROMPT)
             token_counts.index_add_(0, output, torch.ones_like(output, dtype=token_counts.dtype))
         if stops := [token for token in set(sampling.stop_token_ids) if 0 <= token < self._vocab_size]:
             token_counts.index_add_(0, upload(stops), upload([STOPS] * len(stops), token_counts.dtype))
