@@ -7,6 +7,7 @@ from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar import precheck
 from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat
 from tandem.chat.grammar.constraint import AnswerConstraint
+from tandem.chat.grammar.patterns import whole_string_regex
 from tandem.chat.tokenizer import Tokenizer
 from tandem.errors import RequestError
 from tests.support.models.tokenizer import make_tokenizer
@@ -175,6 +176,49 @@ def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
     monkeypatch.setattr(precheck, "TIMEOUT_SECONDS", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         constraint("choice", [f"other {number}" for number in range(1000)])
+
+
+NESTED_REPEATS = "((a{1000}){1000}){1000}"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "regex", "value": NESTED_REPEATS},
+        {"kind": "regex", "value": "b|c(?:x|[(]{600,}y){ 600,700 }"},
+        {"kind": "json", "value": {"type": "string", "pattern": f"^{NESTED_REPEATS}$"}},
+        {"tools": [Tool("f", None, {"properties": {"a": {"pattern": NESTED_REPEATS}}}, strict=True)]},
+    ],
+    ids=["regex", "late", "schema", "tool"],
+)
+def test_repeats_that_multiply_are_refused_before_anything_is_compiled(options, monkeypatch):
+    monkeypatch.delattr(precheck, "run_bounded")
+    with pytest.raises(RequestError, match="Lower its repeat counts"):
+        constraint(**options)
+
+
+@pytest.mark.parametrize(
+    "regex", [r"(\w{1,200}\s?){1,2000}", r"a{1000}b{1000}", r"(a{1000}\){1000})", r"\x{1000}{1000}", "[a{9999999}]"]
+)
+def test_repeats_that_do_not_multiply_pass(regex):
+    assert whole_string_regex(regex)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("grammar", f"start: /{NESTED_REPEATS}/"),
+        ("grammar", "start: R0\n" + "".join(f"R{n}: R{n + 1} R{n + 1}\n" for n in range(30)) + 'R30: "a"'),
+        ("regex", "a{250000}" * 100),
+        ("json", {"type": "string", "pattern": "^" + "a{250000}" * 100}),
+    ],
+    ids=["lark", "doubling", "regex", "schema"],
+)
+def test_a_short_grammar_that_explodes_is_stopped_in_the_subprocess(kind, value, monkeypatch):
+    monkeypatch.setattr(precheck, "MAX_MEMORY_BYTES", 64 << 20)
+    monkeypatch.setattr(precheck, "_CPU_SECONDS", 0.6)
+    with pytest.raises(RequestError, match=r"(64 MiB|1 s) to compile"):
+        constraint(kind, value)
 
 
 def test_the_text_that_a_grammar_forces_is_offered_as_drafts_but_not_while_thinking():

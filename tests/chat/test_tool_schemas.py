@@ -3,12 +3,12 @@
 import json
 import os
 import random
-import subprocess
 
 import jsonschema
 import pytest
 
 from tandem.chat.conversation import Tool, ToolChoice
+from tandem.chat.grammar import precheck
 from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat
 from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.output.detokenizer import Detokenizer, OutputOptions
@@ -294,8 +294,8 @@ def test_a_short_schema_of_countless_alternatives_is_refused():
 
 @pytest.mark.parametrize(("count", "parameters"), [(2048, 1), (100, 20)])
 def test_many_tools_take_one_trial_even_if_one_is_faulty(monkeypatch, count, parameters):
-    runs, run = [], subprocess.run
-    monkeypatch.setattr(subprocess, "run", lambda *args, **options: runs.append(1) or run(*args, **options))
+    runs, run = [], precheck.run_bounded
+    monkeypatch.setattr(precheck, "run_bounded", lambda *args, **options: runs.append(1) or run(*args, **options))
     schema = obj(**{f"p{index}": INTEGER | {"maximum": index + 1} for index in range(parameters)})
     faulty = Tool("faulty", None, obj(a=INTEGER | {"minimum": 2, "maximum": 1}))
     tools = [faulty, *(Tool(f"tool{index}", None, schema) for index in range(1, count))]

@@ -1,28 +1,25 @@
 """Extracts the text of a PDF with pypdf, in a separate process.
 
-A small file can keep a parser busy for hours or fill the memory. A process can be killed, and a thread cannot. A thread
-would also hold the GIL, which stalls every stream.
+The process has limits on its time and memory. A thread would have none, and would hold the GIL, which stalls streams.
 """
 
-import contextlib
 import io
 import json
-import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor, wait
 
-import psutil
+from tandem.chat.bounded_process import run_bounded
 
 MAX_PAGES = 500
 TIMEOUT_SECONDS = 20.0
 MAX_MEMORY_BYTES = 256 << 20
-_POLL_SECONDS = 0.05
+_PROBLEMS = {"time": "reading it takes too long", "memory": "reading it takes too much memory", None: None}
 
 
 def pdf_text(content: bytes, max_characters: int) -> str:
     """Return the text that could be read within the limits, with a note about any text that was left out."""
-    output, problem = _run(content, max_characters)
+    arguments = [__name__, str(MAX_PAGES), str(max_characters)]
+    output, exceeded = run_bounded(arguments, content, seconds=TIMEOUT_SECONDS, memory_bytes=MAX_MEMORY_BYTES)
+    problem = _PROBLEMS[exceeded]
     lines = output.split(b"\n")[:-1]
     if not lines:
         return f"[This PDF could not be read: {problem or 'it is damaged, or needs a password'}.]"
@@ -34,29 +31,6 @@ def pdf_text(content: bytes, max_characters: int) -> str:
         cause = problem or "it is too long"
         return f"{text[:max_characters]}\n\n[The rest of this PDF of {total} pages was left out: {cause}.]"
     return text
-
-
-def _run(content: bytes, max_characters: int) -> tuple[bytes, str | None]:
-    """Run the reading process. Returns its output, and the reason why it was killed, or None."""
-    command = [sys.executable, "-P", "-m", __name__, str(MAX_PAGES), str(max_characters)]
-    deadline = time.perf_counter() + TIMEOUT_SECONDS
-    problem = None
-    with (
-        psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        exchange = thread.submit(process.communicate, content)
-        while not wait([exchange], _POLL_SECONDS).done:
-            with contextlib.suppress(psutil.Error):
-                family = [*process.children(), process]  # On Windows, a launcher starts the interpreter.
-                if time.perf_counter() > deadline:
-                    problem = "reading it takes too long"
-                elif sum(member.memory_info().rss for member in family) > MAX_MEMORY_BYTES:
-                    problem = "reading it takes too much memory"
-                if problem:
-                    for member in family:
-                        member.kill()
-        return exchange.result()[0], problem
 
 
 def _main(max_pages: int, max_characters: int) -> None:

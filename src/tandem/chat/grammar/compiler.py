@@ -1,6 +1,7 @@
 """Compiles a request's output format and tool choice into one llguidance grammar."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.constraint import ControlTokenIds
 from tandem.chat.grammar.keywords import ReducedSchema
 from tandem.chat.grammar.matcher import Matcher
+from tandem.chat.grammar.patterns import check_repeats
 from tandem.chat.grammar.precheck import LIMITS, TOO_DEEP, GrammarPrecheck
 from tandem.chat.grammar.tools import CallGrammar, ConstrainedTool
 from tandem.chat.grammar.vocabulary import GrammarVocabulary
@@ -24,6 +26,8 @@ MAX_GRAMMAR_BYTES = 1 << 20
 _CACHE_BYTES = 32 << 20
 _BYTES_PER_MATCHER, _BYTES_PER_CHARACTER = 1 << 20, 200
 """The cache estimates a matcher's size from these two numbers and the length of its schemas."""
+_REGEX_KEYWORDS = re.compile(r'"(?:pattern|patternProperties|multipleOf)"')
+"""Finds the JSON Schema keywords that become regexes of any cost."""
 # White space is bounded. Otherwise a model may write white space until it reaches the token limit.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})", "coerce_one_of": True}
 
@@ -111,7 +115,9 @@ class GrammarCompiler:
         if answer:
             parts.append(json.dumps({"grammars": answer}))
         whole, names = combined(), list(constrained)
-        errors = self._faulty_parts(whole, parts, param)
+        schemas_text = json.dumps([by_name[name].parameters for name in names])
+        may_explode = bool(_REGEX_KEYWORDS.search(schemas_text)) or _may_explode(output, whole)
+        errors = self._faulty_parts(whole, parts, param, may_explode)
         for index, problem in errors.items():
             if index < len(names):
                 _refuse_if_strict(by_name[names[index]], problem)
@@ -122,14 +128,14 @@ class GrammarCompiler:
 
     def _format_matcher(self, output: OutputFormat) -> Matcher:
         grammar = _output_grammar(output)
-        self._faulty_parts(grammar, [], output.param)
+        self._faulty_parts(grammar, [], output.param, _may_explode(output, grammar))
         names_tokens = output.kind == "grammar" and any(name in grammar for name in self._tokenizer.control_ids)
         vocabulary = self._tokenizer.vocabulary if names_tokens else self._vocabulary.compiled
         return Matcher(self._matcher(vocabulary, grammar, output.param), self._vocabulary, {})
 
-    def _faulty_parts(self, grammar: str, parts: list[str], param: str) -> dict[int, str]:
+    def _faulty_parts(self, grammar: str, parts: list[str], param: str, may_explode: bool) -> dict[int, str]:
         try:
-            return self._precheck.faulty_parts(grammar, parts)
+            return self._precheck.faulty_parts(grammar, parts, may_explode=may_explode)
         except ValueError as error:
             raise _refusal(param, str(error)) from error
 
@@ -138,7 +144,8 @@ class GrammarCompiler:
         try:
             matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
             _smoke_test(matcher)
-            problem = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "nothing can match it")
+            problem = re.split("\n<state>|\n<backtrace>", matcher.get_error())[0]
+            problem = problem.replace("NoExtensionBias", "nothing can match it")
         except ValueError as error:
             problem = str(error)
         if problem:
@@ -160,6 +167,13 @@ def _constrain_tools(grammar: CallGrammar, tools: list[Tool]) -> dict[str, Const
         except (ValueError, TypeError) as error:
             _refuse_if_strict(tool, str(error).partition("\n")[0])
     return constrained
+
+
+def _may_explode(output: OutputFormat | None, grammar: str) -> bool:
+    """Tell whether the grammar of an output format holds a regex or rules that the client wrote."""
+    if output is None:
+        return False
+    return output.kind in ("regex", "grammar") or bool(_REGEX_KEYWORDS.search(grammar))
 
 
 def _refuse_if_strict(tool: Tool, problem: str) -> None:
@@ -191,6 +205,8 @@ def _output_grammar(output: OutputFormat) -> str:
     try:
         if output.kind == "json":
             return _json_grammar(json.loads(text))
+        if output.kind == "regex":
+            check_repeats(text)
         return grammar_from(output.kind, text)
     except RecursionError as error:
         raise _refusal(output.param, TOO_DEEP) from error

@@ -1,4 +1,4 @@
-"""Converts JSON Schema's patterns to Lark terminals.
+"""Converts JSON Schema's patterns to Lark terminals, and refuses regexes that repeat too much.
 
 A pattern matches anywhere in a string, but a terminal must match the whole string. So each end of a pattern that has no
 anchor gets a wildcard, and the anchors are removed: `^a|b` becomes `a.*|.*b.*`.
@@ -9,17 +9,43 @@ import re
 from llguidance import regex_to_lark
 
 ANY_TEXT = "(?s:.*)"
+MAX_REPEATS = 250_000
+"""llguidance needs a lexer state for each character that a regex requires, and fails at this many states."""
 
 _TOKENS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\((?:\?(?::|<?[=!]|P?<\w+>))?|.", re.DOTALL)
+_COUNT_OR_TOKEN = re.compile(r"\\[xuUpP]\{\w*\}|\{\s*(\d{1,18})[\s\d,]{0,40}\}|" + _TOKENS.pattern, re.DOTALL)
 _UNSUPPORTED = re.compile(r"\\[1-9bBk]|\(\?<?[=!]")
 _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
+
+
+def check_repeats(regex: str) -> None:
+    """Raise ValueError if the regex's counted repeats multiply to more than MAX_REPEATS, as in `(a{1000}){1000}`.
+
+    Only lower bounds count, because a repeat that may end early costs nothing until the model writes it.
+    """
+    largest = [1]  # For each open group, the largest product of counts inside the group.
+    last = 1  # The product of counts in the latest item, which a count after that item multiplies.
+    for found in _COUNT_OR_TOKEN.finditer(regex):
+        if found[1]:
+            last *= max(int(found[1]), 1)
+        elif found[0] == ")" and len(largest) > 1:
+            last = largest.pop()
+        else:
+            last = 1
+            if found[0].startswith("("):
+                largest.append(1)
+        largest[-1] = max(largest[-1], last)
+        if last > MAX_REPEATS:
+            raise ValueError(f"a regex requires over {MAX_REPEATS:,} repeats. Lower its repeat counts")
 
 
 def whole_string_regex(pattern: str) -> str | None:
     """Return a regex that matches the whole of every string in which `pattern` is found.
 
-    Returns None if the pattern has look-around, a back-reference, a word boundary or an anchor in the middle.
+    Returns None if the pattern has look-around, a back-reference, a word boundary or an anchor in the middle. Raises
+    ValueError if the pattern repeats too much.
     """
+    check_repeats(pattern)
     tokens = _TOKENS.findall(pattern)
     if any(map(_UNSUPPORTED.fullmatch, tokens)):
         return None
