@@ -29,6 +29,8 @@ SPELLINGS = """\
 - Every switch has a `--no-` form, such as `--no-enable-prefix-caching` and `--no-fp8-activations`.
 - Token counts take a suffix: `32K` is 32,768 and `32k` is 32,000.
 - A JSON value may be given key by key, which needs no quotes in any shell: `--override-generation-config.top_k 20`.
+- A JSON key that is misspelt or misplaced is refused. The log names each key and flag that changes nothing.
+- A path may start with `~` or an environment variable. `false` turns an optional path off.
 - `--config FILE.yaml` reads flags from a file. The command line wins over it, and it wins over the environment.
 
 ```yaml

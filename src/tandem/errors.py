@@ -1,5 +1,8 @@
 """Errors whose text is written for the user: each names the cause and the cure."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class TandemError(Exception):
     """A command cannot go on. The command line prints the message without a traceback."""
@@ -13,3 +16,15 @@ class RequestError(Exception):
         self.param = param
         self.status = status
         self.code = code
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.55) -> str:
+    """Return a sentence that suggests the closest known word, to append to an error. Returns "" if none is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def misspelling(word: str, known: Iterable[str]) -> str:
+    """Like `nearest`, for places that accept unknown words. The known word must be so close that `word` is a typo."""
+    of_similar_length = [other for other in known if abs(len(other) - len(word)) <= 2]
+    return nearest(word.lower(), of_similar_length, cutoff=0.8)

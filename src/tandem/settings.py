@@ -73,6 +73,7 @@ class EngineSettings:
     """None follows load and acceptance; 0 turns the drafter off."""
     draft_model: str | None = None
     """A DFlash2 model, which drafts in place of the MTP head: a folder, or a name on the hub."""
+    draft_revision: str | None = None
     draft_quantization: Literal["none", "fp8", "int8", "int4"] | None = None
     """Applied while loading to its 16-bit projections. None is int8 on cards, and none on the CPU."""
     max_copy_tokens: int | None = None

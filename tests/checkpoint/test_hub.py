@@ -1,4 +1,6 @@
 import fnmatch
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -133,3 +135,54 @@ def test_a_failed_download_is_a_plain_message(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     with pytest.raises(TandemError, match=r"owner/model.*No space left"):
         open_checkpoint(EngineSettings("owner/model"))
+
+
+def test_each_model_is_fetched_at_its_own_revision(scratch, tmp_path, monkeypatch):
+    model = scratch()
+    repositories = {"owner/model": model, "owner/drafter": write_dflash(tmp_path / "drafter", model)}
+    revisions = {}
+
+    def download(name, revision, allow_patterns, ignore_patterns, tqdm_class):
+        revisions.setdefault(name, revision)
+        return copy_matching(repositories[name], tmp_path / "snapshots" / name, allow_patterns)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    open_config(EngineSettings("owner/model", revision="v1", draft_model="owner/drafter", draft_revision="v2"))
+    assert revisions == {"owner/model": "v1", "owner/drafter": "v2"}
+
+
+ADAPTER = {"adapter_config.json": {"base_model_name_or_path": "Qwen/Base"}, "adapter_model.safetensors": {}}
+QWEN3 = {"config.json": {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}}
+
+
+@pytest.mark.parametrize(
+    ("files", "advice"),
+    [
+        (ADAPTER, "LoRA adapter.* Merge it into Qwen/Base"),
+        (QWEN3 | {"modules.json": [{"type": "sentence_transformers.models.Pooling"}]}, "embedding.* another port"),
+        ({"config.json": {"model_type": "xlm-roberta"}, "pytorch_model.bin": {}}, "embedding.* another port"),
+        ({"config.json": {"architectures": ["Qwen3ForSequenceClassification"]}}, "reranking.* another port"),
+    ],
+)
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_adapters_and_embedding_models_are_answered_with_what_to_do(files, advice, on_hub, tmp_path, publish, capsys):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    publish(folder)
+    model = "owner/model" if on_hub else str(folder)
+    assert main(["plan", model, "--card-memory", "32", "--card-kind", "xpu"]) == 1
+    message = capsys.readouterr().err
+    assert re.search(advice, message) and "27B" not in message
+    with pytest.raises(TandemError, match=advice):
+        open_checkpoint(EngineSettings(model))
+
+
+def test_a_folder_with_a_config_counts_as_an_adapter_only_without_whole_weights(scratch):
+    folder = scratch()
+    (folder / "adapter_config.json").write_text("{}")
+    assert open_checkpoint(EngineSettings(str(folder))).catalog.stored
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    with pytest.raises(TandemError, match="LoRA adapter"):
+        open_config(EngineSettings(str(folder)))

@@ -83,6 +83,9 @@ class Preprocessor:
                 config.vision.image_token_id if config.vision else None,
                 settings.max_images,
             )
+            self._builder.template.check_argument_names(
+                settings.default_chat_template_kwargs, "--default-chat-template-kwargs"
+            )
 
     @property
     def template(self) -> ChatTemplate | None:

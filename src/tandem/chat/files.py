@@ -63,8 +63,20 @@ def tokenizer_info(folder: Path, template: str | None) -> dict[str, Any]:
 def template_source(folder: Path, chosen: str | None) -> str | None:
     """Return the text of the chat template, or None if the checkpoint has no template.
 
-    `chosen` is the value of --chat-template: a path, or the text of a template.
+    `chosen` is the value of --chat-template: a path, or the text of a template. White space before the first tag and
+    after the last tag is dropped, because Jinja would copy an editor's blank lines into every prompt.
     """
+    source = _find_template(folder, chosen)
+    if source is None:
+        return None
+    if source.lstrip().startswith(("{%", "{{", "{#")):
+        source = source.lstrip()
+    if source.rstrip().endswith(("%}", "}}", "#}")):
+        source = source.rstrip()
+    return source
+
+
+def _find_template(folder: Path, chosen: str | None) -> str | None:
     if chosen is not None:
         if os.path.isfile(chosen):
             return _read_template(Path(chosen))

@@ -4,18 +4,24 @@ Templates do not declare their features. So we render small sample conversations
 as "tandem-question", in the output.
 """
 
+import logging
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, NoReturn
 
 import jinja2
+import jinja2.meta
 
 from tandem.chat.escaping import ControlTokenEscaper
 from tandem.chat.template_sandbox import TemplateSandbox
-from tandem.errors import RequestError, TandemError
+from tandem.errors import RequestError, TandemError, misspelling, nearest
+
+logger = logging.getLogger(__name__)
 
 CallFormat = Literal["xml", "json"]
 
+_THINKING_ARGUMENTS = ("enable_thinking", "preserve_thinking", "reasoning_effort")
 _QUESTION = {"role": "user", "content": "tandem-question"}
 _ANSWER = {"role": "assistant", "content": "tandem-answer"}
 _FOLLOW_UP = {"role": "user", "content": "tandem-follow-up"}
@@ -47,6 +53,7 @@ class ChatTemplate:
                 "--chat-template."
             ) from error
 
+        self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source)) | named_tokens.keys()
         self._mentioned_format: CallFormat | None = None
         if "<tool_call>" in source:
             self._mentioned_format = "xml" if "<function=" in source else "json"
@@ -71,6 +78,16 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, so it can raise any type of error.
             raise RequestError(f"The chat template refused the conversation: {error}", param="messages") from error
+
+    def check_argument_names(self, names: Iterable[str], flag: str) -> None:
+        """Refuse a misspelt default argument, and log any other that the template never reads."""
+        for name in names:
+            if name in self._variables:
+                continue
+            if name not in _THINKING_ARGUMENTS and (hint := misspelling(name, self._variables)):
+                raise TandemError(f"{flag} has the key {name!r}, which the chat template does not read.{hint}")
+            hint = nearest(name, self._variables)
+            logger.warning("Unnecessary here: %s.%s (the chat template does not read it).%s", flag, name, hint)
 
     def generation_suffix(self, arguments: dict[str, Any]) -> str:
         """Return the text that `add_generation_prompt` appends to a prompt."""

@@ -85,6 +85,21 @@ class _Tokens(Struct):
     image_token_id: int = 248056
 
 
+def overridable_keys() -> dict[str, set[str]]:
+    """Return the keys of config.json that Tandem reads, by the key of the object that holds them ("" is the top)."""
+    rope = {*RopeFields.__struct_fields__, "type"}
+    text = {*_Text.__struct_fields__, "rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"}
+    text |= {"eos_token_id", "dtype", "torch_dtype", "quantization_config", "num_experts", "num_local_experts"}
+    top = {*text, *_OUTER_KEYS, *_Tokens.__struct_fields__, "language_model_only", "compression_config"}
+    return {
+        "": top,
+        "text_config": text,
+        "rope_parameters": rope,
+        "rope_scaling": rope,
+        "vision_config": set(_Tower.__struct_fields__),
+    }
+
+
 def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """config.json with `overrides` merged in. The language model's fields are always under `text_config`."""
     document = read_json(folder / "config.json")

@@ -11,6 +11,7 @@ _DESCRIPTIONS = [
     *(f"{kind}_config.json" for kind in ("generation", "tokenizer", "preprocessor", "processor")),
     *(f"{kind}_config.json" for kind in ("quantization", "quantize", "hf_quant", "openvino")),
     *("config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.json", "chat_template.jinja"),
+    "modules.json",
     INDEX_FILE,
 ]
 """Only what is read: offline, the hub's client refuses a snapshot that lacks any file that was asked for."""
@@ -18,7 +19,10 @@ _DESCRIPTIONS = [
 
 def fetch_descriptions(name: str, revision: str | None) -> Path:
     """The folder of a model, with its configs, tokenizer and chat template."""
-    return _download(name, revision, _DESCRIPTIONS)
+    folder = _download(name, revision, _DESCRIPTIONS)
+    if not (folder / "config.json").exists():  # It may be a LoRA adapter, which gets advice of its own.
+        _download(name, folder.name, ["adapter_config.json"])
+    return folder
 
 
 def fetch_graphs(name: str, folder: Path, with_mtp: bool, with_vision: bool) -> None:

@@ -12,6 +12,7 @@ from tandem.checkpoint.catalog import Catalog, assume_catalog, has_weights, read
 from tandem.checkpoint.dflash import DraftCheckpoint, read_draft
 from tandem.checkpoint.files import IncompleteError
 from tandem.checkpoint.hf_config import parse_config, read_config_document
+from tandem.checkpoint.model_kind import refuse_other_kinds
 from tandem.checkpoint.params import EMBEDDING
 from tandem.checkpoint.prediction import predict_catalog
 from tandem.checkpoint.quant_config import SUPPORTED, read_quant_config
@@ -25,6 +26,8 @@ _Opened = TypeVar("_Opened")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened model: its config, and where each of its tensors is stored."""
+
     folder: str
     config: ModelConfig
     """`has_mtp`, `vision` and `dflash` say what will be served, given the settings and the tensors present."""
@@ -49,6 +52,8 @@ class Checkpoint:
 
 
 class _Source(NamedTuple):
+    """A model's folder, and its name on the hub if the folder is a download."""
+
     folder: Path
     hub_name: str | None
 
@@ -120,7 +125,7 @@ def _locate_all(settings: EngineSettings) -> tuple[_Source, _Source | None]:
     if model.hub_name and settings.load_format != "dummy":
         hub.fetch_graphs(model.hub_name, model.folder, settings.wants_mtp, not settings.language_model_only)
     drafts = settings.num_speculative_tokens != 0
-    return model, _locate(settings.draft_model, None) if settings.draft_model and drafts else None
+    return model, _locate(settings.draft_model, settings.draft_revision) if settings.draft_model and drafts else None
 
 
 def _locate(name: str, revision: str | None) -> _Source:
@@ -137,6 +142,7 @@ def _locate(name: str, revision: str | None) -> _Source:
     folder = hub.fetch_descriptions(name, revision) if on_hub else path.absolute()
     if on_hub and "gguf" in name.lower() and not read_index(folder):  # Such a repository may have a config.json too.
         raise TandemError(f"{name}: GGUF files are not supported. {SUPPORTED}")
+    refuse_other_kinds(name, folder)
     if not (folder / "config.json").exists():
         refuse_foreign_files(folder)
         nested = sorted(folder.glob("*/config.json")) + sorted(folder.glob("snapshots/*/config.json"))

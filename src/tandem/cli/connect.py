@@ -7,8 +7,7 @@ import sys
 from tandem.cli.client_settings import CLIENTS, Served
 from tandem.cli.flags.parser import FlagParser
 from tandem.cli.flags.qualify import key_from_environment
-from tandem.cli.main import nearest
-from tandem.errors import TandemError
+from tandem.errors import TandemError, nearest
 from tandem.qualify.client import Endpoint, json_object
 from tandem.qualify.reports.document import printable
 

@@ -9,6 +9,7 @@ A command that takes serve's flags does this:
 """
 
 import argparse
+import contextlib
 import dataclasses
 import logging
 import os
@@ -21,10 +22,13 @@ from tandem.cli.flags.config_file import read_config
 from tandem.cli.flags.flag import Flag, Sets, Unneeded
 from tandem.cli.flags.parser import FlagParser, Given
 from tandem.cli.flags.serve import GROUPS
+from tandem.cli.flags.values import json_object
 from tandem.cli.main import LOG_FORMAT, UsageError
 from tandem.settings import EngineSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
+
+_REPLACED = "the command line wins over the config file"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class ProcessSettings:
 
 @dataclass(frozen=True)
 class Launch:
+    """Everything that a launch line, its config file and its environment ask for."""
+
     engine: EngineSettings
     server: ServerSettings
     process: ProcessSettings
@@ -99,11 +105,20 @@ def parse_launch(
         fresh = {name: value for name, value in layer.items() if given.pop(name, None) is not None}
         filled, sources = _read_layer(parser, fresh, unneeded)
         overridden = {sources[setting] for setting in filled.keys() & values.keys()}
+        for setting, source in sources.items():
+            if setting in values:
+                unneeded.setdefault(_REPLACED, []).append(f"the {setting} of {source}")
+            elif source in overridden:  # The flag is not kept, so its other settings are spelt as their own flags.
+                kept[_own_flag(setting)] = str(filled[setting])
         kept |= {name: value for name, value in fresh.items() if name not in overridden}
         values = filled | values
     values.setdefault("model", "")
     values["launch_arguments"] = ("serve", *spell(parser, kept))
 
+    for name in _replaced_keys(parser, from_file, typed):
+        unneeded.setdefault(_REPLACED, []).append(name)
+    for name, reason in _without_effect(values).items():
+        unneeded.setdefault(reason, []).append(name)
     notes = unneeded_notes(unneeded)
     if ignored := sorted(name for name in environment.keys() - vllm_flags.ENVIRONMENT if name.startswith("VLLM_")):
         notes.append(f"Unnecessary here: {', '.join(ignored)} (they tune vLLM's own code)")
@@ -140,7 +155,8 @@ def read_value(flag: Flag, typed: Any) -> Any:
             parts.append(flag.read(text))
         except ValueError as error:
             shown = "" if flag.secret or flag.kind == "switch" else f" {text[:200]!r}"
-            raise UsageError(f"{flag.name}{shown} {error}.") from None
+            ending = "" if str(error).endswith("?") else "."
+            raise UsageError(f"{flag.name}{shown} {error}{ending}") from None
     if flag.kind != "several" or (parts and isinstance(parts[0], Unneeded)):
         return parts[0]
     return tuple(item for part in parts for item in (part if isinstance(part, tuple) else [part]))
@@ -189,13 +205,52 @@ def _read_layer(parser: FlagParser, given: Given, unneeded: dict[str, list[str]]
         if isinstance(result, Unneeded):
             unneeded.setdefault(result.reason, []).append(f"--no-{name[2:]}" if given[name] is False else name)
             continue
-        for setting, value in (result if isinstance(result, Sets) else {flag.setting: result}).items():
+        sets = result if isinstance(result, Sets) else Sets({flag.setting: result})
+        for key, reason in sets.unneeded_keys.items():
+            unneeded.setdefault(reason, []).append(f"{name}.{key}")
+        for setting, value in sets.items():
             if isinstance(value, dict):
                 value = values.get(setting, {}) | value
             elif values.get(setting, value) != value:
                 raise UsageError(f"{sources[setting]} and {name} disagree; keep one of them.")
             values[setting], sources[setting] = value, name
     return values, sources
+
+
+def _replaced_keys(parser: FlagParser, from_file: Given, typed: Given) -> list[str]:
+    """Return the keys of the file's JSON values that are lost, because the command line gives the same flag."""
+    lost = []
+    for name in sorted(from_file.keys() & typed.keys()):
+        if parser.flags[name].placeholder == "JSON":
+            with contextlib.suppress(ValueError):  # Some of these flags also take a plain value.
+                keys = json_object(from_file[name]).keys() - json_object(typed[name]).keys()
+                lost += [f"{name}.{key}" for key in sorted(keys)]
+    return lost
+
+
+def _without_effect(values: dict[str, Any]) -> dict[str, str]:
+    """Return the given flags that the other settings leave without effect, each with the reason."""
+    draft_model = values.get("draft_model")
+    cases = [
+        (["revision"], os.path.isdir(os.path.expanduser(values["model"])), "the model is a local folder"),
+        (["draft_revision"], draft_model and os.path.isdir(draft_model), "the draft model is a local folder"),
+        (["draft_revision", "draft_quantization"], not draft_model, "there is no --draft-model"),
+        (["draft_model"], values.get("num_speculative_tokens") == 0, "--num-speculative-tokens is 0"),
+        (["disk_cache_gb"], not values.get("disk_cache"), "there is no --disk-cache"),
+        (["master_addr", "master_port"], values.get("nnodes", 1) == 1, "there is one machine"),
+        (["max_images", "max_image_pixels"], values.get("language_model_only"), "the vision tower is left out"),
+        (["host_cache_gb", "prefix_snapshots"], values.get("enable_prefix_caching") is False, "prefix caching is off"),
+    ]
+    return {
+        _own_flag(setting): reason
+        for settings, applies, reason in cases
+        for setting in settings
+        if applies and values.get(setting)
+    }
+
+
+def _own_flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def _take(kind: type, values: dict[str, Any]) -> Any:

@@ -1,13 +1,12 @@
 """The `tandem` command. Each subcommand is imported only when it is run, so the clients start quickly."""
 
-import difflib
 import importlib
 import io
 import logging
 import sys
 
 from tandem import __version__
-from tandem.errors import TandemError
+from tandem.errors import TandemError, nearest
 
 COMMANDS = {
     "serve": ("serve:main", "Serve a model; takes vLLM's flags too"),
@@ -25,12 +24,6 @@ COMMANDS = {
 
 class UsageError(TandemError):
     """The command line itself is wrong. Exits with 2, as argparse does."""
-
-
-def nearest(word: str, known: list[str]) -> str:
-    """A sentence to append to an error, or nothing when no known word is close."""
-    matches = difflib.get_close_matches(word, known, n=1, cutoff=0.55)
-    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def main(argv: list[str] | None = None) -> int:

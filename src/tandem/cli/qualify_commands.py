@@ -71,7 +71,7 @@ async def _bench_agents(args: argparse.Namespace, load: AgentLoad) -> int:
 
 async def _compare(args: argparse.Namespace) -> int:
     sides = [(args.a, args.model, args.api_key), (args.b, args.model_b or args.model, args.api_key_b or args.api_key)]
-    saved = {source: _saved_run(Path(source)) for source, _, _ in sides if "://" not in source}
+    saved = {source: _saved_run(Path(source).expanduser()) for source, _, _ in sides if "://" not in source}
     protocol = qualify_flags.protocol_from(args, next((run.protocol for run in saved.values()), Protocol()))
     async with contextlib.AsyncExitStack() as stack:
         live = [await stack.enter_async_context(Endpoint(*side).connected()) for side in sides if side[0] not in saved]

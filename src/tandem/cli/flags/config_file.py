@@ -31,6 +31,8 @@ def read_config(path: str, parser: FlagParser) -> Given:
             if flag.name in seen:
                 raise ValueError(f"{flag.name} is already set on line {seen[flag.name]}; keep one of them")
             seen[flag.name] = line
+            if node.tag.endswith(":null") and node.value == "~" and flag.placeholder == "DIR":
+                raise ValueError(f"a bare ~ is YAML's null; give {name} ~/ for the home folder, or null for none")
             if node.tag.endswith(":null") and node.value:
                 continue
             given[flag.name] = _value(flag, name, node)

@@ -1,6 +1,6 @@
 """What a flag is: its spellings, how its value is read, and which setting it fills."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,11 +13,21 @@ class Unneeded:
 
 
 class Sets(dict[str, Any]):
-    """Read from a flag that fills settings other than its own."""
+    """Read from a flag that fills settings other than its own, or whose JSON value has unnecessary keys."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.unneeded_keys: dict[str, str] = {}
+        """The keys that change nothing here, each with the reason."""
+
+    def name_unneeded(self, keys: Iterable[str], reason: str) -> None:
+        self.unneeded_keys |= dict.fromkeys(sorted(keys), reason)
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of a command, on its command line or in its config file."""
+
     spelling: str
     """Names, then the value's placeholder: `--tensor-parallel-size -tp N`. A switch has none and gains a `--no-`
     form; `NAME...` takes several values, and `[N]` one or none."""

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from tandem.cli.flags.flag import Flag
 from tandem.cli.flags.llama_cpp import LLAMA_CPP_ADVICE
 from tandem.cli.flags.values import boolean, json_object
-from tandem.cli.main import UsageError, nearest
+from tandem.cli.main import UsageError
+from tandem.errors import nearest
 
 Given = dict[str, Any]
 """Values as typed, by each flag's first name: text, a list of texts, or a switch's bool."""
@@ -34,6 +35,8 @@ class FlagParser(argparse.ArgumentParser):
                 options = {"metavar": flag.placeholder.strip("[]."), "nargs": None}
             if flag.kind == "several":
                 options |= {"nargs": "+", "action": "extend"}
+            if flag.placeholder == "JSON":
+                options |= {"action": "append"}
             if flag.kind == "optional":
                 options |= {"nargs": "?", "const": "true"}
             shown = text.replace("%", "%%") if title else argparse.SUPPRESS
@@ -49,6 +52,9 @@ class FlagParser(argparse.ArgumentParser):
         if extra:
             self.error(f"{extra[0]!r} belongs to no flag. A value with spaces needs quotes; a switch takes no value")
         given = {name: vars(options).pop(name) for name in list(vars(options)) if name in self.flags}
+        for name in given:
+            if self.flags[name].placeholder == "JSON":
+                given[name] = _merge_objects(given[name])
         for name, path, text in dotted:
             given[name] = self._with_key(name, given.get(name, "{}"), path, text)
         return given, options
@@ -124,3 +130,16 @@ class FlagParser(argparse.ArgumentParser):
         except (ValueError, RecursionError):
             node[path[-1]] = text
         return json.dumps(root)
+
+
+def _merge_objects(texts: list[str]) -> str:
+    """Merge the values of a JSON flag that is given several times. Of two values for one key, the later counts."""
+    if len(texts) == 1:
+        return texts[0]
+    merged: dict[str, Any] = {}
+    for text in texts:
+        try:
+            merged |= json_object(text)
+        except ValueError:
+            return texts[-1]  # Some of these flags also take a plain value, such as `-O 3`.
+    return json.dumps(merged)

@@ -102,7 +102,7 @@ def qualify_parser() -> argparse.ArgumentParser:
     add("--reference", metavar="URL", help="a server whose greedy answers this one's must match")
     add("--reference-model", metavar="NAME", help="its model (default: as for URL)")
     add("--reference-api-key", metavar="KEY", help="its key (default: as for URL)")
-    add("--soak", type=Path, metavar="DIR", help="the folder of a soak of this server (default: --out)")
+    add("--soak", type=_path, metavar="DIR", help="the folder of a soak of this server (default: --out)")
     add("--streams", type=_number(int, 2, 1024), default=4, metavar="N", help="the most requests at once (4)")
     add(
         "--max-context",
@@ -142,7 +142,9 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", metavar="NAME", help="the served name (default: the first that the server lists)")
     add("--api-key", default=key_from_environment(), metavar="KEY", help="default: $TANDEM_API_KEY, else $VLLM_API_KEY")
-    add("--out", type=Path, default=Path("tandem-reports"), metavar="DIR", help="where the reports go (tandem-reports)")
+    add(
+        "--out", type=_path, default=Path("tandem-reports"), metavar="DIR", help="where the reports go (tandem-reports)"
+    )
     return parser
 
 
@@ -180,6 +182,10 @@ def _number(kind: Callable[[str], N], least: float, most: float = math.inf) -> C
 
 def _list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _check(name: str) -> str:

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tandem.cli.flags.flag import Flag, Unneeded
+from tandem.cli.flags.json_flags import config_overrides, generation_overrides, template_defaults
 from tandem.cli.flags.values import (
     choice,
     devices,
     hosts,
     integer,
     items,
-    json_object,
     layer_counts,
     number,
+    optional_path,
+    path,
     size,
     word,
 )
@@ -39,15 +41,31 @@ def _api_key(text: str) -> str:
     return text
 
 
+def _model(text: str) -> str:
+    """Read the model. A leading `~` is expanded only when the folder is opened, as the text is also the served name."""
+    expanded = path(text)
+    return text if text.startswith("~") else expanded
+
+
+def _template(text: str) -> str | None:
+    return text if "{{" in text or "{%" in text else optional_path(text)
+
+
+def _hub_token(text: str) -> str | Unneeded:
+    if text.strip().lower() in ("true", "false"):
+        return Unneeded("without a token, the hub's saved login is used")
+    return word(text)
+
+
 def _log_level(text: str) -> str:
     return choice("debug", "info", "warning", "error", trace="debug", critical="error")(text).upper()
 
 
 MODEL = (
-    Flag("--model MODEL", word, "A folder or a name on the Hugging Face hub; the same as the first argument"),
+    Flag("--model MODEL", _model, "A folder or a name on the Hugging Face hub; the same as the first argument"),
     Flag("--revision REF", word, "The branch, tag or commit on the hub"),
-    Flag("--download-dir DIR", word, "Where downloads are kept. Default: the hub's cache"),
-    Flag("--hf-token TOKEN", word, "For gated models. HF_TOKEN keeps it out of the process list", secret=True),
+    Flag("--download-dir DIR", optional_path, "Where downloads are kept. Default: the hub's cache"),
+    Flag("--hf-token TOKEN", _hub_token, "For gated models. HF_TOKEN keeps it out of the process list", secret=True),
     Flag(
         "--load-format FORMAT",
         choice("auto", "dummy", safetensors="auto", hf="auto", fastsafetensors="auto"),
@@ -58,7 +76,7 @@ MODEL = (
         choice("fp8", "int8", "int4", sym_int4="int4", none=None, **dict.fromkeys(_STORED_FORMATS, _FROM_TENSORS)),
         "fp8, int8 or int4: convert 16-bit or 8-bit weights while loading. A packed checkpoint needs no flag",
     ),
-    Flag("--hf-overrides JSON", json_object, "Merged into config.json, for example to turn YaRN on"),
+    Flag("--hf-overrides JSON", config_overrides, "Merged into config.json, for example to turn YaRN on"),
     Flag("--language-model-only", help="Leave the vision tower out"),
 )
 
@@ -104,13 +122,20 @@ MEMORY = (
     Flag("--enable-prefix-caching", help="Reuse the work done on earlier prompts"),
     Flag("--prefix-snapshots N", integer(0), "Recurrent states that the prefix cache keeps on the cards"),
     Flag("--host-cache-gb GB", number(0), "Host memory for cache entries that leave the cards"),
-    Flag("--disk-cache DIR", word, "Keep conversations in this folder, so that they outlast restarts and sleep"),
+    Flag(
+        "--disk-cache DIR", optional_path, "Keep conversations in this folder, so that they outlast restarts and sleep"
+    ),
     Flag("--disk-cache-gb GB", number(0, exclusive=True), "The most that --disk-cache holds, in GiB"),
 )
 
 DRAFTS = (
     Flag("--num-speculative-tokens K", _drafts, "Drafts in a step; 0 is off. Default: follows load and acceptance"),
-    Flag("--draft-model MODEL", word, "A DFlash2 model to draft with in place of MTP: a folder, or a name on the hub"),
+    Flag(
+        "--draft-model MODEL",
+        optional_path,
+        "A DFlash2 model to draft with in place of MTP: a folder, or a name on the hub",
+    ),
+    Flag("--draft-revision REF", word, "The draft model's branch, tag or commit on the hub"),
     Flag(
         "--draft-quantization FORMAT",
         choice("none", "int8", "fp8", "int4"),
@@ -144,23 +169,23 @@ HTTP = (
     Flag("--allowed-origins ORIGIN...", items, "Web origins that may call the API (CORS), or *"),
     Flag("--allowed-hosts NAME...", items, "Other names that a server on loopback with no key answers to, or *"),
     Flag("--heartbeat-seconds SECONDS", number(0, exclusive=True), "The longest that a stream stays silent"),
-    Flag("--ssl-certfile FILE", word, "Serve HTTPS with this certificate"),
-    Flag("--ssl-keyfile FILE", word, "The certificate's private key"),
+    Flag("--ssl-certfile FILE", optional_path, "Serve HTTPS with this certificate"),
+    Flag("--ssl-keyfile FILE", optional_path, "The certificate's private key"),
     Flag("--enable-log-requests", help="Log a line for each request, never its text", field="log_requests"),
     Flag("--log-level LEVEL", _log_level, "debug, info, warning or error"),
-    Flag("--log-file FILE", word, "Append the log to this file too"),
+    Flag("--log-file FILE", optional_path, "Append the log to this file too"),
 )
 
 CHAT = (
-    Flag("--tokenizer MODEL", word, "Take the tokenizer from another folder or hub name"),
-    Flag("--chat-template TEMPLATE", word, "A Jinja file, or the template's text"),
-    Flag("--default-chat-template-kwargs JSON", json_object, 'Such as {"enable_thinking": false}'),
-    Flag("--override-generation-config JSON", json_object, 'Sampling defaults, such as {"temperature": 0.6}'),
+    Flag("--tokenizer MODEL", optional_path, "Take the tokenizer from another folder or hub name"),
+    Flag("--chat-template TEMPLATE", _template, "A Jinja file, or the template's text"),
+    Flag("--default-chat-template-kwargs JSON", template_defaults, 'Such as {"enable_thinking": false}'),
+    Flag("--override-generation-config JSON", generation_overrides, 'Sampling defaults, such as {"temperature": 0.6}'),
     Flag("--seed N", integer(0, 2**63 - 1), "Makes the seeds of requests that bring none repeatable"),
     Flag("--enable-force-include-usage", help="Send usage in every stream", field="force_include_usage"),
     Flag("--guided-tools", help="Hold every tool call to its schema, as strict does"),
     Flag("--allowed-media-domains HOST...", hosts, "Hosts from which image URLs may be fetched"),
-    Flag("--allowed-local-media-path DIR", word, "A folder from which file: image URLs may be read"),
+    Flag("--allowed-local-media-path DIR", optional_path, "A folder from which file: image URLs may be read"),
     Flag("--max-images N", integer(0), "Images in one request"),
     Flag("--max-image-pixels N", size, "Pixels in one image, before it is scaled"),
     Flag("--request-memory-gb GB", number(0.1, 1024), "Host memory for all requests' bodies, tokens and images"),

@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 
 
 def integer(low: int, high: int | None = None) -> Callable[[str], int]:
@@ -50,15 +53,35 @@ def _within(value: Any, low: float, high: float | None) -> Any:
 
 def boolean(text: str) -> bool:
     word = text.strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in (*_TRUE, *_FALSE):
         raise ValueError("is neither true nor false")
-    return word in ("true", "yes", "on", "1")
+    return word in _TRUE
 
 
 def word(text: str) -> str:
     if not text.strip():
         raise ValueError("is empty")
     return text
+
+
+def path(text: str) -> str:
+    """Read a path, and expand a leading `~` or environment variable. No shell does that for a config file."""
+    if not word(text).startswith(("~", "$", "%")):
+        return text
+    expanded = os.path.expanduser(os.path.expandvars(text))
+    if expanded.startswith(("~", "$", "%")):
+        raise ValueError("starts with an unknown user or an unset variable; write the whole path")
+    return expanded
+
+
+def optional_path(text: str) -> str | None:
+    """Read the path of something that can be turned off. A folder that is really named `false` is written `./false`."""
+    lowered = text.strip().lower()
+    if lowered in (*_FALSE, "none", "null"):
+        return None
+    if lowered in _TRUE:
+        raise ValueError(f"is not a path; name the file or folder, or write ./{text.strip()} if that is its name")
+    return path(text)
 
 
 def choice(*names: str, **meanings: Any) -> Callable[[str], Any]:
@@ -75,13 +98,22 @@ def choice(*names: str, **meanings: Any) -> Callable[[str], Any]:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_constant=_refuse_constant, object_pairs_hook=_refuse_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
         hint = "; if the shell removed its quotes, write --flag.key=value" if '"' not in text else ""
         raise ValueError(f"is not JSON ({error}){hint}") from None
     if not isinstance(value, dict):
         raise ValueError('is not a JSON object such as {"key": "value"}')
     return value
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"has the key {key!r} twice; keep one of them")
+        result[key] = value
+    return result
 
 
 def _refuse_constant(name: str) -> None:

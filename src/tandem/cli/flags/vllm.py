@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tandem.cli.flags import json_flags
 from tandem.cli.flags.flag import Flag, Sets, Unneeded
-from tandem.cli.flags.values import boolean, integer, json_object, number, size
+from tandem.cli.flags.values import boolean, number, size
 
-_MTP_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp")
-_GRAPHS = "graphs are captured for the sizes in use, and nothing goes through torch.compile"
 _KERNELS = "kernels are checked and chosen at start-up"
 _PAGES = "pages and snapshots are sized automatically"
 _ALWAYS = "this is always done"
@@ -19,50 +18,6 @@ _NO_CODE = "no code from a checkpoint is ever run"
 _IMAGES = "image encoding and its cache need no tuning"
 
 
-def _speculative_config(text: str) -> Sets:
-    config = json_object(text)
-    model = config.get("model")
-    # As in vLLM, a draft model's name implies the method.
-    implied = "mtp" if not model else "dflash" if "dflash" in str(model).lower() else "draft_model"
-    method = str(config.get("method") or implied).lower()
-    if method not in (*_MTP_METHODS, "dflash", "ngram"):
-        raise ValueError(f'asks for {method} drafts; use "method": "mtp", or "dflash" with a DFlash2 model')
-    tuning = {"draft_tensor_parallel_size", "prompt_lookup_min", "prompt_lookup_max", "enforce_eager"}
-    tuning |= {"max_model_len", "disable_by_batch_size", "disable_padded_drafter_batch", "attention_backend"}
-    if unknown := sorted(config.keys() - tuning - {"method", "model", "num_speculative_tokens"}):
-        raise ValueError(
-            f"has the key {unknown[0]!r}; the keys that count are method, model and num_speculative_tokens"
-        )
-    if method == "dflash" and not (isinstance(model, str) and model.strip()):
-        raise ValueError('asks for dflash drafts, but names no "model" to draft with')
-    sets = Sets(draft_model=model) if method == "dflash" else Sets()
-    if config.get("num_speculative_tokens") is not None:
-        try:
-            depth = integer(0)(str(config["num_speculative_tokens"]))
-        except ValueError as error:
-            raise ValueError(f"has a num_speculative_tokens that {error}") from None
-        sets["max_copy_tokens" if method == "ngram" else "num_speculative_tokens"] = depth
-    return sets
-
-
-def _compilation_config(text: str) -> Sets | Unneeded:
-    if not text.strip().isdigit() and str(json_object(text).get("cudagraph_mode")).upper() == "NONE":
-        return Sets(enforce_eager=True)
-    return Unneeded(_GRAPHS)
-
-
-def _media_limits(text: str) -> Sets | Unneeded:
-    pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text)
-    limits = dict(pair.split("=") for pair in text.split(",")) if pairs else json_object(text)
-    if unknown := sorted(limits.keys() - {"image", "video", "audio"}):
-        raise ValueError(f"has the key {unknown[0]!r}; the one that counts is image")
-    if "image" not in limits:
-        return Unneeded("video and audio are not served")
-    limit = limits["image"]
-    count = integer(0)(str(limit.get("count") if isinstance(limit, dict) else limit))
-    return Sets(max_images=count) if count else Sets(language_model_only=True)
-
-
 def _generation_config(text: str) -> Sets | Unneeded:
     if text == "auto":
         return Unneeded("the model's generation_config.json is used by default")
@@ -70,14 +25,6 @@ def _generation_config(text: str) -> Sets | Unneeded:
         raise ValueError("is not supported; put that folder's values in --override-generation-config")
     neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
     return Sets(override_generation_config=neutral)
-
-
-def _reasoning_config(text: str) -> Unneeded:
-    config = json_object(text)
-    stock = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>", "reasoning_parser": "qwen3"}
-    if any(str(value).strip() != stock.get(key) for key, value in config.items()):
-        raise ValueError("would change results: thinking always starts with <think> and ends with </think> here")
-    return Unneeded("thinking budgets work without it")
 
 
 def unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
@@ -111,11 +58,13 @@ def _as(setting: str, read: Callable[[Any], Any]) -> Callable[[Any], Sets]:
 TRANSLATED = (
     Flag(
         "--speculative-config -sc JSON",
-        _speculative_config,
+        json_flags.speculative_config,
         "mtp sets the draft depth; dflash also --draft-model; ngram sets --max-copy-tokens",
     ),
-    Flag("--compilation-config -cc -O JSON", _compilation_config, "cudagraph_mode NONE sets --enforce-eager"),
-    Flag("--limit-mm-per-prompt JSON", _media_limits, "image sets --max-images; 0 sets --language-model-only"),
+    Flag("--compilation-config -cc -O JSON", json_flags.compilation_config, "cudagraph_mode NONE sets --enforce-eager"),
+    Flag(
+        "--limit-mm-per-prompt JSON", json_flags.media_limits, "image sets --max-images; 0 sets --language-model-only"
+    ),
     Flag("--generation-config SOURCE", _generation_config, "vllm sets neutral sampling defaults"),
     Flag("--kv-cache-memory-bytes BYTES", _as("kv_cache_gb", lambda text: size(text) / 2**30), "sets --kv-cache-gb"),
     Flag("--kv-offloading-size GB", _as("host_cache_gb", number(0)), "sets --host-cache-gb"),
@@ -131,8 +80,10 @@ UNNEEDED = (
     *unneeded(_PAGES, "--block-size N", "--mamba-block-size N", "--mamba-cache-mode MODE", "--swap-space GB"),
     *unneeded(_PAGES, "--prefix-caching-hash-algo NAME", "--disable-hybrid-kv-cache-manager"),
     *unneeded(_PAGES, "--kv-offloading-backend NAME"),
-    *unneeded(_GRAPHS, "--max-cudagraph-capture-size N", "--cudagraph-capture-sizes N...", "--optimization-level N"),
-    *unneeded(_GRAPHS, "--max-seq-len-to-capture N", "--performance-mode MODE"),
+    *unneeded(
+        json_flags.GRAPHS, "--max-cudagraph-capture-size N", "--cudagraph-capture-sizes N...", "--optimization-level N"
+    ),
+    *unneeded(json_flags.GRAPHS, "--max-seq-len-to-capture N", "--performance-mode MODE"),
     *unneeded(_KERNELS, "--attention-backend NAME", "--attention-config JSON", "--gdn-prefill-backend NAME"),
     *unneeded(_KERNELS, "--disable-cascade-attn", "--enable-flashinfer-autotune"),
     *unneeded("the link between cards is probed at start-up; see --link", "--disable-custom-all-reduce"),
@@ -148,7 +99,11 @@ UNNEEDED = (
     *unneeded(_LOGS, "--disable-log-stats", "--disable-uvicorn-access-log", "--uvicorn-log-level LEVEL"),
     *unneeded(_LOGS, "--max-log-len N"),
     *unneeded("the form of message content is detected", "--chat-template-content-format FORMAT"),
-    Flag("--reasoning-config JSON", _reasoning_config, "thinking budgets work without it (accepts the stock tags)"),
+    Flag(
+        "--reasoning-config JSON",
+        json_flags.reasoning_config,
+        "thinking budgets work without it (accepts the stock tags)",
+    ),
     only(
         "--tool-call-parser NAME",
         ("qwen3_coder", "qwen3_xml", "hermes"),
@@ -166,7 +121,12 @@ UNNEEDED = (
 )
 
 REFUSED = (
-    *_refused("merge the adapter into the weights", "--enable-lora", "--lora-modules NAME...", "--max-lora-rank N"),
+    *_refused(
+        "merge the adapter into the weights, with PEFT's merge_and_unload()",
+        "--enable-lora",
+        "--lora-modules NAME...",
+        "--max-lora-rank N",
+    ),
     *_refused("mixture-of-experts models are not served", "--enable-expert-parallel"),
     *_refused("give rope_parameters in --hf-overrides", "--rope-scaling JSON", "--rope-theta N"),
     *_refused("set the pixel limits in the model's preprocessor_config.json", "--mm-processor-kwargs JSON"),

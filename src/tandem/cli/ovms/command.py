@@ -13,7 +13,7 @@ from tandem.cli.flags.flag import Sets, Unneeded
 from tandem.cli.flags.parser import FlagParser, Given
 from tandem.cli.flags.values import json_object
 from tandem.cli.launch import Launch, launch_parser, parse_launch, read_value, spell, unneeded_notes
-from tandem.cli.main import UsageError, nearest
+from tandem.cli.main import UsageError
 from tandem.cli.ovms import flags as ovms_flags
 from tandem.cli.ovms.files import (
     GRAPH_NAME,
@@ -25,7 +25,7 @@ from tandem.cli.ovms.files import (
 )
 from tandem.cli.serve import serve
 from tandem.cli.shell import tandem_command
-from tandem.errors import TandemError
+from tandem.errors import TandemError, nearest
 from tandem.files import read_text
 
 logger = logging.getLogger(__name__)
@@ -106,9 +106,9 @@ def _find_model(parser: FlagParser, given: Given, environment: Mapping[str, str]
         repository = given.get("--model_repository_path") or environment.get("OVMS_MODEL_REPOSITORY_PATH")
         if not repository:
             return _Model(name or source, source)
-        folder, name = _pull(source, Path(repository)), name or source
+        folder, name = _pull(source, Path(repository).expanduser()), name or source
     elif config := given.get("--config_path"):
-        models = read_model_list(Path(config))
+        models = read_model_list(Path(config).expanduser())
         name = name or (next(iter(models)) if len(models) == 1 else None)
         if name not in models:
             listed = ", ".join(models) or "none"
@@ -249,7 +249,7 @@ def _translate(parser: FlagParser, given: Given, model: _Model, environment: Map
 def _secrets(given: Given, environment: Mapping[str, str]) -> list[str]:
     keys = list(given.get("--api-key", []))
     if file := given.get("--api_key_file"):
-        if not (key := read_text(Path(file)).partition("\n")[0].strip()):
+        if not (key := read_text(Path(file).expanduser()).partition("\n")[0].strip()):
             raise TandemError(f"The first line of {file} is empty; it must be the API key.")
         keys.append(key)
     elif environment.get("API_KEY"):
