@@ -1,5 +1,6 @@
 """Faults for a real rank. `install` runs inside the worker; `Saboteur` gives the orders from the test."""
 
+import ctypes
 import json
 import os
 import sys
@@ -50,10 +51,20 @@ def install(folder):
         if spans:
             if not order.get("always"):
                 file.unlink()
+            if "last_words" in order:
+                print(order["last_words"], flush=True)
             _act(runner, order["action"], spans[0])
         return step(runner, plan)
 
     ModelRunner.step = sabotaged_step
+
+
+def hang_with_the_gil():
+    """Block inside a C call that keeps the GIL, as a driver call can. No Python thread of the worker runs again."""
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(3_600_000)
+    else:
+        ctypes.PyDLL(None).sleep(3600)
 
 
 def _act(runner, action, span):
@@ -64,6 +75,8 @@ def _act(runner, action, span):
         psutil.Process(os.getpid()).kill()
     elif action == "freeze":
         psutil.Process(os.getpid()).suspend()
+    elif action == "hang":
+        hang_with_the_gil()
     elif action == "nan" and state.gdn_states:
         state.gdn_states[0].state[span.slot] = torch.nan
     elif action == "nan":

@@ -13,6 +13,7 @@ COMMANDS = {
     "ovms": ("ovms.command:main", "Serve a model from an OpenVINO Model Server launch line"),
     "plan": ("plan:main", "Show how a model would fit on given cards, from its config alone"),
     "doctor": ("doctor.command:main", "Check the cards, kernels and link, with or without a model, and print a report"),
+    "report": ("report.command:main", "Bundle faults, logs, versions and hardware for a bug report"),
     "chat": ("chat:main", "Talk to a running server in the terminal"),
     "connect": ("connect:main", "Print a coding agent's or other client's settings for a running server"),
     "bench": ("qualify_commands:bench", "Measure the speed of any OpenAI-compatible server"),

@@ -13,6 +13,7 @@ from tandem import __version__
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
 from tandem.cli.listener import claim
 from tandem.cli.repeated_errors import limit_repeated_errors
+from tandem.cli.report.run_record import RunRecord
 from tandem.errors import TandemError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,11 @@ def main(argv: list[str]) -> int:
 
 def serve(launch: Launch) -> int:
     apply_launch(launch)
+    with RunRecord(launch) as record:
+        return _serve_until_stopped(launch, record)
+
+
+def _serve_until_stopped(launch: Launch, record: RunRecord) -> int:
     limit_repeated_errors()
     _raise_file_limit()
     for number in STOP_SIGNALS:
@@ -41,13 +47,13 @@ def serve(launch: Launch) -> int:
             return run_node(launch.engine)
         _check_certificate(launch)
         with claim(launch.server.host, launch.server.port) as listener:
-            return _serve_on(listener, launch)
+            return _serve_on(listener, launch, record)
     except KeyboardInterrupt:
         logger.info("Stopped")
         return 130
 
 
-def _serve_on(listener: socket.socket, launch: Launch) -> int:
+def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
     from tandem.api.app import create_app
     from tandem.cli.http_server import answer_until_stopped
@@ -56,10 +62,11 @@ def _serve_on(listener: socket.socket, launch: Launch) -> int:
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
     deployments = prepare_replicas(launch.engine)
-    engine = AsyncEngine(*deployments)
+    engine = AsyncEngine(*deployments, save_fault=record.save_fault)
     try:
         app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)
         engine.start()
+        record.save_status(engine.status())
         return answer_until_stopped(app, engine, listener, launch, STOP_SIGNALS)
     finally:
         for number in STOP_SIGNALS:

@@ -24,6 +24,7 @@ from tandem.contracts.step import StepOutput, StepPlan
 from tandem.engine.canary import Canary, CanaryResult
 from tandem.engine.disk_cache.index import DiskIndex
 from tandem.engine.disk_cache.tier import DiskTier
+from tandem.engine.fault_record import SaveFault
 from tandem.engine.faults import Fault, ShortageError
 from tandem.engine.replica_state import ReplicaState
 from tandem.engine.restart_policy import RestartPolicy
@@ -46,7 +47,12 @@ class EngineCore:
     """
 
     def __init__(
-        self, deployment: Deployment, replica: int, post: Callable[[Callable[[], None]], None], index: DiskIndex | None
+        self,
+        deployment: Deployment,
+        replica: int,
+        post: Callable[[Callable[[], None]], None],
+        index: DiskIndex | None,
+        save_fault: SaveFault | None = None,
     ) -> None:
         stages = deployment.pp_size
         caching = deployment.settings.enable_prefix_caching
@@ -63,7 +69,7 @@ class EngineCore:
             deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
         )
         self.supervisor = Supervisor(
-            deployment, replica, lambda group, result: post(partial(self._on_result, group, result))
+            deployment, replica, lambda group, result: post(partial(self._on_result, group, result)), save_fault
         )
         self.canary = Canary(deployment)
         self.disk: DiskTier | None = None
@@ -337,6 +343,7 @@ class EngineCore:
         """Queue every request again and replace the workers, unless they have failed too often."""
         self.error = f"Restarting the workers: {fault.reason}"
         self._log.error("Restarting the workers: %s", fault)
+        self.supervisor.note_fault(fault)
         self._detach_workers()
         self._enter(ReplicaState.STARTING)
         if fault.weights_changed:  # The canary ordered the checksum that found this.

@@ -23,6 +23,7 @@ from tandem.contracts.step import PAGE_TOKENS
 from tandem.engine.core import EngineCore
 from tandem.engine.disk_cache.index import open_index
 from tandem.engine.disk_cache.tier import disk_status
+from tandem.engine.fault_record import SaveFault
 from tandem.engine.generation import AsyncGeneration, deliver
 from tandem.engine.interface import EngineStats, Generation
 from tandem.engine.replica_state import ReplicaState
@@ -46,13 +47,16 @@ class AsyncEngine:
     `engine.interface.Engine` documents the methods that the HTTP layer uses.
     """
 
-    def __init__(self, *deployments: Deployment) -> None:
+    def __init__(self, *deployments: Deployment, save_fault: SaveFault | None = None) -> None:
+        """`save_fault` receives a record of each fault. Without it, no records are made."""
         self.deployments = deployments
         self.failure: Future[str] = Future()
         """Receives the error output if the engine stops because of a failure."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         index = open_index(deployments[0].settings)
-        self._cores = [EngineCore(one, replica, self._events.put, index) for replica, one in enumerate(deployments)]
+        self._cores = [
+            EngineCore(one, replica, self._events.put, index, save_fault) for replica, one in enumerate(deployments)
+        ]
         self._router = Router(self._cores)
         self._sleep = Sleep(self._cores, deployments[0].settings.idle_timeout)
         self._thread = threading.Thread(target=self._run, name="tandem-engine", daemon=True)

@@ -42,6 +42,8 @@ class Fault:
     """Whether the canary's checksum found that the weights in memory have changed."""
     wrong_results: bool = False
     """Whether the workers computed wrong results. Their state since the last canary then cannot be trusted."""
+    ranks: tuple[int, ...] = ()
+    """The ranks that failed or disagree. It is empty after a hung step, where only the stacks show the rank."""
 
     def __str__(self) -> str:
         return f"{self.reason}\n{self.error_output}".rstrip()
@@ -73,7 +75,7 @@ def diagnose(failed: list[RankStatus]) -> Fault:
     for status in failed:
         if status.failure and status.failure.permanent:
             message = status.failure.message
-            return Fault(message, permanent=True, shortage=_mentions_shortage(message))
+            return Fault(message, permanent=True, shortage=_mentions_shortage(message), ranks=(status.rank,))
     for status in failed:
         if not status.failure:
             return _fault_from_exit(status)
@@ -90,6 +92,7 @@ def _fault_from_exit(status: RankStatus) -> Fault:
         crash_score=1 if from_outside else 2,
         # Linux sends SIGKILL when memory runs out.
         shortage=status.exit_code == -9 or _mentions_shortage(status.output),
+        ranks=(status.rank,),
     )
 
 
@@ -107,6 +110,7 @@ def _fault_from_report(status: RankStatus) -> Fault:
         shortage=_mentions_shortage(message),
         weights_changed=weights_changed,
         wrong_results=weights_changed,
+        ranks=(status.rank,),
     )
 
 
@@ -123,7 +127,11 @@ def stalled(ranks: list[RankStatus], seconds: float) -> Fault:
     suspects = [status for status in ranks if status.under_test] or [status for status in ranks if not status.ready]
     doing = [f"rank {one.rank} ({one.progress.activity if one.progress else 'starting'})" for one in suspects]
     under_test = suspects[0].under_test if suspects else None
-    return Fault(f"{' or '.join(doing)} hung for {seconds:.0f} s", under_test=under_test)
+    return Fault(
+        f"{' or '.join(doing)} hung for {seconds:.0f} s",
+        under_test=under_test,
+        ranks=tuple(one.rank for one in suspects),
+    )
 
 
 def changed_weights(first: list[list[tuple[str, int]]], now: list[list[tuple[str, int]]], folder: str) -> Fault | None:
@@ -154,7 +162,10 @@ def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:
     for rank in others:
         if _decisions(outputs[rank]) != _decisions(outputs[first]):
             return Fault(
-                f"ranks {first} and {rank} disagree on a step's tokens or drafts", crash_score=1, wrong_results=True
+                f"ranks {first} and {rank} disagree on a step's tokens or drafts",
+                crash_score=1,
+                wrong_results=True,
+                ranks=(first, rank),
             )
     return None
 

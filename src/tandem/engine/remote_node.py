@@ -13,9 +13,9 @@ from tandem.checkpoint.open import open_checkpoint
 from tandem.contracts.messages import SECRET_VARIABLE
 from tandem.errors import TandemError
 from tandem.host import cluster
-from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
+from tandem.host.cluster import Exited, Join, NodeStacks, SendStacks, Shutdown, StartWorkers
 from tandem.host.wire import Wire
-from tandem.host.worker_process import WorkerProcess, spawn_local_workers
+from tandem.host.worker_process import WorkerProcess, spawn_local_workers, stacks_by_rank
 from tandem.placement.devices import local_cards
 from tandem.settings import EngineSettings
 
@@ -56,7 +56,7 @@ def _connect(settings: EngineSettings) -> Wire:
         else:
             connection.settimeout(None)
             cluster.keep_alive(connection)
-            return Wire(connection, StartWorkers | Shutdown)
+            return Wire(connection, StartWorkers | SendStacks | Shutdown)
 
 
 def _serve_master(wire: Wire, join: Join, settings: EngineSettings, draft_folder: str | None) -> Shutdown | None:
@@ -67,7 +67,10 @@ def _serve_master(wire: Wire, join: Join, settings: EngineSettings, draft_folder
     workers: list[WorkerProcess] = []
     try:
         wire.send(join)
-        while isinstance(message := wire.receive(), StartWorkers):
+        while not isinstance(message := wire.receive(), Shutdown):
+            if isinstance(message, SendStacks):
+                wire.send(NodeStacks(stacks_by_rank(workers)))
+                continue
             if message.deployment.draft_folder and not draft_folder:
                 raise TandemError("The master drafts with a draft model. Give this node --draft-model too.")
             deployment = replace(message.deployment, draft_folder=draft_folder)
@@ -77,7 +80,6 @@ def _serve_master(wire: Wire, join: Join, settings: EngineSettings, draft_folder
             }
             master, on_exit = (settings.master_addr, settings.master_port), functools.partial(_report_exit, wire)
             workers.extend(spawn_local_workers(deployment, settings.node_rank, master, variables, on_exit))
-        assert isinstance(message, Shutdown)
         return message
     except OSError as error:
         if workers:

@@ -11,6 +11,7 @@ import time
 
 from tandem.contracts.components import Component
 from tandem.contracts.deployment import Deployment
+from tandem.engine.fault_record import SaveFault, fault_record
 from tandem.engine.faults import Fault, ShortageError, changed_weights, stalled
 from tandem.engine.status import LoadDisplay, ReplicaLog
 from tandem.engine.worker_group import OnResult, WorkerGroup
@@ -36,13 +37,16 @@ class Supervisor:
     Its methods block, so the core runs them on a separate thread. `close` may be called from any thread.
     """
 
-    def __init__(self, deployment: Deployment, replica: int, on_result: OnResult) -> None:
+    def __init__(self, deployment: Deployment, replica: int, on_result: OnResult, save_fault: SaveFault | None) -> None:
         on_cpu = any(placement.card.kind == "cpu" for placement in deployment.placements)
         self.step_timeout = deployment.settings.step_timeout or (600.0 if on_cpu else 120.0)
         self._deployment = deployment
         self._replica = replica
         self._log = ReplicaLog(deployment, replica)
         self._on_result = on_result
+        self._save_fault = save_fault
+        self._unsaved_fault: Fault | None = None
+        self._saving = threading.Lock()
         self._probe_cache = ProbeCache([placement.card for placement in deployment.placements])
         self.disabled = self._probe_cache.disabled()
         """The components that workers must not use, each with the reason. Other threads read it, so never mutate it."""
@@ -80,6 +84,7 @@ class Supervisor:
             fault = result
             if self._closed.is_set():
                 continue  # The next attempt raises.
+            self.note_fault(fault)
             # After a successful start, a permanent fault is retried too: while the driver resets a card, anything on
             # that card can fail.
             if fault.permanent and not self._has_started:
@@ -101,7 +106,12 @@ class Supervisor:
             self._log.warning("The workers failed to start (%s); trying again", fault.reason)
         return result
 
+    def note_fault(self, fault: Fault) -> None:
+        """Have the fault's record saved just before the current workers are stopped. This method does not block."""
+        self._unsaved_fault = fault
+
     def stop_workers(self) -> None:
+        self._save_noted_fault()
         if self._group:
             self._group.stop()
 
@@ -109,12 +119,20 @@ class Supervisor:
         """Stop the workers permanently, and interrupt any start. Other nodes exit with `error`, if there is one."""
         with self._lock:
             self._closed.set()
+        self._save_noted_fault()
         if self._group:
             self._group.stop(Shutdown(error))
         if self._listener:
             with contextlib.suppress(OSError):
                 self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
+
+    def _save_noted_fault(self) -> None:
+        """Save the record of the noted fault. The lock keeps another thread from killing the workers meanwhile."""
+        with self._saving:
+            fault, self._unsaved_fault = self._unsaved_fault, None
+            if fault and self._group and self._save_fault:
+                self._save_fault(fault_record(fault, self._group, self._deployment, self._replica))
 
     def _try_start(self, delay: float, failures: int, suspect: Component | None) -> WorkerGroup | Fault:
         """Make one attempt to start the workers. Returns the ready group, or else the fault."""

@@ -35,9 +35,10 @@ from tandem.contracts.messages import (
 from tandem.contracts.step import StepMasks, StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankStatus, diagnose, disagreement
 from tandem.host import cluster
-from tandem.host.cluster import Exited, Join, Shutdown, StartWorkers
+from tandem.host.cluster import Exited, Join, NodeStacks, SendStacks, Shutdown, StartWorkers
+from tandem.host.stacks import TIMEOUT_SECONDS, WorkerStacks
 from tandem.host.wire import Wire, frame
-from tandem.host.worker_process import WorkerProcess, spawn_local_workers
+from tandem.host.worker_process import WorkerProcess, spawn_local_workers, stacks_by_rank
 
 log = logging.getLogger("tandem")
 
@@ -72,6 +73,9 @@ class WorkerGroup:
         self._outputs = {one.shard.rank: deque[StepOutput]() for one in deployment.placements if one.shard.is_last}
         """For each rank of the last stage, the outputs that some other rank has not sent yet."""
         self._disagreement: Fault | None = None
+        self._plans_in_flight: deque[StepPlan] = deque()
+        self._finished_plan: StepPlan | None = None
+        self._node_stacks: queue.SimpleQueue[NodeStacks] = queue.SimpleQueue()
 
     @property
     def missing_nodes(self) -> list[int]:
@@ -97,6 +101,8 @@ class WorkerGroup:
     def send(self, message: StepPlan | StepMasks | Publish | DiskJob) -> None:
         """Send a message to every rank, without blocking."""
         data = frame(message)
+        if isinstance(message, StepPlan):
+            self._plans_in_flight.append(message)
         for outbox in self._outboxes:
             outbox.put(data)
 
@@ -107,6 +113,29 @@ class WorkerGroup:
             if self._failed:
                 return diagnose(self._failed)
             return self._disagreement or Fault("the workers were stopped")
+
+    def recent_plans(self) -> tuple[StepPlan | None, list[StepPlan]]:
+        """Return the last plan that the ranks finished, and the plans that they have not answered."""
+        with self._lock:
+            return self._finished_plan, list(self._plans_in_flight.copy())
+
+    def read_stacks(self) -> dict[int, WorkerStacks]:
+        """Return the stacks of the workers that still run, by rank. A node that does not answer in time is left out.
+
+        This also updates the `output` of this machine's ranks, which is otherwise known only after an exit.
+        """
+        asked = 0
+        for wire, _ in self._nodes.copy().values():
+            with contextlib.suppress(OSError):
+                wire.send(SendStacks())
+                asked += 1
+        stacks = stacks_by_rank(self._processes)
+        for process in self._processes:
+            self.ranks[process.rank].output = process.output
+        with contextlib.suppress(queue.Empty):
+            for _ in range(asked):
+                stacks |= self._node_stacks.get(timeout=TIMEOUT_SECONDS).by_rank
+        return stacks
 
     def stop(self, shutdown: Shutdown | None = None) -> None:
         """Kill every rank, and wait until this machine's ranks have released their cards.
@@ -134,7 +163,8 @@ class WorkerGroup:
 
     def _handshake(self, connection: socket.socket) -> None:
         """Read a connection's first message, and serve the connection if it is from one of our ranks or nodes."""
-        with contextlib.suppress(OSError), contextlib.closing(Wire(connection, FromWorker | Join | Exited)) as wire:
+        incoming = FromWorker | Join | Exited | NodeStacks
+        with contextlib.suppress(OSError), contextlib.closing(Wire(connection, incoming)) as wire:
             connection.settimeout(cluster.GREETING_SECONDS)
             greeting = wire.receive(cluster.GREETING_BYTES)
             connection.settimeout(None)
@@ -185,6 +215,8 @@ class WorkerGroup:
             if self._disagreement or not all(self._outputs.values()):
                 return
             outputs = {rank: waiting.popleft() for rank, waiting in self._outputs.items()}
+            if self._plans_in_flight:
+                self._finished_plan = self._plans_in_flight.popleft()
             self._disagreement = disagreement(outputs)
             if self._disagreement:
                 self._set_ended()
@@ -192,7 +224,7 @@ class WorkerGroup:
                 self._on_result(self, outputs[min(outputs)])
 
     def _serve_node(self, wire: Wire, join: Join) -> None:
-        """Tell another node to start its ranks, and record the exits that it reports."""
+        """Tell another node to start its ranks, and record the exits and stacks that it reports."""
         with self._lock:
             if join.node in self._nodes or not self._register(wire.connection):
                 return
@@ -202,8 +234,14 @@ class WorkerGroup:
             cluster.keep_alive(wire.connection)
             wire.send(StartWorkers(self._deployment, self._secret))
             self.progress_made.set()
-            while isinstance(message := wire.receive(), Exited) and message.rank in ranks:
-                self._exited(message.rank, message.code, message.output)
+            while True:
+                message = wire.receive()
+                if isinstance(message, NodeStacks):
+                    self._node_stacks.put(message)
+                elif isinstance(message, Exited) and message.rank in ranks:
+                    self._exited(message.rank, message.code, message.output)
+                else:
+                    return
         finally:
             for rank in ranks:
                 self._mark_failed(self.ranks[rank])

@@ -16,6 +16,7 @@ from msgspec import Struct
 from tandem import __version__
 from tandem.contracts.deployment import Deployment, DeviceInfo
 from tandem.errors import TandemError
+from tandem.host.stacks import WorkerStacks
 from tandem.host.wire import Wire
 from tandem.settings import EngineSettings
 
@@ -44,6 +45,16 @@ class Exited(Struct, frozen=True, tag=True):
     rank: int
     code: int
     output: str
+
+
+class SendStacks(Struct, frozen=True, tag=True):
+    """The master's request for the stacks of a node's workers, after a fault."""
+
+
+class NodeStacks(Struct, frozen=True, tag=True):
+    """A node's answer to `SendStacks`."""
+
+    by_rank: dict[int, WorkerStacks]
 
 
 class StartWorkers(Struct, frozen=True, tag=True):

@@ -17,19 +17,23 @@ from typing import Any
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.messages import SECRET_VARIABLE
 from tandem.host.env import worker_environment
+from tandem.host.stacks import WorkerStacks, read_stacks
 
 log = logging.getLogger("tandem")
 
-_TAIL_LINES = 40
-_PR_SET_PDEATHSIG = 1
+_TAIL_LINES = 100
+"""Enough for the stacks of all threads, which a worker prints when it crashes."""
+_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
 
 
 class WorkerProcess:
+    """The process of one rank, with the last lines that it has printed."""
+
     def __init__(
         self, host: str, port: int, rank: int, environment: dict[str, str], on_exit: Callable[[int, str], None]
     ) -> None:
         """`on_exit` gets the exit code and the end of the output, on another thread."""
-        self._rank = rank
+        self.rank = rank
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._exited = threading.Event()
         started: Future[subprocess.Popen[bytes]] = Future()
@@ -39,6 +43,15 @@ class WorkerProcess:
         arguments = (command, environment | variables, started, on_exit)
         threading.Thread(target=self._live, args=arguments, name=f"rank-{rank}", daemon=True).start()
         self._process = started.result()
+
+    @property
+    def output(self) -> str:
+        """The last lines that the worker has printed."""
+        return "\n".join(self._tail.copy())
+
+    def read_stacks(self) -> WorkerStacks | None:
+        """Return the worker's stacks, or None if the worker has exited."""
+        return read_stacks(self._process.pid) if self._process.poll() is None else None
 
     def kill(self) -> None:
         if self._process.poll() is not None:
@@ -86,14 +99,14 @@ class WorkerProcess:
         if reader.is_alive():
             reader.join(0.5)  # A compiler that the worker started may still hold the pipe.
         self._exited.set()
-        on_exit(code, "\n".join(self._tail.copy()))
+        on_exit(code, self.output)
 
     def _read(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdout is not None
         with process.stdout as output:
             while line := output.readline(2000):
                 self._tail.append(line.decode("utf-8", "replace").rstrip())
-                log.debug("rank %d: %s", self._rank, self._tail[-1])
+                log.debug("rank %d: %s", self.rank, self._tail[-1])
 
 
 def spawn_local_workers(
@@ -109,6 +122,11 @@ def spawn_local_workers(
             rank, environment = placement.shard.rank, variables | worker_environment(deployment, placement)
             environment[SECRET_VARIABLE] = variables[SECRET_VARIABLE]
             yield WorkerProcess(*master, rank, environment, partial(on_exit, rank))
+
+
+def stacks_by_rank(workers: list[WorkerProcess]) -> dict[int, WorkerStacks]:
+    """Return the stacks of the workers that are still running."""
+    return {worker.rank: stacks for worker in workers if (stacks := worker.read_stacks())}
 
 
 def _interpreter() -> tuple[str, dict[str, str]]:
@@ -128,8 +146,14 @@ def _isolation_options() -> dict[str, Any]:
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     if sys.platform != "linux":
         return {"process_group": 0}
-    prctl = ctypes.CDLL(None).prctl
-    return {"process_group": 0, "preexec_fn": lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)}
+    prctl, front_end = ctypes.CDLL(None).prctl, ctypes.c_ulong(os.getpid())
+
+    def in_child() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Ubuntu lets only a process's ancestors read its memory. This also allows the py-spy that the front end starts.
+        prctl(_PR_SET_PTRACER, front_end)
+
+    return {"process_group": 0, "preexec_fn": in_child}
 
 
 if sys.platform == "win32":

@@ -1,0 +1,1 @@
+"""Reads what the operating system knows about the cards, without opening a card."""

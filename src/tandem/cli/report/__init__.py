@@ -1,0 +1,1 @@
+"""`tandem report`, and the records that servers save for it."""
