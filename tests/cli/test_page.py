@@ -31,10 +31,10 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, errors = browser.new_page(viewport={"width": 1100, "height": 900}), []
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    page.close()
+    context, errors = browser.new_context(viewport={"width": 1100, "height": 900}), []
+    context.on("weberror", lambda error: errors.append(error.error))
+    yield context.new_page()
+    context.close()
     assert errors == []
 
 
@@ -50,13 +50,17 @@ def attach(page, colour):
     expect(page.locator("#attached img")).to_have_count(1)
 
 
+def replica(state="serving", trouble=None):
+    return {"state": state, "trouble": trouble, "kv_cache_tokens": 2560}
+
+
 def status_of(**changes):
     rank = {"device": "xpu:1", "card": {"name": MARKUP, "memory_bytes": 32 << 30}, "layers": [32, 33, 63]}
-    rank |= {"weight_bytes": 14 << 30, "memory_bytes": 24 << 30}
+    rank |= {"weight_bytes": 14 << 30, "memory_bytes": 24 << 30, "replica": 0}
     totals = {"generated_tokens": 0, "accepted_tokens": 3, "draft_tokens": 4, "cached_tokens": 1, "prompt_tokens": 5}
     status = {"ranks": [rank], "reason": MARKUP, "served_model_names": [MARKUP], "trouble": None, "totals": totals}
     status["stats"] = {"running": 2, "waiting": 1, "pages_used": 1, "pages_cached": 3, "pages_total": 10, "restarts": 2}
-    status |= {"capacity": {"kv_cache_tokens": 2560}, "uptime_seconds": 600, "requests": {"running": [], "recent": []}}
+    status |= {"replicas": [replica()], "uptime_seconds": 600, "requests": {"running": [], "recent": []}}
     return status | {"vision": True} | changes
 
 
@@ -218,6 +222,132 @@ def test_requests_are_listed_and_old_figures_are_marked_stale(page, scripted):
     expect(page.locator("#problem")).to_have_text("No answer from the server")
     page.unroute("**/*")
     expect(page.locator("#stale")).to_be_hidden()
+
+
+def test_only_a_server_whose_replicas_all_serve_is_green(page, scripted):
+    def show(*replicas):
+        status = status_of(replicas=replicas, reason="One rank.")
+        status["stats"]["pages_total"] = 10 * len(replicas)
+        scripted.pages["/status"] = json.dumps(status)
+        page.reload()  # This is quicker than the next poll.
+
+    def colour_of(text):
+        expect(page.locator("#health")).to_have_text(text)
+        return page.locator("#health").evaluate("node => getComputedStyle(node).color")
+
+    page.goto(scripted.url)
+    show(replica(), replica("rechecking"))
+    green = colour_of("Healthy")
+    expect(page.locator("#pool")).to_have_text("KV cache 256 of 5,120 tokens in use768 more hold earlier prompts")
+    expect(page.locator("#layout")).to_have_text("2 replicas. In each: One rank.")
+
+    show(replica(), replica("failed", MARKUP))
+    colours = [green, colour_of("1 of 2 replicas down")]
+    expect(page.locator("#replicas small")).to_have_text(["Replica 0: serving", f"Replica 1: failed. {MARKUP}"])
+    expect(page.locator("#pool")).to_contain_text("256 of 2,560 tokens")
+    for states, text in [(["sleeping"], "Asleep"), (["waking", "sleeping"], "Waking")]:
+        show(*map(replica, states))
+        colours.append(colour_of(text))
+    assert len(set(colours)) == 4
+
+    for other, text in [
+        (replica("checking", "Restarting"), "1 of 2 replicas down"),
+        (replica("checking"), "Waking"),
+        (replica("stopping"), "1 of 2 replicas asleep"),
+    ]:
+        show(replica(), other)
+        assert colour_of(text) != green
+
+
+def stored_images(page):
+    return page.evaluate(
+        """() => new Promise(resolve => indexedDB.open("tandem").onsuccess = ({ target }) => {
+            target.result.transaction("images").objectStore("images").count().onsuccess =
+                event => resolve(event.target.result);
+        })"""
+    )
+
+
+@pytest.mark.parametrize("cleared", ["duplicate", "first"])
+def test_new_chat_deletes_only_its_own_tabs_images(page, scripted, cleared):
+    scripted.say({"content": "red"})
+    page.goto(scripted.url)
+    attach(page, "red")
+    send(page, "one")
+    expect(page.locator(".assistant small")).to_contain_text("4 tokens")
+    with page.expect_popup() as opened:  # A window that a page opens gets a copy of its storage, as a duplicate does.
+        page.evaluate("void window.open(location.href)")
+    duplicate = opened.value
+    expect(duplicate.locator(".user img")).to_have_count(1)
+
+    emptied, kept = (duplicate, page) if cleared == "duplicate" else (page, duplicate)
+    emptied.get_by_role("button", name="New chat").click()
+    assert stored_images(emptied) == 1
+    kept.reload()
+    expect(kept.locator(".user img")).to_have_count(1)
+    kept.get_by_role("button", name="New chat").click()
+    assert stored_images(kept) == 0
+
+
+def test_code_is_shown_and_copied_exactly(page, scripted):
+    prose = "2*3*4, 2**3**4 and (a+b)*(c)*d are in __init__.py, _a_ and *.py or src/**/*.js"
+    code = "def f(*a, **k):\n\treturn '<b>&amp;\\n'  \n\n\n# é\n"
+    answer = f"{prose}\n\n**Bold**: *slanted*, 很**粗**的\n\n```python\n{code}```\n"
+    scripted.say({"content": answer})
+    page.goto(scripted.url)
+    page.evaluate("delete Navigator.prototype.clipboard")  # As on a page that comes from another machine.
+    send(page, "one")
+    expect(page.locator(".assistant .text p").first).to_have_text(prose)
+    expect(page.locator(".assistant :is(strong, em)")).to_have_text(["Bold", "slanted", "粗"])
+    for button, text in [("Copy code", code), ("Copy answer", answer)]:
+        page.get_by_role("button", name=button).click()
+        page.get_by_label("Message").fill("")
+        page.keyboard.press("ControlOrMeta+V")
+        assert page.get_by_label("Message").input_value() == text
+    page.get_by_role("button", name="Raw").click()
+    assert page.locator(".assistant .text").text_content() == answer
+
+
+def test_a_double_click_sends_escape_stops_and_a_reload_is_no_failure(page, scripted):
+    scripted.say({"content": "half"}, rest := threading.Event())
+    page.goto(scripted.url)
+    page.get_by_label("Message").fill("one")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".assistant .text")).to_have_text("half")
+    expect(page.locator("#send")).to_have_text("Stop")
+    page.keyboard.press("Escape")
+    expect(page.locator(".assistant small")).to_have_text("Stopped")
+    assert len(scripted.requests) == 1
+
+    send(page, "two")
+    expect(page.locator(".assistant .text")).to_have_text(["half", "half"])
+    page.reload()
+    expect(page.locator(".assistant small")).to_have_text(["Stopped", "Stopped by a reload"])
+    assert page.locator(".error:visible").count() == 0
+    rest.set()
+
+
+def test_a_refused_key_is_sent_once_and_old_errors_go_away(page, scripted):
+    scripted.key = "sesame"
+    scripted.pages["/status"] = json.dumps(status_of(requires_key=True))
+    polls = []
+    page.on("request", lambda request: polls.append(request) if request.url.endswith("/status") else None)
+    page.clock.install()
+    page.goto(scripted.url)
+    expect(page.locator("#health")).to_have_text("Enter the API key")
+    page.clock.run_for(10_000)
+    send(page, "one")
+    expect(page.locator("#problem")).to_have_text("Enter the API key")
+    assert len(polls) == 1
+    page.get_by_label("API key").fill("sesame")
+    expect(page.locator("#health")).to_have_text("Healthy")
+    expect(page.locator("#problem")).to_be_hidden()
+
+    for next_action in (lambda: page.get_by_label("Message").fill("two"), lambda: attach(page, "red")):
+        page.set_input_files("#files", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"text"})
+        expect(page.locator("#problem")).to_have_text("a.txt is not an image")
+        next_action()
+        expect(page.locator("#problem")).to_be_hidden()
 
 
 @needs_shared

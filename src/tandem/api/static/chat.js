@@ -1,20 +1,22 @@
 // The chat. The log and each request's history are both made from `turns`, so the model gets what the page shows.
+import { copyButton, drawAnswer } from "./answer.js";
 import { $, element } from "./dom.js";
 import { Problem, call, events, explained } from "./server.js";
 import { deleteImage, deleteOldImages, load, loadImage, save, saveImage } from "./storage.js";
 
-const REDRAW_MS = 80;
-// HTML stays text. An image in an answer stays a link, so that a model cannot make the browser fetch anything.
-const markdown = markdownit({ html: false, breaks: true }).disable("image");
+const REDRAW_MS = 80, RELOADED = "Stopped by a reload";
 
 const saved = load("chat", { turns: [], text: "", images: [], thinking: "" });
 let turns = saved.turns;  // { text, images, reasoning, content, note, failed, open }
 let attached = saved.images;
 let running = null;
+// "open", then "leaving" once a reload has begun, then "closed".
+let tabState = "open";
 const imageUrls = new Map();
 
 function remember() {
-  const kept = save("chat", { turns, text: $("message").value, images: attached, thinking: $("thinking").value });
+  const draft = { text: $("message").value, images: attached, thinking: $("thinking").value };
+  const kept = save("chat", { turns, ...draft, inUse: tabState !== "closed" });
   if (!kept) showProblem("The browser cannot store this chat, so a reload will lose it");
 }
 
@@ -39,18 +41,24 @@ function showAttached(names) {
 function show(turn) {
   const thought = element("div", "thought"), answer = element("div", "text"), footer = element("small");
   const thinking = Object.assign(element("details", "", element("summary", "", "Thinking"), thought), { open: true });
+  const raw = Object.assign(element("button", "", "Raw"), { type: "button", ariaPressed: "false" });
+  const copy = copyButton("Copy answer", () => turn.content);
   const articles = [element("article", "user", ...turn.images.map(picture), element("div", "text", turn.text)),
-    element("article", "assistant", thinking, answer, footer)];
+    element("article", "assistant", thinking, answer, element("footer", "", footer, raw, copy))];
   const log = $("log");
   const redraw = () => {
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     thinking.hidden = !turn.reasoning;
     thought.textContent = turn.reasoning;
-    answer.innerHTML = markdown.render(turn.content);
-    for (const link of answer.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noopener noreferrer" });
+    drawAnswer(answer, turn.content, raw.ariaPressed === "true");
+    raw.hidden = copy.hidden = !turn.content;
     footer.textContent = turn.note;
     footer.className = turn.failed ? "error" : "";
     if (atEnd) log.scrollTop = log.scrollHeight;
+  };
+  raw.onclick = () => {
+    raw.ariaPressed = String(raw.ariaPressed !== "true");
+    redraw();
   };
   log.append(...articles);
   redraw();
@@ -83,12 +91,20 @@ function interrupt(turn, note, failed) {
   return false;
 }
 
+// A reload cuts the stream with the same error as a broken connection.
+function ending(error) {
+  if (error.name === "AbortError") return { note: "Stopped", failed: false };
+  if (tabState !== "open") return { note: RELOADED, failed: false };
+  return { note: explained(error, "The connection to the server broke"), failed: true };
+}
+
 async function ask(turn) {
   const body = { messages: turns.flatMap(messagesOf), stream: true, stream_options: { include_usage: true } };
   if ($("thinking").value) body.chat_template_kwargs = { enable_thinking: $("thinking").value === "on" };
   const view = show(turn);
   let first = 0, usage = null, finish = null, due = null;
   running = new AbortController();
+  tabState = "open";  // A reload can be cancelled.
   $("send").textContent = "Stop";
   try {
     const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: running.signal });
@@ -106,9 +122,8 @@ async function ask(turn) {
     if (!finish) throw new Problem("The stream ended before the answer did");
     Object.assign(turn, { open: false, note: usage ? figures(usage, first && (performance.now() - first) / 1000, finish) : "" });
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    const note = stopped ? "Stopped" : explained(error, "The connection to the server broke");
-    if (turns.includes(turn) && !interrupt(turn, note, !stopped)) view.remove();
+    const { note, failed } = ending(error);
+    if (turns.includes(turn) && !interrupt(turn, note, failed)) view.remove();
   }
   view.redraw();
   remember();
@@ -117,6 +132,7 @@ async function ask(turn) {
 }
 
 function attach(files) {
+  showProblem("");
   for (const file of files) {
     if (!file.type.startsWith("image/")) {
       showProblem(`${file.name} is not an image`);
@@ -136,13 +152,28 @@ function attach(files) {
 $("message").value ||= saved.text;
 $("thinking").value = saved.thinking;
 
+// Loads stored images, and returns their names in this tab. A chat that is still in use was duplicated from another
+// tab. This tab then stores its own copies of the images, because either tab may delete the ones that it has.
+async function restoreImages(names) {
+  const restoredNames = [];
+  for (const name of names) {
+    const url = await loadImage(name);
+    if (!url) {
+      showProblem("Some of this chat's images are no longer stored, and were left out");
+      continue;
+    }
+    const ownName = saved.inUse ? await saveImage(url) : name;
+    imageUrls.set(ownName, url);
+    restoredNames.push(ownName);
+  }
+  return restoredNames;
+}
+
 async function restore() {
-  for (const name of [...turns.flatMap(turn => turn.images), ...attached]) imageUrls.set(name, await loadImage(name));
+  for (const turn of turns) turn.images = await restoreImages(turn.images);
+  showAttached(await restoreImages(attached));
   deleteOldImages();
-  if ([...imageUrls.values()].includes(undefined)) showProblem("Some of this chat's images are no longer stored, and were left out");
-  for (const turn of turns) turn.images = turn.images.filter(name => imageUrls.get(name));
-  showAttached(attached.filter(name => imageUrls.get(name)));
-  for (const turn of turns) if (!turn.open || interrupt(turn, "Stopped by a reload", false)) show(turn);
+  for (const turn of turns) if (!turn.open || interrupt(turn, RELOADED, false)) show(turn);
   remember();
 }
 
@@ -165,8 +196,25 @@ $("message").onkeydown = event => {
   event.preventDefault();
   if (!running) $("form").requestSubmit();
 };
-$("message").oninput = $("thinking").onchange = remember;
-addEventListener("pagehide", remember);
+// The first click turns Send into Stop, so the second click of a double click must do nothing.
+$("send").onclick = event => {
+  if (event.detail > 1) event.preventDefault();
+};
+addEventListener("keydown", event => {
+  if (event.key === "Escape" && !event.isComposing) running?.abort();
+});
+$("message").oninput = () => {
+  showProblem("");
+  remember();
+};
+$("thinking").onchange = remember;
+addEventListener("serverrecovered", () => showProblem(""));
+for (const [name, state] of Object.entries({ beforeunload: "leaving", pagehide: "closed", pageshow: "open" })) {
+  addEventListener(name, () => {
+    tabState = state;
+    remember();
+  });
+}
 $("message").onpaste = event => attach(event.clipboardData.files);
 document.addEventListener("dragover", event => event.dataTransfer.types.includes("Files") && event.preventDefault());
 document.addEventListener("drop", event => {

@@ -1,9 +1,10 @@
 // The server's figures, from /status once a second.
 import { $, element } from "./dom.js";
-import { call, explained, showKeyBox } from "./server.js";
+import { health, isDown } from "./health.js";
+import { call, explained, keyWasRefused, showKeyBox } from "./server.js";
 
 const ENDINGS = { stop: "done", length: "cut off", abort: "stopped", error: "failed" };
-let last = null, speeds = [], answeredAt = null;
+let last = null, speeds = [], answeredAt = null, tone = null;
 
 const count = value => Math.round(value).toLocaleString("en-US");
 const bytes = size => size >= 2 ** 30 ? `${(size / 2 ** 30).toFixed(1)} GiB` : `${Math.round(size / 2 ** 20)} MiB`;
@@ -21,18 +22,25 @@ function bar(total, strong, soft = 0) {
   return element("div", "bar", segment("weights", strong), segment("pools", soft));
 }
 
-function card(rank) {
+function card(rank, replicas) {
   const used = rank.memory_bytes ?? 0, weights = rank.weight_bytes ?? 0, total = rank.card.memory_bytes || used;
   return element("div", "card", element("strong", "", rank.device), ` ${bytes(used)} reserved of ${bytes(total)}`,
     bar(total, weights, used - weights),
-    note(rank.card.name, `layers ${rank.layers[0]}–${rank.layers.at(-1)}`, `weights ${bytes(weights)}`));
+    note(replicas.length > 1 && `replica ${rank.replica}`, rank.card.name, `layers ${rank.layers[0]}–${rank.layers.at(-1)}`, `weights ${bytes(weights)}`));
 }
 
-function showPool({ stats, capacity }) {
-  const total = capacity?.kv_cache_tokens ?? 0, page = total / (stats.pages_total || 1);
+// The page counts in `stats` are sums over all replicas. A replica that is down adds nothing to the total that is shown.
+function showPool({ stats, replicas }) {
+  const tokensOf = some => some.reduce((sum, replica) => sum + replica.kv_cache_tokens, 0);
+  const total = tokensOf(replicas.filter(replica => !isDown(replica))), page = tokensOf(replicas) / (stats.pages_total || 1);
   const used = stats.pages_used * page, cached = stats.pages_cached * page;
   $("pool").replaceChildren(element("strong", "", "KV cache"), ` ${count(used)} of ${count(total)} tokens in use`,
     bar(total, used, cached), note(`${count(cached)} more hold earlier prompts`));
+}
+
+function replicaLine(replica, index) {
+  const text = [`Replica ${index}: ${replica.state}`, replica.trouble].filter(Boolean).join(". ");
+  return element("small", isDown(replica) ? "error" : "", text);
 }
 
 function missed({ token, message, messages, role }) {
@@ -73,9 +81,11 @@ function showCounters({ stats, totals, uptime_seconds }) {
   $("uptime").textContent = span(uptime_seconds);
 }
 
-function showHealth(text, good, stale) {
-  $("health").textContent = text;
-  $("health").className = good ? "good" : "";
+function showHealth(now, stale) {
+  if (tone === "bad" && now.tone !== "bad") dispatchEvent(new Event("serverrecovered"));
+  tone = now.tone;
+  $("health").textContent = now.text;
+  $("health").className = tone;
   $("figures").classList.toggle("stale", stale);
   $("stale").hidden = !stale || !answeredAt;
   $("stale").textContent = `Stale: these figures are from ${answeredAt?.toLocaleTimeString()}`;
@@ -89,20 +99,22 @@ async function refresh() {
     showKeyBox(status.requires_key);
     showCounters(status);
     showPool(status);
-    showList("cards", status.sleeping ? [] : status.ranks.map(card));
+    showList("cards", status.sleeping ? [] : status.ranks.map(rank => card(rank, status.replicas)));
+    const several = status.replicas.length > 1;
+    showList("replicas", several ? status.replicas.map(replicaLine) : []);
     showList("running", status.requests.running.map(request));
     showList("recent", status.requests.recent.map(request));
-    $("layout").textContent = status.reason;
+    $("layout").textContent = several ? `${status.replicas.length} replicas. In each: ${status.reason}` : status.reason;
     answeredAt = new Date();
-    showHealth(status.trouble ?? (status.sleeping ? "Asleep" : "Healthy"), !status.trouble, false);
+    showHealth(health(status), false);
   } catch (error) {
     last = null;
-    showHealth(explained(error, "No answer from the server"), false, true);
+    showHealth({ text: explained(error, "No answer from the server"), tone: "bad" }, true);
   }
 }
 
 (async function poll() {
-  if (document.hidden) last = null;
+  if (document.hidden || keyWasRefused()) last = null;
   else await refresh();
   setTimeout(poll, 1000);
 })();

@@ -9,17 +9,24 @@ export const explained = (error, otherwise) => error instanceof Problem ? error.
 $("key").value = load("key", "");
 $("key").oninput = () => save("key", $("key").value);
 
+let refusedKey = null;
+
+// Returns whether the server has refused the key that is in the box now. Asking again would only fill the server's log.
+export const keyWasRefused = () => refusedKey === $("key").value;
+
 export function showKeyBox(needed) {
   $("key").hidden = !needed;
 }
 
 export async function call(path, options = {}) {
+  const typedKey = $("key").value;
   // A header holds bytes, and the server compares the key's UTF-8.
-  const key = String.fromCharCode(...new TextEncoder().encode($("key").value.trim().replaceAll("\0", "\ufffd")));
+  const key = String.fromCharCode(...new TextEncoder().encode(typedKey.trim().replaceAll("\0", "\ufffd")));
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(error => {
     throw error.name === "AbortError" ? error : new Problem("No answer from the server");
   });
+  refusedKey = response.status === 401 ? typedKey : null;
   if (response.status === 401) {
     showKeyBox(true);
     throw new Problem(key ? "The API key is wrong" : "Enter the API key");
