@@ -1,8 +1,12 @@
 import json
+import statistics
+from pathlib import Path
 
 import pytest
 
 from tandem.cli import qualify_commands as commands
+from tandem.qualify.agents import OUTPUT_TOKENS, AgentLoad, AgentsResult, agents_document, default_system_tokens
+from tandem.qualify.reports import formats
 from tests.qualify.mock import Mock
 
 SMALL = ["--agents", "3", "--turns", "4", "--prompt-tokens", "200", "--turn-tokens", "100", "--output-tokens", "20"]
@@ -26,6 +30,7 @@ def test_conversations_grow_and_are_reported_by_turn(tmp_path, monkeypatch):
     assert sums["cached_tokens"] == [0, *sums["prompt_tokens"][:-1]]
     last_row = f"| 4 | {turns[3][0]['prompt_tokens']} | {sums['cached_tokens'][3] / sums['prompt_tokens'][3]:.0%} |"
     assert last_row in (tmp_path / "agents.md").read_text("utf-8")
+    assert "| 3 | 67% |" in (tmp_path / "agents.md").read_text("utf-8")
 
 
 def test_a_server_that_reports_no_hits_is_still_timed(tmp_path, capsys):
@@ -46,3 +51,17 @@ def test_a_fault_in_a_later_turn_fails_the_run(tmp_path, capsys):
 def test_a_load_that_cannot_run_says_why(tmp_path, capsys, flags, cause):
     assert run(Mock(), tmp_path, *flags) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_default_shape_has_a_median_context_of_49k_or_fits_the_server():
+    load = AgentLoad(agents=1)
+    system = default_system_tokens(load, OUTPUT_TOKENS, 262_144)
+    prompts = [system + turn * load.turn_tokens + (turn - 1) * OUTPUT_TOKENS for turn in range(1, load.turns + 1)]
+    assert statistics.median(prompts) == pytest.approx(49_000, rel=0.01)
+    assert 1000 < default_system_tokens(load, OUTPUT_TOKENS, 32_768) < 32_768 - load.growth(OUTPUT_TOKENS)
+
+
+def test_a_report_from_before_drafts_were_counted_still_opens():
+    result = formats.load(Path(__file__).parent / "samples" / "agents.json", "agents", AgentsResult)
+    assert (result.load.turn_tokens, result.protocol.output_tokens, result.drafts) == (2000, 200, None)
+    assert agents_document(result).summary[0].startswith("PASS: 4 turns")

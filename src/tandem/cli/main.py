@@ -18,6 +18,7 @@ COMMANDS = {
     "connect": ("connect:main", "Print a coding agent's or other client's settings for a running server"),
     "bench": ("qualify_commands:bench", "Measure the speed of any OpenAI-compatible server"),
     "compare": ("qualify_commands:compare", "Compare two servers, or two saved runs"),
+    "quality": ("qualify_commands:quality", "Measure what quantisation or another set-up costs in quality"),
     "soak": ("qualify_commands:soak", "Watch a server under load for hours or days"),
     "qualify": ("qualify_commands:qualify", "Run every check against a server and write a report"),
 }

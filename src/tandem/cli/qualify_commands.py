@@ -1,4 +1,7 @@
-"""tandem bench, compare, soak and qualify. Each returns 0 for a pass, 1 for a fault found, 2 if it could not run."""
+"""Runs tandem bench, compare, quality, soak and qualify.
+
+Each command returns 0 for a pass, 1 for a fault found, and 2 if it could not run.
+"""
 
 import argparse
 import asyncio
@@ -16,15 +19,20 @@ from rich.console import Console
 from tandem.cli.flags import qualify as qualify_flags
 from tandem.errors import TandemError
 from tandem.qualify import qualification
-from tandem.qualify.agents import AgentLoad, agents_document, measure_agents
+from tandem.qualify.agents import OUTPUT_TOKENS, AgentLoad, agents_document, default_system_tokens, measure_agents
 from tandem.qualify.bench import BenchResult, Protocol, measure
 from tandem.qualify.bench_report import bench_document
 from tandem.qualify.client import Endpoint
 from tandem.qualify.compare import compare as compare_runs
 from tandem.qualify.compare import compare_document, in_doubt
+from tandem.qualify.quality.figures import summarise
+from tandem.qualify.quality.record import RECORD_NAME, load_record, record_again, record_texts, save_record
+from tandem.qualify.quality.report import quality_document
+from tandem.qualify.quality.texts import default_texts, read_texts
 from tandem.qualify.reports import formats
 from tandem.qualify.reports.document import Document, printable, show
 from tandem.qualify.reports.publish import R, publish
+from tandem.qualify.server import describe
 from tandem.qualify.session import QualifyPlan
 from tandem.qualify.soak.log import LOG_NAME
 from tandem.qualify.soak.report import soak_document, soak_result
@@ -42,6 +50,10 @@ def compare(argv: list[str]) -> int:
     return _run(qualify_flags.compare_parser().parse_args(argv), _compare)
 
 
+def quality(argv: list[str]) -> int:
+    return _run(qualify_flags.quality_parser().parse_args(argv), _quality)
+
+
 def soak(argv: list[str]) -> int:
     return _run(qualify_flags.soak_parser().parse_args(argv), _soak)
 
@@ -51,11 +63,12 @@ def qualify(argv: list[str]) -> int:
 
 
 async def _bench(args: argparse.Namespace) -> int:
+    own = qualify_flags.prompts_from(args)
     if load := qualify_flags.agent_load_from(args):
         return await _bench_agents(args, load)
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
         formats.make_folder(args.out)
-        (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol()), _say)
+        (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol(), own), _say, own=own)
     _report(args, "bench", result, bench_document)
     return FAULT_FOUND if result.problems else PASSED
 
@@ -63,7 +76,9 @@ async def _bench(args: argparse.Namespace) -> int:
 async def _bench_agents(args: argparse.Namespace, load: AgentLoad) -> int:
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
         formats.make_folder(args.out)
-        protocol = qualify_flags.protocol_from(args, Protocol(output_tokens=200, runs=1))
+        context = (await describe(endpoint)).max_context
+        system_tokens = default_system_tokens(load, args.output_tokens or OUTPUT_TOKENS, context)
+        protocol = qualify_flags.protocol_from(args, Protocol([system_tokens], output_tokens=OUTPUT_TOKENS, runs=1))
         result = await measure_agents(endpoint, load, protocol, _say)
     _report(args, "agents", result, agents_document)
     return FAULT_FOUND if result.faults else PASSED
@@ -72,12 +87,17 @@ async def _bench_agents(args: argparse.Namespace, load: AgentLoad) -> int:
 async def _compare(args: argparse.Namespace) -> int:
     sides = [(args.a, args.model, args.api_key), (args.b, args.model_b or args.model, args.api_key_b or args.api_key)]
     saved = {source: _saved_run(Path(source).expanduser()) for source, _, _ in sides if "://" not in source}
-    protocol = qualify_flags.protocol_from(args, next((run.protocol for run in saved.values()), Protocol()))
+    own = qualify_flags.prompts_from(args)
+    base = next((run.protocol for run in saved.values()), Protocol())
+    needs_measuring = any(source not in saved for source, _, _ in sides)
+    if saved and needs_measuring and base.prompts_hash != (own.digest if own else None):
+        raise TandemError("The saved run had other prompts. Give the --prompts file that it had, if it had one.")
+    protocol = qualify_flags.protocol_from(args, base, own)
     async with contextlib.AsyncExitStack() as stack:
         live = [await stack.enter_async_context(Endpoint(*side).connected()) for side in sides if side[0] not in saved]
         formats.make_folder(args.out)
         doubt = None if saved or args.runs else functools.partial(in_doubt, threshold_percent=args.threshold)
-        measured = iter(await measure(live, protocol, _say, in_doubt=doubt))
+        measured = iter(await measure(live, protocol, _say, in_doubt=doubt, own=own))
     a, b = (saved[source] if source in saved else next(measured) for source, _, _ in sides)
     result = compare_runs(a, b, args.threshold)
     _report(args, "compare", result, compare_document)
@@ -94,6 +114,28 @@ def _saved_run(path: Path) -> BenchResult:
     if speed := formats.load(path, "qualify", qualification.Qualification).speed:
         return speed
     raise TandemError(f"{path} holds no benchmark, since its speed check did not run. Run tandem bench on that server.")
+
+
+async def _quality(args: argparse.Namespace) -> int:
+    if args.against and (args.files or args.tokens or args.context):
+        raise TandemError("--against scores the record's own text again. Leave out --files, --tokens and --context.")
+    earlier = load_record(args.against) if args.against else None
+    texts = read_texts(args.files) if args.files else default_texts()
+    # A record is never replaced, because its server may be gone. A comparison may put its report beside the record.
+    beside_record = (args.out / RECORD_NAME).exists()
+    if beside_record and not (args.against and args.out.samefile(args.against)):
+        raise TandemError(f"{args.out} already holds a record. Choose another --out, or compare with it by --against.")
+    async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
+        formats.make_folder(args.out)
+        if earlier:
+            record = await record_again(endpoint, earlier, _say)
+        else:
+            tokens, context = args.tokens or qualify_flags.QUALITY_TOKENS, args.context or qualify_flags.QUALITY_CONTEXT
+            record = await record_texts(endpoint, texts, tokens, context, _say)
+    if not beside_record:
+        save_record(args.out, record)
+    _report(args, "quality", summarise(record, earlier), quality_document)
+    return PASSED
 
 
 async def _soak(args: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ import statistics
 
 import numpy
 
+from tandem.qualify import drafts
 from tandem.qualify.bench import DECODE, FIGURES, PREFILL, TOTAL, BenchResult, Point, Protocol
 from tandem.qualify.reports.document import Block, Document, Heading, Table
 from tandem.qualify.reports.plot import Plot
@@ -16,11 +17,16 @@ def median(point: Point, figure: str) -> float | None:
     return statistics.median(values) if (values := point.figures()[figure]) else None
 
 
+def point_drafts(point: Point) -> list[str]:
+    return drafts.draft_cells(batch for run in point.runs for batch in run.drafts)
+
+
 def protocol_sentence(result: BenchResult) -> str:
     protocol = result.protocol
     runs = " or ".join(map(str, sorted({len(point.runs) for point in result.points})))
+    own = "the prompts of --prompts, with at most " if protocol.prompts_hash else ""
     return (
-        f"Medians of {runs} after a warm-up; {protocol.output_tokens} tokens out, seed {protocol.seed}, "
+        f"Medians of {runs} after a warm-up; {own}{protocol.output_tokens} tokens out, seed {protocol.seed}, "
         f"temperature {protocol.temperature:g}, top_p {protocol.top_p:g}, top_k {protocol.top_k}, "
         f"effort {protocol.effort}."
     )
@@ -47,12 +53,13 @@ def speed_blocks(result: BenchResult) -> list[Block]:
     rows = []
     for point in result.points:
         if point.runs:
-            first = point.samples[0]
-            sizes = [str(point.concurrency), f"{first.prompt_tokens or 'n/a'}", f"{first.completion_tokens or 'n/a'}"]
-            rows.append([*sizes, *(number(median(point, figure)) for figure in FIGURES)])
+            tokens_in = statistics.median_low(sample.prompt_tokens or 0 for sample in point.samples)
+            tokens_out = statistics.median_low(sample.completion_tokens or 0 for sample in point.samples)
+            sizes = [str(point.concurrency), f"{tokens_in or 'n/a'}", f"{tokens_out or 'n/a'}"]
+            rows.append([*sizes, *(number(median(point, figure)) for figure in FIGURES), *point_drafts(point)])
     blocks: list[Block] = [
         protocol_sentence(result),
-        Table(["Streams", "Tokens in", "Tokens out", *FIGURES], rows),
+        Table(["Streams", "Tokens in", "Tokens out", *FIGURES, *drafts.COLUMNS], rows),
         Table(["Condition", "State", "Evidence"], [[c.name, c.state, c.detail] for c in result.conditions]),
         *result.remarks,
     ]

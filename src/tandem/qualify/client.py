@@ -62,6 +62,8 @@ class Metrics:
 
 
 class Endpoint:
+    """Sends requests to one OpenAI-compatible server, and remembers which optional fields the server refuses."""
+
     def __init__(
         self,
         url: str,
@@ -109,9 +111,15 @@ class Endpoint:
         self.entry = next((entry for entry in entries if entry["id"] == self.model), {})
 
     async def get(self, url: str, timeout: float = LOOKUP_TIMEOUT) -> httpx.Response:
+        return await self._request("GET", url, None, timeout)
+
+    async def post(self, url: str, body: dict[str, Any], timeout: float) -> httpx.Response:
+        return await self._request("POST", url, body, timeout)
+
+    async def _request(self, method: str, url: str, body: dict[str, Any] | None, timeout: float) -> httpx.Response:
         try:
             async with asyncio.timeout(timeout):
-                return await self.http.get(url, headers=self._headers)
+                return await self.http.request(method, url, json=body, headers=self._headers)
         except (httpx.HTTPError, TimeoutError) as error:
             reason = str(error) or "no answer in time"
             raise Unavailable(f"Cannot reach {url} ({reason}). Check the URL and that the server is up.") from error

@@ -7,8 +7,9 @@ from typing import Literal
 import msgspec
 
 from tandem.errors import TandemError
-from tandem.qualify.bench import DECODE, FIGURES, FIRST_TOKEN, LATENCY, PREFILL, BenchResult, Point
-from tandem.qualify.bench_report import protocol_sentence
+from tandem.qualify import drafts
+from tandem.qualify.bench import DECODE, FIGURES, FIRST_TOKEN, LATENCY, PREFILL, TOTAL, BenchResult, Point
+from tandem.qualify.bench_report import point_drafts, protocol_sentence
 from tandem.qualify.reports.document import Block, Document, Table
 from tandem.qualify.reports.plot import Plot
 from tandem.qualify.reports.publish import Result, number, server_blocks, setup, setup_sentence
@@ -21,6 +22,8 @@ _TIMER_NOISE_SECONDS = 0.005
 
 
 class Difference(msgspec.Struct):
+    """One figure at one load: the two servers' medians, and whether they differ by more than the noise."""
+
     load: str
     figure: str
     a: float
@@ -32,6 +35,8 @@ class Difference(msgspec.Struct):
 
 
 class Comparison(Result):
+    """The report of `tandem compare`, with both benchmarks in full."""
+
     a: BenchResult
     b: BenchResult
     differences: list[Difference]
@@ -70,7 +75,7 @@ def _mismatches(a: BenchResult, b: BenchResult) -> list[str]:
     for p, q in [] if found else zip(a.points, b.points, strict=False):
         if p.prompt_hash != q.prompt_hash:
             found.append(f"the prompts for {p.label} differ")
-        for name in ("prompt_tokens", "completion_tokens"):
+        for name in ("prompt_tokens",) if a.protocol.prompts_hash else ("prompt_tokens", "completion_tokens"):
             x, y = ([getattr(sample, name) or 0 for sample in point.samples] for point in (p, q))
             x_median, y_median = statistics.median(x or [0]), statistics.median(y or [0])
             if min(x_median, y_median) and abs(x_median - y_median) > 0.02 * x_median:
@@ -85,6 +90,8 @@ def _hashes(point: Point) -> set[tuple[str, ...]]:
 def _difference(p: Point, q: Point, figure: str, threshold_percent: float) -> Difference | None:
     ours, theirs = p.figures()[figure], q.figures()[figure]
     if not ours or not theirs:
+        return None
+    if not p.prompt_tokens and figure in (TOTAL, LATENCY):  # Answers to the user's own prompts differ in length.
         return None
     a, b = statistics.median(ours), statistics.median(theirs)
     change = 100 * (b - a) / a
@@ -138,6 +145,7 @@ def compare_document(result: Comparison) -> Document:
         _what_differs(result.a.server, result.b.server),
         protocol_sentence(result.a),
         Table(["Load", "Figure", "A", "B", "Δ%", "Spread", "Finding"], rows),
+        *_draft_table(result),
         *(f"Output hashes {'agree' if same else 'differ'} at {load}." for load, same in result.hashes_agree.items()),
         Table(["Condition", "A", "B"], [[c.name, c.state, states.get(c.name, "")] for c in result.a.conditions]),
     ]
@@ -152,6 +160,16 @@ def compare_document(result: Comparison) -> Document:
     ]
     servers = [*server_blocks(result.a.server, "Server A"), *server_blocks(result.b.server, "Server B")]
     return Document("Matched comparison", summary, [*plots, *servers, result.byline])
+
+
+def _draft_table(result: Comparison) -> list[Block]:
+    rows = [
+        [point.label, name, *point_drafts(point)]
+        for name, side in (("A", result.a), ("B", result.b))
+        for point in side.points
+        if any(run.drafts for run in point.runs)
+    ]
+    return [Table(["Load", "Server", *drafts.COLUMNS], rows)] if rows else []
 
 
 def _what_differs(a: ServerFacts, b: ServerFacts) -> Block:

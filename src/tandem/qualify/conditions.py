@@ -17,6 +17,8 @@ State = Literal["verified", "violated", "unverifiable"]
 
 
 class Condition(msgspec.Struct):
+    """One thing that must hold for a benchmark to be fair, with whether it held and the evidence."""
+
     name: str
     state: State
     detail: str

@@ -35,6 +35,8 @@ class Baseline(msgspec.Struct):
 
 
 class Judge:
+    """Decides whether a bad reply is the server's fault, by comparing it with the model's replies at the start."""
+
     def __init__(self, endpoint: Endpoint, stall: float, streams: int, fixed_stall: float | None = None) -> None:
         self.endpoint = endpoint
         self.baseline = Baseline()

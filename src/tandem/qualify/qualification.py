@@ -42,6 +42,8 @@ CHECKS = {
 
 
 class Row(msgspec.Struct):
+    """The outcome of one check, as a row of the report."""
+
     check: str
     title: str
     status: Status
@@ -49,6 +51,8 @@ class Row(msgspec.Struct):
 
 
 class Qualification(Result):
+    """The report of `tandem qualify`."""
+
     server: ServerFacts
     verdict: Literal["PASS", "FAIL"] = "PASS"
     rows: list[Row] = msgspec.field(default_factory=list)

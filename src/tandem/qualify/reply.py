@@ -27,6 +27,8 @@ FaultKind = Literal[
 
 @dataclass(frozen=True)
 class Fault:
+    """One thing that was wrong with a reply or with the server."""
+
     kind: FaultKind
     detail: str
     """Holds none of the model's text, so it may be stored for live traffic."""
@@ -37,6 +39,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Call:
+    """A request to send, with what a right answer to it looks like."""
+
     name: str
     route: str
     body: dict[str, Any]
@@ -51,6 +55,8 @@ class Call:
 
 @dataclass
 class Reply:
+    """A server's answer to one request: its text, its token counts, and when each part arrived."""
+
     sent: dict[str, Any] = field(default_factory=dict)
     status: int | None = None
     failure: Fault | None = None

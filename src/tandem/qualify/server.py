@@ -9,6 +9,8 @@ from tandem.qualify.reports.redact import redact
 
 
 class ServerFacts(msgspec.Struct):
+    """A server's description of itself, with secrets and private addresses removed."""
+
     url: str = ""
     identity: dict[str, Any] = {}
     """The model, the versions and the flags. Nothing that a restart alone would change."""

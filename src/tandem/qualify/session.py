@@ -45,6 +45,8 @@ class Acceptance(msgspec.Struct):
 
 @dataclass(frozen=True)
 class QualifyPlan:
+    """The options of `tandem qualify`."""
+
     out: Path
     soak: Path
     streams: int = 4
@@ -56,6 +58,8 @@ class QualifyPlan:
 
 @dataclass
 class Session:
+    """The state that the checks of one `tandem qualify` run share."""
+
     judge: Judge
     server: ServerFacts
     plan: QualifyPlan

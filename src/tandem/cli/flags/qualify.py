@@ -1,4 +1,4 @@
-"""The flags of bench, compare, soak and qualify."""
+"""The flags of bench, compare, quality, soak and qualify."""
 
 import argparse
 import math
@@ -8,28 +8,35 @@ from pathlib import Path
 from typing import TypeVar
 
 from tandem.errors import TandemError
-from tandem.qualify.agents import AgentLoad
+from tandem.qualify.agents import OUTPUT_TOKENS, SYSTEM_TOKENS, TURN_TOKENS, AgentLoad
 from tandem.qualify.bench import Protocol
+from tandem.qualify.prompt_file import PromptFile, read_prompts
 from tandem.qualify.qualification import CHECKS
 from tandem.qualify.soak.run import SoakPlan
 from tandem.qualify.units import parse_span
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
+QUALITY_TOKENS = 32_768
+QUALITY_CONTEXT = 16_384
 _URL = "the API's base, as in http://HOST:PORT/v1"
+_PROMPTS = "your own prompts: JSON lines of chat requests, or plain text with one prompt a line"
 _STALL = "silence that counts as a stall (default: worked out from the server's pace)"
 
 
 def bench_parser() -> argparse.ArgumentParser:
     parser = _parser("bench", "Measure the speed of an OpenAI-compatible server, and verify the conditions.")
     parser.add_argument("url", metavar="URL", help=_URL)
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=_PROMPTS)
     _add_protocol(parser)
     add = parser.add_argument_group(
-        "growing conversations, after a shared system message of --prompt-tokens"
+        "growing conversations",
+        f"They share a system message of --prompt-tokens ({SYSTEM_TOKENS}, or what fits), "
+        f"and each turn asks for --output-tokens ({OUTPUT_TOKENS}).",
     ).add_argument
     add("--agents", type=_number(int, 1, 1000), metavar="N", help="hold so many at once, in place of the benchmark")
     add("--turns", type=_number(int, 1, 10_000), metavar="N", help="turns in each (8)")
-    add("--turn-tokens", type=_number(int, 1), metavar="N", help="tokens that each turn adds (2000), and 200 of output")
+    add("--turn-tokens", type=_number(int, 1), metavar="N", help=f"tokens that each turn adds ({TURN_TOKENS})")
     return parser
 
 
@@ -44,7 +51,20 @@ def compare_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--threshold", type=_number(float, 0), default=3.0, metavar="PERCENT", help="the least difference to report (3)"
     )
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=_PROMPTS)
     _add_protocol(parser)
+    return parser
+
+
+def quality_parser() -> argparse.ArgumentParser:
+    parser = _parser("quality", "Record a server's log-probabilities on a text, or compare a server with a record.")
+    parser.epilog = "Exit status: 0 measured, 2 could not run."
+    add = parser.add_argument
+    add("url", metavar="URL", help=_URL)
+    add("--files", type=Path, nargs="+", metavar="PATH", help="text files or folders (default: Python's own text)")
+    add("--against", type=Path, metavar="DIR", help="the --out folder of an earlier run, whose text is scored again")
+    add("--tokens", type=_number(int, 2, 2**20), metavar="N", help=f"the most tokens to score ({QUALITY_TOKENS})")
+    add("--context", type=_number(int, 2), metavar="N", help=f"the most tokens in one prompt ({QUALITY_CONTEXT})")
     return parser
 
 
@@ -117,9 +137,19 @@ def qualify_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def protocol_from(args: argparse.Namespace, base: Protocol) -> Protocol:
-    """`base`, with the flags that were given."""
-    values = {name: getattr(args, name) for name in Protocol.__struct_fields__}
+def prompts_from(args: argparse.Namespace) -> PromptFile | None:
+    if args.prompts is None:
+        return None
+    if args.prompt_tokens or getattr(args, "agents", None):
+        raise TandemError("--prompts replaces the generated prompts. Leave out --prompt-tokens and --agents.")
+    return read_prompts(args.prompts)
+
+
+def protocol_from(args: argparse.Namespace, base: Protocol, own: PromptFile | None = None) -> Protocol:
+    """Return `base`, changed by the flags that were given."""
+    values = {name: getattr(args, name, None) for name in Protocol.__struct_fields__}
+    if own:
+        values |= {"prompt_tokens": [0], "prompts_hash": own.digest}
     return Protocol(**{name: getattr(base, name) if value is None else value for name, value in values.items()})
 
 

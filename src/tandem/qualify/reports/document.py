@@ -17,17 +17,23 @@ _COLOURS = {"PASS": "green", "FAIL": "red", "NOT RUN": "yellow", "UNFINISHED": "
 
 @dataclass(frozen=True)
 class Heading:
+    """A section's title in a report."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table in a report. Every row has one cell for each column."""
+
     columns: list[str]
     rows: list[list[str]]
 
 
 @dataclass(frozen=True)
 class Code:
+    """Text that a report shows unchanged, in a fixed-width font."""
+
     text: str
 
 
@@ -36,6 +42,8 @@ Block = str | Heading | Table | Code | Plot
 
 @dataclass(frozen=True)
 class Document:
+    """A report as a list of blocks, ready to be written for a terminal, as Markdown or as HTML."""
+
     title: str
     summary: list[Block]
     """What the terminal shows too."""

@@ -51,7 +51,7 @@ def load(path: Path, kind: str, shape: type[T]) -> T:
     try:
         data = json.loads(path.read_bytes())
         check_header(data, kind, path)
-        return msgspec.convert(data, shape)
+        return msgspec.convert(data, shape, str_keys=True)
     except OSError as error:
         raise TandemError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, msgspec.ValidationError) as error:

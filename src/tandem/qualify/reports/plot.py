@@ -10,6 +10,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 440, 34, 226
 
 @dataclass(frozen=True)
 class Plot:
+    """A line plot in a report. Each series is a list of (x, y) points."""
+
     title: str
     x_label: str
     series: dict[str, list[tuple[float, float]]]

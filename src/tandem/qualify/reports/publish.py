@@ -18,6 +18,8 @@ from tandem.qualify.server import ServerFacts
 
 
 class Result(msgspec.Struct, kw_only=True):
+    """The base of every report. It records when the report was made, and by which version of Tandem."""
+
     at: str = msgspec.field(default_factory=formats.timestamp)
     tandem_version: str = __version__
 

@@ -28,6 +28,8 @@ _TORN_BEFORE_CHECKSUMS = re.compile(rb'{"event": "covered"[^{}]*')
 
 
 class Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
+    """One line of the soak's log."""
+
     at: str = msgspec.field(default_factory=formats.timestamp)
 
 
@@ -48,6 +50,8 @@ class Start(Event):
 
 
 class Calibrated(Event):
+    """Records what the model got right at the start, which is the standard for later replies."""
+
     baseline: Baseline
 
 
@@ -65,6 +69,8 @@ class Covered(Event):
 
 
 class Incident(Event):
+    """Records one fault, and names the file that holds its request and reply."""
+
     kind: str
     detail: str
     request: str
@@ -74,6 +80,8 @@ class Incident(Event):
 
 
 class Note(Event):
+    """Records something that is not a fault but belongs in the report."""
+
     text: str
 
 
@@ -107,6 +115,8 @@ class Count:
 
 
 class SoakLog:
+    """Reads and appends to a soak's log file, and keeps the totals of its events."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / LOG_NAME

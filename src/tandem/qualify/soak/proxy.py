@@ -26,6 +26,8 @@ _PER_HOP = frozenset(
 
 
 class _Server(BoundedServer):
+    """The proxy's HTTP server. It accepts half as many connections, because each needs a second socket."""
+
     files_per_connection = 2  # the client's, and the one to the server
 
 

@@ -22,6 +22,8 @@ _LISTED_INCIDENTS = 50
 
 
 class EarlierCount(msgspec.Struct):
+    """The totals of an earlier part of the soak, which ended when the server's identity changed."""
+
     since: str
     covered_seconds: float
     faults: dict[str, int]
@@ -29,6 +31,8 @@ class EarlierCount(msgspec.Struct):
 
 
 class SoakSummary(msgspec.Struct):
+    """The totals of a soak, worked out from its log."""
+
     since: str
     duration_seconds: float
     covered_seconds: float
@@ -72,6 +76,8 @@ class SoakSummary(msgspec.Struct):
 
 
 class SoakResult(Result):
+    """The report of `tandem soak`."""
+
     verdict: Literal["PASS", "FAIL", "UNFINISHED"]
     server: ServerFacts
     soak: SoakSummary

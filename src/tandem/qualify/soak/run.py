@@ -23,6 +23,8 @@ from tandem.qualify.units import span_text
 
 @dataclass(frozen=True)
 class SoakPlan:
+    """The options of `tandem soak`."""
+
     duration: float
     out: Path
     streams: int = 4
@@ -45,6 +47,8 @@ class SoakPlan:
 
 
 class Soak:
+    """Runs one soak: it sends the load and the probes, and logs covered time and incidents."""
+
     def __init__(self, endpoint: Endpoint, plan: SoakPlan, say: Callable[[str], None]) -> None:
         self.endpoint = endpoint
         self.plan = plan
