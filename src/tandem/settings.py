@@ -22,6 +22,7 @@ _RANGES = {
     "kv_cache_gb": (1e-9, 2**20),
     "host_cache_gb": (0, 2**20),
     "disk_cache_gb": (1e-9, 2**20),
+    "disk_cache_daily_gb": (0, 2**30),
 }
 
 
@@ -68,6 +69,7 @@ class EngineSettings:
     host_cache_gb: float = 0.0
     disk_cache: str | None = None
     disk_cache_gb: float = 100.0
+    disk_cache_daily_gb: float = 150.0
 
     num_speculative_tokens: int | None = None
     """None follows load and acceptance; 0 turns the drafter off."""

@@ -1,12 +1,17 @@
 """Seeded random traffic over pools small enough that everything happens."""
 
+import itertools
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from tandem.contracts.step import CopyKind
+from tandem.engine.disk_cache import writer
+from tandem.scheduler.cache.radix_tree import common_length
 from tandem.scheduler.cache.snapshot_pool import Retention
+from tests.support.simulated.disk import DiskSimulation
 from tests.support.simulated.rank import IMAGE_TOKEN
 from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, image, produced, request, text
 
@@ -25,6 +30,8 @@ def random_request(dice, earlier):
             prompt, images = prompt[:1], ()
         if images and dice.random() < 0.3:
             images = (image(images[0].start, dice.randrange(3)),)
+        elif dice.random() < 0.2:  # The prompts differ early and agree later, as when they begin with the date.
+            prompt[0] = dice.randrange(1, 4)
     elif dice.random() < 0.3:
         images = (image(len(prompt), dice.randrange(3)),)
         prompt = prompt + [IMAGE_TOKEN] * 100 + text(3)
@@ -44,12 +51,12 @@ def random_request(dice, earlier):
     )
 
 
-def play(seed):
+def play(seed, folder=None):
     dice = random.Random(seed)
     needs_snapshots, host = dice.random() < 0.75, dice.choice([0, 0, 3, 30])
-    simulation = Simulation(
+    simulation = (partial(DiskSimulation, folder, dice) if folder else Simulation)(
         stages=dice.choice([1, 1, 2, 3]),
-        caching=dice.random() < 0.9,
+        caching=dice.random() < 0.9 or bool(folder),
         max_model_len=LENGTH,
         max_num_seqs=dice.choice([1, 3, 6]),
         max_chunk_tokens=dice.choice([17, 64, 300]),
@@ -64,7 +71,7 @@ def play(seed):
     simulation.jobs_lag = True
     if spoiling := dice.random() < 0.3:
         simulation.rank.spoils = lambda admission, position: dice.random() < 0.001
-    sequences = []
+    sequences, resets = [], [0]
     while len(sequences) < 30:
         roll = dice.random()
         if roll < 0.06:
@@ -74,6 +81,9 @@ def play(seed):
             simulation.scheduler.end(dice.choice(sequences[-8:]), "abort")
         elif roll < 0.082:
             simulation.restart()
+        elif roll < 0.083:
+            simulation.reset_cache()
+            resets.append(len(sequences))
         elif roll < 0.4 and simulation.jobs:
             simulation.finish_job()
         elif roll < 0.5:
@@ -82,6 +92,10 @@ def play(seed):
             simulation.step()
     simulation.finish()
 
+    for first, end in itertools.pairwise([*resets, len(sequences)]):
+        for sequence in sequences[first:end]:
+            shared = [common_length(sequence.keys, other.keys) for other in sequences[first:] if other is not sequence]
+            assert sequence.cached_tokens <= max(shared, default=0), "a hit outlasted a reset"
     for sequence in sequences:
         got, right, last = produced(sequence.reader), expected(sequence.request), sequence.reader[-1]
         assert got == (right if last.finish_reason in ("stop", "length") else right[: len(got)])
@@ -117,3 +131,16 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(first_seed):
         assert_pools_are_whole(simulation)
     events = [*CopyKind, "stop", "length", "abort", "error", "preemption", "copy"]
     assert all(seen[event] for event in [*events, "three sources in a step", "three lengths in a step"]), seen
+
+
+def test_random_traffic_over_a_slow_disk_cache_gets_right_answers_and_leaks_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_WRITE_DELAY_SECONDS", 0)
+    seen = Counter()
+    for seed in range(100, 130):
+        print("seed", seed)
+        simulation, _ = play(seed, tmp_path / str(seed))
+        assert_pools_are_whole(simulation)
+        simulation.assert_index_matches_folder()
+        seen += simulation.seen
+    events = ["read", "write", "write from the host", "corrupted write", "new server", "restored tokens"]
+    assert all(seen[event] for event in events), seen

@@ -8,6 +8,7 @@ import json
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import httpx
@@ -143,6 +144,7 @@ class ScriptedEngine:
     def reset(self):
         self.scripts = [Script()]
         self.generations = []
+        self.first_cached = 0
         self.refusal = self.problem = None
 
     def say(self, *texts, **options):
@@ -161,7 +163,8 @@ class ScriptedEngine:
         return self.tokenizer.decode(self.request.prompt, skip_special_tokens=False)
 
     def cached_prefix(self, request):
-        earlier = [each.request for each in self.generations[-8:] if each.request.cache_salt == request.cache_salt]
+        recent = self.generations[self.first_cached :][-8:]
+        earlier = [each.request for each in recent if each.request.cache_salt == request.cache_salt]
         hits = [at for old in earlier for at in old.boundaries if old.prompt[:at] == request.prompt[:at]]
         return max(hits, default=0)
 
@@ -172,6 +175,12 @@ class ScriptedEngine:
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         self.generations.append(ScriptedGeneration(self, request, script))
         return self.generations[-1]
+
+    def reset_prefix_cache(self):
+        self.first_cached = len(self.generations)
+        done = Future()
+        done.set_result(None)
+        return done
 
     def unhealthy_reason(self):
         return self.problem

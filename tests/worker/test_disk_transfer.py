@@ -18,8 +18,12 @@ def pools(monkeypatch):
 
 @pytest.fixture
 def read(pools, tmp_path):
-    transfer = disk_transfer.DiskTransfer(*pools, 1, Accelerator("cpu"))
-    assert transfer.begin(DiskJob(True, str(tmp_path), [("s", 0)], [("p", 0), ("q", 1)]))().failed == {}
+    """The entries "s" and "q" are written from host memory, which holds the card's pools in reverse order."""
+    on_card = disk_transfer.Pools(*(list(kind.values()) for kind in pools))
+    on_host = disk_transfer.Pools(*([pool.view(torch.uint8).flip(0) for pool in kind] for kind in on_card))
+    transfer = disk_transfer.DiskTransfer(on_card, on_host, 1, Accelerator("cpu"))
+    write = DiskJob(True, str(tmp_path), [], [("p", 0)], host_snapshots=[("s", 1)], host_pages=[("q", 2)])
+    assert transfer.begin(write)().failed == {}
     for entry in "spq":
         entry_file(tmp_path, entry, 1, temporary=True).replace(entry_file(tmp_path, entry, 1))
     return transfer.begin(DiskJob(False, str(tmp_path), [("s", 1)], [("p", 2), ("q", 3)]))

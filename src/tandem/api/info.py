@@ -1,8 +1,8 @@
 """Routes that describe the server: health, status, models and metrics."""
 
+import asyncio
 import os
 import re
-import secrets
 import time
 from dataclasses import asdict
 from typing import Any
@@ -55,8 +55,7 @@ async def load(service: ServiceDep) -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: ServiceDep) -> Response:
-    # The epoch is random. A counter would repeat after a restart, and find old entries in the disk cache.
-    service.preprocessor.cache_epoch = secrets.randbits(63) + 1
+    await asyncio.shield(asyncio.wrap_future(service.engine.reset_prefix_cache()))
     return json_response({"success": True})
 
 

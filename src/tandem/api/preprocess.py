@@ -55,8 +55,6 @@ class Preprocessor:
         self._policy = SamplingPolicy(folder, config, settings)
         self.image_cache = ImageCache(settings)
         self._files = FileReader(2 * max_model_len)  # In English, this fills about half of the context.
-        self.cache_epoch = 0
-        """A part of every request's cache salt. Changing it makes all cached prefixes unreachable."""
         self.tokenizer: Tokenizer | None = None
         self._grammars: GrammarCompiler | None = None
         self._builder: PromptBuilder | None = None
@@ -161,7 +159,7 @@ class Preprocessor:
                 sampling=replace(sampling, seed=choice_seed(sampling.seed, choice)),
                 images=prompt.images,
                 boundaries=prompt.boundaries,
-                cache_salt=f"{self.cache_epoch}\0{salt}" if self.cache_epoch else salt,
+                cache_salt=salt,
                 prompt_logprobs=generate.prompt_logprobs,
                 constraint=constraint,
                 priority=fields.priority or 0,

@@ -3,8 +3,8 @@
 An entry is one page or one snapshot, and has one file for each rank. A file holds HEADER, the tensors in the order of
 `PoolLayout`, and a CRC-32 of the file's name and those tensors.
 
-Ranks write only temporary files. The front end renames an entry's files once every rank has written its own. Only the
-front end deletes files.
+Ranks write only temporary files. The front end renames an entry's files once every rank has written its own and has
+passed a canary. Only the front end deletes files.
 """
 
 from pathlib import Path
@@ -30,6 +30,9 @@ class DiskJob(Struct, frozen=True, tag=True):
     snapshots: list[tuple[str, int]]
     """Like `pages`, pairs of an entry's name and its index in the pool on the card."""
     pages: list[tuple[str, int]]
+    host_snapshots: list[tuple[str, int]] = []
+    """Like `host_pages`, pairs whose indexes are in the host cache's pools. Only a write has these."""
+    host_pages: list[tuple[str, int]] = []
 
 
 class DiskResult(Struct, frozen=True, tag=True):

@@ -67,6 +67,8 @@ class Ready(Struct, frozen=True, tag=True):
     """For each tensor that was loaded, its file (empty if it has none) and its checksum."""
     step_times: list[StepTime] = []
     """This stage's time for each shape of decode step. The list is empty on the CPU, and when nothing is drafted."""
+    source_hash: str = ""
+    """The hash of the worker's code. It differs from the front end's if the worker started after a `git pull`."""
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -74,7 +74,7 @@ class EngineCore:
         self.canary = Canary(deployment)
         self.disk: DiskTier | None = None
         if index:
-            self.disk = DiskTier(index, deployment, replica, self.supervisor.step_timeout, self._request_advance)
+            self.disk = DiskTier(index, deployment, self.supervisor.step_timeout, self._request_advance)
         self._log = ReplicaLog(deployment, replica)
         self._post = post
         self._policy = RestartPolicy()
@@ -103,7 +103,7 @@ class EngineCore:
             return False
         if self.disk.writing:
             return True
-        return self.disk.has_unverified and self.deployment.settings.canary_interval > 0 and not self.load
+        return self.disk.has_unverified and not self.load
 
     @property
     def unhealthy_reason(self) -> str | None:
@@ -140,9 +140,16 @@ class EngineCore:
             self._enter(ReplicaState.WAKING)
             self._start_workers(delay=0.0)
 
+    def reset_prefix_cache(self) -> None:
+        """Drop all cached state of this replica, except the durable entries of the disk cache."""
+        self.scheduler.queue.reset_cache()
+        if self.disk:
+            self.disk.reset()
+
     def close(self, error: str = "") -> None:
         """Stop the workers and the threads. Other nodes exit with `error`, if there is one."""
         self.supervisor.close(error)
+        self._detach_workers()
         self._supervisor_thread.shutdown(wait=False, cancel_futures=True)
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
 
@@ -208,7 +215,7 @@ class EngineCore:
 
     def _on_non_finite(self, spans: int) -> None:
         if self._disable_graphs_if_frequent(spans):
-            self._recover(Fault("the model produced NaN or infinity several times", crash_score=0, wrong_results=True))
+            self._recover(Fault("the model produced NaN or infinity several times", crash_score=0))
         elif self.deployment.settings.canary_interval:
             # A request is recomputed only once. So check the workers before the request uses that attempt.
             self._enter(ReplicaState.RECHECKING)
@@ -236,17 +243,21 @@ class EngineCore:
     @property
     def _canary_deadline(self) -> float:
         """The time at which the canary must start. An idle replica runs it only to verify new disk cache entries."""
-        if self.canary.due == math.inf:  # The canary is running, or is switched off.
+        if self.canary.running:
             return math.inf
-        if self.load:
-            return self.canary.due
-        if self.disk and self.disk.has_unverified and not self.disk.writing:
+        deadline = self.canary.due if self.load else math.inf
+        if not self.disk:
+            return deadline
+        if self.disk.has_unverified and not (self.load or self.disk.writing):
             return 0.0
-        return math.inf
+        return min(deadline, self.disk.canary_deadline)
 
     def _start_canary(self) -> None:
-        if not self.canary.running:
-            self._advance_canary(self.canary.start())
+        if self.canary.running:
+            return
+        if self.disk:
+            self.disk.on_canary_started()
+        self._advance_canary(self.canary.start())
 
     def _advance_canary(self, next_step: StepPlan | CanaryResult) -> None:
         """Send the canary's next plan, or act on the canary's result."""
@@ -257,7 +268,7 @@ class EngineCore:
         elif next_step.problem:
             if next_step.non_finite:
                 self._disable_graphs_if_frequent(1)
-            self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0, wrong_results=True))
+            self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0))
         else:
             self._on_canary_passed()
 
@@ -265,7 +276,7 @@ class EngineCore:
         if self.state is ReplicaState.CHECKING and self.has_served:
             self._log.info("The workers are back; %d request(s) resume", self.load)
         if self.disk:
-            self.disk.mark_verified()
+            self.disk.on_canary_passed()
         self._policy.allow_new_starts()
         self._enter(ReplicaState.SERVING)
         self.has_served = True
@@ -310,6 +321,8 @@ class EngineCore:
         """Forget the current workers and their steps in flight. Results that still arrive from them are ignored."""
         self._channel = None
         self.canary.cancel()
+        if self.disk:
+            self.disk.detach()
 
     def _stop_workers(self) -> None:
         self._enter(ReplicaState.STOPPING)
@@ -348,8 +361,6 @@ class EngineCore:
         self._enter(ReplicaState.STARTING)
         if fault.weights_changed:  # The canary ordered the checksum that found this.
             self.canary.failures += 1
-        if self.disk and fault.wrong_results:
-            self.disk.drop_unverified()
         caused_by_request = self.scheduler.restart(fault.crash_score)
         try:
             delay = self._policy.backoff(fault, self.scheduler.tokens_produced, caused_by_request)

@@ -13,7 +13,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tandem.contracts.deployment import Deployment
@@ -21,7 +21,7 @@ from tandem.contracts.messages import Ready
 from tandem.contracts.request import Request
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.engine.core import EngineCore
-from tandem.engine.disk_cache.index import open_index
+from tandem.engine.disk_cache.index import DiskIndex
 from tandem.engine.disk_cache.tier import disk_status
 from tandem.engine.fault_record import SaveFault
 from tandem.engine.generation import AsyncGeneration, deliver
@@ -53,9 +53,13 @@ class AsyncEngine:
         self.failure: Future[str] = Future()
         """Receives the error output if the engine stops because of a failure."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        index = open_index(deployments[0].settings)
+        self._disk_index: DiskIndex | None = None
+        if deployments[0].settings.disk_cache:
+            file_thread = ThreadPoolExecutor(1, "tandem-disk")
+            self._disk_index = DiskIndex(deployments[0].settings, self._events.put, file_thread)
         self._cores = [
-            EngineCore(one, replica, self._events.put, index, save_fault) for replica, one in enumerate(deployments)
+            EngineCore(one, replica, self._events.put, self._disk_index, save_fault)
+            for replica, one in enumerate(deployments)
         ]
         self._router = Router(self._cores)
         self._sleep = Sleep(self._cores, deployments[0].settings.idle_timeout)
@@ -140,6 +144,9 @@ class AsyncEngine:
     def wake_up(self) -> Future[None]:
         return self._call(self._sleep.ask_to_wake)
 
+    def reset_prefix_cache(self) -> Future[None]:
+        return self._call(self._reset_prefix_cache)
+
     def unhealthy_reason(self) -> str | None:
         """Return why the engine cannot answer, or None while at least one replica is healthy."""
         if self._refusal:
@@ -189,6 +196,21 @@ class AsyncEngine:
                 raise RequestError(self._refusal, status=503)
             self._events.put(lambda: ask(call))
         return call
+
+    def _reset_prefix_cache(self, call: Future[None]) -> None:
+        for core in self._cores:
+            core.reset_prefix_cache()
+        if self._disk_index is None:
+            call.set_result(None)
+            return
+
+        def answer(deleted: Future[None]) -> None:
+            if error := deleted.exception():
+                call.set_exception(RequestError(f"The disk cache could not be deleted: {error}", status=500))
+            else:
+                call.set_result(None)
+
+        self._disk_index.clear().add_done_callback(answer)
 
     def _validate(self, sequence: Sequence) -> None:
         """Raise RequestError for a request that the workers cannot run.

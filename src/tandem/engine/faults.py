@@ -40,8 +40,6 @@ class Fault:
     """Whether memory, files, ports or threads ran out, so waiting may help."""
     weights_changed: bool = False
     """Whether the canary's checksum found that the weights in memory have changed."""
-    wrong_results: bool = False
-    """Whether the workers computed wrong results. Their state since the last canary then cannot be trusted."""
     ranks: tuple[int, ...] = ()
     """The ranks that failed or disagree. It is empty after a hung step, where only the stacks show the rank."""
 
@@ -109,7 +107,6 @@ def _fault_from_report(status: RankStatus) -> Fault:
         crash_score=0 if weights_changed else 2,
         shortage=_mentions_shortage(message),
         weights_changed=weights_changed,
-        wrong_results=weights_changed,
         ranks=(status.rank,),
     )
 
@@ -164,7 +161,6 @@ def disagreement(outputs: dict[int, StepOutput]) -> Fault | None:
             return Fault(
                 f"ranks {first} and {rank} disagree on a step's tokens or drafts",
                 crash_score=1,
-                wrong_results=True,
                 ranks=(first, rank),
             )
     return None

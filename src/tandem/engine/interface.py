@@ -68,6 +68,12 @@ class Engine(Protocol):
     def wake_up(self) -> Future[None]:
         """Start the workers. The future is done when they are up, or holds a RequestError if they cannot start."""
 
+    def reset_prefix_cache(self) -> Future[None]:
+        """Drop all cached state, on the cards, in host memory and on disk. Open requests go on, and cache nothing.
+
+        The future is done when the files are deleted. Do not cancel it.
+        """
+
     def unhealthy_reason(self) -> str | None:
         """Return why the engine cannot answer just now, or None if it is healthy."""
 

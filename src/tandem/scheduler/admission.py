@@ -184,6 +184,21 @@ class RunQueue:
             self.changed = True
         self._pending_inserts = still_pending
 
+    def reset_cache(self) -> None:
+        """Empty the prefix cache. The open requests keep their pages, and add nothing more to the cache."""
+        for sequence in self.waiting:
+            sequence.predates_reset = True
+            sequence.waits_for_prefix = None
+        for running in self.running:
+            running.sequence.predates_reset = True
+            running.snapshot_points.clear()
+            running.pending_snapshots.clear()
+        for insert in self._pending_inserts:
+            self.cache.abandon(insert.pages, insert.snapshot)
+        self._pending_inserts = []
+        self.cache.clear()
+        self.changed = True
+
     def _save_on_release(self, running: RunningSequence, answered: bool) -> None:
         if not self._capacity.needs_snapshots:
             self._save(running, running.num_computed, Retention.ANSWER)
@@ -207,7 +222,7 @@ class RunQueue:
         return True
 
     def _uses_cache(self, sequence: Sequence) -> bool:
-        return self._caching and not sequence.corrupted
+        return self._caching and not (sequence.corrupted or sequence.predates_reset)
 
     def _may_hit(self, sequence: Sequence) -> bool:
         """Return whether the sequence may start from cached state. To be scored, a prompt must be computed whole."""

@@ -45,6 +45,8 @@ class Sequence:
         """Another request that is computing this request's prefix, and the length of that prefix."""
         self.corrupted = False
         """A step has given this sequence non-finite values. It no longer uses the cache, and fails if that recurs."""
+        self.predates_reset = False
+        """The prefix cache was reset while this sequence was open, so the sequence no longer uses the cache."""
         self.crash_score = 0
         """Rises each time that the workers crash in a step with this sequence. A high score isolates or fails it."""
         self.clear_crash_score_at = 0

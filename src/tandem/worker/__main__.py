@@ -17,12 +17,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from tandem.contracts.disk_cache import DiskJob
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Publish, ToWorker
 from tandem.contracts.step import StepMasks
 from tandem.errors import TandemError
 from tandem.host.rendezvous import RelayedStore
 from tandem.host.wire import Wire
+from tandem.version import source_hash
 
 
 def main(host: str, port: str, index: str) -> None:
@@ -50,7 +53,7 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, masks: queue.SimpleQueue, store
     """Start the rank, and then run plans and disk jobs in the order in which they arrive."""
     import torch  # Imported late, so that the slow import does not delay Hello.
 
-    from tandem.worker.disk_transfer import DiskTransfer
+    from tandem.worker.disk_transfer import DiskTransfer, Pools
     from tandem.worker.startup import start_rank
 
     assignment = inbox.get()
@@ -58,12 +61,14 @@ def _serve(wire: Wire, inbox: queue.SimpleQueue, masks: queue.SimpleQueue, store
     runner.masks = masks
     step_results = _start_result_thread(wire)
     if assignment.deployment.settings.disk_cache:
-        disk = DiskTransfer(runner.state.pages, runner.state.snapshots, index, runner.accelerator)
+        on_card = Pools(list(runner.state.pages.values()), list(runner.state.snapshots.values()))
+        on_host = Pools(runner.cache_transfer.host_pages, runner.cache_transfer.host_snapshots)
+        disk = DiskTransfer(on_card, on_host, index, runner.accelerator)
         reads, writes = _start_result_thread(wire), _start_result_thread(wire)
     # Switch threads often, so that a result is sent even while the main thread is launching a prefill. Windows waits
     # in whole milliseconds, and spins when asked for less.
     sys.setswitchinterval(0.001 if sys.platform == "win32" else 0.0005)
-    wire.send(ready)
+    wire.send(replace(ready, source_hash=source_hash()))
     with torch.inference_mode():
         while True:
             message = inbox.get()

@@ -32,8 +32,8 @@ class CacheTransfer:
         self._saved = list(state.snapshots.values())
         self._pages = [pool.view(torch.uint8) for pool in state.pages.values()]
         # Pageable, so the bound is on what is in use: the system commits the memory as it is first written.
-        self._host_saved = [_on_host(pool, capacity.host_snapshots) for pool in self._saved]
-        self._host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
+        self.host_snapshots = [_on_host(pool, capacity.host_snapshots) for pool in self._saved]
+        self.host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
 
     def run(self, copy: CacheCopy) -> None:
         if copy.kind == CopyKind.SAVE:
@@ -43,10 +43,10 @@ class CacheTransfer:
         else:
             sources, targets = {
                 CopyKind.COPY_PAGE: (self._pages, self._pages),
-                CopyKind.PAGE_TO_HOST: (self._pages, self._host_pages),
-                CopyKind.PAGE_FROM_HOST: (self._host_pages, self._pages),
-                CopyKind.SNAPSHOT_TO_HOST: (self._saved, self._host_saved),
-                CopyKind.SNAPSHOT_FROM_HOST: (self._host_saved, self._saved),
+                CopyKind.PAGE_TO_HOST: (self._pages, self.host_pages),
+                CopyKind.PAGE_FROM_HOST: (self.host_pages, self._pages),
+                CopyKind.SNAPSHOT_TO_HOST: (self._saved, self.host_snapshots),
+                CopyKind.SNAPSHOT_FROM_HOST: (self.host_snapshots, self._saved),
             }[copy.kind]
             for source, target in zip(sources, targets, strict=True):
                 target[copy.target].copy_(source[copy.source])

@@ -1,4 +1,4 @@
-"""Copies pages and snapshots between the card and their files in the disk cache.
+"""Copies pages and snapshots between the card and their files in the disk cache. A write may also take host memory.
 
 The copies use their own threads and device streams, so no step waits for the disk. The bytes pass through a few pinned
 buffers of fixed size.
@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,14 +23,19 @@ _READERS = 8
 _BUFFER_BYTES = 8 << 20
 
 
+class Pools(NamedTuple):
+    """A rank's pools in one kind of memory. Each tensor's first index is the page or the snapshot."""
+
+    pages: list[Tensor]
+    snapshots: list[Tensor]
+
+
 class DiskTransfer:
     """Runs one rank's part of each `DiskJob`."""
 
-    def __init__(
-        self, pages: dict[str, Tensor], snapshots: dict[str, Tensor], rank: int, accelerator: Accelerator
-    ) -> None:
-        self._pages = [pool.view(torch.uint8).flatten(1) for pool in pages.values()]
-        self._snapshots = [pool.view(torch.uint8).flatten(1) for pool in snapshots.values()]
+    def __init__(self, on_card: Pools, on_host: Pools, rank: int, accelerator: Accelerator) -> None:
+        self._pages, self._snapshots = map(_as_bytes, on_card)
+        self._host_pages, self._host_snapshots = map(_as_bytes, on_host)
         self._rank = rank
         self._accelerator = accelerator
         self._readers = ThreadPoolExecutor(_READERS, "disk")
@@ -46,6 +52,8 @@ class DiskTransfer:
         wait_for_earlier_steps = self._accelerator.record_event()
         entries = [(name, self._snapshots, index) for name, index in job.snapshots]
         entries += [(name, self._pages, index) for name, index in job.pages]
+        entries += [(name, self._host_snapshots, index) for name, index in job.host_snapshots]
+        entries += [(name, self._host_pages, index) for name, index in job.host_pages]
 
         def copy(entry: tuple[str, list[Tensor], int]) -> str | None:
             """Read or write one entry. Returns the reason if that failed."""
@@ -105,6 +113,11 @@ class DiskTransfer:
             target.copy_(source, non_blocking=True)
         wait_for_copies = self._accelerator.record_event()
         wait_for_copies()
+
+
+def _as_bytes(pools: list[Tensor]) -> list[Tensor]:
+    """View each pool as uint8 [entries, bytes]."""
+    return [pool.view(torch.uint8).flatten(1) for pool in pools]
 
 
 def _batches(tensors: list[Tensor], buffer: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:

@@ -4,9 +4,12 @@ A sequence's state is a hash of its tokens. Each position's hash is written to i
 reports the hash as its log-probability, so a wrong page, snapshot or position cannot give a right answer.
 """
 
+import json
 import random
 from dataclasses import dataclass, field
+from functools import partial
 
+from tandem.contracts.disk_cache import entry_file
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, CopyKind, SeqOutput, StepOutput, initial_draft_vocab
 from tandem.placement.decode_shapes import decode_shapes
@@ -87,6 +90,9 @@ class SimulatedRank:
         self.drafts_follow = None
         """An answer from which the drafter takes its drafts, so that it also knows what a grammar allows."""
         self.spoils = lambda admission, position: False
+        self.corrupted = False
+        """The rank writes wrong state to the disk cache, in files that read without an error."""
+        self.file_bytes = {"kv": 0, "state": 0}
         self.chunk_tokens = 0
         self.draft_vocab = dict(enumerate(initial_draft_vocab(VOCAB, capacity.draft_vocab_size)))
         self._random = random.Random(0)
@@ -124,6 +130,27 @@ class SimulatedRank:
         masks = late.masks if late else [[]] * len(plan.decodes)
         outputs += [self._decode(one, plan.depth, own) for one, own in zip(plan.decodes, masks, strict=True)]
         return StepOutput(plan.step, outputs)
+
+    def disk_copies(self, job, rank=0):
+        """Yield each entry of a disk job, with a function that reads or writes it."""
+        for pool, entries in (
+            (self._snapshots, job.snapshots),
+            (self._pages, job.pages),
+            (self._host_snapshots, job.host_snapshots),
+            (self._host_pages, job.host_pages),
+        ):
+            for entry, index in entries:
+                file = entry_file(job.folder, entry, rank, temporary=job.write)
+                yield entry, partial(self._write_file if job.write else self._read_file, file, pool, index)
+
+    def _write_file(self, file, pool, index):
+        state = pool[index]
+        if self.corrupted:
+            state = state[::-1]
+        file.write_bytes(json.dumps(state).encode().ljust(self.file_bytes[file.name.split(".")[1]]))
+
+    def _read_file(self, file, pool, index):
+        pool[index] = json.loads(file.read_bytes())
 
     def _transfer(self, copy, restored):
         assert copy.source >= 0 and copy.target >= 0

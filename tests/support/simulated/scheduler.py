@@ -122,6 +122,9 @@ class Simulation:
         self.in_flight.clear()
         return self.scheduler.restart(crash_score)
 
+    def reset_cache(self):
+        self.scheduler.queue.reset_cache()
+
     def finish(self, *sequences):
         """Run until idle. Nothing may then be held, and `sequences` must have their right answers."""
         while self.step() or self.jobs:

@@ -1,6 +1,6 @@
 """A worker process around the simulated rank, with faults that tests switch on by making files in a folder."""
 
-import json
+import errno
 import os
 import sys
 import threading
@@ -11,7 +11,7 @@ from socket import create_connection
 from msgspec.structs import replace
 
 from tandem.contracts.components import GRAPHS, KernelCandidate, KernelKey
-from tandem.contracts.disk_cache import DiskJob, DiskResult, entry_file
+from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import StepMasks
@@ -20,6 +20,8 @@ from tests.support.simulated.rank import SimulatedRank
 
 DEADLY_TOKEN = 490
 NAN_SEED = 13
+PAGE_BYTES = 12288
+"""A page on disk, with one stage: one layer and the MTP head, with the header, in whole blocks."""
 FANCY_KERNEL = KernelCandidate(KernelKey("swiglu"), "fancy")
 
 
@@ -54,10 +56,12 @@ def main(switches):
     graphs = 0 if GRAPHS in assignment.disabled else 4
     kernels = {"swiglu": "plain" if FANCY_KERNEL in assignment.disabled else "fancy"}
     weights = [("m/first.safetensors", 1), ("m/second.safetensors", 2 + switch("other-weights"))]
-    wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, [], weights=weights))
+    source_hash = "new" if switch("other-code") else "old"
+    wire.send(Ready(os.getpid(), 1000, 2000, 3000, kernels, graphs, [], weights=weights, source_hash=source_hash))
 
     simulated = SimulatedRank(assignment.deployment.capacity, assignment.deployment.pp_size)
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
+    simulated.file_bytes["kv"] = PAGE_BYTES - 100
     held = []
 
     def receive_masks():
@@ -68,12 +72,15 @@ def main(switches):
     while True:
         plan = held.pop(0) if held else wire.receive()
         if isinstance(plan, DiskJob):
-            threading.Thread(target=run_disk_job, args=(plan, simulated, int(rank), wire, switch), daemon=True).start()
+            arguments = (plan, simulated, int(rank), wire, switches)
+            threading.Thread(target=run_disk_job, args=arguments, daemon=True).start()
             continue
         if any(DEADLY_TOKEN in chunk.tokens for chunk in plan.chunks):
             die("device-side assert")
         if plan.verify_weights and switch(f"killed-in-canary-{os.getpid()}"):
             os.kill(os.getpid(), 9)
+        while plan.verify_weights and switch(f"hangs-in-canary-{os.getpid()}"):
+            time.sleep(0.01)
         if plan.verify_weights and switch(f"link-breaks-in-canary-{os.getpid()}"):
             wire.send(Failure("RuntimeError: Connection closed by peer"))
             os._exit(1)
@@ -91,22 +98,28 @@ def main(switches):
             wire.send(result)
 
 
-def run_disk_job(job, simulated, rank, wire, switch):
+def over_quota(job, switches):
+    """The switch `disk-full` holds the number of entries' files that fit."""
+    return len(list(Path(job.folder).parent.rglob("*-*-*.*"))) > int(Path(switches, "disk-full").read_text())
+
+
+def run_disk_job(job, simulated, rank, wire, switches):
+    def switch(name):
+        return Path(switches, name).exists()
+
     while switch("disk-hangs"):
         time.sleep(0.01)
     failed = {}
-    for pool, entries in ((simulated._snapshots, job.snapshots), (simulated._pages, job.pages)):
-        for entry, index in entries:
-            file = entry_file(job.folder, entry, rank, temporary=job.write)
-            try:
-                if not job.write:
-                    pool[index] = json.loads(file.read_bytes())
-                    continue
-                file.write_bytes(json.dumps(pool[index]).encode())
-                if switch("disk-full"):
-                    raise OSError("No space left on device")
-            except (OSError, ValueError) as error:
-                failed[entry] = str(error)
+    simulated.corrupted = switch(f"drift-{os.getpid()}")
+    for entry, copy in simulated.disk_copies(job, rank):
+        try:
+            copy()
+            if job.write and switch("disk-full") and over_quota(job, switches):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            failed[entry] = error.strerror
+        except ValueError:
+            failed[entry] = "damaged"
     wire.send(DiskResult(job.write, failed))
 
 

@@ -126,6 +126,7 @@ MEMORY = (
         "--disk-cache DIR", optional_path, "Keep conversations in this folder, so that they outlast restarts and sleep"
     ),
     Flag("--disk-cache-gb GB", number(0, exclusive=True), "The most that --disk-cache holds, in GiB"),
+    Flag("--disk-cache-daily-gb GB", number(0), "The most that --disk-cache writes in a day, in GiB"),
 )
 
 DRAFTS = (

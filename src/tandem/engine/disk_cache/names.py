@@ -1,7 +1,7 @@
 """Names the entries of the disk cache.
 
-A name contains a hash of everything that the state depends on: the model, the cache salt and all tokens so far. So an
-entry from another model or another prompt is never found.
+A name contains a hash of everything that the state depends on: the code, the model, the cache salt and all tokens so
+far. So an entry from another version, another model or another prompt is never found.
 
 `128-<own>-<parent>.kv` is the page that ends at token 128, and `128-<own>-<parent>.state` is the snapshot at that
 token. A page's parent is the page before it, and a snapshot's parent is its last page.
@@ -19,6 +19,7 @@ from tandem.contracts.disk_cache import TEMPORARY_SUFFIX, VERSION
 from tandem.contracts.messages import Ready
 from tandem.contracts.pools import PoolLayout
 from tandem.contracts.step import PAGE_TOKENS
+from tandem.host.probe_cache import software_versions
 
 FILE_NAME = re.compile(
     r"(?P<entry>\d+-[0-9a-f]{32}-[0-9a-f]{32}\.(?:kv|state))"
@@ -32,15 +33,17 @@ def pool_layouts(deployment: Deployment) -> list[PoolLayout]:
 
 
 def model_digest(deployment: Deployment, ready_messages: list[Ready]) -> str:
-    """Return a hash of the weights and settings that cached state depends on.
+    """Return a hash of the software, the weights and the settings that cached state depends on.
 
-    Tandem's version, the kernels and the link are left out, because they change at most the rounding.
+    An upgrade may fix a kernel that computed wrongly, so any change of the code counts. The choice among the kernels
+    and the links is left out, because each has passed its self-test and changes at most the rounding.
     """
     ranks = [
-        (layout.shard, layout.page(), layout.snapshot(), [checksum for _, checksum in ready.weights])
+        (layout.shard, layout.page(), layout.snapshot(), ready.source_hash, [checksum for _, checksum in ready.weights])
         for layout, ready in zip(pool_layouts(deployment), ready_messages, strict=True)
     ]
-    facts = (VERSION, deployment.config, deployment.dtype, deployment.settings.fp8_activations, ranks)
+    settings = deployment.settings
+    facts = (VERSION, software_versions(), deployment.config, deployment.dtype, settings.fp8_activations, ranks)
     return _hash("", msgspec.json.encode(facts))
 
 

@@ -1,10 +1,16 @@
 """Chooses which of a conversation's cached pages and snapshots are worth writing to disk."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from tandem.contracts.deployment import Deployment
+from tandem.contracts.disk_cache import CHECKSUM_BYTES, HEADER
+from tandem.contracts.pools import Specs
 from tandem.contracts.step import PAGE_TOKENS
-from tandem.engine.disk_cache.index import DiskIndex, EntrySizes
-from tandem.engine.disk_cache.names import EntryNames
+from tandem.engine.disk_cache.folder import Files, disk_bytes
+from tandem.engine.disk_cache.index import DiskIndex, Staging
+from tandem.engine.disk_cache.names import EntryNames, pool_layouts
 from tandem.scheduler.cache.prefix_cache import PrefixCache
 
 _SNAPSHOT_OVERHEAD = 8
@@ -12,18 +18,34 @@ _SNAPSHOT_OVERHEAD = 8
 
 
 class Source(NamedTuple):
-    """A page or a snapshot on the card, to be written as the entry of that name."""
+    """A page or a snapshot, on the card or in host memory, to be written as the entry of that name."""
 
     entry: str
     is_snapshot: bool
+    on_host: bool
     pool_index: int
     generation: int
     """The page's or snapshot's generation when it was chosen. The generation rises with each new owner."""
 
     def was_reused(self, cache: PrefixCache) -> bool:
         """Return whether the page or snapshot has had a new owner since, and so no longer holds the entry's state."""
-        generations = cache.snapshots.generations if self.is_snapshot else cache.generations
-        return generations[self.pool_index] != self.generation
+        pool = cache.snapshots if self.is_snapshot else cache
+        return pool.generations[self.on_host, self.pool_index] != self.generation
+
+
+@dataclass(frozen=True)
+class EntrySizes:
+    """The files that one replica writes for a page, and for a snapshot."""
+
+    page: Files
+    snapshot: Files
+
+    def of(self, source: Source) -> Files:
+        return self.snapshot if source.is_snapshot else self.page
+
+    def total(self, sources: Iterable[Source]) -> int:
+        """Return the bytes that the sources will take on disk."""
+        return sum(self.of(source).nbytes for source in sources)
 
 
 class Selection(NamedTuple):
@@ -46,52 +68,64 @@ class WritePolicy:
         self._sizes = sizes
         self._needs_snapshots = needs_snapshots
 
-    def select(self, names: EntryNames, cache: PrefixCache) -> Selection:
+    def select(self, names: EntryNames, cache: PrefixCache, staging: Staging) -> Selection:
         """Choose the entries to write for a conversation, from what the prefix cache holds of it now."""
         snapshots: dict[str, Source] = {}
-        pages: dict[str, Source | None] = {}  # None: the page is in host memory, and on disk already.
-        for end in self._prefix_lengths(names, cache):
+        pages: dict[str, Source] = {}
+        for end in self._prefix_lengths(names, cache, staging):
             hit = cache.lookup(names.salt, names.keys, end)
             snapshot = cache.snapshots.kept[hit.snapshots_on_path[-1]] if hit.snapshots_on_path else None
             nodes = dict(zip(names.pages(hit.length), hit.nodes, strict=False))
             nbytes = len(pages.keys() | nodes) * self._sizes.page.nbytes
             if snapshot:
                 nbytes += (len(snapshots) + 1) * self._sizes.snapshot.nbytes
-            if nbytes > self._index.limit:
-                break
-            # Ranks write only from the card, and a prefix is useless if one of its entries is missing.
-            if snapshot and snapshot.on_host:
-                break
-            if any(node.on_host and entry not in self._index.entries for entry, node in nodes.items()):
+            if nbytes > self._index.space_limit.nbytes:
                 break
             if snapshot:
-                entry, generation = names.snapshot(end), cache.snapshots.generations[snapshot.index]
-                snapshots[entry] = Source(entry, is_snapshot=True, pool_index=snapshot.index, generation=generation)
+                entry = names.snapshot(end)
+                snapshots[entry] = Source(
+                    entry,
+                    is_snapshot=True,
+                    on_host=snapshot.on_host,
+                    pool_index=snapshot.index,
+                    generation=cache.snapshots.generations[snapshot.on_host, snapshot.index],
+                )
             for entry, node in nodes.items():
-                if node.on_host:
-                    pages[entry] = None
-                else:
-                    generation = cache.generations[node.page]
-                    pages[entry] = Source(entry, is_snapshot=False, pool_index=node.page, generation=generation)
-        sources = [*snapshots.values(), *(source for source in pages.values() if source)]
-        return Selection(sources, eviction_order=[*snapshots, *reversed(pages)])
+                generation = cache.generations[node.on_host, node.page]
+                pages[entry] = Source(
+                    entry, is_snapshot=False, on_host=node.on_host, pool_index=node.page, generation=generation
+                )
+        return Selection([*snapshots.values(), *pages.values()], eviction_order=[*snapshots, *reversed(pages)])
 
-    def _prefix_lengths(self, names: EntryNames, cache: PrefixCache) -> list[int]:
+    def _prefix_lengths(self, names: EntryNames, cache: PrefixCache, staging: Staging) -> list[int]:
         """Return the lengths of the prefixes to write, in rising order.
 
         With recurrent state, a prefix must end at a snapshot. The candidates are the first snapshot, where other
         conversations may start, and the last two, where this conversation's next turn will start.
         """
+
+        def new_tokens(end: int) -> int:
+            return end - self._index.longest_prefix(names, end, self._needs_snapshots, staging)
+
         hit = cache.lookup(names.salt, names.keys, len(names.keys))
         if not self._needs_snapshots:
-            end = min(hit.length // PAGE_TOKENS, self._index.limit // self._sizes.page.nbytes) * PAGE_TOKENS
-            return [end] if self._new_tokens(names, end) > 0 else []
+            pages = min(hit.length // PAGE_TOKENS, self._index.space_limit.nbytes // self._sizes.page.nbytes)
+            end = pages * PAGE_TOKENS
+            return [end] if new_tokens(end) > 0 else []
         candidates = sorted({node.end for node in hit.snapshots_on_path[:1] + hit.snapshots_on_path[-2:]})
-        ends = [end for end in candidates if self._new_tokens(names, end) >= self.min_new_tokens]
+        ends = [end for end in candidates if new_tokens(end) >= self.min_new_tokens]
         if len(ends) > 1 and ends[-1] - ends[-2] < self.min_new_tokens:
             ends.pop()
         return ends
 
-    def _new_tokens(self, names: EntryNames, end: int) -> int:
-        """Return how many of the first `end` tokens the disk cannot restore yet."""
-        return end - self._index.longest_prefix(names, end, self._needs_snapshots)
+
+def entry_sizes(deployment: Deployment) -> EntrySizes:
+    layouts = pool_layouts(deployment)
+    return EntrySizes(
+        page=_files([layout.page() for layout in layouts]), snapshot=_files([layout.snapshot() for layout in layouts])
+    )
+
+
+def _files(specs_by_rank: list[Specs]) -> Files:
+    sizes = [len(HEADER) + sum(spec.nbytes for spec in specs.values()) + CHECKSUM_BYTES for specs in specs_by_rank]
+    return Files(nbytes=sum(map(disk_bytes, sizes)), ranks=tuple(range(len(sizes))))

@@ -11,7 +11,7 @@ Nothing here touches a tensor. The cache records `CacheCopy` orders, which the r
 
 import itertools
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from tandem.contracts.step import PAGE_TOKENS, CacheCopy, Capacity, CopyKind, pages_for
@@ -58,8 +58,8 @@ class PrefixCache:
         self.cache_copies: list[CacheCopy] = []
         """The copies that the ranks must make. The scheduler moves them into the next plan."""
         self.snapshots = SnapshotPool(capacity, self.cache_copies, self._on_snapshot_lost)
-        self.generations = [0] * self.total
-        """How many times each page has been allocated. The disk cache uses this to notice a reused page."""
+        self.generations: Counter[tuple[bool, int]] = Counter()
+        """How many times each page has been allocated, by (on_host, page). The disk cache notices reuse by this."""
         self._needs_snapshots = capacity.needs_snapshots
         self._tree = PrefixTree()
         self._ref_counts = [0] * self.total
@@ -88,7 +88,7 @@ class PrefixCache:
             self._evict(self._nodes[next(iter(self._idle))])
         page = self._free.pop()
         self._ref_counts[page] = 1
-        self.generations[page] += 1
+        self.generations[False, page] += 1
         return page
 
     def release(self, pages: list[int]) -> None:
@@ -103,8 +103,11 @@ class PrefixCache:
                 self._free.append(page)
 
     def find(self, sequence: Sequence, limit: int) -> Hit:
-        """Return the cache hit for the first `limit` tokens of a sequence."""
-        return self.lookup(sequence.request.cache_salt, sequence.keys, limit)
+        """Return the cache hit that a sequence can claim now for its first `limit` tokens."""
+        hit = self.lookup(sequence.request.cache_salt, sequence.keys, limit)
+        if self._needs_snapshots and not self.snapshots.has_room:
+            return Hit(length=0, nodes=[], snapshots_on_path=[], matched_len=hit.matched_len)
+        return hit
 
     def lookup(self, salt: str, keys: "array[int]", limit: int) -> Hit:
         """Return the cache hit for `keys[:limit]` under a cache salt. The cache is not changed."""
@@ -115,7 +118,7 @@ class PrefixCache:
                 nodes.append(match.nearest)
             return Hit(length=match.length, nodes=nodes, snapshots_on_path=[], matched_len=match.length)
         on_path = sorted(filter(match.passes_through, self.snapshots.kept), key=lambda node: node.end)
-        if not on_path or not self.snapshots.has_room:
+        if not on_path:
             return Hit(length=0, nodes=[], snapshots_on_path=[], matched_len=match.length)
         last = on_path[-1]
         nodes = [*match.path[1 : pages_for(last.end)], last]
@@ -229,6 +232,11 @@ class PrefixCache:
             if node.parent is not None:  # Otherwise the node was dropped together with an earlier suspect.
                 self._drop(node)
 
+    def clear(self) -> None:
+        """Drop all cached state. Pages that requests hold are freed when the requests release them."""
+        for node in self._tree.first_pages():
+            self._drop(node)
+
     def _hold(self, page: int) -> None:
         self._ref_counts[page] += 1
         self._idle.pop(page, None)
@@ -256,6 +264,7 @@ class PrefixCache:
             self._drop(node)
             return
         host_page = self._free_on_host.pop()
+        self.generations[True, host_page] += 1
         self.cache_copies.append(CacheCopy(CopyKind.PAGE_TO_HOST, node.page, host_page))
         self._free_page_of(node)
         node.page, node.on_host = host_page, True

@@ -121,6 +121,10 @@ class PrefixTree:
             nodes.append(node)
         return nodes
 
+    def first_pages(self) -> list[Node]:
+        """Return the children of every root."""
+        return [node for root in self._roots.values() for node in root.children.values()]
+
     def cut(self, node: Node) -> Iterator[Node]:
         """Remove a node and all nodes below it, and yield each removed node."""
         parent = node.parent

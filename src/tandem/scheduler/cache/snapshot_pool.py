@@ -5,6 +5,7 @@ expiry: the number of admissions when it was last used, plus a lifetime that dep
 with the lowest expiry is evicted first.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -49,8 +50,8 @@ class SnapshotPool:
     def __init__(self, capacity: Capacity, cache_copies: list[CacheCopy], on_lost: Callable[[Node], None]) -> None:
         self.kept: dict[Node, Snapshot] = {}
         """The cached snapshots, by the node at whose end each was taken."""
-        self.generations = [0] * capacity.snapshots
-        """How many times each index on the card has been allocated. The disk cache uses this to notice reuse."""
+        self.generations: Counter[tuple[bool, int]] = Counter()
+        """How many times each index has been allocated, by (on_host, index). The disk cache notices reuse by this."""
         self._free = list(range(capacity.snapshots))
         self._free_on_host = list(range(capacity.host_snapshots))
         self._cache_copies = cache_copies
@@ -77,7 +78,7 @@ class SnapshotPool:
                 return None
             self._evict(victim)
         index = self._free.pop()
-        self.generations[index] += 1
+        self.generations[False, index] += 1
         return Snapshot(index, expiry, shared=retention is Retention.SHARED)
 
     def keep(self, node: Node, snapshot: Snapshot) -> None:
@@ -152,6 +153,7 @@ class SnapshotPool:
             if dropped is node:
                 return
         index = self._free_on_host.pop()
+        self.generations[True, index] += 1
         self._cache_copies.append(CacheCopy(CopyKind.SNAPSHOT_TO_HOST, snapshot.index, index))
         self.free(snapshot)
         snapshot.index, snapshot.on_host = index, True

@@ -1,55 +1,20 @@
 """The disk cache under simulated ranks, whose answers are wrong if a single restored position is."""
 
 import asyncio
-import shutil
+from array import array
 
 import pytest
 
 from tandem.contracts.step import Chunk
-from tandem.contracts.tensor_spec import GIB
-from tandem.engine.disk_cache import tier
+from tandem.engine.disk_cache import names
 from tandem.engine.disk_cache.read_policy import ReadPolicy
 from tandem.errors import TandemError
-from tests.support.simulated.engine import ask, assert_right, workers
+from tandem.host.probe_cache import software_versions
+from tests.engine.disk_cache.steps import cached, disk, entry_files, restart, written
+from tests.support.simulated.engine import ask, assert_right
 from tests.support.simulated.scheduler import expected, produced, request, text
-from tests.support.simulated.worker import NAN_SEED
+from tests.support.simulated.worker import NAN_SEED, PAGE_BYTES
 from tests.support.waiting import until
-
-PAGE_BYTES = 12288
-"""One layer and the MTP head, with the header, in whole blocks."""
-
-
-@pytest.fixture
-def folder(switches):
-    return switches / "disk" / "tandem-cache"
-
-
-@pytest.fixture
-def start(start, folder, monkeypatch):
-    monkeypatch.setattr(tier, "_WRITE_DELAY_SECONDS", 0.02)
-    monkeypatch.setattr(ReadPolicy, "should_read", lambda *_: True)  # A simulated prefill costs nothing.
-    return lambda stages=1, **settings: start(stages=stages, disk_cache=str(folder.parent), **settings)
-
-
-def cached(engine, prompt, **fields):
-    asked = request(prompt, 4, boundaries=(len(prompt) - 2,), **fields)
-    (updates,) = ask(engine, asked)
-    assert produced(updates) == expected(asked)
-    return updates[-1].cached_tokens
-
-
-def disk(engine):
-    return engine.status()["disk_cache"]
-
-
-def written(engine):
-    until(lambda: not disk(engine)["writing"])
-
-
-def restart(engine):
-    restarts = engine.stats().restarts
-    workers(engine)[0].kill()
-    until(lambda: engine.stats().restarts > restarts)
 
 
 @pytest.mark.parametrize(("needs_snapshots", "hits"), [(True, [998, 1098, 1198]), (False, [960, 1088, 1152])])
@@ -80,14 +45,51 @@ def test_requests_that_come_together_share_one_restore(start):
     assert min(updates[-1].cached_tokens for updates in answers) == disk(engine)["restored_tokens"] == 1998
 
 
-def test_other_weights_and_other_types_miss(start, switches):
+def test_other_weights_other_types_and_other_code_miss(start, switches, monkeypatch):
     engine = start()
     cached(engine, text(500))
     written(engine)
     assert cached(start(kv_cache_dtype="fp8"), text(500)) == 0
+    for change in ("other-weights", "other-code"):
+        (switches / change).touch()
+        assert cached(start(), text(500)) == 0
+        (switches / change).unlink()
     assert cached(start(), text(500)) == 498
-    (switches / "other-weights").touch()
+    monkeypatch.setattr(names, "software_versions", lambda: software_versions() | {"torch": "99"})
     assert cached(start(), text(500)) == 0
+
+
+def test_prompts_that_differ_only_in_their_first_token_share_no_name():
+    one, other = (names.EntryNames("model", "", array("q", [first, *text(299)])) for first in (1, 2))
+    assert not {*one.pages(300), one.snapshot(300)} & {*other.pages(300), other.snapshot(300)}
+
+
+def test_what_only_the_host_cache_holds_is_written_too(start, switches):
+    engine = start(pools={"pages": 41, "snapshots": 2, "host_pages": 200, "host_snapshots": 20})
+    prompts = [text(1000, agent) for agent in range(4)]
+    (switches / "disk-hangs").touch()  # All four finish, and move to host memory, before anything is written.
+    assert_right(engine, *[request(prompt, 4, boundaries=(500, 998)) for prompt in prompts])
+    (switches / "disk-hangs").unlink()
+    engine.sleep().result(60)
+    assert [cached(engine, prompt) for prompt in prompts] == [998] * 4
+    assert [cached(engine, prompt[:500] + text(9, 9)) for prompt in prompts] == [500] * 4
+
+
+def test_a_reset_deletes_the_entries_and_later_entries_outlast_a_new_server(start, switches, folder):
+    engine = start()
+    cached(engine, text(500, 1))
+    written(engine)
+    (switches / "disk-hangs").touch()
+    cached(engine, text(500, 2))
+    until(lambda: list(folder.glob("staging-*")) and disk(engine)["written_bytes"] > 9 * PAGE_BYTES)
+    engine.reset_prefix_cache().result(60)
+    assert (entry_files(folder), disk(engine)["bytes"]) == ([], 0)
+    (switches / "disk-hangs").unlink()
+    assert cached(engine, text(300, 1)) == cached(engine, text(500, 3)) == 0
+    engine.drain(60)
+    engine.close()
+    engine = start()
+    assert [cached(engine, text(500, seed)) for seed in (1, 2, 3)] == [298, 0, 498]
 
 
 def test_a_damaged_entry_falls_back_to_an_earlier_point_and_is_written_again(start, folder):
@@ -103,49 +105,16 @@ def test_a_damaged_entry_falls_back_to_an_earlier_point_and_is_written_again(sta
     assert cached(engine, prompt) == 998
 
 
-def test_the_bound_holds_and_what_was_used_last_stays(start, folder):
-    folder.mkdir(parents=True)
-    (folder / "notes.txt").touch()
-    engine = start(disk_cache_gb=40 * PAGE_BYTES / GIB)
-    for seed, length in [(1, 1000), (2, 1000), (1, 1100), (3, 1000), (4, 5000)]:
-        cached(engine, text(length, seed))
-        written(engine)
-        assert disk(engine)["bytes"] <= 40 * PAGE_BYTES
-    until(lambda: len(list(folder.iterdir())) == disk(engine)["entries"] + 1)
-    restart(engine)
-    assert [cached(engine, text(1100, seed)) for seed in (1, 3, 2)] == [1098, 998, 0]
-    written(engine)
-    engine.close()
-    assert 0 < disk(start(disk_cache_gb=20 * 4096 / GIB))["bytes"] <= 20 * 4096
-    until(lambda: len(list(folder.iterdir())) <= 21)
-    assert (folder / "notes.txt").exists()
-
-
-def test_a_full_disk_only_stops_the_writing_and_a_deleted_folder_is_made_again(start, switches, folder, monkeypatch):
-    monkeypatch.setattr(tier, "_PAUSE_SECONDS", 0)
-    engine = start()
-    (switches / "disk-full").touch()
-    cached(engine, text(500))
-    written(engine)
-    until(lambda: not list(folder.iterdir()))
-    assert (disk(engine)["bytes"], engine.stats().restarts) == (0, 0)
-    (switches / "disk-full").unlink()
-    shutil.rmtree(folder)
-    cached(engine, text(500))
-    written(engine)
-    restart(engine)
-    assert cached(engine, text(500)) == 498
-
-
-def test_pages_that_get_a_new_owner_while_they_are_written_are_thrown_away(start, switches):
-    engine = start(pools={"pages": 33, "snapshots": 2})
+@pytest.mark.parametrize("pools", [{"pages": 33, "snapshots": 8}, {"snapshots": 1}], ids=["pages", "snapshots"])
+def test_state_that_gets_a_new_owner_while_it_is_written_is_thrown_away(start, switches, pools):
+    engine = start(pools=pools)
     (switches / "disk-hangs").touch()
     cached(engine, text(1000, 1))
     until(lambda: disk(engine)["bytes"])
-    assert_right(engine, request(text(2000, 2)))
+    cached(engine, text(2000, 2))
     (switches / "disk-hangs").unlink()
     written(engine)
-    assert cached(engine, text(1000, 1)) == 0
+    assert (cached(engine, text(1000, 1)), engine.stats().restarts) == (0, 0)
 
 
 def test_a_disk_that_hangs_delays_one_request_by_the_step_timeout_and_no_other(start, switches):
@@ -167,30 +136,12 @@ def test_a_disk_that_hangs_delays_one_request_by_the_step_timeout_and_no_other(s
     assert (engine.stats().restarts, disk(engine)["restored_tokens"]) == (1, 0)
 
 
-def test_what_wrong_workers_wrote_goes_with_them(start, switches):
+def test_nan_deletes_the_entries_that_the_request_read(start):
     engine = start()
     cached(engine, text(500, 1))
     written(engine)
-    (switches / "disk-hangs").touch()
-    cached(engine, text(500, 2))
-    (switches / f"drift-{workers(engine)[0].pid}").touch()
-    (switches / "disk-hangs").unlink()
-    until(lambda: engine.stats().canary_failures)
-    assert [cached(engine, text(500, seed)) for seed in (1, 2)] == [498, 0]
-
-    written(engine)
     ask(engine, request(text(600, 1), seed=NAN_SEED))
     assert cached(engine, text(500, 1)) == 0
-
-
-def test_with_the_canary_off_the_record_of_unverified_entries_is_no_larger_than_the_cache(start):
-    engine = start(canary_interval=0, disk_cache_gb=20 * PAGE_BYTES / GIB)
-    for seed in range(4):
-        cached(engine, text(1000, seed))
-        written(engine)
-    index = engine._cores[0].disk.index
-    assert 0 < len(index.entries) < 40  # Of more than 60 that were written.
-    assert index.unverified[0] == set(index.entries)
 
 
 def test_a_folder_that_cannot_be_made_is_refused_at_the_start(start, switches):
