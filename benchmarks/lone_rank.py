@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from tandem.contracts.deployment import Deployment, Transports
-from tandem.contracts.messages import Assignment
+from tandem.contracts.messages import Assignment, Ready
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Admission, PageTableUpdate, StepPlan, pages_for
 from tandem.device.links import connect
@@ -70,7 +70,12 @@ def lone_rank(deployment: Deployment) -> ModelRunner:
 
 
 def rank_with_prompt_peer(deployment: Deployment) -> ModelRunner:
-    """Rank 0 of two, on the real polling link, whose other end answers at once. Every transfer takes place."""
+    """Start rank 0 of two on the polling link, with a stand-in peer."""
+    return started_with_prompt_peer(deployment, Transports("shm-polling", "shm"))[0]
+
+
+def started_with_prompt_peer(deployment: Deployment, transports: Transports) -> tuple[ModelRunner, Ready]:
+    """Start rank 0 of two on a real link, whose other end answers at once. Every transfer takes place."""
     polling_link = connect.Connector._polling_link
 
     def answered(*arguments: object) -> object:
@@ -83,11 +88,11 @@ def rank_with_prompt_peer(deployment: Deployment) -> ModelRunner:
         patch.object(connect, "share", lambda _, size: mmap.mmap(-1, -(-size // 2**16) * 2**16)),
         patch.object(connect.Connector, "_polling_link", answered),
     ):
-        assignment = Assignment(replace(deployment, transports=Transports("shm-polling", "shm")))
+        assignment = Assignment(replace(deployment, transports=transports))
         runner, ready = start_rank(assignment, 0, _Echo(), "", lambda _: None)
     if failed := [check for check in ready.checks if not check.passed]:
         raise RuntimeError(f"the rank did not start cleanly: {failed}")
-    return runner
+    return runner, ready
 
 
 def admit(runner: ModelRunner, slot: int, prompt_length: int, max_len: int, sampling: Sampling) -> None:

@@ -82,7 +82,9 @@ def test_each_alternative_is_what_its_flags_give(full_size, capsys):
         [changed] = plan(capsys, *flags, *other.pop("flags").split())[1]["layouts"]
         assert other.items() <= changed.items()
     assert main(["plan", *map(str, flags)]) == 0
-    assert re.search(r"1\.2 full contexts.*\n +with --kv-cache-dtype fp8: .* 2\.\d full", capsys.readouterr().out)
+    text = capsys.readouterr().out
+    assert re.search(r"1\.1 full contexts.*\n +with --kv-cache-dtype fp8: .* 2\.\d full", text)
+    assert re.search(r"Graphs: up to 0\.\d\d GiB.*\n +if the link cuts graphs.*: 1\.46 GiB, and a KV cache of", text)
 
 
 @pytest.mark.parametrize(

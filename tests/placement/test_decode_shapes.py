@@ -1,6 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
-from tandem.placement.decode_shapes import decode_shapes
+from tandem.placement.decode_shapes import decode_shapes, reduced_shapes
 from tests.support.simulated.rank import capacity
 
 
@@ -14,7 +15,20 @@ def test_the_worked_example():
 @pytest.mark.parametrize("depths", [(0,), (3,), (15,), (0, 1, 3), (0, 3, 7), (0, 3, 15)])
 @pytest.mark.parametrize("copied", [0, 2, 7, 15])
 def test_every_step_that_the_scheduler_must_be_able_to_plan_has_a_shape(max_num_seqs, depths, copied):
-    sizes = capacity(max_num_seqs=max_num_seqs, depths=depths, max_copy_tokens=copied)
+    full = capacity(max_num_seqs=max_num_seqs, depths=depths, max_copy_tokens=copied)
+    check_shapes(full, max_num_seqs, depths, copied)
+    for most in (1, 4, 7):
+        shapes = reduced_shapes(max_num_seqs, depths, copied, most)
+        assert len(shapes) <= most
+        check_shapes(replace(full, decode_shapes=shapes), max_num_seqs, depths, copied)
+
+
+def test_the_worked_example_of_reduced_shapes():
+    found = [(shape.sequences, shape.rows) for shape in reduced_shapes(64, (0, 1, 3), 7, most=7)]
+    assert found == [(1, 1), (4, 4), (8, 8), (8, 16), (16, 32), (32, 64), (64, 128)]
+
+
+def check_shapes(sizes, max_num_seqs, depths, copied):
     assert sizes.shape_for([max(8, copied + 1, depths[-1] + 1)])
     for count in range(1, max_num_seqs + 1):
         required = sizes.shape_for([depths[0] + 1] * count)

@@ -147,7 +147,7 @@ def test_sequences_never_squeeze_the_context_below_an_agents(plan):
 def test_defaults_suit_a_few_agents_with_long_contexts(plan):
     result = plan()
     assert (result.capacity.max_num_seqs, result.capacity.max_model_len) == (10, 262144)
-    assert result.kv_tokens > 310_000
+    assert result.kv_tokens > 300_000
 
 
 def test_ranks_on_one_card_share_its_memory(plan):
@@ -181,7 +181,7 @@ def test_host_pools_stay_within_their_bound(plan):
     ],
 )
 def test_draft_depths_and_decode_shapes(plan, arguments, depths, copied, widest):
-    capacity = plan(max_num_seqs=20, **arguments).capacity
+    capacity = plan(max_num_seqs=20, max_model_len=8192, **arguments).capacity
     assert (capacity.depths, capacity.max_copy_tokens, capacity.max_query_len) == (depths, copied, widest)
     assert all(map(capacity.shape_for, ([depths[0] + 1] * 20, [depths[-1] + 1], [max(8, copied + 1)] * 4)))
     assert max(shape.sequences for shape in capacity.decode_shapes) == 20

@@ -130,6 +130,16 @@ def test_a_probe_that_never_returned_is_not_repeated(machine):
     assert "wedged" in after_the_freeze.reason and "--forget" in after_the_freeze.reason
 
 
+def test_the_plan_counts_graphs_for_the_link_that_was_chosen(machine):
+    whole = machine.prepare(tp=2)
+    clear_probe_cache()
+    machine.graphs = BAD
+    cut = machine.prepare(tp=2)
+    assert (whole.transports.segmented, cut.transports.segmented) == (False, True)
+    assert whole.placements[0].graph_segments < cut.placements[0].graph_segments <= 1200
+    assert whole.capacity.pages > cut.capacity.pages
+
+
 def test_an_interrupt_or_a_full_card_is_not_held_against_the_link(machine):
     def interrupt():
         raise KeyboardInterrupt

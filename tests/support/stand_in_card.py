@@ -83,9 +83,11 @@ class RecordedGraph:
             result = operator(*arguments, **options)
             if operator.namespace == "c10d":
                 result[-1].wait()
-            elif not operator.is_view:
-                pairs = zip(kept, result, strict=True) if isinstance(kept, tuple | list) else [(kept, result)]
-                for old, new in pairs:
+                continue
+            pairs = zip(kept, result, strict=True) if isinstance(kept, tuple | list) else [(kept, result)]
+            for old, new in pairs:
+                # In inference mode, operators such as `reshape` count as views even when they copy.
+                if hasattr(old, "data_ptr") and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
 
@@ -98,6 +100,13 @@ def record_graphs(plant):
     plant(Accelerator, "new_graph", lambda self: RecordedGraph())
     plant(torch.cpu, "stream", lambda stream: contextlib.nullcontext())
     torch.cpu.graph_pool_handle = object
+
+
+def use_kernels_that_need_no_compiler(plant):
+    """Use the kernels of a card without Triton. A decode step can then be recorded, with breaks for attention."""
+    from tandem.kernels import backends
+
+    plant(backends, "backend_loaders", lambda *_: {"PyTorch": lambda: [backends.NATIVE]})
 
 
 def _plant_rerun_graphs(stale):

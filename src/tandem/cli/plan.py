@@ -79,12 +79,23 @@ def _layout_lines(layout: dict[str, Any], bandwidth: float | None) -> Iterator[s
     yield f"KV cache{each}: {_pool_text(layout)}"
     for other in layout["alternatives"]:
         yield f"  with {other['flags']}: {_pool_text(other)}"
+    yield from _graph_lines(layout)
     yield f"Host RAM: about {layout['host_bytes'] / GIB:.1f} GiB"
     if limit := layout["limit_tokens_per_second"]:
         yield (
             f"Speed limit: {limit:.1f} tok/s for one stream without drafts "
             f"({layout['step_bytes'] / 1e9:.2f} GB read for each token at {bandwidth:g} GB/s)"
         )
+
+
+def _graph_lines(layout: dict[str, Any]) -> Iterator[str]:
+    if most := max(rank["graph_bytes"] for rank in layout["ranks"]):
+        yield f"Graphs: up to {most / GIB:.2f} GiB of each rank's working memory"
+    if segmented := layout["on_segmented_link"]:
+        outcome = "the model does not fit"
+        if segmented["fits"]:
+            outcome = f"{segmented['graph_bytes'] / GIB:.2f} GiB, and a KV cache of {_pool_text(segmented)}"
+        yield f"  if the link cuts graphs into segments, as shm does: {outcome}"
 
 
 def _pool_text(pool: dict[str, Any]) -> str:

@@ -66,6 +66,11 @@ class Transports(Struct, frozen=True):
         """The kind of link, as --link and `/status` name it: `device` (NCCL or XCCL), or `host` for all the others."""
         return "device" if self.decode == "device" else "host"
 
+    @property
+    def segmented(self) -> bool:
+        """Whether a decode step's graphs are cut into segments at each exchange."""
+        return not (self.in_graphs or self.decode == "shm-polling")
+
 
 class LinkMeasurement(Struct, frozen=True):
     """The figures from one probe of a link, as `/status` and `tandem doctor` show them."""
@@ -90,6 +95,8 @@ class Placement(Struct, frozen=True):
     threads: int = 1
     planned_bytes: int = 0
     """The size of the rank's weights and pools together, according to the memory plan."""
+    graph_segments: int = 0
+    """The most graph segments that the memory plan leaves room for."""
 
 
 class Deployment(Struct, frozen=True):

@@ -15,6 +15,8 @@ from tandem.device.accelerator import Accelerator
 
 
 class Graph:
+    """Captured device work: segments, with an eager operation between each two."""
+
     def __init__(
         self,
         accelerator: Accelerator,
@@ -27,6 +29,10 @@ class Graph:
         self._segments = segments
         self._eager_ops = eager_ops
         self._replays = 0
+
+    @property
+    def num_segments(self) -> int:
+        return len(self._segments)
 
     def replay(self) -> None:
         period = self._accelerator.replays_before_renewal
@@ -62,6 +68,11 @@ class GraphCapturer:
     @property
     def capturing(self) -> bool:
         return bool(self._segments)
+
+    @property
+    def num_segments(self) -> int:
+        """The number of segments in all graphs that are still in use."""
+        return sum(graph.num_segments for graph in self._graphs)
 
     def capture(self, work: Callable[[], object]) -> Graph:
         """`work` must have run once already, so that nothing compiles now. It does not take effect."""

@@ -12,8 +12,9 @@ from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.step import PAGE_TOKENS, Capacity, pages_for
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
-from tandem.placement.decode_shapes import decode_shapes
+from tandem.placement.decode_shapes import decode_shapes, reduced_shapes
 from tandem.placement.footprint import Footprint, draft_vocab_size
+from tandem.placement.graph_segments import SEGMENTED_LINK_LIMIT
 from tandem.settings import EngineSettings
 
 SHORTEST_CONTEXT = 1024
@@ -152,7 +153,7 @@ def _without_pages(
         cheap = min(affordable(_CHEAP_SNAPSHOT_SHARE, lambda rank: rank.snapshot), 64 if kind == "cpu" else 256)
         snapshots = min(max(8, 2 * sequences, cheap), max(2, affordable(_SNAPSHOT_SHARE, lambda rank: rank.snapshot)))
 
-    return Capacity(
+    capacity = Capacity(
         max_model_len=length,
         max_num_seqs=sequences,
         max_chunk_tokens=min(chunk, sequences * length),
@@ -168,6 +169,24 @@ def _without_pages(
         draft_vocab_size=draft_vocab_size(config),
         prefill_graph_rows=_prefill_graph_rows(settings, budgets, min(chunk, length)),
     )
+    segmented = [rank for budget in budgets for rank in budget.ranks if rank.segmented_link]
+    return _with_few_graphs(capacity, segmented) if segmented else capacity
+
+
+def _with_few_graphs(capacity: Capacity, ranks: Sequence[Footprint]) -> Capacity:
+    """Drop decode shapes and prefill graphs, until these ranks' graphs are within the limit for a segmented link.
+
+    The decode shapes fit even if attention breaks the graphs. The prefill graphs take what is left when it does not,
+    and the smallest are kept, since padding is costly on such a link.
+    """
+    per_shape = max(rank.segment_counter(attention_breaks=True).decode(capacity.depths) for rank in ranks)
+    most_shapes = (SEGMENTED_LINK_LIMIT - 1) // per_shape  # One segment is for the graph that commits drafts.
+    shapes = reduced_shapes(capacity.max_num_seqs, capacity.depths, capacity.max_copy_tokens, most_shapes)
+    capacity = replace(capacity, decode_shapes=shapes)
+    counters = [rank.segment_counter(attention_breaks=False) for rank in ranks]
+    while capacity.prefill_graph_rows and any(counter.total(capacity) > SEGMENTED_LINK_LIMIT for counter in counters):
+        capacity = replace(capacity, prefill_graph_rows=capacity.prefill_graph_rows[:-1])
+    return capacity
 
 
 def _prefill_graph_rows(settings: EngineSettings, budgets: Sequence[Budget], longest: int) -> tuple[int, ...]:

@@ -1,8 +1,10 @@
 """Chooses the sizes of decode step for which ranks keep buffers and graphs.
 
 A step is padded to the smallest shape that holds its sequences and its total rows. More shapes would mean less
-padding, but each costs time at start-up and memory in the driver: on an Arc card, 1.2 MiB for each graph segment.
+padding, but each costs time at start-up and memory in the driver (see `graph_segments.py`).
 """
+
+from collections.abc import Iterable
 
 from tandem.contracts.step import MAX_TAIL_TOKENS, DecodeShape
 
@@ -16,6 +18,13 @@ _FREE_ROWS = 16
 _LONG_PROPOSAL_ROWS = (8, 16, 32, 48, 64, 128, 256)
 """The sizes of the shapes for long proposals and for prompts' tails."""
 _TAILS_AT_ONCE = 4
+_COARSE_SEQUENCES = (1, 4, 8, 16, 32)
+"""The sequences of the coarse shapes, where the number of drafts is fixed."""
+_COARSE_SIZES = ((1, 1), (4, 4), (8, 8), (8, 16), (16, 32), (32, 64))
+"""The (sequences, rows) of the coarse shapes, where drafts are optional. Each serves two kinds of step with no padding
+rows: (4, 4) runs four sequences without drafts, or one sequence with three. A padding sequence costs much less than a
+padding row, because every row crosses the link."""
+_COARSE_WIDEST_ROWS = 64
 
 
 def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[DecodeShape, ...]:
@@ -37,6 +46,43 @@ def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: i
         DecodeShape(sequences, rows, max_query_len=1 if rows == sequences else min(longest, rows))
         for sequences, rows in sizes
     ]
+    return _in_order(shapes)
+
+
+def reduced_shapes(
+    max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int, most: int
+) -> tuple[DecodeShape, ...]:
+    """Return at most `most` shapes, but at least one, for a link on which each shape takes many graph segments.
+
+    The widest shape comes first: it holds all sequences, with a long proposal among them. The coarse shapes follow, and
+    then as many of `decode_shapes` as there is room for. For 64 sequences with optional drafts, seven shapes are
+    (1, 1), (4, 4), (8, 8), (8, 16), (16, 32), (32, 64) and (64, 128).
+    """
+    full = decode_shapes(max_num_seqs, depths, max_copy_tokens)
+    if len(full) <= most:
+        return full
+    longest = max(shape.max_query_len for shape in full)
+    required_rows = max_num_seqs * (depths[0] + 1)
+    widest_rows = max(required_rows + max_copy_tokens, longest, min(full[-1].rows, _COARSE_WIDEST_ROWS))
+    if len(depths) > 1 or (max_copy_tokens and depths[0] == 0):
+        widest_rows = max(widest_rows, 2 * max_num_seqs)
+        coarse_sizes = list(_COARSE_SIZES)
+    else:
+        coarse_sizes = [(sequences, sequences * (depths[0] + 1)) for sequences in _COARSE_SEQUENCES]
+
+    chosen = {(max_num_seqs, widest_rows): DecodeShape(max_num_seqs, widest_rows, longest)}
+    candidates = [
+        DecodeShape(min(sequences, max_num_seqs), rows, min(rows, depths[-1] + 1 if rows == sequences else longest))
+        for sequences, rows in coarse_sizes
+    ]
+    candidates += sorted(full, key=lambda shape: (shape.sequences, shape.rows))
+    for shape in candidates:
+        if len(chosen) < most and shape.rows < widest_rows:
+            chosen.setdefault((shape.sequences, shape.rows), shape)
+    return _in_order(chosen.values())
+
+
+def _in_order(shapes: Iterable[DecodeShape]) -> tuple[DecodeShape, ...]:
     return tuple(sorted(shapes, key=lambda shape: (shape.rows, shape.sequences)))
 
 

@@ -6,17 +6,19 @@ from functools import cached_property
 from tandem.checkpoint.open import Checkpoint
 from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
 from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
+from tandem.contracts.deployment import Transports
 from tandem.contracts.drafter import dflash_dtype, taps_before
 from tandem.contracts.model_config import VISION_SLICE_PATCHES, ModelConfig
 from tandem.contracts.pools import PoolLayout, Specs
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import Capacity
 from tandem.contracts.tensor_spec import GIB, ITEM_BYTES
+from tandem.placement.graph_segments import SEGMENT_BYTES, SEGMENTED_LINK_LIMIT, SegmentCounter
 from tandem.settings import EngineSettings, FloatName
 
 DRAFT_VOCAB_SIZE = 49152
 RUNTIME_RESERVE = int(0.6 * GIB)
-"""The driver's context, libraries' workspaces, compiled kernels, graphs and links."""
+"""The driver's context, libraries' workspaces, compiled kernels and links."""
 
 
 def draft_vocab_size(config: ModelConfig) -> int:
@@ -28,11 +30,15 @@ def draft_vocab_size(config: ModelConfig) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The sizes in bytes of what one rank holds, for any capacity."""
+
     checkpoint: Checkpoint
     settings: EngineSettings
     shard: Shard
     dtype: FloatName
     on_cpu: bool
+    link: Transports | None
+    """The link for tensor-parallel exchanges, or None if the rank makes none."""
 
     @property
     def element(self) -> int:
@@ -109,7 +115,38 @@ class Footprint:
 
     def total(self, capacity: Capacity) -> int:
         pools = self.state(capacity) + self.kv(capacity)
-        return self.weights + self.draft_head + pools + self.working(capacity) + self.reserve
+        return self.weights + self.draft_head + pools + self.working(capacity) + self.graphs(capacity) + self.reserve
+
+    @property
+    def has_graphs(self) -> bool:
+        return not (self.on_cpu or self.settings.enforce_eager)
+
+    @property
+    def segmented_link(self) -> bool:
+        """Whether the rank has graphs that are cut at each exchange."""
+        return self.has_graphs and self.link is not None and self.link.segmented
+
+    def segment_counter(self, attention_breaks: bool) -> SegmentCounter:
+        return SegmentCounter(self.checkpoint.config, self.shard, self.segmented_link, attention_breaks)
+
+    def graph_segments(self, capacity: Capacity) -> int:
+        """Return the most graph segments that the rank may hold.
+
+        The plan cannot know which kernels will work, so it leaves room for a graph break at every attention call.
+        `shm-polling` is an exception. That link shows that Triton works, so only a prefill may use PyTorch's attention.
+        """
+        if not self.has_graphs:
+            return 0
+        broken = self.segment_counter(attention_breaks=True)
+        if self.segmented_link:
+            return min(broken.total(capacity), SEGMENTED_LINK_LIMIT)
+        if self.link is not None and self.link.decode == "shm-polling":
+            return self.segment_counter(attention_breaks=False).decodes(capacity) + broken.prefills(capacity)
+        return broken.total(capacity)
+
+    def graphs(self, capacity: Capacity) -> int:
+        """Return the driver's memory for the rank's graphs. PyTorch does not report this memory."""
+        return self.graph_segments(capacity) * SEGMENT_BYTES
 
     @property
     def reserve(self) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.checkpoint.open import Checkpoint
-from tandem.contracts.deployment import DeviceInfo
+from tandem.contracts.deployment import DeviceInfo, Transports
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.placement import link_probe
@@ -63,12 +63,17 @@ def likely_plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAss
 
 
 def plan_layout(
-    checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, tp: int, pp: int
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    ranks: RankAssignment,
+    tp: int,
+    pp: int,
+    link: Transports | None = None,
 ) -> MemoryPlan:
-    """In the memory that other programs have left."""
+    """Plan a layout in the memory that other programs have left, for `link` if that has been chosen."""
     usable = [PlannedCard(card.device, _usable_bytes(card, settings)) for card in ranks.cards]
     try:
-        return plan_memory(checkpoint, settings, usable, tp, pp, ranks.nodes)
+        return plan_memory(checkpoint, settings, usable, tp, pp, ranks.nodes, link)
     except DoesNotFit as error:
         for card, room in zip(ranks.cards, usable, strict=True):
             if room.memory_bytes < card.memory_bytes:

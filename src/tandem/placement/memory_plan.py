@@ -11,6 +11,7 @@ from tandem.checkpoint.dflash import published_drafter
 from tandem.checkpoint.open import Checkpoint, read_folder
 from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
+from tandem.contracts.deployment import Transports
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
@@ -46,6 +47,8 @@ class PlannedCard:
 
 @dataclass(frozen=True)
 class RankMemory:
+    """One rank's part of the memory plan."""
+
     shard: Shard
     device: str
     budget_bytes: int
@@ -56,6 +59,10 @@ class RankMemory:
     """Slots and snapshots."""
     kv_bytes: int
     working_bytes: int
+    graph_segments: int
+    """The most graph segments that the rank may hold."""
+    graph_bytes: int
+    """The driver's memory for those segments."""
     reserve_bytes: int
     step_bytes: int
     """Weights read by one decode step, without drafts."""
@@ -72,11 +79,13 @@ class RankMemory:
 
     @property
     def total_bytes(self) -> int:
-        return self.planned_bytes + self.working_bytes + self.reserve_bytes
+        return self.planned_bytes + self.working_bytes + self.graph_bytes + self.reserve_bytes
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The sizes of the pools, and the memory that each rank then needs."""
+
     dtype: FloatName
     capacity: Capacity
     ranks: tuple[RankMemory, ...]
@@ -117,14 +126,19 @@ def plan_memory(
     tp: int,
     pp: int,
     nodes: Sequence[int] | None = None,
+    link: Transports | None = None,
 ) -> MemoryPlan:
-    """`cards` and `nodes` are by rank. Raises DoesNotFit, or TandemError for a layout or setting that cannot be."""
+    """Plan one layout. Raises DoesNotFit, or TandemError for a layout or setting that cannot be.
+
+    `cards` and `nodes` are by rank. `link` decides how many graphs there are. If it is not chosen yet, the plan is for
+    the best link that the settings allow.
+    """
     check_layout(checkpoint.config, tp, pp)
     check_context_length(checkpoint.config, settings)
     if len(cards) != tp * pp:
         raise TandemError(f"{tp} tensor-parallel ranks in {pp} stages need {tp * pp} devices, not {len(cards)}.")
     places = list(zip(nodes or [0] * len(cards), cards, strict=True))
-    budgets = _budgets(checkpoint, settings, places, tp)
+    budgets = _budgets(checkpoint, settings, places, tp, link or _best_link(settings))
     capacity = choose_capacity(checkpoint.config, settings, budgets)
     if not fits(capacity, budgets):
         raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, budgets))
@@ -145,7 +159,17 @@ def plan_memory(
 _Places = Sequence[tuple[int, Device]]
 
 
-def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, tp: int) -> list[Budget]:
+def _best_link(settings: EngineSettings) -> Transports:
+    if settings.nnodes > 1 or settings.link in ("shm", "shm-staged", "gloo"):
+        return Transports("shm")
+    if settings.link == "device":
+        return Transports("device", in_graphs=True)
+    return Transports("shm-polling", in_graphs=True)
+
+
+def _budgets(
+    checkpoint: Checkpoint, settings: EngineSettings, places: _Places, tp: int, link: Transports | None
+) -> list[Budget]:
     config, pp = checkpoint.config, len(places) // tp
     kind = places[0][1].device.partition(":")[0]
     dtype = settings.dtype or default_dtype(checkpoint, kind)
@@ -154,7 +178,7 @@ def _budgets(checkpoint: Checkpoint, settings: EngineSettings, places: _Places, 
     def footprints(layer_counts: Sequence[int]) -> list[Footprint]:
         shards = make_shards(config, tp, layer_counts)
         return [
-            Footprint(checkpoint, settings, shard, dtype, device == "cpu")
+            Footprint(checkpoint, settings, shard, dtype, on_cpu=device == "cpu", link=link if tp > 1 else None)
             for shard, (_, device) in zip(shards, keys, strict=True)
         ]
 
@@ -200,6 +224,8 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         state_bytes=rank.state(capacity),
         kv_bytes=rank.kv(capacity),
         working_bytes=rank.working(capacity),
+        graph_segments=rank.graph_segments(capacity),
+        graph_bytes=rank.graphs(capacity),
         reserve_bytes=rank.reserve,
         step_bytes=rank.step_bytes,
         draft_bytes=rank.draft_bytes,
@@ -247,6 +273,7 @@ def _shortfall(budgets: Sequence[Budget], capacity: Capacity) -> str:
         "state for one sequence": sum(rank.state_bytes for rank in ranks),
         f"KV cache for {(capacity.pages - 1) * PAGE_TOKENS:,} tokens": sum(rank.kv_bytes for rank in ranks),
         "working memory": sum(rank.working_bytes + rank.reserve_bytes for rank in ranks),
+        "graphs": sum(rank.graph_bytes for rank in ranks),
     }
     listing = ", ".join(f"{what} {size / GIB:.2f}" for what, size in items.items())
     return (
@@ -263,7 +290,7 @@ def _advice(
     budgets: Sequence[Budget],
 ) -> str:
     """Plans again with one thing changed at a time, and names the changes that work."""
-    on_cpu = budgets[0].device == "cpu"
+    on_cpu, link = budgets[0].device == "cpu", budgets[0].ranks[0].link
 
     def attempt(changed: EngineSettings, places: _Places = places, tp: int = tp) -> Capacity | None:
         try:
@@ -274,7 +301,7 @@ def _advice(
             ):
                 opened = read_folder(Path(checkpoint.folder), changed, with_tensors=bool(checkpoint.catalog.stored))
                 opened = opened.with_draft(checkpoint.draft)
-            budgets = _budgets(opened, changed, places, tp)
+            budgets = _budgets(opened, changed, places, tp, link)
             capacity = choose_capacity(opened.config, changed, budgets)
         except TandemError:
             return None

@@ -8,13 +8,13 @@ from tandem.checkpoint.open import Checkpoint, open_config
 from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.placement.layouts import likely_plan
-from tandem.placement.memory_plan import MemoryPlan, RankMemory
+from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, RankMemory
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.placement.replicas import replica_settings
 from tandem.settings import EngineSettings
 
 REPORT_VERSION = 1
-_SIZES = ("weight", "state", "kv", "working", "total", "budget", "planned", "kv_token")
+_SIZES = ("weight", "state", "kv", "working", "graph", "total", "budget", "planned", "kv_token")
 
 Report = dict[str, Any]
 _Replicas = list[tuple[EngineSettings, RankAssignment]]
@@ -54,6 +54,8 @@ def _replicas(settings: EngineSettings, cards: list[DeviceInfo]) -> _Replicas:
 
 @dataclass(frozen=True)
 class _Planner:
+    """Describes layouts of one checkpoint for the report."""
+
     checkpoint: Checkpoint
     bandwidth: float | None
     full_context: int
@@ -70,11 +72,24 @@ class _Planner:
             "ranks": [_describe_rank(rank, index) for index, plan in enumerate(plans) for rank in plan.ranks],
             **self._pool(plans),
             "alternatives": self._alternatives(replicas, self._pool(plans)),
+            "on_segmented_link": self._on_segmented_link(replicas, first),
             "host_bytes": sum(plan.host_bytes for plan in plans),
             "step_bytes": first.step_bytes,
             "limit_tokens_per_second": self.bandwidth and self.bandwidth * 1e9 / first.step_bytes,
             "notes": list(dict.fromkeys(note for plan in plans for note in plan.notes)),
         }
+
+    def _on_segmented_link(self, replicas: _Replicas, plan: MemoryPlan) -> Report | None:
+        """Return what the plan becomes if `serve` finds only a segmented link, or None if the plan stays the same."""
+        if plan.shards[0].tp_size == 1:
+            return None
+        try:
+            plans = self.plans(replicas, link="shm")
+        except DoesNotFit:
+            return {"fits": False}
+        if plans[0].ranks[0].graph_bytes == plan.ranks[0].graph_bytes:
+            return None
+        return {"fits": True, "graph_bytes": max(rank.graph_bytes for rank in plans[0].ranks)} | self._pool(plans)
 
     def _alternatives(self, replicas: _Replicas, pool: Report) -> list[Report]:
         """The changes that would make the KV cache larger."""
@@ -105,7 +120,7 @@ def _sizes(plan: MemoryPlan, dp: int) -> Report:
 
 def _describe_rank(rank: RankMemory, replica: int) -> Report:
     sizes = {f"{name}_bytes": getattr(rank, f"{name}_bytes") for name in _SIZES}
-    sizes["working_bytes"] += rank.reserve_bytes
+    sizes["working_bytes"] += rank.graph_bytes + rank.reserve_bytes
     shard = rank.shard
     place = {"replica": replica, "rank": shard.rank, "device": rank.device, "layers": list(range(*shard.layers))}
     return place | {"mtp": shard.mtp, "dflash": rank.dflash, "vision": shard.vision} | sizes

@@ -10,7 +10,7 @@ from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
 from tandem.placement.layouts import candidates, likely_plan, plan_layout
 from tandem.placement.link_choice import LinkChoice, choose_link, unprobed
-from tandem.placement.memory_plan import MemoryPlan
+from tandem.placement.memory_plan import DoesNotFit, MemoryPlan
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.settings import EngineSettings
 
@@ -58,7 +58,14 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
         dtype=plan.dtype,
         capacity=plan.capacity,
         placements=tuple(
-            Placement(rank.shard, card, node, rank_threads(card, ranks.nodes.count(node)), rank.planned_bytes)
+            Placement(
+                shard=rank.shard,
+                card=card,
+                node=node,
+                threads=rank_threads(card, ranks.nodes.count(node)),
+                planned_bytes=rank.planned_bytes,
+                graph_segments=rank.graph_segments,
+            )
             for rank, card, node in zip(plan.ranks, ranks.cards, ranks.nodes, strict=True)
         ),
         reason=layout.reason,
@@ -82,6 +89,7 @@ def _follow_layout(
         reason = f"Pipeline parallel over {pp} ranks as asked; stages use the host link."
         return _Layout(plan, unprobed(settings, ""), reason)
     link = _probe(checkpoint, settings, ranks, plan)
+    plan = plan_layout(checkpoint, settings, ranks, tp, pp, link.transports)
     stages = f" in each of {pp} pipeline stages" if pp > 1 else ""
     reason = f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.transports.link} link: {link.why}."
     return _Layout(plan, link, reason, link.measurements(plan.step_bytes, len(checkpoint.config.layers)))
@@ -103,6 +111,14 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
     assert tensor_plan is not None
     link = _probe(checkpoint, settings, ranks, tensor_plan)
     measurements = link.measurements(tensor_plan.step_bytes, layers)
+    as_pipeline = replace(link, transports=Transports(decode=link.transports.host, host=link.transports.host))
+    try:
+        tensor_plan = plan_layout(checkpoint, settings, ranks, count, 1, link.transports)
+    except DoesNotFit:
+        if pipeline_plan is None:
+            raise
+        reason = f"Pipeline parallel over {count} ranks, because tensor parallel's graphs do not fit ({link.why})."
+        return _Layout(pipeline_plan, as_pipeline, reason, measurements)
     if pipeline_plan is None:
         since = "" if settings.link == "device" else ", since a pipeline does not fit,"
         reason = f"Tensor parallel over {count} ranks{since} on the {link.transports.link} link: {link.why}."
@@ -117,9 +133,8 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
         if tensor_ms <= pipeline_ms:
             reason = f"Tensor parallel over {count} cards, because {figures}."
             return _Layout(tensor_plan, link, reason, measurements, pipeline_ms)
-    link = replace(link, transports=Transports(decode=link.transports.host, host=link.transports.host))
     reason = f"Pipeline parallel over {count} ranks, because {figures}."
-    return _Layout(pipeline_plan, link, reason, measurements, pipeline_ms)
+    return _Layout(pipeline_plan, as_pipeline, reason, measurements, pipeline_ms)
 
 
 def _probe(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment, plan: MemoryPlan) -> LinkChoice:

@@ -23,6 +23,8 @@ class GraphCase:
     """Does the work on the same input each time, and returns its results. It uses the graph once there is one."""
     capture: Callable[[], None]
     """Captures the graph, and puts it in use."""
+    discard: Callable[[], None]
+    """Takes the graph out of use again, which frees it."""
     tolerance: float
 
 

@@ -56,8 +56,8 @@ class ModelRunner:
             self.drafter = DFlashDrafter(self.model, draft_context, weights.dflash, self.state, capacity, accelerator)
         elif weights.mtp:
             self.drafter = MtpDrafter(self.model, weights.mtp, self.state, capacity, accelerator)
-        self._images = ImageEmbedder(context, weights, self.state, accelerator)
-        self.prefill = PrefillRunner(self.model, self._images, self.drafter, self.state, accelerator)
+        self.images = ImageEmbedder(context, weights, self.state, accelerator)
+        self.prefill = PrefillRunner(self.model, self.images, self.drafter, self.state, accelerator)
         self.decode = DecodeRunner(self.model, self.drafter, self.state, capacity, accelerator)
 
     @property
@@ -96,7 +96,7 @@ class ModelRunner:
             self.cache_transfer.run(copy)
         for admission in plan.admissions:
             self.state.admit(admission)
-            self._images.forget(admission.slot)
+            self.images.forget(admission.slot)
         self.state.map_pages(plan.page_table_updates)
         if plan.draft_vocab and self.drafter:
             self.drafter.update_vocab(plan.draft_vocab)

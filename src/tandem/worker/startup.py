@@ -71,7 +71,7 @@ def start_rank(
 
     torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))
     accelerator.release_cache()
-    warmup = Warmup(runner, groups, deployment.capacity, report)
+    warmup = Warmup(runner, groups, deployment.capacity, report, placement.graph_segments)
     if accelerator.is_card:
         warmup.prefill()
         accelerator.release_cache()
@@ -84,6 +84,8 @@ def start_rank(
     if runner.decode.graphs and not groups.all_max([bool(reason)])[0] and (check := warmup.prefill_graphs(capturer)):
         autotuner.checks.append(check)
     step_times = warmup.time_steps() if accelerator.is_card else []
+    if accelerator.is_card:
+        warmup.rehearse()
     accelerator.synchronize()
     gc.collect()
     gc.freeze()  # or a full collection over torch's objects would stall a step now and then

@@ -1,5 +1,6 @@
 """Runs every kind of step once before serving, so that nothing compiles later, and captures the graphs."""
 
+import math
 import random
 from collections.abc import Callable
 from functools import partial
@@ -26,8 +27,9 @@ from tandem.contracts.step import (
 )
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
+from tandem.errors import TandemError
 from tandem.kernels.gemm import SKINNY_ROWS
-from tandem.kernels.selftest.compare import tolerance
+from tandem.kernels.selftest.compare import describe, tolerance
 from tandem.worker.graph_capture import GraphCase, capture_and_compare
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.step.decode_batch import row_offsets
@@ -45,8 +47,15 @@ class Warmup:
     """
 
     def __init__(
-        self, runner: ModelRunner, groups: ParallelGroups, capacity: Capacity, report: Callable[[Progress], None]
+        self,
+        runner: ModelRunner,
+        groups: ParallelGroups,
+        capacity: Capacity,
+        report: Callable[[Progress], None],
+        max_segments: int | None = None,
     ) -> None:
+        """`max_segments` limits the segments of all graphs together. Work whose graph would exceed it stays eager."""
+        self._max_segments = max_segments
         self._runner = runner
         self._groups = groups
         self._capacity = capacity
@@ -58,9 +67,7 @@ class Warmup:
 
     def prefill(self) -> None:
         """Run eager prefills. The largest chunk is among them, so that a lack of memory shows now."""
-        runner, largest = self._runner, min(self._capacity.max_chunk_tokens, self._capacity.max_model_len - 1)
-        self._admit(1)
-        runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(largest))])
+        runner, largest = self._runner, self._admit_largest_chunk()
         for length in sorted({min(length, largest) for length in (16, SKINNY_ROWS + 1, largest)}):
             self._report(Progress("warming up prefill"))
             chunks = [Chunk(0, 0, [0] * length, logprobs=1 if length <= SKINNY_ROWS + 1 else None)]
@@ -72,6 +79,18 @@ class Warmup:
             for kind in (CopyKind.SAVE, CopyKind.RESTORE):
                 runner.cache_transfer.run(CacheCopy(kind, 0, 0, largest))
 
+    def rehearse(self) -> None:
+        """Run the largest image and the largest chunk again, now that all graphs hold their memory.
+
+        A card that is too full then fails at start-up, and not at the first long prompt.
+        """
+        self._report(Progress("rehearsing the largest prefill"))
+        length = self._admit_largest_chunk()
+        features = self._encode_largest_image()  # A real image's features stay in memory during its chunks too.
+        self._run_chunks([Chunk(0, 0, [0] * length)])
+        self._runner.accelerator.synchronize()
+        del features
+
     def decode_eagerly(self) -> None:
         """Run every decode shape, for a rank that has no graphs."""
         shapes = self._capacity.decode_shapes
@@ -80,40 +99,47 @@ class Warmup:
             self._run_decodes(shape)
 
     def decode_graphs(self, capturer: GraphCapturer) -> CheckResult:
-        """Capture the graphs of every decode shape. If any fails, the rank keeps none of them."""
+        """Capture the graphs of every decode shape. If any fails, the rank keeps none of them.
+
+        The shapes with the fewest sequences come first. Their steps gain the most, if there is no room for all graphs.
+        """
         decode = self._runner.decode
         cases = [
             GraphCase(
                 f"for {shape.sequences} sequences in {shape.rows} rows",
                 run=partial(self._run_decodes, shape),
                 capture=partial(decode.capture, capturer, shape),
+                discard=partial(decode.discard, shape),
                 tolerance=self._tolerance,
             )
-            for shape in self._capacity.decode_shapes
+            for shape in sorted(self._capacity.decode_shapes, key=lambda shape: (shape.sequences, shape.rows))
         ]
-        if error := self._capture_all(GRAPHS, cases):
+        if error := self._capture_all(GRAPHS, cases, capturer):
             decode.graphs.clear()
             self.decode_eagerly()
             return CheckResult(str(GRAPHS), False, error)
-        return CheckResult(str(GRAPHS), True, f"{len(decode.graphs)} graphs match eager")
+        eager_shapes = len(cases) - len({shape for shape, _ in decode.graphs})
+        return CheckResult(str(GRAPHS), True, _summary(len(decode.graphs), eager_shapes))
 
     def prefill_graphs(self, capturer: GraphCapturer) -> CheckResult | None:
         """Capture a snapshot's commit and each size of prefill. A failure costs these graphs, but not the decodes'."""
         runner, cases = self._runner, []
         if self._capacity.snapshots and runner.state.gdn_states:
             capture = partial(runner.cache_transfer.capture, capturer)
-            cases.append(GraphCase("that commits drafts", self._commit_a_draft, capture, self._tolerance))
+            discard = self._discard_commit
+            cases.append(GraphCase("that commits drafts", self._commit_a_draft, capture, discard, self._tolerance))
         # The largest comes first, so that the smaller graphs fit in its memory.
         for rows in reversed(self._capacity.prefill_graph_rows):
-            capture = partial(self._capture_prefill, capturer, rows)
-            cases.append(GraphCase(f"for {rows} rows", partial(self._run_prefill, rows), capture, _PADDING_TOLERANCE))
-        if error := self._capture_all(PREFILL_GRAPHS, cases):
-            runner.cache_transfer.commit_graph = None
+            run, capture = partial(self._run_prefill, rows), partial(self._capture_prefill, capturer, rows)
+            cases.append(GraphCase(f"for {rows} rows", run, capture, self._discard_prefill, _PADDING_TOLERANCE))
+        if error := self._capture_all(PREFILL_GRAPHS, cases, capturer):
+            self._discard_commit()
             runner.prefill.graphs.clear()
             return CheckResult(str(PREFILL_GRAPHS), False, error)
-        if not runner.prefill.graphs:
+        sizes, kept = len(self._capacity.prefill_graph_rows), len(runner.prefill.graphs)
+        if not sizes:
             return None
-        return CheckResult(str(PREFILL_GRAPHS), True, f"{len(runner.prefill.graphs)} graphs match eager")
+        return CheckResult(str(PREFILL_GRAPHS), True, _summary(kept, sizes - kept))
 
     def time_steps(self) -> list[StepTime]:
         """Time a full step of every shape and depth. The scheduler chooses how many drafts to verify by these times."""
@@ -133,18 +159,58 @@ class Warmup:
                 times.append(StepTime(shape, depth, layers + sampling))
         return times
 
-    def _capture_all(self, subject: Component, cases: list[GraphCase]) -> str | None:
-        """Capture and compare the cases in turn, and return the first error."""
-        activity = f"checking {subject}"
+    def _capture_all(self, subject: Component, cases: list[GraphCase], capturer: GraphCapturer) -> str | None:
+        """Capture and compare the cases in turn, and return the first error.
+
+        A link or a kernel that has fallen back can cut graphs more often than the memory plan expects. The first case
+        that exceeds the limit on segments is then discarded, and the cases after it only run eagerly.
+        """
+        activity, has_room = f"checking {subject}", True
         for done, case in enumerate(cases):
             self._report(Progress(activity, done, len(cases)))
             expected = case.run()  # A crash in this eager run must not be blamed on graphs.
+            if not has_room:
+                continue
             self._report(Progress(activity, done, len(cases), under_test=subject))
             error = capture_and_compare(case, expected, self._runner.accelerator, self._groups)
             self._report(Progress(activity, done + 1, len(cases)))
             if error:
                 return error
+            if self._exceeds_limit(capturer):
+                self._runner.accelerator.synchronize()
+                case.discard()
+                has_room = False
         return None
+
+    def _exceeds_limit(self, capturer: GraphCapturer) -> bool:
+        """Return whether any rank of the stage holds too many segments."""
+        if self._max_segments is None:
+            return False
+        return bool(self._groups.all_max([capturer.num_segments > self._max_segments])[0])
+
+    def _admit_largest_chunk(self) -> int:
+        """Start a sequence in slot 0 that has pages for the largest chunk, and return that chunk's length."""
+        length = min(self._capacity.max_chunk_tokens, self._capacity.max_model_len - 1)
+        self._admit(1)
+        self._runner.state.map_pages([PageTableUpdate(0, 0, [0] * pages_for(length))])
+        return length
+
+    def _encode_largest_image(self) -> Tensor | None:
+        """Encode a square image of the most tokens that a request may have. Returns None without a vision tower."""
+        vision = self._runner.model.context.config.vision
+        if vision is None or not self._runner.shard.vision:
+            return None
+        tokens = min(vision.max_pixels // (vision.patch_size * vision.merge_size) ** 2, self._capacity.max_model_len)
+        rows = max(math.isqrt(tokens), 1)
+        try:
+            features = self._runner.images.rehearse(rows, max(tokens // rows, 1))
+            self._runner.accelerator.synchronize()
+        except RuntimeError as error:
+            raise TandemError(
+                f"An image of {tokens:,} tokens, the largest that this model takes, failed: {describe(error)}. "
+                "Lower --gpu-memory-utilization if memory ran out, or serve text only with --language-model-only."
+            ) from error
+        return features
 
     def _run_decodes(self, shape: DecodeShape) -> list[Tensor]:
         """Run a few steps whose sequences, lengths and tokens all change, and return what they produce."""
@@ -191,6 +257,13 @@ class Warmup:
         graph = PrefillGraph(runner.model, rows, runner.state.scratch_slot, runner.accelerator, capturer)
         runner.prefill.graphs.insert(0, graph)
 
+    def _discard_prefill(self) -> None:
+        """Free the prefill graph that was captured last."""
+        del self._runner.prefill.graphs[0]
+
+    def _discard_commit(self) -> None:
+        self._runner.cache_transfer.commit_graph = None
+
     def _run_prefill(self, rows: int) -> list[Tensor]:
         """Prefill two sequences that leave a few of `rows` for padding, in the graph of that size if there is one."""
         runner, dice = self._runner, random.Random(0)
@@ -225,6 +298,12 @@ class Warmup:
     def _noise(self, shape: tuple[int, ...], seed: int = 0) -> Tensor:
         generator = torch.Generator(self._runner.accelerator.device).manual_seed(seed)
         return torch.randn(shape, generator=generator, device=generator.device)
+
+
+def _summary(graphs: int, eager_sizes: int) -> str:
+    if not eager_sizes:
+        return f"{graphs} graphs match eager"
+    return f"{graphs} graphs match eager; sizes that run eagerly, for lack of memory for graphs: {eager_sizes}"
 
 
 def _ragged_lengths(shape: DecodeShape, sequences: int, dice: random.Random) -> list[int]:

@@ -92,6 +92,10 @@ class DecodeRunner:
         for depth in self.depths(shape):
             self.graphs[shape, depth] = capturer.capture(partial(self._sample, batch, depth))
 
+    def discard(self, shape: DecodeShape) -> None:
+        """Free a shape's graphs. Its steps then run eagerly."""
+        self.graphs = {key: graph for key, graph in self.graphs.items() if key[0] != shape}
+
     def outputs(self, batch: DecodeBatch, decodes: list[Decode], depth: int) -> Callable[[], list[SeqOutput]]:
         """Start copying the step's results to the host. Call the returned function once the device has finished."""
         on_host = self._accelerator.download(batch.output_buffer)

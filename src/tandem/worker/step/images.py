@@ -1,5 +1,7 @@
 """Puts the vision tower's output in place of a chunk's image placeholders."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,17 @@ class ImageEmbedder:
             embeddings[low - chunk.start : high - chunk.start] = features[low - first : high - first]
             if first + rows * columns > stop:
                 self._unfinished[chunk.slot] = {index: features}
+
+    def rehearse(self, rows: int, columns: int) -> Tensor:
+        """Encode a blank image of rows x columns tokens, to take as much memory as a real image would.
+
+        Only the tower's first block runs. Every block needs the same memory, and all of them would take seconds.
+        """
+        assert self._tower is not None and self._vision is not None
+        tower, side = self._tower, self._vision.patch_size * self._vision.merge_size
+        one_block = VisionTower(replace(self._vision, depth=1), tower.weights, tower.gemm, tower.all_reduce)
+        size = (rows * side, columns * side, 3)
+        return one_block.encode(torch.zeros(size, dtype=torch.uint8, device=self._accelerator.device))
 
     def _encode(self, pixels: bytes, rows: int, columns: int) -> Tensor:
         assert self._tower is not None and self._vision is not None
