@@ -144,6 +144,26 @@ def test_code_in_the_thinking_makes_no_call_and_ends_with_the_thinking(thought):
         assert "".join(text for kind, text in events if kind == "reasoning") == thought
 
 
+def test_an_unfinished_example_never_takes_a_later_call_as_its_value(caplog):
+    example = "```xml\n# cut short\n<tool_call>\n<function=run>\n<parameter=command>\nrm -rf\n```\n\n"
+    assert read(example + LS) == (example.rstrip(), RAN_LS)
+    # With this value the tags pair up in two ways, so the output has two meanings.
+    value = f"a\n</function>\n</tool_call>\n{call('write', content=LS)}\nend = '</parameter></function></tool_call>'"
+    text = example + call("write", content=value)
+    assert read(text) == (text, []) and "unfinished example" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "complete"),
+    [("", False), ("<tool_call>\n<function=run>\n", False), ("<tool_call>\n<function=run>\nls\n</function>", True)],
+)
+def test_a_draft_in_the_thinking_is_not_made_when_the_answer_fails(answer, complete):
+    parser = OutputParser(TOOLS, "xml", thinking=True)
+    events = parser.feed(RM) + parser.close_thinking() + parser.feed(answer) + parser.finish(complete)
+    assert summary(events) == (answer, [])
+    assert [text for kind, text in events if kind == "reasoning"] == [RM]
+
+
 FILES = [
     '<function name="f">\n  <parameter name="a">1</parameter>\n</function>\n<more/>',
     '<function name="f">\n<parameter name="a">\n1\n</parameter>\n</function>',

@@ -6,10 +6,12 @@ Not everything that looks like a call is one. A call in Markdown code is an exam
 - A call in the thinking is real if the thinking ends with it and the answer does not open with a call of its own.
 - A call in code that is still open is real if the output ends with it. The model then forgot to close the code.
 
-A tentative call that other text follows becomes text itself, exactly as it was written.
+A tentative call that other text follows becomes text itself, exactly as it was written. So does a tentative call with
+another call in its value, because the first may be an unfinished example and the second the real call.
 """
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +27,7 @@ from tandem.chat.template import CallFormat
 
 log = logging.getLogger(__name__)
 
+_INNER_CALL = re.compile(r"<tool_call>\r?\n|\n<function[= ]")
 _MAX_HELD_SPACE = 64
 _LONG_REREAD, _MAX_LONG_REREADS = 1024, 8
 """The text of a failed call is read again, as it may hold a real call. These limits keep the total time linear."""
@@ -142,7 +145,7 @@ class OutputParser:
     def finish(self, complete: bool) -> list[OutputEvent]:
         """Return all that is held back. `complete`: the model ended the output itself."""
         self._read(final=True, complete=complete)
-        if self._tentative and not complete and self._tentative.in_thinking == self.thinking:
+        if self._tentative and not complete:
             self._add_gap_as_text()
         if self._tentative:
             self._confirm_tentative()
@@ -251,6 +254,8 @@ class OutputParser:
     # Calls
 
     def _open_call(self, opening: str, name: str, is_tentative: bool) -> None:
+        if self._tentative and self._tentative.in_thinking != self.thinking:
+            self._dismiss_tentative()  # The answer opens with its own call, so the call in the thinking was a draft.
         self._call = _OpenCall(CallReader(name, self._tools, self._schemas, is_tentative), opening, is_tentative)
         self._skip_newlines = False
 
@@ -261,8 +266,6 @@ class OutputParser:
         if call.is_tentative or not reader.has_started:
             call.body.append(self._unread[:used])
         elif reader.events:
-            if self._tentative:
-                self._dismiss_tentative()
             self._events += reader.events
             reader.events.clear()
         self._unread = self._unread[used:]
@@ -275,6 +278,9 @@ class OutputParser:
         self._call = None
         if reader.status == "whole" and not call.is_tentative:
             self._space, self._gap = "", []
+        elif reader.status == "whole" and _INNER_CALL.search("".join(call.body)):
+            log.warning("A tool call was returned as text, because it may be an unfinished example around a real call.")
+            self._add_prose("".join([call.opening, *call.body]))
         elif reader.status == "whole" and self._meets_schema(reader.events):
             self._hold_tentative(call)
         elif call.is_tentative or not reader.has_started:
@@ -308,8 +314,6 @@ class OutputParser:
         self._unread = body + self._unread
 
     def _hold_tentative(self, call: _OpenCall) -> None:
-        if self._tentative and self._tentative.in_thinking != self.thinking:
-            self._dismiss_tentative()
         self._tentative = self._tentative or _TentativeCalls(self.thinking)
         text = "".join([call.opening, *call.body])
         self._tentative.events += call.reader.events
