@@ -10,10 +10,12 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.constraint import ControlTokenIds
+from tandem.chat.grammar.json_rules import JSON_OPTIONS, JsonRules
 from tandem.chat.grammar.keywords import ReducedSchema
 from tandem.chat.grammar.matcher import Matcher
 from tandem.chat.grammar.patterns import check_repeats
 from tandem.chat.grammar.precheck import LIMITS, TOO_DEEP, GrammarPrecheck
+from tandem.chat.grammar.schema import ToolSchema
 from tandem.chat.grammar.tools import CallGrammar, ConstrainedTool
 from tandem.chat.grammar.vocabulary import GrammarVocabulary
 from tandem.chat.lru import BoundedCache
@@ -29,7 +31,9 @@ _BYTES_PER_MATCHER, _BYTES_PER_CHARACTER = 1 << 20, 200
 _REGEX_KEYWORDS = re.compile(r'"(?:pattern|patternProperties|multipleOf)"')
 """Finds the JSON Schema keywords that become regexes of any cost."""
 # White space is bounded. Otherwise a model may write white space until it reaches the token limit.
-_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})", "coerce_one_of": True}
+_JSON_OPTIONS = JSON_OPTIONS | {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
+_MAX_ORDERED_PROPERTIES = 1000
+"""llguidance's JSON compiler recurses once for each property of an object, so a wider object needs Tandem's rules."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +223,13 @@ def _json_grammar(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise ValueError("it is not a JSON object")
     reduced = ReducedSchema(schema)
+    if reduced.most_properties > _MAX_ORDERED_PROPERTIES:
+        expanded = ToolSchema(schema)
+        rules = JsonRules("value", expanded)
+        start = rules.value([expanded.schema])
+        if start is None:
+            raise ValueError("nothing can match it")
+        return "\n".join([f"start: {start}", *rules.lines])
     options = {key: schema[key] for key in ("x-guidance",) if key in schema}
     return LLMatcher.grammar_from_json_schema(reduced.standalone(reduced.schema) | options, defaults=_JSON_OPTIONS)
 

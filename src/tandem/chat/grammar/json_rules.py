@@ -10,7 +10,9 @@ from typing import Any
 from tandem.chat.grammar.keywords import NUMBER_KEYWORDS, STRING_KEYWORDS
 from tandem.chat.grammar.schema import Branch, ToolSchema, names, property_schemas, required, types
 
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+JSON_OPTIONS = {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
+"""llguidance's options for all JSON. Without the second, a model that starts `\\u00e9` is forced to a control code."""
+_ONE_LINE = JSON_OPTIONS | {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LEFT_TO_LLGUIDANCE = {"object": {"patternProperties", "minProperties", "maxProperties"}, "array": {"prefixItems"}}
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
 _PARAMETER_BITS = 64

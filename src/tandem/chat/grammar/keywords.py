@@ -1,5 +1,6 @@
 """Reduces a JSON Schema to the keywords that a grammar enforces, with every `$ref` pointing into one `$defs`."""
 
+import math
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -16,6 +17,16 @@ UNENFORCED = frozenset(
 _PLAIN = {*STRING_KEYWORDS, *NUMBER_KEYWORDS, "enum", "minItems", "maxItems"}
 _NAMES = (("$id", ""), ("$anchor", "#"))
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_MAX_COUNT = 2**31 - 1
+"""llguidance takes no larger count. No answer is this long, so a larger maximum is the same as none."""
+_MAX_BOUND = 2**63 - 1024
+"""The largest float that fits a 64-bit integer. llguidance reads a bound as a float and converts it to that type."""
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_EXISTING_DAY = (
+    "^([0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    f"|({_LEAP_YEAR})-02-29)"
+)
 
 
 class ReducedSchema:
@@ -28,6 +39,8 @@ class ReducedSchema:
     def __init__(self, root: Any) -> None:
         self.unenforced: set[str] = set()
         self.definitions: dict[str, Any] = {}
+        self.most_properties = 0
+        """The number of properties of the widest object."""
         self._root = root
         self._names: dict[int, str] = {}
         self.schema = self._reduce(root)
@@ -41,6 +54,8 @@ class ReducedSchema:
             return node is not False
         kept: dict[str, Any] = {}
         for key, value in node.items():
+            if key in _COUNTS:
+                value = _count(key, value)
             if key == "const" or value is not None:
                 kept |= self._keyword(key, value, node)
         for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
@@ -48,6 +63,10 @@ class ReducedSchema:
                 is_exclusive = kept.pop(strict)
                 if is_exclusive and bound in kept:
                     kept[strict] = kept.pop(bound)
+        for key in kept.keys() & {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}:
+            kept[key] = _exact_bound(kept[key], is_upper=key.endswith("aximum"))
+        if kept.get("format") in ("date", "date-time"):
+            kept["allOf"] = [*kept.get("allOf", []), {"pattern": _EXISTING_DAY}]
         return {"anyOf": [kept, {"type": ["null"]}]} if node.get("nullable") is True else kept
 
     def _keyword(self, key: str, value: Any, node: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +77,7 @@ class ReducedSchema:
             case "type", _:
                 return {key: list(dict.fromkeys(map(type_name, value if isinstance(value, list) else [value])))}
             case "properties" | "patternProperties", dict():
+                self.most_properties = max(self.most_properties, len(value))
                 return {key: {name: self._reduce(inner) for name, inner in value.items()}}
             case "anyOf" | "oneOf" | "allOf" | "prefixItems", list():
                 return {key: list(map(self._reduce, value))}
@@ -113,3 +133,24 @@ class ReducedSchema:
             elif isinstance(node, list):
                 nodes += node
         return named
+
+
+def _count(key: str, value: Any) -> Any:
+    """Return a count as an integer, even if it was written as `2.0`. Returns None for a maximum that limits nothing."""
+    if not isinstance(value, int | float):
+        return value
+    if key.startswith("max") and value > _MAX_COUNT:
+        return None
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _exact_bound(bound: Any, is_upper: bool) -> Any:
+    """Narrow a very large bound to the nearest value that llguidance represents exactly."""
+    if not isinstance(bound, int | float) or abs(bound) <= 2**53:
+        return bound
+    if not is_upper:
+        return -_exact_bound(-bound, is_upper=True)
+    if bound < -_MAX_BOUND:
+        raise ValueError("a range of numbers lies outside the 64-bit integers")
+    rounded = float(min(bound, _MAX_BOUND))
+    return int(rounded if rounded <= bound else math.nextafter(rounded, -math.inf))

@@ -114,8 +114,6 @@ class ToolSchema(ReducedSchema):
             return not self.values(first + second)
         if common != {"object"} or not depth:
             return not common
-        if required(first) - {*names(second)} and required(second) - {*names(first)}:
-            return True
         return any(
             self._are_disjoint(
                 self.branches(property_schemas(first, name)), self.branches(property_schemas(second, name)), depth - 1
