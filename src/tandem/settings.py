@@ -114,6 +114,8 @@ class ServerSettings:
     """A file's path, or the template's text."""
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     override_generation_config: dict[str, Any] = field(default_factory=dict)
+    model_presets: tuple[tuple[str, dict[str, Any]], ...] = ()
+    """Further names for the model, each with its defaults for requests."""
     seed: int | None = None
     """Seeds the generator that picks a seed for requests that bring none."""
     force_include_usage: bool = False
@@ -132,3 +134,9 @@ class ServerSettings:
     log_requests: bool = True
     launch_arguments: tuple[str, ...] = ()
     """The command line without its secrets, for `/status` and the reports made from it."""
+
+    def __post_init__(self) -> None:
+        names = [name for name, _ in self.model_presets]
+        for name in names:
+            if names.count(name) > 1:
+                raise TandemError(f"--model-preset gives the name {name!r} twice. Merge the two, or rename one.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tandem.api.sampling import GenerationConfig
+from tandem.api.defaults.sampling import GenerationConfig
 from tandem.cli.flags.json_flags import GENERATION_KEYS
 from tandem.cli.flags.qualify import qualify_parser
 from tandem.cli.flags.serve import GROUPS

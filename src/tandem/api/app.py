@@ -18,10 +18,12 @@ from tandem.api.anthropic.messages_request import MessagesRequest
 from tandem.api.auth import RequireKey
 from tandem.api.bodies import component_schemas
 from tandem.api.errors import error_response
+from tandem.api.llama_cpp import infill
 from tandem.api.metrics.throughput import log_periodically
 from tandem.api.openai import chat, completions, responses
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.openai.responses_request import ResponsesRequest
+from tandem.api.openai.unserved import advice_for
 from tandem.api.origins import RefuseForeignPages
 from tandem.api.service import Service
 from tandem.contracts.model_config import ModelConfig
@@ -35,6 +37,7 @@ _BODIES: list[type] = [
     ChatRequest,
     ChatBatchRequest,
     completions.CompletionRequest,
+    infill.InfillRequest,
     ResponsesRequest,
     MessagesRequest,
     tokens.TokenizeRequest,
@@ -62,9 +65,10 @@ def create_app(
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service = service
-    for prefix in ("/v1", "/v3"):
+    for prefix in ("/v1", "/v3", ""):
         for router in (chat.router, completions.router, responses.router, messages.router, info.models_router):
             app.include_router(router, prefix=prefix, include_in_schema=prefix == "/v1")
+    app.include_router(infill.router)
     app.include_router(tokens.router)
     app.include_router(info.router)
     app.include_router(sleep.router)
@@ -96,7 +100,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return error_response(error, path)
     if isinstance(error, HTTPException):
         refusals.refused(path, RequestError(f"{error.detail} ({request.method})", status=error.status_code))
-        message = f"{error.detail}: {request.method} {path[:200]}. /openapi.json lists the routes."
+        message = f"{error.detail}: {request.method} {path[:200]}. {advice_for(path)}"
         response = error_response(RequestError(message, status=error.status_code), path)
         response.headers.update(error.headers or {})
         return response

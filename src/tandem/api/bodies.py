@@ -15,6 +15,7 @@ import msgspec
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from tandem.api.misplaced_fields import refuse_misplaced
 from tandem.chat.memory_budget import Charge
 from tandem.chat.scanning import find_all
 from tandem.errors import RequestError
@@ -86,6 +87,7 @@ def parse_body(raw: bytearray, shape: type[Body], charge: Charge) -> Body:
     value = decode_json(raw, charge, _PURPOSE)
     raw.clear()
     charge.subtract(received)
+    refuse_misplaced(value, shape)
     with _collector_paused():
         return convert(value, shape)
 

@@ -13,6 +13,7 @@ from tandem.api.request import ChoiceRequest
 from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.output.detokenizer import Detokenizer
 from tandem.chat.output.events import OutputEvent
+from tandem.chat.output.line_limits import LineLimiter
 from tandem.chat.tokenizer import Tokenizer
 from tandem.contracts.request import Logprobs, Progress, Request, Update
 
@@ -45,6 +46,7 @@ class Choice:
         self.index = index
         self.choice_request = choice_request
         self._detokenizer = Detokenizer(tokenizer, choice_request.options)
+        self._line_limiter = LineLimiter(choice_request.line_limits) if choice_request.line_limits else None
         self._eos = eos
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
@@ -99,6 +101,8 @@ class Choice:
             self.finish_reason = "length" if update.finish_reason else None
         else:
             self._read(update, delta)
+        if self._line_limiter:
+            self._limit_lines(self._line_limiter, delta)
         self.generated += len(delta.tokens)
         self.made_call = self.made_call or any(event.kind == "call" for event in delta.events)
         if not self.choice_request.shows_reasoning:
@@ -131,6 +135,15 @@ class Choice:
             self.continuation = None
         if detokenizer.ends_in_incomplete_call:
             self.finish_reason = "length"  # Only this reason tells every client not to run the call.
+
+    def _limit_lines(self, limiter: LineLimiter, delta: Delta) -> None:
+        """Cut a code completion before the first line that breaks the request's line limits."""
+        text = limiter.feed("".join(event.text for event in delta.events), self.last_token_at - self.first_token_at)
+        if limiter.reached:
+            self.finish_reason, self.stop_reason = "length", None
+        elif self.finish_reason:
+            text += limiter.flush()
+        delta.events = [OutputEvent("content", text)] if text else []
 
     def _add(self, tokens: Sequence[int], delta: Delta) -> None:
         """Append tokens to the answer, up to the first stop string."""

@@ -42,6 +42,6 @@ def error_response(error: RequestError, path: str) -> Response:
         headers["Connection"] = "close"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    is_anthropic = path[len("/v1") :].startswith("/messages")
+    is_anthropic = path.startswith(("/messages", "/v1/messages", "/v3/messages"))
     content = anthropic_error(error) if is_anthropic else openai_error(error)
     return json_response(content, error.status, headers)

@@ -1,6 +1,6 @@
 """The request fields that all API formats share. A null counts as absent, and unknown fields are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import fields as struct_fields
@@ -25,6 +25,12 @@ LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[list[StopString], Meta(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Meta(pattern=r'^[^\s<>"\\]+( [^\s<>"\\]+)*$', max_length=128)]
+Value = TypeVar("Value")
+
+
+def first_given(*values: Value | None) -> Value | None:
+    """Return the first value that is not None."""
+    return next((value for value in values if value is not None), None)
 
 
 class SamplingDefaults(Struct, kw_only=True):
@@ -61,8 +67,25 @@ class ImageSizes(Struct):
     size: dict[str, Positive] | None = None
 
 
+class ReasoningOptions(Struct):
+    """The `reasoning` object: OpenAI's `effort` and `summary`, and OpenRouter's other three fields."""
+
+    effort: str | None = None
+    summary: str | None = None
+    enabled: bool | None = None
+    max_tokens: CountOrOff | None = None
+    exclude: bool | None = None
+
+
+class ThinkingOptions(Struct):
+    """Anthropic's `thinking` object, which turns reasoning on or off and sets its budget."""
+
+    type: str | None = None
+    budget_tokens: Count | None = None
+
+
 class UnsupportedFields(SamplingDefaults, kw_only=True):
-    """Fields of vLLM and llama.cpp that Tandem does not implement.
+    """Fields of other servers that Tandem does not implement.
 
     Ignoring one would change the answer. So each field is refused, unless it is empty or has its default value.
     """
@@ -95,6 +118,13 @@ class UnsupportedFields(SamplingDefaults, kw_only=True):
     typical_p: Any = 1
     xtc_probability: Any = None
 
+    custom_logit_processor: Any = None
+    length_penalty: Any = 1
+    lora_path: Any = None
+    no_repeat_ngram_size: Any = None
+    num_beams: Any = 1
+    top_a: Any = None
+
 
 _UNSUPPORTED = {
     field.name: field.default for field in struct_fields(UnsupportedFields)[len(SamplingDefaults.__struct_fields__) :]
@@ -121,6 +151,9 @@ class GenerationFields(UnsupportedFields, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
     thinking_token_budget: CountOrOff | None = None
     include_reasoning: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -133,12 +166,42 @@ class GenerationFields(UnsupportedFields, kw_only=True):
     json_schema: dict[str, Any] | None = None
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     repeat_last_n: int | None = None
+    # Other APIs' names for the thinking fields above.
+    reasoning: ReasoningOptions | None = None
+    thinking: ThinkingOptions | bool | None = None
+    think: bool | str | None = None
+    thinking_budget: CountOrOff | None = None
     thinking_budget_tokens: CountOrOff | None = None
+    reasoning_budget: CountOrOff | None = None
+    reasoning_budget_tokens: CountOrOff | None = None
+    max_thinking_tokens: CountOrOff | None = None
 
     def __post_init__(self) -> None:
         self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
-        if self.thinking_token_budget is None:
-            self.thinking_token_budget = self.thinking_budget_tokens
+        self._merge_thinking_fields()
+
+    def _merge_thinking_fields(self) -> None:
+        """Fill Tandem's own thinking fields from their other names, so that later code reads only one name."""
+        reasoning = self.reasoning or ReasoningOptions()
+        thinking = self.thinking if isinstance(self.thinking, ThinkingOptions) else ThinkingOptions()
+        think_effort = self.think if isinstance(self.think, str) else None
+        self.reasoning_effort = first_given(self.reasoning_effort, reasoning.effort, think_effort)
+        switches = [each for each in (self.think, self.thinking, reasoning.enabled) if isinstance(each, bool)]
+        if thinking.type is not None:
+            switches.append(thinking.type != "disabled")
+        self.enable_thinking = first_given(self.enable_thinking, *switches)
+        self.thinking_token_budget = first_given(
+            thinking.budget_tokens,
+            self.thinking_token_budget,
+            self.thinking_budget,
+            self.thinking_budget_tokens,
+            self.reasoning_budget,
+            self.reasoning_budget_tokens,
+            self.max_thinking_tokens,
+            reasoning.max_tokens,
+        )
+        if reasoning.exclude:
+            self.include_reasoning = False
 
     def refuse_unsupported(self) -> None:
         asked = [name for name, default in _UNSUPPORTED.items() if (getattr(self, name) or default) != default]

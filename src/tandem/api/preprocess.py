@@ -7,14 +7,17 @@ grammar. Any of these can block, so the preprocessor runs on a thread and never 
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes
-from tandem.api.request import ChoiceRequest, GenerateRequest
-from tandem.api.sampling import SamplingPolicy, check_token_ids, choice_seed
+from tandem.api.defaults.presets import Preset, read_preset
+from tandem.api.defaults.sampling import SamplingPolicy, check_token_ids, choice_seed
+from tandem.api.fields import MAX_CHOICES, GenerationFields, ImageSizes, first_given
+from tandem.api.request import NO_LIMIT, ChoiceRequest, GenerateRequest, PromptSource
 from tandem.chat import files
 from tandem.chat.attachments import FileReader, with_text_parts, without_unreadable_images
 from tandem.chat.conversation import Conversation, ToolChoice
 from tandem.chat.effort import template_arguments
+from tandem.chat.fill_in import FillIn, fill_in_end_tokens, fill_in_prompt
 from tandem.chat.grammar.compiler import GrammarCompiler
 from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.grammar.matcher import Matcher
@@ -37,15 +40,14 @@ MAX_TOKENIZED = 2_000_000
 """The most tokens in a text that is only counted, or will be truncated. Such a text need not fit the context."""
 
 
-def _with_arguments(conversation: Conversation, fields: GenerationFields) -> Conversation:
-    """Return the conversation with the request's `chat_template_kwargs` added."""
-    return replace(conversation, template_kwargs=conversation.template_kwargs | (fields.chat_template_kwargs or {}))
-
-
 class Preprocessor:
     """Prepares requests for the engine. It owns the tokenizer, the chat template, and the image and file caches."""
 
-    def __init__(self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int) -> None:
+    def __init__(
+        self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int, default_name: str
+    ) -> None:
+        """`default_name` is the model name of a request that gives none."""
+        self._default_name = default_name
         tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
         ends = [token for token in tokenizer_end_tokens(tokenizer_folder) if 0 <= token < config.vocab_size]
         self.eos_token_ids = tuple(dict.fromkeys([*config.eos_token_ids, *ends]))
@@ -53,6 +55,7 @@ class Preprocessor:
         self._settings = settings
         self._max_model_len = max_model_len
         self._policy = SamplingPolicy(folder, config, settings)
+        self._presets = {name: self._read_preset(name, given) for name, given in settings.model_presets}
         self.image_cache = ImageCache(settings)
         self._files = FileReader(2 * max_model_len)  # In English, this fills about half of the context.
         self.tokenizer: Tokenizer | None = None
@@ -84,6 +87,31 @@ class Preprocessor:
             self._builder.template.check_argument_names(
                 settings.default_chat_template_kwargs, "--default-chat-template-kwargs"
             )
+            for name, preset in self._presets.items():
+                self._builder.template.check_argument_names(preset.chat_template_kwargs or {}, f"--model-preset {name}")
+
+    def _read_preset(self, name: str, given: dict[str, Any]) -> Preset:
+        try:
+            preset = read_preset(given)
+            self._policy.biases(preset.logit_bias or {})
+        except (ValueError, RequestError) as error:
+            raise TandemError(f"--model-preset {name}: {error}") from error
+        return preset
+
+    def _preset_of(self, fields: GenerationFields) -> Preset | None:
+        return self._presets.get(fields.model or self._default_name)
+
+    def _with_arguments(self, conversation: Conversation, fields: GenerationFields) -> Conversation:
+        """Return the conversation with the template arguments of the request's fields and of its model preset."""
+        switches = {"enable_thinking": fields.enable_thinking, "preserve_thinking": fields.preserve_thinking}
+        given = {name: value for name, value in (fields.chat_template_kwargs or {}).items() if value is not None}
+        preset = self._preset_of(fields)
+        return replace(
+            conversation,
+            effort=first_given(conversation.effort, fields.reasoning_effort),
+            template_kwargs=switches | conversation.template_kwargs | given,
+            template_defaults=preset.template_defaults(self._settings.default_chat_template_kwargs) if preset else None,
+        )
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -110,15 +138,16 @@ class Preprocessor:
         if not 0 < len(generate.prompts) * generate.n <= MAX_CHOICES:
             raise RequestError(f"The number of prompts times `n` must be from 1 to {MAX_CHOICES}.", param="n")
         generate.fields.refuse_unsupported()
-        sampling = self._policy.resolve(generate.fields, generate.logprobs)
+        if preset := self._preset_of(generate.fields):
+            generate = preset.apply(generate)
         return [
             choice_request
             for source in generate.prompts
-            for choice_request in self._choice_requests_for(generate, source, sampling, charge)
+            for choice_request in self._choice_requests_for(generate, source, charge)
         ]
 
     def count(
-        self, source: Conversation | str | list[int], fields: GenerationFields, charge: Charge, add_special_tokens: bool
+        self, source: PromptSource, fields: GenerationFields, charge: Charge, add_special_tokens: bool
     ) -> list[int]:
         """Return the tokens of a prompt that will not be run. Its images are measured, but not decoded."""
         try:
@@ -130,11 +159,14 @@ class Preprocessor:
             raise RequestError(f"The text is over {MAX_TOKENIZED:,} tokens long. Send it in parts.") from error
 
     def _choice_requests_for(
-        self, generate: GenerateRequest, source: Conversation | str | list[int], sampling: Sampling, charge: Charge
+        self, generate: GenerateRequest, source: PromptSource, charge: Charge
     ) -> list[ChoiceRequest]:
         fields = generate.fields
         prompt = self._fitted_prompt(generate, source, charge)
-        limit = self._policy.defaults.max_new_tokens if generate.max_tokens is None else generate.max_tokens
+        sampling = self._sampling(generate, source, prompt)
+        limit = first_given(generate.max_tokens, generate.default_max_tokens, self._policy.defaults.max_new_tokens)
+        if limit == NO_LIMIT:
+            limit = None
         max_tokens = self._max_tokens(generate, limit, len(prompt.tokens))
         if sampling.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", param="min_tokens")
@@ -172,31 +204,45 @@ class Preprocessor:
                     scores_only=generate.max_tokens == 0,
                     shows_reasoning=fields.include_reasoning is not False,
                     limited_by_context=limit is None or limit > max_tokens,
+                    line_limits=generate.line_limits,
                 )
             )
         return choice_requests
 
+    def _sampling(self, generate: GenerateRequest, source: PromptSource, prompt: Prompt) -> Sampling:
+        fields, builder = generate.fields, self._builder
+        thinking_is_off = False
+        if isinstance(source, Conversation) and builder and builder.template.thinks and prompt.thinking == "closed":
+            thinking_is_off = builder.arguments(self._with_arguments(source, fields)).get("enable_thinking") is False
+        sampling = self._policy.resolve(fields, generate.logprobs, thinking_is_off)
+        if isinstance(source, FillIn) and not fields.ignore_eos:
+            ends = dict.fromkeys([*sampling.stop_token_ids, *fill_in_end_tokens(self.need_tokenizer())])
+            return replace(sampling, stop_token_ids=tuple(ends))
+        return sampling
+
     def _prompt(
         self,
-        source: Conversation | str | list[int],
+        source: PromptSource,
         fields: GenerationFields,
         charge: Charge,
         add_special_tokens: bool,
         limit: int,
         with_pixels: bool = True,
     ) -> Prompt:
-        """Tokenize a conversation or a raw text. Token ids are taken as they are."""
+        """Tokenize a conversation, a fill-in request or a raw text. Token ids are taken as they are."""
         if isinstance(source, list):
             return Prompt(source)
         tokenizer = self.need_tokenizer()
         if isinstance(source, str):
             return Prompt(tokenizer.encode(source, add_special_tokens=add_special_tokens, limit=limit, charge=charge))
+        if isinstance(source, FillIn):
+            return fill_in_prompt(source, tokenizer, limit, charge)
         if fields.chat_template is not None:
             raise RequestError("A request cannot bring a template. Start with --chat-template.", param="chat_template")
         if self._builder is None:
             raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
         conversation = with_text_parts(
-            _with_arguments(source, fields), self._files, self._call_format(source, fields), charge
+            self._with_arguments(source, fields), self._files, self._call_format(source, fields), charge
         )
 
         def load(urls: list[str]) -> list[LoadedImage]:
@@ -226,9 +272,7 @@ class Preprocessor:
             vision = replace(vision, min_pixels=least, max_pixels=most)
         return vision
 
-    def _fitted_prompt(
-        self, generate: GenerateRequest, source: Conversation | str | list[int], charge: Charge
-    ) -> Prompt:
+    def _fitted_prompt(self, generate: GenerateRequest, source: PromptSource, charge: Charge) -> Prompt:
         """Build the prompt, and truncate it if the request asks for that with `truncate_prompt_tokens`."""
         keep = generate.fields.truncate_prompt_tokens
         limit = MAX_TOKENIZED if keep else self._max_model_len
@@ -242,7 +286,7 @@ class Preprocessor:
             raise RequestError("The prompt is empty.", param="prompt")
         check_token_ids(prompt.tokens, self._config.vocab_size, "prompt")
         if keep == -1:  # Keep as much as fits beside the answer.
-            keep = self._max_model_len - (generate.max_tokens or 1)
+            keep = self._max_model_len - max(generate.max_tokens or 1, 1)
             if keep < 1:
                 raise self._overflow("`max_tokens` leaves no room for the truncated prompt. Lower it.")
         if not keep or len(prompt.tokens) <= keep:
@@ -314,7 +358,7 @@ class Preprocessor:
     def _call_format(self, conversation: Conversation, fields: GenerationFields) -> CallFormat | None:
         if self._builder is None or not conversation.available_tools:
             return None
-        return self._builder.template.call_format(self._builder.arguments(_with_arguments(conversation, fields)))
+        return self._builder.template.call_format(self._builder.arguments(self._with_arguments(conversation, fields)))
 
     def _matcher(
         self, generate: GenerateRequest, conversation: Conversation | None, options: OutputOptions

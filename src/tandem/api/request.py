@@ -5,9 +5,14 @@ from dataclasses import dataclass
 
 from tandem.api.fields import GenerationFields
 from tandem.chat.conversation import Conversation
+from tandem.chat.fill_in import FillIn
 from tandem.chat.grammar.compiler import OutputFormat
 from tandem.chat.output.detokenizer import OutputOptions
+from tandem.chat.output.line_limits import LineLimits
 from tandem.contracts.request import Request
+
+PromptSource = Conversation | FillIn | str | list[int]
+NO_LIMIT = -1
 
 
 @dataclass(frozen=True)
@@ -15,9 +20,9 @@ class GenerateRequest:
     """What a client asked for, read from its body. The prompts are not tokenized yet."""
 
     fields: GenerationFields
-    prompts: Sequence[Conversation | str | list[int]]
+    prompts: Sequence[PromptSource]
     max_tokens: int | None = None
-    """None lets the answer fill the context. 0 generates nothing, and only scores the prompt."""
+    """None takes the default, and NO_LIMIT lets the answer fill the context. 0 only computes the prompt."""
     max_tokens_is_ceiling: bool = False
     """Lower `max_tokens` to what fits, instead of refusing the request."""
     n: int = 1
@@ -25,6 +30,9 @@ class GenerateRequest:
     prompt_logprobs: int | None = None
     output: OutputFormat | None = None
     add_special_tokens: bool = False
+    default_max_tokens: int | None = None
+    """The default of the route or of the model preset. It comes before the generation config's."""
+    line_limits: LineLimits | None = None
 
 
 @dataclass(frozen=True)
@@ -40,3 +48,4 @@ class ChoiceRequest:
     shows_reasoning: bool
     limited_by_context: bool
     """Whether the request's token limit is the end of the context, and not a limit that somebody asked for."""
+    line_limits: LineLimits | None = None

@@ -64,9 +64,10 @@ class Service:
         self.config = config
         self.engine_settings = engine_settings
         self.settings = settings
-        self.names = settings.served_model_names or (engine_settings.model,)
+        own_names = settings.served_model_names or (engine_settings.model,)
+        self.names = tuple(dict.fromkeys([*own_names, *dict(settings.model_presets)]))
         self.started = time.time()
-        self.preprocessor = Preprocessor(config, folder, settings, engine.max_model_len)
+        self.preprocessor = Preprocessor(config, folder, settings, engine.max_model_len, self.names[0])
         self.metrics = Metrics(engine, self.names[0], engine_settings, self.preprocessor.image_cache)
         self._ovms = OvmsMetrics(self.metrics.registry, self.names[0])
         tokenizer = self.preprocessor.tokenizer

@@ -30,7 +30,7 @@ class Writer(Protocol):
     def fail(self, error: RequestError) -> bytes:
         """Return the events that end a failed stream."""
 
-    def whole(self, answers: list[Delta]) -> dict[str, Any]:
+    def whole(self, answers: list[Delta]) -> dict[str, Any] | list[dict[str, Any]]:
         """Return the body of a reply that is not streamed.
 
         `answers` has one delta for each choice, with all its output.

@@ -5,12 +5,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from tandem.api.bodies import described
+from tandem.api.defaults.sampling import check_token_ids
 from tandem.api.errors import json_response
 from tandem.api.fields import GenerationFields, Positive
 from tandem.api.logprobs import LogprobWriter
 from tandem.api.openai.chat_request import ChatFields, ChatMessage, read_conversation
 from tandem.api.preprocess import MAX_TOKENIZED
-from tandem.api.sampling import check_token_ids
 from tandem.api.service import ServiceDep
 from tandem.chat.memory_budget import Charge
 from tandem.errors import RequestError

@@ -115,6 +115,8 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    template_defaults: dict[str, Any] | None = None
+    """The template's default arguments under the request's model preset. None stands for the server's defaults."""
 
     @cached_property
     def listed_tools(self) -> tuple[Tool, ...]:

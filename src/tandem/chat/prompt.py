@@ -21,7 +21,7 @@ Thinking = Literal["open", "possible", "closed"]
 ImageLoader = Callable[[list[str]], list[LoadedImage]]
 
 MAX_MESSAGES = 50_000
-_RENDERING_BYTES_PER_CHARACTER = 16
+RENDERING_BYTES_PER_CHARACTER = 16
 """Rendering holds about four copies of the text, and Python may use 4 bytes for each character."""
 _COUNT_FIRST_CHARACTERS = 1 << 24
 """A longer conversation has its tokens counted before it is rendered."""
@@ -54,7 +54,7 @@ class PromptBuilder:
         if characters > _COUNT_FIRST_CHARACTERS:
             # An agent compacts its conversation when it is told "too long", but not when it is told "too large".
             self.tokenizer.check_length(_texts(conversation), limit, charge)
-        with charge.borrow(_RENDERING_BYTES_PER_CHARACTER * characters, "its text"):
+        with charge.borrow(RENDERING_BYTES_PER_CHARACTER * characters, "its text"):
             return self._build(conversation, load, limit, charge)
 
     def _build(self, conversation: Conversation, load: ImageLoader, limit: int, charge: Charge) -> Prompt:
@@ -88,7 +88,8 @@ class PromptBuilder:
     def arguments(self, conversation: Conversation) -> dict[str, Any]:
         """Return the template's arguments: the server's defaults, overridden by the request's."""
         given = self.tokenizer.escaper.escape(conversation.template_kwargs)
-        return template_arguments(self.default_arguments, conversation.effort, given, self.template.highest_effort)
+        defaults = conversation.template_defaults or self.default_arguments
+        return template_arguments(defaults, conversation.effort, given, self.template.highest_effort)
 
     def _check_images(self, count: int) -> None:
         if count and self.image_token is None:

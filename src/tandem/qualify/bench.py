@@ -59,6 +59,7 @@ class Protocol(msgspec.Struct):
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": self.top_k,
+            "presence_penalty": 0,
             "reasoning_effort": self.effort,
         }
         # The user's prompts end where the model ends them, because text forced past its end distorts acceptance.

@@ -152,13 +152,15 @@ class MessagesWriter:
 
 @router.post("/messages", openapi_extra=described(MessagesRequest))
 async def create_message(request: Request, service: ServiceDep) -> Response:
-    return await service.answer(request, MessagesRequest, lambda body, _: read_messages(body), MessagesWriter)
+    return await service.answer(
+        request, MessagesRequest, lambda body, _: read_messages(body, service.names), MessagesWriter
+    )
 
 
 @router.post("/messages/count_tokens", openapi_extra=described(MessagesRequest))
 async def count_tokens(request: Request, service: ServiceDep) -> Response:
     def count(body: MessagesRequest, charge: Charge) -> int:
-        generate = read_messages(body)
+        generate = read_messages(body, service.names)
         service.model_name(generate.fields.model)
         return len(service.preprocessor.count(generate.prompts[0], generate.fields, charge, add_special_tokens=False))
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from tandem.api.anthropic.blocks import BlockReader, Blocks, MessagesTool
 from tandem.api.fields import (
     MAX_TOOLS,
-    Count,
     GenerationFields,
     Positive,
     ResponseFormat,
@@ -43,13 +42,6 @@ class MessagesToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingOptions(Struct):
-    """The `thinking` field, which turns reasoning on or off and sets its budget."""
-
-    type: str
-    budget_tokens: Count | None = None
-
-
 class MessagesRequest(GenerationFields, kw_only=True):
     """The body of /messages and of /messages/count_tokens."""
 
@@ -59,7 +51,6 @@ class MessagesRequest(GenerationFields, kw_only=True):
     stop_sequences: StopList | None = None
     tools: Annotated[list[MessagesTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
     compaction: Any = None
@@ -79,18 +70,14 @@ def _refuse_unsupported(body: MessagesRequest) -> None:
             raise RequestError(f"`{name}` is not supported. Send the whole conversation, and its tools.", param=name)
 
 
-def read_messages(body: MessagesRequest) -> GenerateRequest:
+def read_messages(body: MessagesRequest, served_names: tuple[str, ...]) -> GenerateRequest:
     """Read a body. If its last turn is an assistant's text, the model continues that text."""
     _refuse_unsupported(body)
     config = body.output_config or OutputConfig()
-    budget = body.thinking.budget_tokens if body.thinking else None
-    fields = replace(
-        body,
-        # Claude Code asks for Claude's small model by name, for titles and summaries.
-        model=None if (body.model or "").startswith("claude") else body.model,
-        stop=body.stop_sequences or body.stop,
-        thinking_token_budget=body.thinking_token_budget if budget is None else budget,
-    )
+    model = body.model
+    if model and model.startswith("claude") and model not in served_names:
+        model = None  # Claude Code asks for Claude's small model by name, for titles and summaries.
+    fields = replace(body, model=model, stop=body.stop_sequences or body.stop)
     reader = BlockReader(body.tools or [])
     messages = [Message("system", system)] if (system := reader.parts(body.system)) else []
     effort = config.effort
@@ -102,15 +89,12 @@ def read_messages(body: MessagesRequest) -> GenerateRequest:
     if last.role == "assistant" and not (last.parts or last.calls or last.reasoning):
         messages.pop()
     is_text = bool(last.parts) and not last.calls and all(isinstance(part, str) for part in last.parts)
-    enable_thinking = None
-    if body.thinking:
-        enable_thinking = body.thinking.type != "disabled" and effort != "none"
     conversation = Conversation(
         messages,
         reader.declared,
         _tool_choice(body.tool_choice),
         effort,
-        {"enable_thinking": enable_thinking},
+        {"enable_thinking": False} if effort == "none" else {},
         continue_final_message=last.role == "assistant" and is_text,
     )
     output = output_format(body, config.format or body.output_format, "output_config.format")

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tandem.api.fields import MAX_CHOICES, MAX_TOOLS, CountOrOff, LogprobCount, ToolName, output_format
+from tandem.api.fields import (
+    MAX_CHOICES,
+    MAX_TOOLS,
+    CountOrOff,
+    LogprobCount,
+    ReasoningOptions,
+    ToolName,
+    first_given,
+    output_format,
+)
 from tandem.api.openai.common import OpenAIFields, refuse_unsupported
 from tandem.api.openai.content import Content, custom_tool, read_content, thinking_in
 from tandem.api.request import GenerateRequest
@@ -84,13 +93,6 @@ class ChatToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
-class ReasoningOptions(Struct):
-    """An object that sets the reasoning effort. In Responses, it can also ask for a summary of the reasoning."""
-
-    effort: str | None = None
-    summary: str | None = None
-
-
 class ChatFields(OpenAIFields, kw_only=True):
     """All fields of a chat request except `messages`, whose type differs between routes."""
 
@@ -105,10 +107,7 @@ class ChatFields(OpenAIFields, kw_only=True):
     audio: Any = None
     web_search_options: Any = None
     documents: list[dict[str, Any]] | None = None
-    reasoning_effort: str | None = None
-    reasoning: ReasoningOptions | None = None
     output_config: ReasoningOptions | None = None
-    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
@@ -159,13 +158,12 @@ def _generate_request(body: ChatFields, histories: list[list[ChatMessage]]) -> G
 
 
 def read_conversation(body: ChatFields, messages: list[ChatMessage]) -> Conversation:
-    efforts = [body.reasoning_effort, *(options.effort for options in (body.reasoning, body.output_config) if options)]
     return Conversation(
         messages=[_message(message) for message in messages],
         tools=_tools(body.tools or []),
         tool_choice=_tool_choice(body),
-        effort=next((effort for effort in efforts if effort is not None), None),
-        template_kwargs={"enable_thinking": body.enable_thinking, "documents": body.documents},
+        effort=first_given(body.reasoning_effort, body.output_config.effort if body.output_config else None),
+        template_kwargs={"documents": body.documents},
         add_generation_prompt=body.add_generation_prompt is not False,
         continue_final_message=bool(body.continue_final_message),
     )

@@ -45,12 +45,8 @@ class OpenAIFields(GenerationFields, kw_only=True):
         self.n = self.n or self.n_cmpl
 
     def token_limit(self, given: int | None) -> int | None:
-        """Return the limit on generated tokens, or None.
-
-        llama.cpp's `n_predict` overrides `given`, and -1 means no limit.
-        """
-        limit = given if self.n_predict is None else self.n_predict
-        return None if limit == -1 else limit
+        """Return the limit on generated tokens. llama.cpp's `n_predict` overrides `given`."""
+        return given if self.n_predict is None else self.n_predict
 
 
 def refuse_unsupported(body: OpenAIFields) -> None:

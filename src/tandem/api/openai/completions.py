@@ -4,14 +4,16 @@ from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from msgspec import UNSET, UnsetType
 
 from tandem.api.active_request import ActiveRequest
 from tandem.api.bodies import described
 from tandem.api.choice import Delta
 from tandem.api.fields import CountOrOff, LogprobCount, output_format
 from tandem.api.openai.common import OpenAIFields, OpenAIWriter, refuse_unsupported
-from tandem.api.request import GenerateRequest
+from tandem.api.request import GenerateRequest, PromptSource
 from tandem.api.service import Service, ServiceDep
+from tandem.chat.fill_in import FillIn
 from tandem.contracts.request import Logprobs
 from tandem.errors import RequestError
 
@@ -24,7 +26,7 @@ class CompletionRequest(OpenAIFields, kw_only=True):
     """The body of /completions."""
 
     prompt: str | list[int | str | list[int]]
-    max_tokens: CountOrOff | None = DEFAULT_MAX_TOKENS
+    max_tokens: CountOrOff | UnsetType | None = UNSET
     logprobs: LogprobCount | None = None
     suffix: str | None = None
 
@@ -38,18 +40,30 @@ def _prompts(prompt: Any) -> list[str | list[int]]:
     return prompt
 
 
+def _sources(body: CompletionRequest) -> list[PromptSource]:
+    """Return the prompts. With a `suffix`, each is the text before a gap that the model fills."""
+    prompts = _prompts(body.prompt)
+    if not body.suffix:
+        return [*prompts]
+    if body.echo:
+        raise RequestError("`echo` cannot be combined with `suffix`. Leave one out.", param="suffix")
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if len(texts) < len(prompts):
+        raise RequestError("`suffix` needs a `prompt` that is text, not token ids.", param="suffix")
+    return [FillIn(text, body.suffix) for text in texts]
+
+
 def _read(body: CompletionRequest) -> GenerateRequest:
     refuse_unsupported(body)
-    if body.suffix:
-        raise RequestError("`suffix` is not supported. Write the model's fill-in tokens in the prompt.", param="suffix")
-    max_tokens = body.token_limit(body.max_tokens)
+    max_tokens = body.token_limit(None if body.max_tokens is UNSET else body.max_tokens)
     if max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
         raise RequestError("`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")
     scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
     return GenerateRequest(
         body,
-        _prompts(body.prompt),
+        _sources(body),
         max_tokens=max_tokens,
+        default_max_tokens=DEFAULT_MAX_TOKENS if body.max_tokens is UNSET else None,
         n=body.n or 1,
         logprobs=body.logprobs,
         prompt_logprobs=max(scored, default=None),

@@ -24,7 +24,7 @@ def echoed_fields(body: ResponsesRequest, sampling: Sampling) -> dict[str, Any]:
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "max_tool_calls": body.max_tool_calls,
-        "reasoning": body.reasoning,
+        "reasoning": {"effort": body.reasoning.effort, "summary": body.reasoning.summary} if body.reasoning else None,
         "text": {"format": _text_format(body)},
         "truncation": "disabled",
         "store": body.store is not False,

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tandem.api.fields import MAX_TOOLS, GenerationFields, LogprobCount, Positive, ResponseFormat, output_format
-from tandem.api.openai.chat_request import ReasoningOptions
 from tandem.api.openai.input_items import ItemReader
 from tandem.api.openai.response_store import ResponseStore
 from tandem.api.openai.response_tools import DeclaredTools, flat_name
@@ -41,7 +40,6 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
     include: list[str] | None = None
     top_logprobs: LogprobCount | None = None
@@ -77,8 +75,7 @@ def read_responses(
         reader.messages.append(Message("system", [body.instructions]))
     for index, item in enumerate(body.input):
         reader.add(item, f"input[{index}]")
-    effort = reader.effort or (body.reasoning.effort if body.reasoning else None)
-    conversation = Conversation(reader.messages, tuple(reader.tools), _tool_choice(body, tools), effort)
+    conversation = Conversation(reader.messages, tuple(reader.tools), _tool_choice(body, tools), reader.effort)
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or [])
     return GenerateRequest(
         body,

@@ -60,6 +60,8 @@ def _compose(path: str) -> yaml.Node | None:
 
 def _value(flag: Flag, name: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
+        if flag.placeholder == "NAME=JSON...":
+            return [f"{_text(name, key)}={_json(name, value)}" for key, value in node.value]
         if flag.placeholder != "JSON":
             raise ValueError(f"{name} takes a plain value, not nested keys; check the indentation")
         return _json(name, node)

@@ -55,6 +55,21 @@ def template_defaults(text: str) -> dict[str, Any]:
     return arguments
 
 
+def model_preset(text: str) -> tuple[tuple[str, dict[str, Any]]]:
+    """Read one value of --model-preset, which is a name, `=` and a JSON object."""
+    from tandem.api.defaults.presets import read_preset  # It imports FastAPI, which `--help` does not need.
+
+    name, _, document = (part.strip() for part in text.partition("="))
+    if not name or not name.isprintable() or "{" in name or not document:
+        raise ValueError('is not a name with its defaults, such as quick={"reasoning_effort": "none"}')
+    try:
+        fields = json_object(document)
+    except ValueError:
+        raise ValueError("has no JSON object after the =. If the shell removed its quotes, use --config") from None
+    read_preset(fields)
+    return ((name, fields),)
+
+
 def config_overrides(text: str) -> Sets:
     """Read --hf-overrides. A config.json has many keys that Tandem does not read, so an unknown key is only logged."""
     from tandem.checkpoint.hf_config import overridable_keys  # It imports NumPy, which `--help` does not need.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tandem.cli.flags.flag import Flag, Unneeded
-from tandem.cli.flags.json_flags import config_overrides, generation_overrides, template_defaults
+from tandem.cli.flags.json_flags import config_overrides, generation_overrides, model_preset, template_defaults
 from tandem.cli.flags.values import (
     choice,
     devices,
@@ -182,6 +182,12 @@ CHAT = (
     Flag("--chat-template TEMPLATE", _template, "A Jinja file, or the template's text"),
     Flag("--default-chat-template-kwargs JSON", template_defaults, 'Such as {"enable_thinking": false}'),
     Flag("--override-generation-config JSON", generation_overrides, 'Sampling defaults, such as {"temperature": 0.6}'),
+    Flag(
+        "--model-preset NAME=JSON...",
+        model_preset,
+        'A further model name with its own defaults, such as quick={"reasoning_effort": "none"}',
+        field="model_presets",
+    ),
     Flag("--seed N", integer(0, 2**63 - 1), "Makes the seeds of requests that bring none repeatable"),
     Flag("--enable-force-include-usage", help="Send usage in every stream", field="force_include_usage"),
     Flag("--guided-tools", help="Hold every tool call to its schema, as strict does"),

@@ -24,7 +24,7 @@ def _generation_config(text: str) -> Sets | Unneeded:
     if text != "vllm":
         raise ValueError("is not supported; put that folder's values in --override-generation-config")
     neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-    return Sets(override_generation_config=neutral)
+    return Sets(override_generation_config=neutral | {"presence_penalty": 0.0})
 
 
 def unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
