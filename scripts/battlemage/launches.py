@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import BLOCK, Format
 from tandem.contracts.pools import SAMPLING_COLUMNS
+from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
@@ -187,6 +188,7 @@ class Rank:
             ("dynamic_conv", *conv, 0, DRAFT_BLOCK, torch.bfloat16),
             ("dynamic_conv", *conv, 1, DRAFT_BLOCK, torch.float32),
             ("top_k", shaped(1, rows, VOCAB, dtype=self.dtype), DRAFT_TOP_K),
+            ("top_logprobs", shaped(rows, VOCAB), MAX_LOGPROBS),
             ("select_drafts", candidates, *selector, tables, spans, DRAFT_BLOCK - 1),
         ):
             yield Launch("DFlash2", True, partial(self.ops[op], *operands))

@@ -109,6 +109,32 @@ def test_an_idle_server_rests_and_the_canary_catches_its_drift_before_the_next_a
     assert (engine.stats().canary_failures, engine.stats().restarts) == (1, 1)
 
 
+def test_a_canary_that_is_wrong_once_restarts_nothing(start, switches, caplog):
+    (switches / "drift-in-run-3").touch()  # The first two runs make the baseline.
+    engine = start(stages=1, canary_interval=0.01)
+    assert_right(engine, request(text(50), 200))
+    assert "The canary differed once" in caplog.text
+    assert (engine.stats().canary_failures, engine.stats().restarts) == (0, 0)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_no_request_step_is_in_flight_while_a_mismatch_is_confirmed(start, switches, stages):
+    engine = start(stages=stages, canary_interval=0.05)
+    (core,) = engine._cores
+    advance, seen = core.canary.advance, []
+
+    def watched(outputs):
+        seen.append((core.canary.runs, core.scheduler.tokens_produced, core._channel.busy))
+        return advance(outputs)
+
+    core.canary.advance = watched
+    drift = switches / f"canary-drifts-{workers(engine)[-1].pid}"
+    assert_right(engine, request(text(50), 400), on_update=lambda so_far: len(so_far) == 3 and drift.touch())
+    assert (engine.stats().canary_failures, engine.stats().restarts) == (1, 1)
+    assert not any(busy for _, _, busy in seen)
+    assert len(set(seen)) == len({check for check, _, _ in seen})  # No token came during any check.
+
+
 @pytest.mark.parametrize(("rank", "what"), [(0, "tokens"), (1, "drafts")])
 def test_ranks_that_disagree_are_replaced_before_a_token_of_that_step_is_sent(start, switches, rank, what, caplog):
     engine = start(stages=1, tp=2)

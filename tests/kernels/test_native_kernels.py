@@ -35,7 +35,7 @@ def test_a_step_of_nothing_but_padding_leaves_the_cache_alone():
 
 @pytest.mark.parametrize(
     ("backend", "name"),
-    [(backend, name) for backend in (NATIVE, REFERENCE) for name in sorted(NATIVE.ops)],
+    [(backend, name) for backend in (NATIVE, REFERENCE) for name in sorted(NATIVE.ops.keys() - {"top_logprobs"})],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_a_graph_follows_its_spans_whether_it_holds_the_operation_or_breaks_around_it(monkeypatch, backend, name):

@@ -9,6 +9,7 @@ from tandem.contracts.components import GEMM, KernelCandidate, KernelKey
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
+from tandem.engine.fallback_warnings import fallback_warnings
 from tandem.host.probe_cache import ProbeCache
 from tandem.kernels import backends
 from tandem.kernels.gemm import Gemm, GemmBackend
@@ -30,6 +31,7 @@ class BusyCard(Accelerator):
     def __init__(self):
         super().__init__("cpu")
         self.clock = 0.0
+        self.libraries = {}
 
     def delayed(self, kernel):
         def run(*arguments):
@@ -61,7 +63,7 @@ def choose(deployment, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("TANDEM_CACHE_DIR", str(folder or tmp_path_factory.mktemp("records")))
         placement = deployment.placements[0]
         cache = ProbeCache([placement.card])
-        monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend})
+        monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"Triton": card.backend} | card.libraries)
         groups = ParallelGroups(placement.shard, card)
         autotuner = Autotuner(card, groups, cache, cache.disabled(), lambda _: None)
         selector = KernelSelector(deployment, card, groups, autotuner, GraphCapturer(card) if graphs else None)
@@ -170,3 +172,61 @@ def test_gemms_are_benchmarked_at_the_row_counts_that_they_will_serve(choose):
     for rows in ("decode", "batched decode"):
         choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
     assert (choice.names["decode dense gemm"], choice.names["batched decode dense gemm"]) == ("by row", "flat")
+
+
+def plain_gemm(name, before=lambda rows: None, **traits):
+    def run(matrix, x):
+        before(len(x))
+        return (x @ matrix.data.T)[None]
+
+    return GemmBackend(name, lambda matrix, _: Gemm(lambda x: run(matrix, x)), **traits)
+
+
+@pytest.mark.parametrize("failing", [range(129, 289), range(129, 257), range(161, 257)])
+def test_a_prefill_gemm_that_raises_only_at_middle_sizes_does_not_serve(choose, failing):
+    def needs_opencl(rows):
+        if rows in failing:
+            raise RuntimeError("could not create a primitive")
+
+    offers = backends.Backend("others", gemms=[plain_gemm("onednn", needs_opencl), plain_gemm("triton")])
+    choice = choose(card_with(offers), graphs=False)
+    for rows in ("decode", "prefill"):
+        choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
+    assert (choice.names["decode dense gemm"], choice.names["prefill dense gemm"]) == ("onednn", "triton")
+    (warning,) = fallback_warnings(choice._autotuner.checks)
+    assert "prefill dense gemm: onednn" in warning and "intel-opencl-icd" in warning
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.009, "triton"), (0.005, "onednn")])
+def test_a_gemm_that_varies_with_the_batch_must_be_clearly_faster_to_decode(choose, seconds, winner):
+    card = BusyCard()
+    card.seconds = lambda work, repeats=5: (setattr(card, "clock", 1.0), work(), card.clock)[-1]
+    offers = [
+        plain_gemm("onednn", lambda _: setattr(card, "clock", seconds), varies_with_rows=True),
+        plain_gemm("triton", lambda _: setattr(card, "clock", 0.01)),
+    ]
+    card.backend = lambda: [backends.Backend("others", gemms=offers)]
+    choice = choose(card, graphs=False)
+    for rows in ("decode", "prefill"):
+        choice.select_gemm(torch.float32, Matrix("dense", torch.randn(32, 64)), rows)
+    assert (choice.names["decode dense gemm"], choice.names["prefill dense gemm"]) == (winner, "onednn")
+
+
+def test_a_winner_chosen_while_a_library_was_missing_is_benchmarked_again(choose, tmp_path):
+    slow = BusyCard()
+    slow.libraries = {"the matrix engines in Triton": no_compiler}
+    assert choose(slow, graphs=False, folder=tmp_path).names["swiglu"] == "torch"
+    repaired = BusyCard()
+    repaired.skips_timing = True
+    assert choose(repaired, graphs=False, folder=tmp_path).names["swiglu"] == "triton"
+
+
+def test_a_top_k_that_is_wrong_once_in_its_self_test_does_not_serve(choose):
+    calls = []
+
+    def wrong_once(logprobs, count):
+        calls.append(count)
+        return Ops().top_logprobs(logprobs[:, :-1] if len(calls) == 1 else logprobs, count)
+
+    choice = choose(card_with(backends.Backend("triton", {"top_logprobs": wrong_once}), backends.NATIVE), graphs=False)
+    assert (choice.names["top_logprobs"], choice.failed) == ("native", ["top_logprobs: triton"])

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import fields as struct_fields
 
 from tandem.chat.grammar.compiler import OutputFormat
+from tandem.contracts.request import MAX_LOGPROBS
 from tandem.errors import RequestError
 
 MAX_CHOICES = 128
@@ -13,7 +14,6 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 32
 MAX_BIASES = 1024
-MAX_LOGPROBS = 20
 MAX_TOOLS = 2048
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]

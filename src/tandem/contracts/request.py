@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+MAX_LOGPROBS = 20
+"""The most alternatives that a request may ask for at each token."""
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 DraftSource = Literal["drafter", "copy", "grammar"]
 """Where drafts come from: the MTP head or a draft model, an earlier part of the context, or a grammar's forced text."""

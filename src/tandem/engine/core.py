@@ -162,10 +162,9 @@ class EngineCore:
             self._recover(Fault(f"a step took longer than --step-timeout ({self.supervisor.step_timeout:g} s)"))
             return
         if time.perf_counter() >= self._canary_deadline:
-            if not self.scheduler.queue.running:
-                # The canary does not run while the server is idle. So the first request after idle time waits until
-                # the canary passes.
-                self._enter(ReplicaState.RECHECKING)
+            # Requests wait for the verdict. A step queued behind the canary could otherwise yield tokens while a
+            # mismatch is being confirmed.
+            self._enter(ReplicaState.RECHECKING)
             self._start_canary()
         # Masks are sent in every state, because the canary's steps are queued behind the step that needs the masks.
         if masks := self.scheduler.next_masks():
@@ -270,12 +269,14 @@ class EngineCore:
                 self._disable_graphs_if_frequent(1)
             self._recover(Fault(f"the canary failed: {next_step.problem}", crash_score=0))
         else:
-            self._on_canary_passed()
+            self._on_canary_passed(next_step.unconfirmed)
 
-    def _on_canary_passed(self) -> None:
+    def _on_canary_passed(self, unconfirmed: str | None) -> None:
         if self.state is ReplicaState.CHECKING and self.has_served:
             self._log.info("The workers are back; %d request(s) resume", self.load)
-        if self.disk:
+        if unconfirmed:
+            self._log.warning("The canary differed once (%s) and then matched twice. The workers go on.", unconfirmed)
+        elif self.disk:  # Only a clean pass verifies disk cache entries.
             self.disk.on_canary_passed()
         self._policy.allow_new_starts()
         self._enter(ReplicaState.SERVING)

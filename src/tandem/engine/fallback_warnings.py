@@ -19,8 +19,10 @@ class _Advice(NamedTuple):
 
 _INSTALL_COMPILER = "Install a C++ compiler (on Windows, Visual Studio's Build Tools); the next start tries again."
 _NEW_DRIVER = "Update the driver; the next start tries again. If that does not help, report `tandem doctor`'s output."
-_COMPILER_ERROR = re.compile(r"compiler|\b(cl|icpx|g\+\+|gcc)\b|\.h\b", re.IGNORECASE)
+_COMPILER_ERROR = re.compile(r"compiler|compilation terminated|\b(cl|icpx|g\+\+|gcc)\b|\.h\b", re.IGNORECASE)
 """Matches the errors that Triton raises when a compiler or a header is missing."""
+_NO_PRIMITIVE = "could not create a primitive"
+"""oneDNN's error when a GEMM needs the OpenCL driver, and that driver is missing."""
 _MAX_NAMED = 3
 """A warning names this many components, and counts the rest."""
 
@@ -77,4 +79,6 @@ def _warning(subjects: list[Component | str], error: str, remembered: bool) -> s
         fix = f"This is remembered from an earlier start; {HOW_TO_FORGET}."
     elif _COMPILER_ERROR.search(error):
         fix = _INSTALL_COMPILER
+    elif _NO_PRIMITIVE in error:
+        fix = "Install the OpenCL driver (on Linux, intel-opencl-icd); the next start tries again."
     return f"Not using {names}: {error.rstrip('.')}. {cost} {fix}"

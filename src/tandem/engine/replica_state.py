@@ -16,9 +16,9 @@ class ReplicaState(Enum):
     CHECKING = "checking"
     """New workers are running their first canary."""
     SERVING = "serving"
-    """The workers run requests. A periodic canary may run between the requests' steps."""
+    """The workers run requests."""
     RECHECKING = "rechecking"
-    """Requests wait for a canary, because the workers were idle or have just produced NaN or infinity."""
+    """Requests wait for a canary, because it is due or because the workers have just produced NaN or infinity."""
     STOPPING = "stopping"
     """The workers are being stopped, so that the replica can sleep."""
     SLEEPING = "sleeping"
@@ -58,7 +58,7 @@ _TRANSITIONS = {
     (ReplicaState.STARTING, ReplicaState.FAILED): "the workers cannot start, or have failed too often",
     (ReplicaState.CHECKING, ReplicaState.SERVING): "the canary passed",
     (ReplicaState.CHECKING, ReplicaState.STARTING): "a fault",
-    (ReplicaState.SERVING, ReplicaState.RECHECKING): "the canary is due after idle time, or a step was not finite",
+    (ReplicaState.SERVING, ReplicaState.RECHECKING): "the canary is due, or a step was not finite",
     (ReplicaState.SERVING, ReplicaState.STARTING): "a fault",
     (ReplicaState.SERVING, ReplicaState.STOPPING): "the idle timeout, or POST /sleep",
     (ReplicaState.RECHECKING, ReplicaState.SERVING): "the canary passed",

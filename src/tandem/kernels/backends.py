@@ -47,6 +47,7 @@ NATIVE = Backend(
         "rope_and_cache": attention.rope_and_cache,
         "recurrent_delta": delta.recurrent_delta,
         "sample": sampling.sample,
+        "top_logprobs": sampling.top_logprobs,
         **dict.fromkeys(DECODE_ATTENTION, attention.decode_attention),
     },
     needs_host=DECODE_ATTENTION,

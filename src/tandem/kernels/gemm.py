@@ -68,6 +68,8 @@ class GemmBackend:
     tolerance: float = 0.0
     """The relative error that the self-test allows, on top of the rounding error of the activations' type."""
     copies_weights: bool = False
+    varies_with_rows: bool = False
+    """True if the order of summing changes with the row count even in a small decode step, as oneDNN's does."""
 
     def serves(self, rows: RowClass, mutable: bool) -> bool:
         """Return whether this backend is a candidate for this row class.

@@ -14,10 +14,10 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 def gemms() -> list[GemmBackend]:
     """Return the oneDNN candidates. The FP8 GEMM is offered only if vllm-xpu-kernels is installed."""
-    candidates = [GemmBackend("onednn int4", _bind_int4), GemmBackend("onednn int8", _bind_int8)]
+    binders = {"onednn int4": _bind_int4, "onednn int8": _bind_int8}
     if _load_fp8_operator():
-        candidates.append(GemmBackend("onednn fp8", _bind_fp8))
-    return candidates
+        binders["onednn fp8"] = _bind_fp8
+    return [GemmBackend(name, bind, varies_with_rows=True) for name, bind in binders.items()]
 
 
 def _int4_gemm(x: Tensor, nibbles: Tensor, group: int, scales: Tensor, zeros: Tensor) -> Tensor:

@@ -54,6 +54,8 @@ class Ops:
     recurrent_delta: Callable[[Tensor, Tensor, GdnState, Spans, Tensor, float], Tensor] = delta.recurrent_delta
     chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta
     sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample
+    top_logprobs: Callable[[Tensor, int], Candidates] = sampling.top_logprobs
+    """Never captured in a graph."""
     prepare_decode: Callable[[SlotState, DecodeInput, DecodeMetadata], None] = steps.prepare_decode
     accept_drafts: Callable[[SlotState, DecodeInput, DecodeMetadata, Tensor, Tensor, DecodeOutput], None] = (
         steps.accept_drafts

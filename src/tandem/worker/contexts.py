@@ -57,7 +57,7 @@ def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
     if shard.tp_size > 1:
         used += ["sum_splits"]
     if shard.is_last:
-        used += ["sample", "accept_drafts"]
+        used += ["sample", "top_logprobs", "accept_drafts"]
     if shard.is_last and deployment.config.has_mtp:
         used += ["mtp_attention"]
     return used

@@ -18,7 +18,7 @@ from tandem.device.graphs import GraphCapturer
 from tandem.device.parallel import ParallelGroups
 from tandem.kernels import backends
 from tandem.kernels.backends import REFERENCE, Backend
-from tandem.kernels.gemm import SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
+from tandem.kernels.gemm import REFERENCE_GEMM, SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
 from tandem.kernels.matrix import Matrix, Weight
 from tandem.kernels.ops import PREFILL_ATTENTION, Ops
 from tandem.kernels.selftest.compare import describe, relative_error, require_within, tolerance
@@ -27,13 +27,16 @@ from tandem.kernels.selftest.ops import REFERENCE_ON_CPU, OpTestCases, Shapes
 from tandem.worker.autotune import Autotuner, Candidate
 from tandem.worker.graph_break import GraphBreak
 
-_CHECKED_ROWS = {"decode": (1, 3, 7, 13), "batched decode": (30, 60, 140)}
-"""The row counts at which a GEMM is tested. Together they use every tile size."""
+_CHECKED_ROWS = {"decode": (1, 3, 7, 13), "batched decode": (30, 60, 140), "prefill": (129, 256)}
+"""The row counts at which a GEMM is tested, besides the most rows of its class. Together they use every tile size.
+
+From 129 or 161 rows to 256 or 288, depending on the shape, oneDNN takes a kernel that needs the OpenCL driver.
+"""
 _COARSE_TOLERANCE = 0.02
 """The relative error allowed in a `coarse` test case, whose results are rounded to FP8."""
 _TIMED_ROWS = {"decode": 4, "batched decode": 64}
 _INVARIANCE_HANDICAP = 1.5
-"""The factor on the reference's time. The reference must win clearly, because it is not batch-invariant.
+"""The factor on the time of the reference and of oneDNN's decode GEMMs, which are not batch-invariant.
 
 The Triton decode kernels are batch-invariant in steps of up to 16 rows (see docs/performance.md).
 """
@@ -65,6 +68,8 @@ class KernelSelector:
         self._autotuner = autotuner
         self._capturer = capturer
         self._prefill_rows = min(max(deployment.capacity.max_chunk_tokens, 2 * SKINNY_ROWS), 2048) + 3
+        self._decode_rows = max(shape.rows for shape in deployment.capacity.decode_shapes)
+        self._missing_libraries: list[str] = []
         self._choices: list[KernelCandidate] = []
         self._backends: list[Backend] = []
         if deployment.settings.kernels == "auto":
@@ -106,10 +111,12 @@ class KernelSelector:
             try:
                 self._backends += load()
             except Exception as error:
+                self._missing_libraries.append(str(library))
                 self._autotuner.checks.append(CheckResult(library, False, describe(error)))
 
     def _select(self, key: KernelKey, context: str, candidates: list[Candidate]) -> int:
-        index = self._autotuner.select(key, context, candidates)
+        # Kernels may be correct but slow while a library is missing. So installing the library brings a new benchmark.
+        index = self._autotuner.select(key, f"{context} without {self._missing_libraries}", candidates)
         self._choices.append(KernelCandidate(key, candidates[index].name))
         return index
 
@@ -139,13 +146,12 @@ class KernelSelector:
             for offer in backend.gemms:
                 if offer.serves(rows, mutable) and (gemm := offer.bind(matrix, dtype)):
                     bound.append((backend, offer, gemm))
-        checked = _CHECKED_ROWS.get(rows, (self._prefill_rows,))
-        test = GemmTest(matrix, dtype, checked)
+        test = GemmTest(matrix, dtype, self._checked_rows(rows))
         candidates = [
             Candidate(
                 offer.name,
                 partial(self._check_gemm, test, gemm, offer, dtype),
-                partial(self._time_gemm, test, gemm, matrix, rows, backend is REFERENCE),
+                partial(self._time_gemm, test, gemm, matrix, rows, offer),
                 backend.fallback,
             )
             for backend, offer, gemm in bound
@@ -154,6 +160,14 @@ class KernelSelector:
         scale_dtype = None if matrix.scales is None else matrix.scales.dtype
         _, _, winner = bound[self._select(key, f"{dtype} {matrix.group} {scale_dtype} {mutable}", candidates)]
         return winner
+
+    def _checked_rows(self, rows: RowClass) -> tuple[int, ...]:
+        usual = _CHECKED_ROWS[rows]
+        if rows == "prefill":
+            return (*usual, self._prefill_rows)
+        if rows == "batched decode" and self._decode_rows > max(usual):
+            return (*usual, *sorted({min(self._decode_rows, 256), self._decode_rows}))
+        return usual
 
     def _check_op(self, shapes: Shapes, op: str, kernel: Callable) -> str:
         """Compare a kernel's result with the reference's. Raises if the difference is too large."""
@@ -175,13 +189,13 @@ class KernelSelector:
 
     def _time_op(self, shapes: Shapes, op: str, backend: Backend) -> float:
         """Return an operation's time in seconds, with its handicaps."""
-        in_prefill = op in (*PREFILL_ATTENTION, "chunked_delta")
+        runs_eagerly = op in (*PREFILL_ATTENTION, "chunked_delta", "top_logprobs")
         needs_host = op in backend.needs_host
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make(op).arguments)
-            seconds = self._seconds(run, replayed=not (in_prefill or needs_host))
-        if self._capturer and needs_host and not in_prefill:
+            seconds = self._seconds(run, replayed=not (runs_eagerly or needs_host))
+        if self._capturer and needs_host and not runs_eagerly:
             seconds += _GRAPH_BREAK_SECONDS
         if backend is REFERENCE:
             return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
@@ -190,15 +204,17 @@ class KernelSelector:
     def _check_gemm(self, test: GemmTest, gemm: Gemm, offer: GemmBackend, dtype: torch.dtype) -> str:
         return require_within(test.error(gemm), tolerance(dtype) + offer.tolerance)
 
-    def _time_gemm(self, test: GemmTest, gemm: Gemm, matrix: Matrix, rows: RowClass, is_reference: bool) -> float:
+    def _time_gemm(self, test: GemmTest, gemm: Gemm, matrix: Matrix, rows: RowClass, offer: GemmBackend) -> float:
         """Return a GEMM's time in seconds, with its handicap."""
+        is_reference = offer is REFERENCE_GEMM
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             x = test.activations(_TIMED_ROWS.get(rows, self._prefill_rows), matrix.inputs)
             # The reference dequantises the whole matrix. Capturing that in a graph could use up the card's memory.
             replayed = rows != "prefill" and not (is_reference and matrix.format != "dense")
             seconds = self._seconds(partial(gemm.run, x), replayed)
-        if not is_reference:
+        loses_invariance = rows == "decode" and offer.varies_with_rows
+        if not (is_reference or loses_invariance):
             return seconds
         if self._accelerator.is_card and matrix.data.nbytes >= _LARGE_MATRIX_BYTES:
             return seconds * _BANDWIDTH_HANDICAP

@@ -63,6 +63,7 @@ def main(switches):
     simulated.spoils = lambda admission, _: admission.sampling.seed == NAN_SEED or (graphs and switch("graphs-nan"))
     simulated.file_bytes["kv"] = PAGE_BYTES - 100
     held = []
+    canary_slot, canary_runs = assignment.deployment.capacity.slots - 1, 0
 
     def receive_masks():
         while not isinstance(message := wire.receive(), StepMasks):
@@ -85,7 +86,11 @@ def main(switches):
             wire.send(Failure("RuntimeError: Connection closed by peer"))
             os._exit(1)
         result = simulated.run(plan, receive_masks() if plan.masks_follow else None)
-        if switch(f"drift-{os.getpid()}"):
+        if any(admission.slot == canary_slot for admission in plan.admissions):
+            canary_runs += 1
+        in_canary = any(decode.slot == canary_slot for decode in plan.decodes)
+        canary_drifts = switch(f"canary-drifts-{os.getpid()}") or switch(f"drift-in-run-{canary_runs}")
+        if switch(f"drift-{os.getpid()}") or (in_canary and canary_drifts):
             drifted = [replace(one, logprobs=[Logprobs(-1.0, ())] * len(one.logprobs)) for one in result.outputs]
             result = replace(result, outputs=drifted)
         time.sleep(0.002)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import metadata as column
-from tandem.kernels.metadata import STOPS, RowIndex, SamplingRows, SamplingTables
-from tandem.kernels.reference.sampling import gumbel_noise, penalize
+from tandem.kernels.metadata import STOPS, Candidates, RowIndex, SamplingRows, SamplingTables
+from tandem.kernels.reference.sampling import gumbel_noise, largest_by_sorting, penalize
 
 _ROWS_AT_ONCE = 8
 """The sort and the noise take about 15 MB for each row of a large vocabulary."""
@@ -16,6 +16,12 @@ _ROWS_AT_ONCE = 8
 def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
     index, row = rows.spans.row_index(logits.shape[1]), torch.arange(logits.shape[1], device=logits.device)
     return torch.cat([_sample(logits[:, some], tables, rows, index, some) for some in row.split(_ROWS_AT_ONCE)])
+
+
+def top_logprobs(logprobs: Tensor, count: int) -> Candidates:
+    """Sort a few rows at a time, to bound the memory."""
+    parts = [largest_by_sorting(rows, count) for rows in logprobs.split(_ROWS_AT_ONCE)]
+    return Candidates(torch.cat([part.logits for part in parts]), torch.cat([part.tokens for part in parts]))
 
 
 def _sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows, index: RowIndex, row: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import Candidates, SamplingTables, Spans
 from tandem.kernels.reference.elementwise import sum_splits
-from tandem.kernels.reference.sampling import gumbel_noise
+from tandem.kernels.reference.sampling import gumbel_noise, largest
 
 
 def dynamic_conv(x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int, dtype: torch.dtype) -> Tensor:
@@ -27,7 +27,7 @@ def dynamic_conv(x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int
 
 def top_k(logits: Tensor, count: int) -> Candidates:
     """From partials [splits, rows, vocab]."""
-    return Candidates(*sum_splits(logits).topk(count))
+    return largest(sum_splits(logits), count)
 
 
 def select_drafts(

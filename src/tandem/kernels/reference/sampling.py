@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import metadata as column
-from tandem.kernels.metadata import IN_PROMPT, STOPS, SamplingRows, SamplingTables
+from tandem.kernels.metadata import IN_PROMPT, STOPS, Candidates, SamplingRows, SamplingTables
 
 LARGEST_SCORE = 1e30
 """Extreme penalties saturate here, so that only a fault can make a score infinite."""
@@ -46,6 +46,30 @@ def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor
     return picked
 
 
+def top_logprobs(logprobs: Tensor, count: int) -> Candidates:
+    """Return the `count` best tokens of each row of float32 [rows, vocab].
+
+    The work is done on the CPU. A reference takes no self-test, and the canary must not rest on an untested kernel.
+    """
+    values, tokens = logprobs.cpu().topk(count)
+    return Candidates(values.to(logprobs.device), tokens.to(logprobs.device))
+
+
+def largest(scores: Tensor, count: int) -> Candidates:
+    """Return the `count` largest scores along the last dimension, best first, with their indices.
+
+    A card sorts, because the XPU `topk` of PyTorch 2.13 can give wrong values or raise (intel/torch-xpu-ops#4312).
+    """
+    if scores.device.type == "cpu":
+        return Candidates(*scores.topk(count))
+    return largest_by_sorting(scores, count)
+
+
+def largest_by_sorting(scores: Tensor, count: int) -> Candidates:
+    values, indices = scores.sort(dim=-1, descending=True, stable=True)
+    return Candidates(values[..., :count].contiguous(), indices[..., :count].contiguous())
+
+
 def gumbel_noise(seed_low: _Words, seed_high: _Words, position: _Words, tokens: Tensor) -> Tensor:
     first = _mix(seed_low ^ _mix(position + 1))
     second = _mix(seed_high ^ _mix(first + 1 & _WORD))
@@ -76,10 +100,10 @@ def _pick(score: Tensor, columns: Tensor, position: int, floats: list[float], in
     score = score / floats[column.TEMPERATURE]
     top_k, top_p, min_p = integers[column.TOP_K], floats[column.TOP_P], floats[column.MIN_P]
     if 0 < top_k < len(score):
-        score = score.masked_fill(score < score.topk(top_k).values[-1], -math.inf)
+        score = score.masked_fill(score < largest(score, top_k).logits[-1], -math.inf)
     floor = score.max() + (math.log(min_p) if min_p else -math.inf)
     if top_p < 1:
-        ordered = score.topk(int((score > -math.inf).sum().clamp(min=1))).values
+        ordered = largest(score, int((score > -math.inf).sum().clamp(min=1))).logits
         shares = ordered.softmax(0)
         floor = floor.maximum(ordered[((shares.cumsum(0) - shares < top_p).sum() - 1).clamp(min=0)])
     noise = gumbel_noise(integers[column.SEED_LOW], integers[column.SEED_HIGH], position, columns)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tandem.contracts.model_config import DFlashConfig
 from tandem.contracts.pools import SAMPLING_COLUMNS, gdn_ring_size
+from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata as column
 from tandem.kernels.metadata import (
@@ -33,7 +34,7 @@ from tandem.kernels.metadata import (
 from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
-REFERENCE_ON_CPU = frozenset({"sample", "prepare_decode", "accept_drafts", "top_k", "select_drafts"})
+REFERENCE_ON_CPU = frozenset({"sample", "top_logprobs", "prepare_decode", "accept_drafts", "top_k", "select_drafts"})
 """The operations whose references run on the CPU. They are small, and they use sorting and indexing, which some drivers
 get wrong."""
 _PADDING_ROWS = 2
@@ -218,6 +219,14 @@ class OpTestCases:
         logits = self._random(2, 5, self._shapes.vocab)
         logits[0, 0, -9:] += 9  # many of the best in one group, which is the last
         return OpTestCase((logits, self._dflash.selector_top_k), list)
+
+    def top_logprobs(self) -> OpTestCase:
+        # The values are scattered modulo a prime below 2^24, so no two are equal and only one order is right.
+        vocab = self._shapes.vocab
+        scattered = torch.arange(3 * vocab) * 10_368_889 % 16_777_213
+        logprobs = scattered.view(3, vocab) * -(2.0**-20)
+        logprobs[0, -9:] += 32  # many of the best in one group, which is the last
+        return OpTestCase((logprobs.to(self._device), min(MAX_LOGPROBS, vocab)), list, exact=True)
 
     def select_drafts(self) -> OpTestCase:
         block, rank, count, vocab = (

@@ -55,6 +55,7 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "accept_drafts": steps.accept_drafts,
         "dynamic_conv": dflash.dynamic_conv,
         "top_k": dflash.top_k,
+        "top_logprobs": dflash.top_logprobs,
         "select_drafts": dflash.select_drafts,
     }
     return {name: partial(kernel, tuning) for name, kernel in kernels.items()}
@@ -70,7 +71,7 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
 
 def onednn_int8(tuning: Tuning) -> GemmBackend:
     """Return oneDNN's INT8 GEMM as a candidate, with Triton kernels that write its input."""
-    return GemmBackend("onednn int8 fused", partial(_bind_onednn_int8, tuning))
+    return GemmBackend("onednn int8 fused", partial(_bind_onednn_int8, tuning), varies_with_rows=True)
 
 
 def _encoded_gemm(

@@ -113,6 +113,10 @@ def top_k(tuning: Tuning, logits: Tensor, count: int) -> Candidates:
     return Candidates(values, tokens)
 
 
+def top_logprobs(tuning: Tuning, logprobs: Tensor, count: int) -> Candidates:
+    return top_k(tuning, logprobs[None], count)
+
+
 @triton.jit(do_not_specialize=["depth"])
 def select_drafts_kernel(
     logits: Pointer, tokens: Pointer, projected: Pointer, predecessors: Pointer, successors: Pointer,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tandem.contracts.request import Logprobs
+from tandem.contracts.request import MAX_LOGPROBS, Logprobs
 from tandem.device.accelerator import Accelerator
 from tandem.kernels.reference.elementwise import sum_splits
 from tandem.model.transformer import Transformer
@@ -21,9 +21,10 @@ def score_tokens(
     scores, best = [], []
     for rows, chosen in zip(hidden.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
         logprobs = sum_splits(model.logits(rows))[:, :vocab_size].log_softmax(1)
-        top = logprobs.topk(min(alternatives, vocab_size))
-        scores.append(torch.cat((logprobs.gather(1, chosen[:, None]), top.values), dim=1))
-        best.append(top.indices)
+        # The kernel always runs with the count at which it was tested. Another count would also be compiled anew.
+        top = model.context.ops.top_logprobs(logprobs, min(MAX_LOGPROBS, vocab_size))
+        scores.append(torch.cat((logprobs.gather(1, chosen[:, None]), top.logits[:, :alternatives]), dim=1))
+        best.append(top.tokens[:, :alternatives])
     host_scores, host_best = accelerator.download(torch.cat(scores)), accelerator.download(torch.cat(best))
     return lambda: [
         Logprobs(own, tuple(zip(others, values, strict=True)))
