@@ -13,6 +13,8 @@ from tandem.contracts.tensor_spec import TensorSpec
 from tandem.settings import EngineSettings, FloatName
 
 SAMPLING_COLUMNS = 8
+HOST_SNAPSHOT_SHARE = 0.25
+"""The share of the host cache that holds snapshots. The rest holds pages."""
 Specs = dict[str, TensorSpec]
 
 

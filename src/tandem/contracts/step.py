@@ -19,6 +19,9 @@ PAGE_TOKENS = 64
 GDN_BLOCK = 64
 """How many tokens the chunked delta rule takes at a time. A prompt that is cut on multiples of this number gives the
 same results as an uncut prompt."""
+OVERLAP_ROWS = 1024
+"""The fewest rows at which a prefill under tensor parallel is cut in two, to hide its exchanges behind its compute.
+With fewer, reading the weights a second time costs more than that saves."""
 MAX_TAIL_TOKENS = 8
 """The longest *tail*. The tail is the end of a prompt that runs as the sequence's first decode, not as a chunk."""
 

@@ -21,6 +21,7 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.disk_cache import DiskResult
 from tandem.contracts.messages import Ready
 from tandem.contracts.step import StepOutput, StepPlan
+from tandem.engine.cache_advice import WARN_AT_TOKENS, recomputation_warning
 from tandem.engine.canary import Canary, CanaryResult
 from tandem.engine.disk_cache.index import DiskIndex
 from tandem.engine.disk_cache.tier import DiskTier
@@ -65,8 +66,9 @@ class EngineCore:
         self.restarts = 0
         self.ready_messages: list[Ready] = []
         """What each rank reported at the end of its latest start."""
+        overlaps = deployment.tp_size > 1 and deployment.transports.overlap
         self.scheduler = Scheduler(
-            deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar
+            deployment.capacity, deployment.config.vocab_size, stages, caching, self._run_grammar, overlaps
         )
         self.supervisor = Supervisor(
             deployment, replica, lambda group, result: post(partial(self._on_result, group, result)), save_fault
@@ -76,6 +78,7 @@ class EngineCore:
         if index:
             self.disk = DiskTier(index, deployment, self.supervisor.step_timeout, self._request_advance)
         self._log = ReplicaLog(deployment, replica)
+        self._has_advised_on_cache = False
         self._post = post
         self._policy = RestartPolicy()
         self._channel: StepChannel | None = None
@@ -211,6 +214,10 @@ class EngineCore:
         self.scheduler.complete(result)
         if spans := self.scheduler.non_finite_spans - before:
             self._on_non_finite(spans)
+        if self.scheduler.recomputed_tokens >= WARN_AT_TOKENS and not self._has_advised_on_cache:
+            self._has_advised_on_cache = True
+            tokens = self.scheduler.recomputed_tokens, self.scheduler.active_conversation_tokens
+            self._log.warning("%s", recomputation_warning(self.deployment, *tokens))
 
     def _on_non_finite(self, spans: int) -> None:
         if self._disable_graphs_if_frequent(spans):

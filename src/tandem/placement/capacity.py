@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tandem.contracts.drafter import drafter_spec
 from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.pools import HOST_SNAPSHOT_SHARE
 from tandem.contracts.step import PAGE_TOKENS, Capacity, pages_for
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
@@ -32,7 +33,6 @@ _PREFILL_GRAPH_LIMITS = {"cuda": 1024, "xpu": 256}
 """About where the card becomes slower than the host that launches its kernels, and padding would cost time."""
 # Shares of the memory that is left once the weights are loaded.
 _SLOT_SHARE, _CHUNK_SHARE, _SNAPSHOT_SHARE, _CHEAP_SNAPSHOT_SHARE = 0.15, 0.10, 0.10, 0.02
-_HOST_SNAPSHOT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -258,7 +258,7 @@ def _with_host_pools(capacity: Capacity, settings: EngineSettings, budgets: Sequ
     page, snapshot = sum(rank.page for rank in ranks), sum(rank.snapshot for rank in ranks)
     snapshots = 0
     if capacity.snapshots and snapshot:
-        snapshots = max(int(room * _HOST_SNAPSHOT_SHARE) // snapshot, int(room >= snapshot + page))
+        snapshots = max(int(room * HOST_SNAPSHOT_SHARE) // snapshot, int(room >= snapshot + page))
         snapshots = min(snapshots, max(room // max(page, 1), 1))  # Tiny snapshots need not outnumber the pages.
     pages = (room - snapshots * snapshot) // page if page else capacity.pages * bool(room)
     return replace(capacity, host_pages=pages, host_snapshots=snapshots)

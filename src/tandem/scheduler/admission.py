@@ -2,22 +2,30 @@
 
 A request is admitted when a slot and pages for its whole prompt are free. It gets more pages as its answer grows. When
 none are left, the last running request is preempted: it waits again, and later resumes from its tokens.
+
+Requests are admitted in order, with one exception. When conversations do not all fit, the next turn of a conversation
+that is still cached may overtake a request that would evict it (see `conversations.py`).
 """
 
 import bisect
+import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from tandem.contracts.step import Admission, Capacity, PageTableUpdate, pages_for
+from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, PageTableUpdate, pages_for
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
 from tandem.scheduler.cache.snapshot_points import choose_snapshot_points, find_prefix_producer
 from tandem.scheduler.cache.snapshot_pool import Retention
+from tandem.scheduler.conversations import Conversations
 from tandem.scheduler.sequence import RunningSequence, Sequence
 
 ISOLATE_AT = 4
 """Requests that reach this crash score run one at a time. If the workers crash again, the cause is then known."""
 _MIN_UNFINISHED_TOKENS = 256
 """The fewest computed tokens for which a request that leaves early gets a snapshot."""
+_MAX_OVERTAKEN = 5
+"""How many requests may overtake the first waiting request. So about one turn in six evicts another conversation."""
 _RUNNING_PER_SPARE_PAGE = 8
 """Admission leaves one free page for this many running requests, so that the new request is not preempted at once."""
 
@@ -54,8 +62,9 @@ class _Lookup(NamedTuple):
 class RunQueue:
     """The requests of one replica, with the slots and the prefix cache that they share."""
 
-    def __init__(self, capacity: Capacity, caching: bool) -> None:
+    def __init__(self, capacity: Capacity, caching: bool, clock: Callable[[], float] = time.perf_counter) -> None:
         self.cache = PrefixCache(capacity)
+        self.conversations = Conversations()
         self.disk: DiskCache | None = None
         self.waiting: list[Sequence] = []
         self.running: list[RunningSequence] = []
@@ -66,6 +75,9 @@ class RunQueue:
         self.preemptions = 0
         self.changed = False
         """Something has happened that may allow a waiting request to be admitted."""
+        self.retry_at = math.inf
+        """When a reservation ends for which a request waits."""
+        self._clock = clock
         self._capacity = capacity
         self._caching = caching and (capacity.snapshots > 0 or not capacity.needs_snapshots)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
@@ -83,6 +95,7 @@ class RunQueue:
 
     def withdraw(self, sequence: Sequence) -> None:
         """Remove a sequence, whether it runs or waits."""
+        self.conversations.forget(sequence)
         for running in self.running:
             if running.sequence is sequence:
                 self.release(running)
@@ -95,30 +108,46 @@ class RunQueue:
         self.release(running)
         self.enqueue(running.sequence)
 
+    def check_reservations(self) -> None:
+        """Have `admit` try again, if a reservation has ended for which a request waits."""
+        if self._clock() >= self.retry_at:
+            self.retry_at = math.inf
+            self.changed = True
+
     def admit(self) -> list[RunningSequence]:
         """Admit waiting requests in order, until one does not fit. Requests that wait for a prefix are skipped."""
         if not self.changed:
             return []
-        self.changed = False
+        self.changed, self.retry_at = False, math.inf
         admitted = []
+        blocked: Sequence | None = None  # The first request that does not fit.
         for sequence in list(self.waiting):
             if not self._free_slots:
                 break
+            if blocked:
+                if blocked.times_overtaken >= _MAX_OVERTAKEN or sequence.request.priority > blocked.request.priority:
+                    break
+                if not self._has_reservation(sequence):
+                    continue
             if self._must_wait(sequence):
                 continue
             lookup = self._look_up(sequence)
             if sequence.waits_for_prefix:
                 continue
-            pages = pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
-            spare_pages = len(self.running) // _RUNNING_PER_SPARE_PAGE
-            if self.cache.cost(lookup.hit, pages) + spare_pages > self.cache.available:
-                if self._pages_will_be_freed():
-                    break
+            pages = self._pages_to_start(sequence)
+            needed = self.cache.cost(lookup.hit, pages) + len(self.running) // _RUNNING_PER_SPARE_PAGE
+            spare_pages = self.cache.available - needed
+            if (spare_pages < 0 and self._pages_will_be_freed()) or self._would_evict_reserved(sequence, spare_pages):
+                blocked = blocked or sequence
+                continue
+            if spare_pages < 0:
                 # The request needs the whole pool, so there is no page left over to copy a partial hit from.
                 lookup = lookup._replace(hit=MISS)
             elif self._waits_for_disk(sequence, lookup):
                 continue
             admitted.append(self._start(sequence, lookup, pages))
+            if blocked:
+                blocked.times_overtaken += 1
         return admitted
 
     def grow(self, running: RunningSequence, positions: int) -> bool:
@@ -153,7 +182,12 @@ class RunQueue:
             self._save_on_release(running, answered)
             if self.disk:
                 self.disk.remember(running.sequence)
+        available_before = self.cache.available
         self.cache.release(running.pages)
+        if answered and self._uses_cache(running.sequence):
+            self.conversations.answered(running.sequence, self.cache.available - available_before, self._clock())
+        elif answered:
+            self.conversations.forget(running.sequence)
         self._free_slots.append(running.slot)
         self.changed = True
 
@@ -248,6 +282,31 @@ class RunQueue:
         sequence.waits_for_prefix, matched_len = find_prefix_producer(sequence, hit, tail_start, self.running)
         return _Lookup(hit, matched_len, tail_start)
 
+    def _pages_to_start(self, sequence: Sequence) -> int:
+        return pages_for(min(len(sequence.tokens) + self._capacity.depths[-1] + 1, sequence.max_len - 1))
+
+    def _has_reservation(self, sequence: Sequence) -> bool:
+        """Return whether the request is the next turn of a conversation whose pages are reserved."""
+        earlier = self.conversations.earlier_turn(sequence) if self._may_hit(sequence) else None
+        return earlier is not None and earlier.reserved_until > self._clock()
+
+    def _would_evict_reserved(self, sequence: Sequence, spare_pages: int) -> bool:
+        """Return whether the request must leave the cached pages of other conversations alone for now.
+
+        `spare_pages` is how many available pages admitting the request would leave. Sets `retry_at` if it must wait.
+        """
+        if sequence.times_overtaken >= _MAX_OVERTAKEN or self._has_reservation(sequence):
+            return False
+        now = self._clock()
+        reserved, until = self.conversations.reservations(sequence.request.priority, now, card_is_idle=not self.running)
+        if reserved <= max(spare_pages, 0):
+            return False
+        room = (self.cache.total + self._capacity.host_pages) * PAGE_TOKENS
+        if self._capacity.host_pages and self.conversations.active_tokens(now) <= room:
+            return False  # Evicted pages move to the host cache, so nothing would be computed again.
+        self.retry_at = until
+        return True
+
     def _pages_will_be_freed(self) -> bool:
         return bool(self.running or self._pending_inserts or (self.disk and self.disk.holds_pages))
 
@@ -269,6 +328,8 @@ class RunQueue:
         running = RunningSequence(sequence, slot, pages, hit.length, tail_start, points)
         self.waiting.remove(sequence)
         bisect.insort(self.running, running, key=lambda other: other.sequence.order)
+        if self._may_hit(sequence) and not sequence.has_output:
+            self.conversations.admitted(sequence, hit.length)
         self._record_hit(sequence, lookup)
 
         history = list(sequence.tokens) if request.sampling.penalizes else []

@@ -26,7 +26,9 @@ class ScheduledChunk(NamedTuple):
 class ChunkPlanner:
     """Builds prefill steps from the running sequences whose prompts are not yet computed."""
 
-    def __init__(self, capacity: Capacity, stages: int) -> None:
+    def __init__(self, capacity: Capacity, stages: int, min_tokens: int) -> None:
+        """Other streams' decodes never shrink the budget below `min_tokens`."""
+        self._min_tokens = min_tokens
         self._max_tokens = capacity.max_chunk_tokens
         self._stages = stages
         self._plans = 0
@@ -59,7 +61,7 @@ class ChunkPlanner:
         if others_decode:
             context = max(running.num_scheduled for running in prefilling)
             cost_per_token = 1 + (context - context % _CONTEXT_STEP) / ATTENTION_PARITY
-            budget = max(int(budget * _SHARE_BESIDE_DECODES / cost_per_token), GDN_BLOCK)
+            budget = max(int(budget * _SHARE_BESIDE_DECODES / cost_per_token), self._min_tokens)
         if self._stages > 1:  # The stages work at the same time only if the prompts make several chunks for each.
             tokens = sum(running.tail_start - running.start for running in prefilling)
             budget = min(budget, max(tokens // (_CHUNKS_PER_STAGE * self._stages), _MIN_PIPELINE_CHUNK))

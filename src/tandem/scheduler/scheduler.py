@@ -11,18 +11,28 @@ A request goes through three phases:
 2. Prefill steps (`prefill.py`) compute the rest of the prompt, in chunks.
 3. Decode steps (`decode.py`) verify drafts and sample, until a stop token or the length limit.
 
-A plan is a prefill step or a decode step. When there is work of both kinds, the two take turns.
+A plan is a prefill step or a decode step. When there is work of both kinds, the two take turns (`turns.py`).
 """
 
 import logging
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tandem.contracts.request import FinishReason, Update
-from tandem.contracts.step import Capacity, SeqOutput, StepMasks, StepOutput, StepPlan, StepTime
+from tandem.contracts.step import (
+    GDN_BLOCK,
+    OVERLAP_ROWS,
+    Capacity,
+    SeqOutput,
+    StepMasks,
+    StepOutput,
+    StepPlan,
+    StepTime,
+)
 from tandem.errors import RequestError
 from tandem.scheduler.admission import ISOLATE_AT, DiskCache, RunQueue
 from tandem.scheduler.decode import DecodePlanner, ScheduledDecode
@@ -32,6 +42,7 @@ from tandem.scheduler.prefill import ChunkPlanner, ScheduledChunk
 from tandem.scheduler.sequence import RunningSequence, Sequence
 from tandem.scheduler.spec.draft_vocab import DraftVocab
 from tandem.scheduler.spec.proposal import Proposal
+from tandem.scheduler.turns import Turns
 
 log = logging.getLogger("tandem")
 T = TypeVar("T")
@@ -61,9 +72,18 @@ class InFlightStep:
 class Scheduler:
     """Plans the steps of one replica. Only the engine's thread uses it."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, stages: int, caching: bool, run: Executor) -> None:
-        """`run` starts a grammar's work on another thread."""
-        self.queue = RunQueue(capacity, caching)
+    def __init__(
+        self,
+        capacity: Capacity,
+        vocab_size: int,
+        stages: int,
+        caching: bool,
+        run: Executor,
+        overlaps: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """`run` starts a grammar's work on another thread. `overlaps`: a large prefill hides its exchanges."""
+        self.queue = RunQueue(capacity, caching, clock)
         self.tokens_produced = 0
         self.non_finite_spans = 0
         """How many chunks and decodes have come back with NaN or infinity."""
@@ -75,12 +95,16 @@ class Scheduler:
         self._stages = stages
         self._caching = caching
         self._masks = MaskWaits(run, self._fail_grammar)
-        self._chunks = ChunkPlanner(capacity, stages)
+        keeps_chunks_large = overlaps and stages == 1 and capacity.max_chunk_tokens >= OVERLAP_ROWS
+        self._chunks = ChunkPlanner(capacity, stages, min_tokens=OVERLAP_ROWS if keeps_chunks_large else GDN_BLOCK)
+        self._turns = Turns(by_time=keeps_chunks_large)
         self._decodes = DecodePlanner(capacity, stages, self._masks)
         self._draft_vocab = DraftVocab(vocab_size, capacity.draft_vocab_size)
         self._in_flight: deque[InFlightStep] = deque()
         self._updates: list[tuple[Sequence, Update]] = []
-        self._last_was_decode = False
+        self._clock = clock
+        self._step_began = 0.0
+        """About when the ranks began the oldest step in flight."""
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -89,8 +113,8 @@ class Scheduler:
 
     @property
     def plan_deadline(self) -> float:
-        """When to call `next_plan` again, if the last call held a step back for a grammar's masks."""
-        return self._masks.plan_deadline
+        """When to call `next_plan` again, if a step waits for a grammar's masks or a request for reserved pages."""
+        return min(self._masks.plan_deadline, self.queue.retry_at)
 
     @property
     def masks_deadline(self) -> float:
@@ -100,6 +124,15 @@ class Scheduler:
     @property
     def acceptance_collapses(self) -> int:
         return self._decodes.acceptance.collapses
+
+    @property
+    def recomputed_tokens(self) -> int:
+        """How many tokens of earlier turns were computed again since the workers started, for lack of cache."""
+        return self.queue.conversations.recomputed_tokens
+
+    @property
+    def active_conversation_tokens(self) -> int:
+        return self.queue.conversations.active_tokens(self._clock())
 
     def add(self, sequence: Sequence) -> None:
         self.queue.enqueue(sequence)
@@ -147,6 +180,7 @@ class Scheduler:
         After None, call this again when a result, a request or a grammar's masks arrive, or at `plan_deadline`.
         """
         self._masks.begin_plan()
+        self.queue.check_reservations()
         if len(self._in_flight) > self._stages:
             return None
         queue = self.queue
@@ -170,6 +204,8 @@ class Scheduler:
             depth=in_flight.depth,
             masks_follow=in_flight.awaits_masks,
         )
+        if not self._in_flight:
+            self._step_began = self._clock()
         self._in_flight.append(in_flight)
         for scheduled in in_flight.work:
             scheduled.running.last_step = step
@@ -195,7 +231,11 @@ class Scheduler:
 
     def complete(self, result: StepOutput) -> None:
         """Take the result of the oldest plan in flight."""
-        for scheduled, output in zip(self._in_flight.popleft().work, result.outputs, strict=True):
+        step, began = self._in_flight.popleft(), self._step_began
+        self._step_began = self._clock()
+        any_decoding = any(running.decoding for running in self.queue.running)
+        self._turns.completed(not step.chunks, self._step_began - began, any_decoding)
+        for scheduled, output in zip(step.work, result.outputs, strict=True):
             running, sequence = scheduled.running, scheduled.running.sequence
             if running.non_finite:
                 continue
@@ -242,17 +282,17 @@ class Scheduler:
         sequences, old = self.sequences, self.queue
         for running in old.running:
             running.released = True
-        self.queue = RunQueue(self._capacity, self._caching)
+        self.queue = RunQueue(self._capacity, self._caching, self._clock)
         self.queue.preemptions = old.preemptions
         return sequences
 
     def _choose_work(self) -> InFlightStep:
         """Return the next step's chunks or decodes. The step is empty if neither can start."""
-        if self._last_was_decode and (chunks := self._chunks.plan(self.queue.running)):
-            self._last_was_decode = False
+        if self._turns.prefill_goes_first and (chunks := self._chunks.plan(self.queue.running)):
+            self._turns.planned(is_decode=False)
             return InFlightStep(chunks=chunks)
         if self._may_add_decode_step() and (step := self._decodes.plan(self.queue)):
-            self._last_was_decode = True
+            self._turns.planned(is_decode=True)
             awaits_masks = any(scheduled.masks_follow for scheduled in step.decodes)
             return InFlightStep(decodes=step.decodes, depth=step.depth, awaits_masks=awaits_masks)
         if self._masks.plan_deadline < math.inf:

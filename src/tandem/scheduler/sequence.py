@@ -43,6 +43,8 @@ class Sequence:
         self.cached_tokens = 0
         self.waits_for_prefix: tuple[RunningSequence, int] | None = None
         """Another request that is computing this request's prefix, and the length of that prefix."""
+        self.times_overtaken = 0
+        """How many later requests were admitted while this one was the first that waited for pages."""
         self.corrupted = False
         """A step has given this sequence non-finite values. It no longer uses the cache, and fails if that recurs."""
         self.predates_reset = False

@@ -1,18 +1,16 @@
 """Cuts a prefill into microbatches, so that one microbatch computes while the other's exchange crosses the link."""
 
-from tandem.contracts.step import GDN_BLOCK
+from tandem.contracts.step import GDN_BLOCK, OVERLAP_ROWS
 from tandem.kernels.metadata import Span
 from tandem.worker.step.spans import pack, total_rows
 
-MIN_ROWS = 512
-"""The fewest rows in a microbatch. With fewer, reading the weights a second time costs more than the overlap saves."""
-_MAX_COUNT = 2
+_COUNT = 2
 """Each microbatch repeats every launch. With three, the host is slower than an H200."""
 
 
 def max_microbatch_rows(max_chunk_tokens: int) -> int:
     """Return the most rows that `split` gives one microbatch. The link's buffers are sized by this."""
-    return min(max_chunk_tokens, max(2 * MIN_ROWS, -(-max_chunk_tokens // _MAX_COUNT)) + GDN_BLOCK)
+    return min(max_chunk_tokens, max(OVERLAP_ROWS, -(-max_chunk_tokens // _COUNT)) + GDN_BLOCK)
 
 
 def split(spans: list[Span]) -> list[list[Span]]:
@@ -21,7 +19,7 @@ def split(spans: list[Span]) -> list[list[Span]]:
     Spans of 1,000 and 100 rows give microbatches of [576] and [424, 100].
     """
     rows = total_rows(spans)
-    count = max(1, min(rows // MIN_ROWS, _MAX_COUNT))
+    count = _COUNT if rows >= OVERLAP_ROWS else 1
     target, room = -(-rows // count), 0
     microbatches: list[list[tuple[int, int, int]]] = []
     for span in spans:
