@@ -6,35 +6,7 @@ import pytest
 from tandem.cli import qualify_commands as commands
 from tandem.qualify.quality.figures import kl_divergence
 from tandem.qualify.quality.record import RECORD_NAME
-from tests.qualify.mock import Mock
-
-BOS, LIKELY, RIVAL = 1, 2, 3
-
-
-class Scorer(Mock):
-    """Answers in vLLM's format. A token is a character. From depth `worse_from` on, the predictions change."""
-
-    def __init__(self, worse_from=math.inf, shift=0, lacks=None):
-        super().__init__()
-        self.worse_from, self.shift, self.lacks = worse_from, shift, lacks
-
-    def respond(self, path, authorization, body):
-        if path == "/tokenize" and self.lacks != "/tokenize":
-            tokens = [ord(c) + (self.shift if ord(c) > 127 else 0) for c in body["prompt"]]
-            reply = {"tokens": [BOS, *tokens] if body["add_special_tokens"] else tokens}
-        elif path == "/v1/completions":
-            assert not body.get("stream") and body["max_tokens"] > 0 and body["prompt_logprobs"] <= 20
-            self.bodies.append(body)
-            entries = [self.entry(token, depth) for depth, token in enumerate(body["prompt"][1:])]
-            reply = {"choices": [{"text": "x"} if self.lacks else {"prompt_logprobs": [None, *entries]}]}
-        else:
-            return super().respond(path, authorization, body)
-        return 200, "application/json", [json.dumps(reply).encode()]
-
-    def entry(self, token, depth):
-        shares = (0.125, 0.25, 0.5) if depth >= self.worse_from else (0.25, 0.5, 0.125)
-        pairs = zip((token, LIKELY, RIVAL), shares, strict=True)
-        return {str(each): {"logprob": math.log(share), "rank": 1, "decoded_token": chr(each)} for each, share in pairs}
+from tests.qualify.mock import BOS, Scorer
 
 
 def quality(mock, out, *flags):

@@ -16,6 +16,7 @@ COMMANDS = {
     "report": ("report.command:main", "Bundle faults, logs, versions and hardware for a bug report"),
     "chat": ("chat:main", "Talk to a running server in the terminal"),
     "connect": ("connect:main", "Print a coding agent's or other client's settings for a running server"),
+    "tune": ("tune.command:main", "Find the fastest split, link and drafts on this machine, and write a config"),
     "bench": ("qualify_commands:bench", "Measure the speed of any OpenAI-compatible server"),
     "compare": ("qualify_commands:compare", "Compare two servers, or two saved runs"),
     "quality": ("qualify_commands:quality", "Measure what quantisation or another set-up costs in quality"),

@@ -68,7 +68,7 @@ async def _bench(args: argparse.Namespace) -> int:
         return await _bench_agents(args, load)
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
         formats.make_folder(args.out)
-        (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol(), own), _say, own=own)
+        (result,) = await measure([endpoint], qualify_flags.protocol_from(args, Protocol(), own), say, own=own)
     _report(args, "bench", result, bench_document)
     return FAULT_FOUND if result.problems else PASSED
 
@@ -79,7 +79,7 @@ async def _bench_agents(args: argparse.Namespace, load: AgentLoad) -> int:
         context = (await describe(endpoint)).max_context
         system_tokens = default_system_tokens(load, args.output_tokens or OUTPUT_TOKENS, context)
         protocol = qualify_flags.protocol_from(args, Protocol([system_tokens], output_tokens=OUTPUT_TOKENS, runs=1))
-        result = await measure_agents(endpoint, load, protocol, _say)
+        result = await measure_agents(endpoint, load, protocol, say)
     _report(args, "agents", result, agents_document)
     return FAULT_FOUND if result.faults else PASSED
 
@@ -97,7 +97,7 @@ async def _compare(args: argparse.Namespace) -> int:
         live = [await stack.enter_async_context(Endpoint(*side).connected()) for side in sides if side[0] not in saved]
         formats.make_folder(args.out)
         doubt = None if saved or args.runs else functools.partial(in_doubt, threshold_percent=args.threshold)
-        measured = iter(await measure(live, protocol, _say, in_doubt=doubt, own=own))
+        measured = iter(await measure(live, protocol, say, in_doubt=doubt, own=own))
     a, b = (saved[source] if source in saved else next(measured) for source, _, _ in sides)
     result = compare_runs(a, b, args.threshold)
     _report(args, "compare", result, compare_document)
@@ -128,10 +128,10 @@ async def _quality(args: argparse.Namespace) -> int:
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
         formats.make_folder(args.out)
         if earlier:
-            record = await record_again(endpoint, earlier, _say)
+            record = await record_again(endpoint, earlier, say)
         else:
             tokens, context = args.tokens or qualify_flags.QUALITY_TOKENS, args.context or qualify_flags.QUALITY_CONTEXT
-            record = await record_texts(endpoint, texts, tokens, context, _say)
+            record = await record_texts(endpoint, texts, tokens, context, say)
     if not beside_record:
         save_record(args.out, record)
     _report(args, "quality", summarise(record, earlier), quality_document)
@@ -153,7 +153,7 @@ async def _soak(args: argparse.Namespace) -> int:
         store_text=args.store_text,
     )
     async with Endpoint(args.url, args.model, args.api_key).connected() as endpoint:
-        run = Soak(endpoint, plan, _say)
+        run = Soak(endpoint, plan, say)
         task = asyncio.create_task(run.run())
         with contextlib.suppress(NotImplementedError, RuntimeError):  # Windows, or not the main thread.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
@@ -189,7 +189,7 @@ async def _qualify(args: argparse.Namespace) -> int:
             await stack.enter_async_context(reference.connected())
         formats.make_folder(args.out)
         protocol = qualify_flags.protocol_from(args, Protocol())
-        result = await qualification.qualify(endpoint, reference, plan, protocol, _say)
+        result = await qualification.qualify(endpoint, reference, plan, protocol, say)
     _report(args, "qualify", result, qualification.qualification_document)
     return _EXIT_STATUS[result.verdict]
 
@@ -198,7 +198,7 @@ def _run(args: argparse.Namespace, command: Callable[[argparse.Namespace], Corou
     try:
         return asyncio.run(command(args))
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        say("Interrupted.")
     except (TandemError, OSError, ExceptionGroup) as error:
         cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
         if not isinstance(cause, TandemError | OSError):
@@ -209,11 +209,14 @@ def _run(args: argparse.Namespace, command: Callable[[argparse.Namespace], Corou
 
 def _report(args: argparse.Namespace, kind: str, result: R, layout: Callable[[R], Document]) -> None:
     secrets = [value for name, value in vars(args).items() if "api_key" in name and value]
-    console = Console(width=None if sys.stdout.isatty() else 160)
-    show(publish(args.out, kind, result, layout, secrets), console)
+    show_report(publish(args.out, kind, result, layout, secrets))
     print(f"Reports: {args.out / kind}.json, .md and .html")
 
 
-def _say(text: str) -> None:
+def show_report(document: Document) -> None:
+    show(document, Console(width=None if sys.stdout.isatty() else 160))
+
+
+def say(text: str) -> None:
     with contextlib.suppress(OSError):  # A week's soak outlives its terminal.
         print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The flags of bench, compare, quality, soak and qualify."""
+"""The flags of bench, compare, quality, soak and qualify, and those that tune adds to serve's."""
 
 import argparse
 import math
@@ -135,6 +135,23 @@ def qualify_parser() -> argparse.ArgumentParser:
     add("--skip", type=_list(_check), default=[], metavar="CHECKS", help=f"any of {', '.join(list(CHECKS)[1:])}")
     _add_protocol(parser)
     return parser
+
+
+def add_tune_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Tuning").add_argument
+    add("--out", type=Path, required=True, metavar="FILE", help="The config to write. The same FILE resumes a search")
+    add("--duration", type=_span, default="30m", metavar="TIME", help="The most time to take. Default: 30m")
+    add("--timeout", type=_span, metavar="TIME", help="The most time for one set-up. Default: a third, at least 2m")
+    add("--agents", type=_number(int, 1, 1000), default=4, metavar="N", help="Requests at once. Default: 4")
+    add("--prompts", type=Path, metavar="FILE", help="Your own prompts, as for tandem bench. Default: agents' traffic")
+    for name, meaning in (
+        ("--prompt-tokens", "The agents' system message"),
+        ("--turn-tokens", "The new text in each turn"),
+        ("--output-tokens", "The length of each answer"),
+    ):
+        add(name, type=_number(int, 2, 2**24), metavar="N", help=f"{meaning}. Default: what the duration allows")
+    add("--lossy", action="store_true", help="Also try quantised weights and an FP8 KV cache, and score their quality")
+    add("--files", type=Path, nargs="+", metavar="PATH", help="The text on which --lossy scores, as for tandem quality")
 
 
 def prompts_from(args: argparse.Namespace) -> PromptFile | None:

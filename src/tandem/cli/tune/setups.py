@@ -1,0 +1,140 @@
+"""Lists the set-ups worth trying, and asks the memory plan which of them fit.
+
+Starting a server takes up to minutes, so not every combination can be tried. The search has stages instead. Each stage
+varies one choice of the best set-up so far, and the choices that matter most come first.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.cli.flags.parser import FlagParser, Given
+from tandem.cli.launch import Launch, parse_launch, spell
+from tandem.contracts.deployment import DeviceInfo
+from tandem.errors import TandemError
+from tandem.placement.link_probe import device_link_obstacle
+from tandem.placement.plan_report import plan_report
+
+Setup = dict[str, str]
+"""The flags that one candidate adds to the user's, each with its value."""
+Stage = Callable[[Setup], list[Setup]]
+"""Takes the best set-up so far, and returns the variations of it to try."""
+
+TP, PP, DP = SPLIT = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
+DRAFT_MODEL, DRAFTS, COPIES = "--draft-model", "--num-speculative-tokens", "--max-copy-tokens"
+QUANTIZATION, KV_CACHE = LOSSY = ("--quantization", "--kv-cache-dtype")
+_SHORT_NAMES = {TP: "-tp", PP: "-pp", DP: "-dp", QUANTIZATION: "-q"}
+_MTP_DEPTHS, _DFLASH_DEPTHS = (3, 2, 5), (7, 4)
+_USUAL_COPIES, _LONG_COPIES = "7", "15"
+
+
+def is_lossy(setup: Setup) -> bool:
+    return any(name in setup for name in LOSSY)
+
+
+def label(setup: Setup) -> str:
+    """Return the set-up's flags as a user would type them, without the sizes of 1."""
+    shown = {name: value for name, value in setup.items() if not (name in SPLIT and value == "1")}
+    return " ".join(f"{_SHORT_NAMES.get(name, name)} {value}" for name, value in shown.items()) or "as given"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What the memory plan says of a set-up that fits."""
+
+    max_context: int
+    weight_format: str
+    has_mtp: bool
+
+
+class Setups:
+    """The choices that a launch line leaves open. A flag that the user gave stays as it is, except --draft-model."""
+
+    def __init__(self, parser: FlagParser, launch: Launch, cards: list[DeviceInfo]) -> None:
+        self._parser = parser
+        self._settings = settings = launch.engine
+        self._cards = cards
+        self.given: Given = parser.parse(list(launch.server.launch_arguments[1:]))[0] | {"--model": settings.model}
+        """The user's flags from every source, without secrets and without the draft model."""
+        # --speculative-config may name a draft model too, so its other settings become flags of their own.
+        self.given.pop("--speculative-config", None)
+        self.given.pop(DRAFT_MODEL, None)
+        for name, value in ((DRAFTS, settings.num_speculative_tokens), (COPIES, settings.max_copy_tokens)):
+            if value is not None:
+                self.given[name] = str(value)
+
+    def first(self) -> list[Setup]:
+        """Return the first stage: every split that uses all the cards, with tensor parallel first."""
+        drafter = {DRAFT_MODEL: self._settings.draft_model} if self._settings.draft_model else {}
+        count = len(self._cards)
+        if count == 1 or self.given.keys() & {*SPLIT, "--layer-partition"}:
+            return [drafter]
+        return [
+            {TP: str(tp), PP: str(count // dp // tp), DP: str(dp)} | drafter
+            for dp in range(1, count + 1)
+            for tp in range(count, 0, -1)
+            if count % (dp * tp) == 0
+        ]
+
+    def later_stages(self, lossy: bool) -> list[Stage]:
+        stages: list[Stage] = [self._drafters, self._links, self._depths, self._copy_lengths]
+        return [*stages, self._weight_formats, self._kv_formats] if lossy else stages
+
+    def fit(self, setup: Setup) -> Fit:
+        """Plan the set-up. Raises TandemError, with the planner's reason, if `serve` would refuse it."""
+        launch = parse_launch(self._parser, spell(self._parser, self.given | setup), environment={})
+        report = plan_report(launch.engine, self._cards, None)
+        if not report["fits"]:
+            raise TandemError(" ".join(report["refusals"]))
+        layout: dict[str, Any] = report["layouts"][0]
+        return Fit(layout["max_model_len"], report["weight_format"], any(rank["mtp"] for rank in layout["ranks"]))
+
+    def _fit_or_none(self, setup: Setup) -> Fit | None:
+        try:
+            return self.fit(setup)
+        except TandemError:
+            return None
+
+    def _has_mtp(self, setup: Setup) -> bool:
+        fit = self._fit_or_none(setup)
+        return fit is not None and fit.has_mtp
+
+    def _drafters(self, best: Setup) -> list[Setup]:
+        plain = {name: value for name, value in best.items() if name != DRAFT_MODEL}
+        has_mtp = self._has_mtp(plain)
+        setups = [plain] if has_mtp and DRAFT_MODEL in best else []
+        if self._settings.num_speculative_tokens is None and (has_mtp or DRAFT_MODEL in best):
+            setups.append(plain | {DRAFTS: "0"})
+        return setups
+
+    def _links(self, best: Setup) -> list[Setup]:
+        """Links matter only under tensor parallel. gloo and shm-staged are fallbacks, which cards do not gain from."""
+        tp = int(best.get(TP) or self._settings.tensor_parallel_size or 1)
+        if tp == 1 or self._settings.link != "auto":
+            return []
+        links = ["shm", "gloo"] if self._cards[0].kind == "cpu" else ["shm-polling", "shm"]
+        if device_link_obstacle(self._cards) is None:
+            links.append("device")
+        return [best | {"--link": link} for link in links]
+
+    def _depths(self, best: Setup) -> list[Setup]:
+        if self._settings.num_speculative_tokens is not None or DRAFTS in best:
+            return []
+        if DRAFT_MODEL not in best and not self._has_mtp(best):
+            return []
+        # A fixed depth turns copied drafts off unless they are asked for, and agents' edits gain from them.
+        copies = {} if COPIES in self.given else {COPIES: _USUAL_COPIES}
+        depths = _DFLASH_DEPTHS if DRAFT_MODEL in best else _MTP_DEPTHS
+        return [best | {DRAFTS: str(depth)} | copies for depth in depths]
+
+    def _copy_lengths(self, best: Setup) -> list[Setup]:
+        return [] if COPIES in self.given else [best | {COPIES: _LONG_COPIES}]
+
+    def _weight_formats(self, best: Setup) -> list[Setup]:
+        fit = self._fit_or_none(best)
+        if QUANTIZATION in self.given or fit is None or "int4" in fit.weight_format:
+            return []
+        return [best | {QUANTIZATION: name} for name in ("int4", "int8", "fp8") if name != fit.weight_format]
+
+    def _kv_formats(self, best: Setup) -> list[Setup]:
+        return [] if KV_CACHE in self.given else [best | {KV_CACHE: "fp8"}]
