@@ -79,6 +79,7 @@ def test_a_published_drafter_line_is_honoured_and_its_tuning_is_named_once():
         ("override-generation-config: {enable_thinking: false}", ["belongs in --default-chat-template-kwargs"]),
         ("default-chat-template-kwargs: {enable-thinking: false}", ["mean enable_thinking?"]),
         ("default-chat-template-kwargs: {temperature: 0.5}", ["belongs in --override-generation-config"]),
+        ("default-chat-template-kwargs:\n  enable_thinking:", ["no value for 'enable_thinking'"]),
         ("hf-overrides: {rope_paramters: {factor: 4}}", ["mean rope_parameters?"]),
         ("hf-overrides: {text_config: {rope_parameters: {facter: 4}}}", ["'text_config.rope_parameters.facter'"]),
         ("hf-overrides: {rope_type: yarn}", ["belongs inside rope_parameters"]),

@@ -145,6 +145,7 @@ class ScriptedEngine:
         self.scripts = [Script()]
         self.generations = []
         self.first_cached = 0
+        self.pools = [2 * self.max_model_len]
         self.refusal = self.problem = None
 
     def say(self, *texts, **options):
@@ -190,7 +191,8 @@ class ScriptedEngine:
         return EngineStats(running=running, pages_used=running, pages_total=8, step_tokens=((4, 3), (64, 1)))
 
     def status(self):
-        return {"weight_format": "fp8", "drafter": "mtp", "ranks": []}
+        replicas = [{"state": "serving", "trouble": None, "kv_cache_tokens": tokens} for tokens in self.pools]
+        return {"weight_format": "fp8", "drafter": "mtp", "ranks": [], "replicas": replicas}
 
 
 class Client(httpx.Client):

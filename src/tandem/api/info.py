@@ -13,6 +13,7 @@ from prometheus_client import generate_latest
 from tandem import __version__
 from tandem.api.errors import json_response
 from tandem.api.service import Service, ServiceDep
+from tandem.chat.fill_in import can_fill_in
 from tandem.errors import RequestError
 
 STATUS_VERSION = 1
@@ -83,6 +84,8 @@ async def status(service: ServiceDep) -> Response:
         "vision": service.config.vision is not None,
         "tool_call_format": service.preprocessor.default_call_format,
         "reasoning": bool(service.preprocessor.template and service.preprocessor.template.thinks),
+        "fill_in": can_fill_in(service.preprocessor.tokenizer),
+        "presets": service.preprocessor.describe_presets(),
         "requires_key": bool(service.settings.api_keys),
         "trouble": service.engine.unhealthy_reason(),
         "uptime_seconds": round(time.time() - service.started, 3),

@@ -125,6 +125,15 @@ class Preprocessor:
             return None
         return builder.template.call_format(builder.arguments(Conversation([])))
 
+    def describe_presets(self) -> dict[str, dict[str, bool]]:
+        """Return the presets for `/status`. A client needs to know under which names the model thinks by default."""
+        can_think = bool(self.template and self.template.thinks)
+        described = {}
+        for name, preset in self._presets.items():
+            arguments = preset.template_defaults(self._settings.default_chat_template_kwargs)
+            described[name] = {"thinking": can_think and arguments.get("enable_thinking", True)}
+        return described
+
     def need_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or raise a 400 if the model has none."""
         if self.tokenizer is None:

@@ -52,6 +52,11 @@ def fill_in_prompt(source: FillIn, tokenizer: Tokenizer, limit: int, charge: Cha
     return Prompt(tokens, boundaries=tuple(boundary for boundary in boundaries if boundary > 0))
 
 
+def can_fill_in(tokenizer: Tokenizer | None) -> bool:
+    """Return whether the vocabulary has the tokens that a fill-in prompt needs."""
+    return tokenizer is not None and all(token in tokenizer.control_ids for token in (_PREFIX, _SUFFIX, _MIDDLE))
+
+
 def fill_in_end_tokens(tokenizer: Tokenizer) -> list[int]:
     """Return the tokens that end the missing text, besides the model's usual end tokens."""
     names = (_PREFIX, _SUFFIX, _MIDDLE, _REPOSITORY, _FILE, _PADDING)

@@ -99,6 +99,9 @@ def _json(name: str, node: yaml.Node) -> str:
         if isinstance(item, yaml.SequenceNode):
             return [convert(part) for part in item.value]
         if isinstance(item, yaml.MappingNode):
+            for key, value in item.value:
+                if value.tag.endswith(":null") and not value.value:
+                    raise ValueError(f"{name} has no value for {key.value!r}; write `key: value`, with the space")
             result = {_text(name, key): convert(value) for key, value in item.value}
             if len(result) < len(item.value):
                 raise ValueError(f"{name} has the same key twice")

@@ -27,7 +27,7 @@ _STALL = "silence that counts as a stall (default: worked out from the server's 
 def bench_parser() -> argparse.ArgumentParser:
     parser = _parser("bench", "Measure the speed of an OpenAI-compatible server, and verify the conditions.")
     parser.add_argument("url", metavar="URL", help=_URL)
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help=_PROMPTS)
+    parser.add_argument("--prompts", type=_path, metavar="FILE", help=_PROMPTS)
     _add_protocol(parser)
     add = parser.add_argument_group(
         "growing conversations",
@@ -51,7 +51,7 @@ def compare_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--threshold", type=_number(float, 0), default=3.0, metavar="PERCENT", help="the least difference to report (3)"
     )
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help=_PROMPTS)
+    parser.add_argument("--prompts", type=_path, metavar="FILE", help=_PROMPTS)
     _add_protocol(parser)
     return parser
 
@@ -61,8 +61,8 @@ def quality_parser() -> argparse.ArgumentParser:
     parser.epilog = "Exit status: 0 measured, 2 could not run."
     add = parser.add_argument
     add("url", metavar="URL", help=_URL)
-    add("--files", type=Path, nargs="+", metavar="PATH", help="text files or folders (default: Python's own text)")
-    add("--against", type=Path, metavar="DIR", help="the --out folder of an earlier run, whose text is scored again")
+    add("--files", type=_path, nargs="+", metavar="PATH", help="text files or folders (default: Python's own text)")
+    add("--against", type=_path, metavar="DIR", help="the --out folder of an earlier run, whose text is scored again")
     add("--tokens", type=_number(int, 2, 2**20), metavar="N", help=f"the most tokens to score ({QUALITY_TOKENS})")
     add("--context", type=_number(int, 2), metavar="N", help=f"the most tokens in one prompt ({QUALITY_CONTEXT})")
     return parser
