@@ -1,6 +1,6 @@
 """The front end's cost with no model behind it.
 
-    python -m benchmarks.front_end FOLDER [--template FILE] [--only costs|overload]
+    python -m benchmarks.front_end FOLDER [--template FILE] [--only costs|overload|limits]
 
 FOLDER holds a tokenizer, and unless --template names one, a chat template with XML tool calls.
 
@@ -9,6 +9,8 @@ is not counted. Time is the process's CPU time, the least of three runs. Memory 
 out the tokenizer's.
 
 overload: what many of the largest allowed requests at once do to the server's memory, and to a stream beside them.
+
+limits: how fast patterns, replies and uploads that could cost gigabytes are answered or refused, under a 2 GiB cap.
 """
 
 import argparse
@@ -26,6 +28,7 @@ import tokenizers
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.limits import limits
 from benchmarks.overload import overload
 from tandem.api.app import create_app
 from tandem.settings import EngineSettings, ServerSettings
@@ -126,14 +129,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--template")
-    parser.add_argument("--only", choices=("costs", "overload"))
-    parser.add_argument("--case", default="", help="only the overload cases whose names hold this")
+    parser.add_argument("--only", choices=("costs", "overload", "limits"))
+    parser.add_argument("--case", default="", help="only the overload and limits cases whose names hold this")
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
-    if options.only != "overload":
+    if options.only in (None, "costs"):
         asyncio.run(costs(FrontEnd(options.folder, options.template)))
-    if options.only != "costs":
+    if options.only in (None, "overload"):
         overload(options.folder, options.template, options.clients, options.case)
+    if options.only in (None, "limits"):
+        limits(options.folder, options.template, options.case)
 
 
 if __name__ == "__main__":

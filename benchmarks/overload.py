@@ -7,6 +7,7 @@ ms. The stream has a token due every 10 ms. On a busy machine, read the stream's
 
 import asyncio
 import base64
+import contextlib
 import io
 import json
 import math
@@ -16,19 +17,19 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import psutil
 from PIL import Image
 
 from benchmarks.table import Table
-from tandem.api.bodies import MAX_BODY_BYTES
+from tandem.api.guards.uploads import MAX_BODY_BYTES
 from tandem.contracts.request import Request
 from tandem.scheduler.sequence import Sequence
 from tests.support import scripted
@@ -37,11 +38,16 @@ MIB = 1 << 20
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _STREAM_TOKENS = 200_000
 
+Result = TypeVar("Result")
 Call = tuple[str, list[bytes]]
 """A path, and a body in pieces that clients share."""
 
 
-def _serve(folder: Path, template: str | None, pipe: Connection) -> None:
+def _serve(folder: Path, template: str | None, memory_cap: int | None, pipe: Connection) -> None:
+    if memory_cap and sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_cap, memory_cap))
     sys.setswitchinterval(0.001)  # as `tandem serve` does
     small = scripted.model_config
 
@@ -58,6 +64,8 @@ def _serve(folder: Path, template: str | None, pipe: Connection) -> None:
             """Start a scripted answer, with the work and memory that the real engine spends on a request."""
             engine.generations.clear()
             script = scripted.Script(tokens=word, stall=0.5)
+            if request.sampling.logprobs:
+                script = scripted.Script(tokens=word * request.max_tokens, stall=0.5)
             if request.max_tokens == _STREAM_TOKENS:
                 script = scripted.Script(tokens=word * _STREAM_TOKENS, step=1, pause=0.01)
             generation = scripted.ScriptedGeneration(engine, request, script)
@@ -150,8 +158,10 @@ async def _post_all(port: int, calls: list[Call]) -> list[int]:
     return await asyncio.gather(*(_post(port, call) for call in calls))
 
 
-def _measure(port: int, server: psutil.Process, calls: list[Call]) -> tuple[list[int], int, float, float]:
-    """Send the calls. Returns their statuses, the peak memory, and the stream's longest gap in wall and CPU time."""
+def measure(
+    port: int, server: psutil.Process, clients: Coroutine[Any, Any, Result]
+) -> tuple[Result, int, float, float]:
+    """Run the clients. Returns their result, the peak memory, and the stream's longest gap in wall and CPU time."""
     streaming, done = threading.Event(), threading.Event()
     peaks, gaps = [0], [(0.0, 0.0)]
 
@@ -179,31 +189,41 @@ def _measure(port: int, server: psutil.Process, calls: list[Call]) -> tuple[list
         thread.start()
     if not streaming.wait(60):
         raise RuntimeError("The stream did not start.")
-    statuses = asyncio.run(_post_all(port, calls))
+    result = asyncio.run(clients)
     done.set()
     for thread in threads:
         thread.join()
-    return statuses, max(peaks), max(gap for gap, _ in gaps), max(cpu for _, cpu in gaps)
+    return result, max(peaks), max(gap for gap, _ in gaps), max(cpu for _, cpu in gaps)
+
+
+@contextlib.contextmanager
+def running_server(folder: Path, template: str | None, memory_cap: int | None) -> Iterator[tuple[int, psutil.Process]]:
+    """Start the server in a process of its own, and yield its port and that process."""
+    context = multiprocessing.get_context("spawn")
+    pipe, servers_pipe = context.Pipe()
+    process = context.Process(target=_serve, args=(folder, template, memory_cap, servers_pipe), daemon=True)
+    process.start()
+    servers_pipe.close()
+    yield pipe.recv(), psutil.Process(process.pid)
+    pipe.send(None)
+    process.join()
+
+
+def counted(statuses: Iterable[int]) -> str:
+    return ", ".join(f"{count} of {status}" for status, count in sorted(Counter(statuses).items()))
 
 
 def overload(folder: Path, template: str | None, clients: int, only: str) -> None:
-    context = multiprocessing.get_context("spawn")
-    pipe, servers_pipe = context.Pipe()
-    process = context.Process(target=_serve, args=(folder, template, servers_pipe), daemon=True)
-    process.start()
-    servers_pipe.close()
-    port, server = pipe.recv(), psutil.Process(process.pid)
-    at_start = server.memory_info().rss
-    table = Table(
-        "Case", "Clients", "Statuses", "Growth, MiB", "Longest gap, s", "In CPU, s", "Seconds", "Server CPU, s"
-    )
-    for name, share, make in CASES:
-        if only in name:
-            calls = [make(client) for client in range(max(1, int(clients * share)))]
-            began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
-            statuses, peak, gap, cpu_gap = _measure(port, server, calls)
-            counted = ", ".join(f"{count} of {status}" for status, count in sorted(Counter(statuses).items()))
-            times = f"{time.perf_counter() - began:.0f}", f"{sum(server.cpu_times()[:2]) - cpu:.0f}"
-            table.row(name, len(calls), counted, (peak - at_start) // MIB, f"{gap:.2f}", f"{cpu_gap:.2f}", *times)
-    pipe.send(None)
-    process.join()
+    with running_server(folder, template, None) as (port, server):
+        at_start = server.memory_info().rss
+        table = Table(
+            "Case", "Clients", "Statuses", "Growth, MiB", "Longest gap, s", "In CPU, s", "Seconds", "Server CPU, s"
+        )
+        for name, share, make in CASES:
+            if only in name:
+                calls = [make(client) for client in range(max(1, int(clients * share)))]
+                began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
+                statuses, peak, gap, cpu_gap = measure(port, server, _post_all(port, calls))
+                times = f"{time.perf_counter() - began:.0f}", f"{sum(server.cpu_times()[:2]) - cpu:.0f}"
+                growth = (peak - at_start) // MIB
+                table.row(name, len(calls), counted(statuses), growth, f"{gap:.2f}", f"{cpu_gap:.2f}", *times)

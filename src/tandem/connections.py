@@ -16,10 +16,11 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ RESERVED_FILES = 256
 """Open files that clients cannot take. They are needed to restart workers, fetch images and refuse clients."""
 REQUEST_SECONDS = 30.0
 """A new connection is closed if it has not sent a whole request head in this time."""
+UNREAD_SECONDS = 120.0
+"""A connection is closed if its client has taken nothing of a waiting reply in this time."""
+_WRITE_BYTES = 256 << 10
 _GRACE_SECONDS = 1.0
 """A full server gives a client this long to send its request, or to read its refusal."""
 _REFUSALS_AT_ONCE = 16
@@ -152,7 +156,7 @@ class BoundedServer(uvicorn.Server):
                 refusal.transport.abort()
 
     async def _close_idle(self) -> None:
-        """Close connections that have sent no request for too long. Runs until the server stops."""
+        """Close connections that have sent no request, or read nothing, for too long. Runs until the server stops."""
         while True:
             await asyncio.sleep(REQUEST_SECONDS / 10)
             for connection in list(self._open):
@@ -160,6 +164,9 @@ class BoundedServer(uvicorn.Server):
                 if connection.used:  # uvicorn's keep-alive timer stops at the first byte of the next request head.
                     timeout += self.config.timeout_keep_alive
                 if connection.idle and time.perf_counter() - connection.idle_since > timeout:
+                    connection.drop()
+                elif connection.unread_seconds > UNREAD_SECONDS:
+                    self._warn(f"Closed a connection whose client had read nothing for {UNREAD_SECONDS:g} s")
                     connection.drop()
 
     def _warn(self, text: str) -> None:
@@ -183,6 +190,7 @@ class _Connection(asyncio.Protocol):
         self._http = http_protocol(self)
         self._transport: asyncio.Transport | None = None
         self._requests = 0
+        self._paused_at: float | None = None
         self.used = False
         self.idle_since = time.perf_counter()
         self._open = open_connections
@@ -194,6 +202,15 @@ class _Connection(asyncio.Protocol):
         if self._requests:
             return False
         return self._transport is None or self._transport.get_write_buffer_size() == 0
+
+    @property
+    def unread_seconds(self) -> float:
+        """How long the client has left a reply waiting."""
+        if self._paused_at is not None:
+            return time.perf_counter() - self._paused_at
+        if self._requests or self.idle:
+            return 0.0
+        return time.perf_counter() - self.idle_since  # The end of a reply is unsent, but too short to pause writing.
 
     @contextlib.contextmanager
     def serving_request(self) -> Iterator[None]:
@@ -233,9 +250,11 @@ class _Connection(asyncio.Protocol):
         return self._http.eof_received()
 
     def pause_writing(self) -> None:
+        self._paused_at = time.perf_counter()
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._paused_at = None
         self._http.resume_writing()
 
 
@@ -247,9 +266,23 @@ def _reporting_requests(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, send)
             return
         with scope["state"][_STATE_KEY].serving_request():
-            await app(scope, receive, send)
+            await app(scope, receive, partial(_send_in_pieces, send))
 
     return wrapped
+
+
+async def _send_in_pieces(send: Send, message: Message) -> None:
+    """Send a message, and a large body in several messages.
+
+    The transport then never holds a copy of the whole body. And writing resumes after each piece, which shows that a
+    slow client is still reading.
+    """
+    body = message.get("body", b"")
+    start = 0
+    while len(body) - start > _WRITE_BYTES:
+        await send({"type": "http.response.body", "body": body[start : start + _WRITE_BYTES], "more_body": True})
+        start += _WRITE_BYTES
+    await send({**message, "body": body[start:]} if start else message)
 
 
 class _Refusal(asyncio.Protocol):

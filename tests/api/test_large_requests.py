@@ -1,9 +1,12 @@
 """Large requests, scaled down with the budget. benchmarks/front_end.py measures them at full size."""
 
 import asyncio
+import http.client
 import json
 import socket
 import sys
+import tempfile
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import ImageFile
 
 from tandem.api import bodies, preprocess
+from tandem.api.guards import uploads
 from tandem.chat.images import cache
 from tandem.chat.memory_budget import Charge, MemoryBudget
 from tandem.chat.tokenizer import Tokenizer
@@ -87,9 +91,9 @@ def test_a_body_that_one_emoji_would_widen_past_the_budget_is_refused(tight):
     assert (status("x"), status("😀")) == (200, 413)
 
 
-def test_the_default_budget_takes_the_largest_body_with_an_emoji_in_its_text(api):
-    image_sized = b"x" * (bodies.MAX_BODY_BYTES // 3 - 100)
-    body = b'{"prompt": "%s", "padding": ["%s", "%s", "%s"]}' % ("😀".encode(), *[image_sized] * 3)
+def test_the_default_budget_takes_the_largest_string_beside_an_emoji(api):
+    padding = "日".encode() + b"x" * (uploads.MAX_BODY_BYTES - 100)
+    body = b'{"prompt": "%s", "padding": "%s"}' % ("😀".encode(), padding)
     assert api.post("/v1/completions", content=body).status_code == 200
 
 
@@ -114,11 +118,42 @@ def test_a_stored_history_counts_as_if_it_were_sent_again(tight):
 
 
 def test_an_upload_that_stalls_is_closed_and_gives_its_memory_back(tight, monkeypatch):
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(uploads, "STALL_SECONDS", 0.3)
     with socket.create_connection(("127.0.0.1", tight.base_url.port)) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {50 * MIB}\r\n\r\n{{".encode())
         connection.settimeout(3)
         assert b" 408 " in b"".join(iter(lambda: connection.recv(1000), b""))
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_slow_upload_holds_up_no_other_large_request_and_arrives_whole(tight, monkeypatch, declared):
+    monkeypatch.setattr(uploads, "SLOW_SECONDS", 0.05)
+    body = json.dumps({"padding": "x" * 20 * MIB, "prompt": "The end"}).encode()
+    begun, other_done = threading.Event(), threading.Event()
+
+    def slowly():
+        yield body[: 18 * MIB]
+        begun.set()
+        assert other_done.wait(20)
+        yield body[18 * MIB :]
+
+    headers = {"content-length": str(len(body))} if declared else {}
+    with ThreadPoolExecutor(1) as client:
+        slow = client.submit(tight.post, "/v1/completions", content=slowly(), headers=headers)
+        begun.wait()
+        tight.chat(padding="x" * 20 * MIB)
+        other_done.set()
+        assert slow.result().status_code == 200 and tight.engine.prompt == "The end"
+
+
+def test_a_slow_upload_that_cannot_be_kept_is_told_why(tight, monkeypatch, tmp_path):
+    monkeypatch.setattr(uploads, "SLOW_SECONDS", 0.05)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with socket.create_connection(("127.0.0.1", tight.base_url.port), timeout=20) as connection:
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {50 * MIB}\r\n\r\n{{".encode())
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        assert response.status == 503 and b"temporary folder" in response.read()
 
 
 @pytest.fixture
@@ -188,13 +223,12 @@ def test_values_are_counted_wherever_a_chunk_ends(value, chunk, escaped):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bodies, "_SCAN_BYTES", chunk)
-        marks, _, is_ascii = bodies._scan(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
+        marks, _ = bodies._scan(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
     assert marks[b","] + marks[b"["] + marks[b"{"] == len(walk(value)) - 1
-    assert is_ascii == json.dumps(value, ensure_ascii=False).isascii()
 
 
 @pytest.mark.parametrize("escaped", [False, True])
-@pytest.mark.parametrize("ending", ["a", "\n", "日", "😀", "\n日😀"])
+@pytest.mark.parametrize("ending", ["a", "\n", "é", "日", "\né日", "😀", "\n日😀"])
 def test_decoding_a_string_stays_within_its_charge(ending, escaped, monkeypatch):
     text, charge, charged = "x" * MIB + ending, Charge(MemoryBudget(600 * MIB)), []
     raw, subtract = bytearray(json.dumps([text], ensure_ascii=escaped).encode()), charge.subtract

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from tandem.api import bodies
+from tandem.api.guards import uploads
 from tandem.errors import TandemError
 from tests.support.scripted import image_part, scripted_server, tool, user
 
@@ -77,7 +77,7 @@ def test_bodies_that_are_no_json_object(api, body):
 
 
 def test_a_body_over_the_limit_is_refused_with_or_without_a_length(api, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert api.post(CHAT, content=content, headers={"connection": "close"}).status_code == 413
 

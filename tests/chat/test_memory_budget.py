@@ -73,3 +73,13 @@ def test_requests_that_grow_in_steps_never_pass_the_bound_or_deadlock():
     for thread in threads:
         thread.join(60)
     assert len(seen) == 960 and 3000 < max(seen) <= 6000 and (budget.used, budget.waiting) == (0, 0)
+
+
+def test_a_running_request_grows_past_a_full_pool_but_never_waits():
+    budget = MemoryBudget(600)
+    running, upload = holding(budget, 10), Charge(budget)
+    upload.add(500, "a test")
+    running.add_while_running(80, "a test")
+    with pytest.raises(RequestError, match="no memory left") as refusal:
+        running.add_while_running(20, "a test")
+    assert (refusal.value.status, budget.used) == (503, 590)

@@ -168,7 +168,8 @@ def random_value(noise, schema, root):
 
 
 @pytest.mark.parametrize("form", ["xml", "json"])
-def test_generated_schemas_and_values_agree_with_jsonschema(form):
+def test_generated_schemas_and_values_agree_with_jsonschema(form, monkeypatch):
+    monkeypatch.setattr(precheck, "_compile_in_subprocess", lambda job: precheck._compile(*json.loads(job)))  # Speed.
     seen = {"valid": 0, "refused": 0, "wandered": 0}
     for seed in SEEDS:
         noise = random.Random(seed)

@@ -201,3 +201,27 @@ def test_only_clients_that_keep_the_server_waiting_are_closed(application, conne
         ]:
             client.sendall(rest)
             assert answer(client).endswith(b"\n%d bytes" % size)
+
+
+def test_a_client_that_reads_slowly_gets_a_large_reply_and_one_that_stops_is_dropped(connect, monkeypatch):
+    monkeypatch.setattr(connections, "REQUEST_SECONDS", 1.0)
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.5)
+    size = 48 << 20
+
+    class Large(Application):
+        async def __call__(self, scope, receive, send):
+            await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"%d" % size)]})
+            await send({"type": "http.response.body", "body": bytes(size)})
+
+    def read(client, pause):
+        total = 0
+        with contextlib.suppress(ConnectionError), client.makefile("rb") as file:
+            while total < size and (data := file.read(1 << 20)):
+                total += len(data)
+                time.sleep(pause)
+        return total
+
+    with serving(Large()) as address:
+        request = GET.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n")
+        slow, stopped = connect(address, request), connect(address, request)
+        assert read(slow, 0.03) >= size > read(stopped, 0)

@@ -17,6 +17,7 @@ import uvicorn
 from PIL import Image
 
 from tandem.api.app import create_app
+from tandem.connections import BoundedServer
 from tandem.contracts.model_config import ModelConfig, RopeConfig, VisionConfig
 from tandem.contracts.request import DraftCount, Logprobs, Update
 from tandem.engine.interface import EngineStats
@@ -239,7 +240,7 @@ def scripted_server(folder, max_model_len=8192, **settings):
     engine = ScriptedEngine(tokenizer, config.eos_token_ids[0], max_model_len)
     server_settings = ServerSettings(**{"served_model_names": ("mini",)} | settings)
     app = create_app(engine, config, str(folder), EngineSettings(str(folder)), server_settings)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2))
+    server = BoundedServer(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2))
     with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()

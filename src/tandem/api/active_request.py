@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from tandem.api.choice import Choice, Delta
+from tandem.api.guards.reply_memory import ReplyMemory
 from tandem.api.metrics.vllm import Metrics
 from tandem.contracts.request import Request, Update
 from tandem.engine.interface import Engine, Generation
@@ -38,12 +39,15 @@ async def _submit_when_queue_has_room(engine: Engine, request: Request) -> Gener
 class ActiveRequest:
     """A request that is with the engine: its choices, and their output that the reply has not sent yet."""
 
-    def __init__(self, model: str, choices: list[Choice], arrived_at: float, metrics: Metrics) -> None:
+    def __init__(
+        self, model: str, choices: list[Choice], arrived_at: float, metrics: Metrics, memory: ReplyMemory
+    ) -> None:
         self.id = secrets.token_hex(16)
         self.model = model
         self.created = int(time.time())
         self.arrived_at = arrived_at
         self.choices = choices
+        self.memory = memory
         self.error: RequestError | None = None
         self._metrics = metrics
         self._generations: list[Generation] = []
@@ -145,6 +149,7 @@ class ActiveRequest:
                 if not update.tokens and not update.finish_reason:
                     choice.prompt_logprobs = choice.prompt_logprobs or update.prompt_logprobs
                     continue
+                self.memory.generated(len(update.tokens))
                 previous_token_at = choice.last_token_at
                 delta = choice.take(update, time.perf_counter())
                 self._metrics.updated(delta, update, previous_token_at or self.arrived_at)

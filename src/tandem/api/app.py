@@ -15,16 +15,16 @@ from tandem import __version__
 from tandem.api import info, page, sleep, tokens
 from tandem.api.anthropic import messages
 from tandem.api.anthropic.messages_request import MessagesRequest
-from tandem.api.auth import RequireKey
 from tandem.api.bodies import component_schemas
 from tandem.api.errors import error_response
+from tandem.api.guards.auth import RequireKey
+from tandem.api.guards.origins import RefuseForeignPages
 from tandem.api.llama_cpp import infill
 from tandem.api.metrics.throughput import log_periodically
 from tandem.api.openai import chat, completions, responses
 from tandem.api.openai.chat_request import ChatBatchRequest, ChatRequest
 from tandem.api.openai.responses_request import ResponsesRequest
 from tandem.api.openai.unserved import advice_for
-from tandem.api.origins import RefuseForeignPages
 from tandem.api.service import Service
 from tandem.contracts.model_config import ModelConfig
 from tandem.engine.interface import Engine

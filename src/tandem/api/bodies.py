@@ -1,6 +1,5 @@
-"""Reads a request's JSON body within limits, and describes it in the OpenAPI spec."""
+"""Parses a request's JSON body within limits, and describes it in the OpenAPI spec."""
 
-import asyncio
 import codecs
 import gc
 import json
@@ -12,67 +11,29 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import Request
-from starlette.requests import ClientDisconnect
 
 from tandem.api.misplaced_fields import refuse_misplaced
 from tandem.chat.memory_budget import Charge
 from tandem.chat.scanning import find_all
 from tandem.errors import RequestError
 
-MAX_BODY_BYTES = 100 << 20
 MAX_NESTING = 64
 MAX_VALUES = 4_000_000
-# Others may be waiting for the memory that an upload holds, so an upload that stops or is too slow gets a 408.
-STALL_SECONDS = 30.0
-MIN_BYTES_PER_SECOND = 64 << 10
 
 _PURPOSE = "its body"
 # Each of these marks, outside a string, stands for a value of about this many bytes, with its copies in our own types.
 _BYTES_PER_MARK = {b",": 56, b":": 48, b"[": 200, b"{": 400}
 _SCAN_BYTES = 1 << 18
+_FOUR_BYTE_LEADS = range(0xF0, 0xF5)
+_COPY_BYTES = {1: 1, 2: 2, 4: 3}
+"""The decoder's temporary bytes for each character, by a string's width. The decoder copies a string to unescape it,
+and again each time that it meets a wider character."""
 # Matches an escaped backslash or a whole surrogate pair, to skip them. The groups match half a pair, escaped or raw.
 _SURROGATE = re.compile(
     rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)|(\xed[\xa0-\xbf][\x80-\xbf])"
 )
 
 Body = TypeVar("Body")
-
-
-async def receive_body(request: Request, charge: Charge) -> bytearray:
-    """Read the body, and add its length to `charge`. While the request waits for memory, TCP pauses the client."""
-    # A browser lets any web page post a form or plain text to us. It posts JSON only after a CORS preflight.
-    if "origin" in request.headers and "json" not in request.headers.get("content-type", "").partition(";")[0]:
-        raise RequestError("Send the body with `Content-Type: application/json`.", status=415)
-    length = request.headers.get("content-length", "")
-    declared = int(length) if length.isdecimal() else 0
-    _check_length(declared)
-    clock = asyncio.get_running_loop().time
-    body, charged, seconds_left = bytearray(), 0, STALL_SECONDS
-    chunks = request.stream()
-    try:
-        while True:
-            since = clock()
-            async with asyncio.timeout(min(seconds_left, STALL_SECONDS)):
-                chunk = await anext(chunks, b"")
-            if not chunk:
-                return body
-            seconds_left += len(chunk) / MIN_BYTES_PER_SECOND - (clock() - since)
-            needed = max(declared, len(body) + len(chunk))
-            _check_length(needed)
-            if needed > charged:
-                await charge.add_async(needed - charged, _PURPOSE)
-                charged = needed
-            body += chunk
-    except ClientDisconnect as error:
-        raise RequestError("The connection closed before the body was whole.") from error
-    except TimeoutError as error:
-        raise RequestError("The request body stalled or came too slowly. Send it again.", status=408) from error
-
-
-def _check_length(length: int) -> None:
-    if length > MAX_BODY_BYTES:
-        raise RequestError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
 
 
 def parse_body(raw: bytearray, shape: type[Body], charge: Charge) -> Body:
@@ -97,14 +58,9 @@ def decode_json(raw: bytes | bytearray, charge: Charge, purpose: str) -> Any:
 
     The worst case is charged before decoding. What the strings do not use is returned afterwards.
     """
-    marks, longest_string, is_ascii = _scan(raw)
+    marks, most_text_bytes = _scan(raw)
     if marks[b","] + marks[b"["] + marks[b"{"] > MAX_VALUES:
         raise RequestError(f"The request body holds over {MAX_VALUES:,} values.", status=413)
-    if is_ascii:
-        most_text_bytes = len(raw) + longest_string  # The decoder copies a string to unescape it.
-    else:
-        # One emoji makes Python store a whole string at 4 bytes a character, after a copy at 2 bytes a character.
-        most_text_bytes = 4 * len(raw) + 3 * longest_string
     charge.add(most_text_bytes + sum(size * marks[mark] for mark, size in _BYTES_PER_MARK.items()), purpose)
     try:
         with _collector_paused():
@@ -121,31 +77,45 @@ def decode_json(raw: bytes | bytearray, charge: Charge, purpose: str) -> Any:
     return value
 
 
-def _scan(raw: bytes | bytearray) -> tuple[Counter[bytes], int, bool]:
+def _scan(raw: bytes | bytearray) -> tuple[Counter[bytes], int]:
     """Measure JSON without decoding it, in slices so that no call holds the GIL for long.
 
-    Returns the count of each mark outside strings, a bound on any string's length, and whether all text is ASCII.
+    Returns the count of each mark outside strings, and a bound on the memory that decoding the strings takes.
     """
     marks: Counter[bytes] = Counter()
-    quotes = last_quote_at = longest_string = 0
-    is_ascii = True
+    quotes = 0
+    # Each run is (length, bytes for each character), and no string lies in two runs. The last run is still open.
+    runs = [(0, 1)]
     carried = b""
     for start in range(0, len(raw), _SCAN_BYTES):
         text = carried + raw[start : start + _SCAN_BYTES]
         if b"\\" in text:
             # With these escapes blanked, every quote opens or closes a string.
             text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-            is_ascii = is_ascii and b"\\u" not in text
-        is_ascii = is_ascii and text.isascii()
         carried = b"\\" if text.endswith(b"\\") else b""  # This escape ends in the next slice.
         parts = text.split(b'"')
         outside_strings = b"".join(parts[quotes % 2 :: 2])
         marks.update({mark: outside_strings.count(mark) for mark in _BYTES_PER_MARK})
-        longest_string = max(longest_string, start + _SCAN_BYTES - last_quote_at)
+        quotes += len(parts) - 1
+        length, width = runs[-1]
+        runs[-1] = (length + len(parts[0]), max(width, _character_bytes(parts[0])))
         if len(parts) > 1:
-            quotes += len(parts) - 1
-            last_quote_at = start
-    return marks, min(longest_string, len(raw)), is_ascii
+            between = text[len(parts[0]) : len(text) - len(parts[-1])]
+            runs += [(len(between), _character_bytes(between)), (len(parts[-1]), _character_bytes(parts[-1]))]
+    largest_copy = max(length * _COPY_BYTES[width] for length, width in runs)
+    return marks, sum(length * width for length, width in runs) + largest_copy
+
+
+def _character_bytes(text: bytes) -> int:
+    """Return how many bytes Python may need for each character of a string that holds this JSON text.
+
+    One wide character widens its whole string: to 4 bytes for an emoji, and to 2 for most others.
+    """
+    has_escape = b"\\u" in text
+    if text.isascii() and not has_escape:
+        return 1
+    has_surrogate = has_escape and (b"\\ud" in text or b"\\uD" in text or text.endswith(b"\\u"))
+    return 4 if has_surrogate or any(byte in text for byte in _FOUR_BYTE_LEADS) else 2
 
 
 @contextmanager

@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from tandem.chat.tokenizer import Tokenizer
 from tandem.contracts.request import Logprobs
 
 _FLOOR = -9999.0
 """The lowest log probability in a reply. JSON cannot hold minus infinity."""
+
+
+def _encoded(entry: dict[str, Any]) -> msgspec.Raw:
+    """Encode one token's entry at once. As JSON, the entry takes far less memory than its Python objects."""
+    return msgspec.Raw(msgspec.json.encode(entry))
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,9 @@ class LogprobWriter:
             return f"token_id:{token}"
         return self.tokenizer.token_bytes(token).decode(errors="replace")
 
-    def for_chat(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> list[dict[str, Any]]:
+    def for_chat(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> list[msgspec.Raw]:
         return [
-            self._entry(token, score.chosen) | {"top_logprobs": [self._entry(*other) for other in score.top]}
+            _encoded(self._entry(token, score.chosen) | {"top_logprobs": [self._entry(*other) for other in score.top]})
             for token, score in zip(tokens, scores, strict=False)
         ]
 
@@ -43,7 +50,7 @@ class LogprobWriter:
             "tokens": names,
             "token_logprobs": [score and max(score.chosen, _FLOOR) for score in scores],
             "top_logprobs": [
-                score and self._by_name(token, score) for token, score in zip(tokens, scores, strict=False)
+                score and _encoded(self._by_name(token, score)) for token, score in zip(tokens, scores, strict=False)
             ],
             "text_offset": offsets,
         }
@@ -54,17 +61,16 @@ class LogprobWriter:
             return 0
         return sum(1 for byte in self.tokenizer.token_bytes(token) if byte & 0xC0 != 0x80)
 
-    def for_prompt(self, prompt: Sequence[int], scores: Sequence[Logprobs]) -> list[dict[str, Any] | None]:
+    def for_prompt(self, prompt: Sequence[int], scores: Sequence[Logprobs]) -> list[msgspec.Raw | None]:
         """Return vLLM's `prompt_logprobs`. The first token has no score, so its entry is None."""
-        entries: list[dict[str, Any] | None] = [None]
+        entries: list[msgspec.Raw | None] = [None]
         for token, score in zip(prompt[1:], scores, strict=False):
             ranked = {other: (value, rank) for rank, (other, value) in enumerate(score.top, 1)}
-            entries.append(
-                {
-                    str(other): {"logprob": max(value, _FLOOR), "rank": rank, "decoded_token": self.name(other)}
-                    for other, (value, rank) in ({token: (score.chosen, None)} | ranked).items()
-                }
-            )
+            entry = {
+                str(other): {"logprob": max(value, _FLOOR), "rank": rank, "decoded_token": self.name(other)}
+                for other, (value, rank) in ({token: (score.chosen, None)} | ranked).items()
+            }
+            entries.append(_encoded(entry))
         return entries
 
     def _entry(self, token: int, value: float) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tandem.api.fields import GenerationFields
 from tandem.chat.conversation import Conversation
@@ -33,6 +34,11 @@ class GenerateRequest:
     default_max_tokens: int | None = None
     """The default of the route or of the model preset. It comes before the generation config's."""
     line_limits: LineLimits | None = None
+    echoed: Any = None
+    """The values from the body that the reply sends back. The memory budget counts them for each of the `n` answers."""
+    returns_prompt_ids: bool = False
+    repeats_output: bool = False
+    """Whether a stream repeats its echoed fields and its whole output in later events, as the Responses API does."""
 
 
 @dataclass(frozen=True)

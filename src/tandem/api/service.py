@@ -17,9 +17,11 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request, Response
 
 from tandem.api.active_request import ActiveRequest
-from tandem.api.bodies import parse_body, receive_body
+from tandem.api.bodies import parse_body
 from tandem.api.choice import Choice
 from tandem.api.fields import GenerationFields
+from tandem.api.guards.reply_memory import ReplyMemory
+from tandem.api.guards.uploads import Uploads
 from tandem.api.metrics.ovms import OvmsMetrics
 from tandem.api.metrics.vllm import Metrics
 from tandem.api.openai.response_store import ResponseStore
@@ -27,7 +29,7 @@ from tandem.api.preprocess import Preprocessor
 from tandem.api.refusal_log import RefusalLog
 from tandem.api.request import ChoiceRequest, GenerateRequest
 from tandem.api.request_log import RequestLog
-from tandem.api.streaming import Reply, Writer
+from tandem.api.streaming import ChargedResponse, Reply, Writer
 from tandem.chat.conversation import Conversation
 from tandem.chat.lru import BoundedCache
 from tandem.chat.memory_budget import Charge, MemoryBudget
@@ -77,6 +79,7 @@ class Service:
         self.memory = MemoryBudget(int(settings.request_memory_gb * GIB), caches)
         # Every request that the budget admits has a thread, so a slow or waiting request blocks no other.
         self._threads = ThreadPoolExecutor(self.memory.small_pool // _REQUEST_BYTES + 1, "prepare")
+        self._uploads = Uploads()
         self.responses = ResponseStore()
         self.requests = RequestLog(settings.log_requests)
         self.refusals = RefusalLog(settings.log_requests)
@@ -121,19 +124,22 @@ class Service:
             raise RequestError(message, param="model", status=404, code="model_not_found")
         return asked or self.names[0]
 
-    async def with_body(self, request: Request, shape: type[Body], work: Callable[[Body, Charge], Result]) -> Result:
+    async def with_body(
+        self, request: Request, shape: type[Body], work: Callable[[Body, Charge], Response]
+    ) -> Response:
         """Serve a request that does not use the engine: parse its body, and return what `work` makes of the body."""
         charge = Charge(self.memory)
         try:
-            return await self._prepare(request, shape, work, charge)
-        finally:
+            return ChargedResponse(await self._prepare(request, shape, work, charge), charge)
+        except BaseException:
             charge.release()
+            raise
 
     async def _prepare(
         self, request: Request, shape: type[Body], work: Callable[[Body, Charge], Result], charge: Charge
     ) -> Result:
         """Receive the body, then parse it and call `work` on a thread. Both steps block, and may wait for memory."""
-        raw = await receive_body(request, charge)
+        raw = await self._uploads.receive(request, charge)
         await charge.add_async(_REQUEST_BYTES, "its body")
 
         def on_thread() -> Result:
@@ -164,23 +170,25 @@ class Service:
         arrived_at = time.perf_counter()
         stream = False  # The metrics also need this value for a request that `prepare` refuses.
 
-        def prepare(body: Body, charge: Charge) -> tuple[Body, str, list[Choice], MessageStarts | None]:
+        def prepare(body: Body, charge: Charge) -> tuple[Body, str, list[Choice], MessageStarts | None, ReplyMemory]:
             nonlocal stream
             stream = bool(body.stream)
             generate = read(body, charge)
             model = self.model_name(generate.fields.model)
             choice_requests = self.preprocessor.choice_requests(generate, charge)
-            charge.add(_running_bytes(choice_requests), "its prompts times `n`")
+            prompt_tokens = sum(len(each.request.prompt) for each in choice_requests)
+            charge.add(_CHOICE_BYTES_PER_TOKEN * prompt_tokens, "its prompts times `n`")
+            memory = ReplyMemory(generate, choice_requests, charge)
             tokenizer, eos = self.preprocessor.tokenizer, self.preprocessor.eos_token_ids
             choices = [Choice(index, each, tokenizer, eos) for index, each in enumerate(choice_requests)]
-            return body, model, choices, self._message_starts(generate, choice_requests[0])
+            return body, model, choices, self._message_starts(generate, choice_requests[0]), memory
 
         charge = Charge(self.memory)
         try:
-            body, model, choices, starts = await self._prepare(request, shape, prepare, charge)
-            active = ActiveRequest(model, choices, arrived_at, self.metrics)
+            body, model, choices, starts, memory = await self._prepare(request, shape, prepare, charge)
+            active = ActiveRequest(model, choices, arrived_at, self.metrics, memory)
             heartbeat = self.settings.heartbeat_seconds if stream else None
-            reply = Reply(active, writer(body, active), heartbeat, self._ovms.responses[stream].inc, charge)
+            reply = Reply(active, writer(body, active), heartbeat, self._ovms.responses[stream].inc)
             await active.start(self.engine)
         except BaseException as error:
             charge.release()
@@ -207,15 +215,6 @@ class Service:
         first = active.choices[0]
         self._ovms.closed(stream, active.arrived_at, first.first_token_at, active.error is not None)
         self.requests.closed(active)
-
-
-def _running_bytes(choice_requests: list[ChoiceRequest]) -> int:
-    """Return the memory that a request will allocate after it is prepared, in the engine and for its reply.
-
-    This is the request's last charge. A running request must never wait for memory, so all such costs are added here.
-    """
-    prompt_tokens = sum(len(choice_request.request.prompt) for choice_request in choice_requests)
-    return _CHOICE_BYTES_PER_TOKEN * prompt_tokens
 
 
 def _return_freed_memory_to_system() -> None:

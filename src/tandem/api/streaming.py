@@ -60,6 +60,21 @@ def _is_large(deltas: list[Delta]) -> bool:
     return scores > 256 or prompt_tokens > 32_768
 
 
+class ChargedResponse(Response):
+    """A whole response whose request keeps its memory until the client has taken the response."""
+
+    def __init__(self, response: Response, charge: Charge) -> None:
+        super().__init__()
+        self._response = response
+        self._charge = charge
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._response(scope, receive, send)
+        finally:
+            self._charge.release()
+
+
 class Reply(Response):
     """The HTTP response for a running request. When it ends, for any reason, it frees the request and its memory."""
 
@@ -69,7 +84,6 @@ class Reply(Response):
         writer: Writer,
         heartbeat_seconds: float | None,
         on_sent: Callable[[], None],
-        charge: Charge,
     ) -> None:
         """Create a streamed reply, or a whole reply if `heartbeat_seconds` is None."""
         super().__init__()
@@ -77,7 +91,6 @@ class Reply(Response):
         self._writer = writer
         self._heartbeat_seconds = heartbeat_seconds
         self._on_sent = on_sent
-        self._charge = charge
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._close_on_disconnect(receive))
@@ -88,7 +101,7 @@ class Reply(Response):
                 await self._stream(send, self._heartbeat_seconds)
         finally:
             watcher.cancel()
-            self._charge.release()
+            self._active.memory.release()
             self._active.close()
 
     async def _close_on_disconnect(self, receive: Receive) -> None:
@@ -135,6 +148,7 @@ class Reply(Response):
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 self._on_sent()
                 due = clock() + heartbeat_seconds
+            self._active.memory.sent(sum(len(delta.tokens) for delta in deltas))
         failure = self._failure
         ending = self._writer.fail(failure) if failure else self._writer.close()
         await send({"type": "http.response.body", "body": ending})

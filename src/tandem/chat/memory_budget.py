@@ -8,7 +8,9 @@ So a request may wait for memory while it holds some. To prevent a deadlock, the
 
 - Small requests share a sixth of the budget, and any number of them are prepared at once.
 - A request that outgrows the small pool moves to the large pool. Only one request at a time is prepared there, so large
-  images are decoded one at a time. That request waits only for running requests, which need no more memory.
+  images are decoded one at a time. That request waits only for running requests, which never wait.
+
+A running request's log probabilities may outgrow its charge. The request then takes what is free at once, or fails.
 """
 
 import asyncio
@@ -43,6 +45,16 @@ class Charge:
         """Do the same as `add`, without blocking the event loop."""
         if self._budget and not (granted := self._budget.grow(self, size, purpose)).done():
             await asyncio.wrap_future(granted)
+
+    def add_while_running(self, size: int, purpose: str) -> None:
+        """Hold `size` more bytes without waiting. Raises a 413 if the request can never fit, or a 503 if not now."""
+        if self._budget:
+            self._budget.grow_now(self, size, purpose)
+
+    def reset(self) -> None:
+        """Return the request's memory and its turn in the large pool. The request may ask for memory again."""
+        if self._budget:
+            self._budget.reset(self)
 
     def subtract(self, size: int) -> None:
         if self._budget:
@@ -93,13 +105,7 @@ class MemoryBudget:
 
     def grow(self, charge: Charge, size: int, purpose: str) -> Future[None]:
         """Ask for `size` more bytes. The returned future completes when the charge holds them."""
-        total = charge.size + size
-        if total > self.large_pool:
-            raise RequestError(
-                f"With {purpose}, the request needs {total >> 20:,} MiB of the server's memory, and one request may "
-                f"have {self.large_pool >> 20:,}. Send less, or raise --request-memory-gb.",
-                status=413,
-            )
+        self._check_total(charge.size + size, purpose)
         granted: Future[None] = Future()
         granted.set_running_or_notify_cancel()  # The future can no longer be cancelled: only `release` ends a wait.
         with self._lock:
@@ -109,13 +115,40 @@ class MemoryBudget:
             self._grant_waiters()
         return granted
 
+    def grow_now(self, charge: Charge, size: int, purpose: str) -> None:
+        """Give a running request `size` more bytes, or raise RequestError.
+
+        The request may overfill the large pool by the size of the small pool. Otherwise one large upload could end an
+        answer that is under way.
+        """
+        total = charge.size + size
+        self._check_total(total, purpose)
+        with self._lock:
+            if charge.released:
+                raise _aborted()
+            if self._fits_small_pool(charge, size):
+                self._resize(charge, total)
+            elif self._large_used + (size if charge.in_large_pool else total) <= self.capacity:
+                self._move_to_large_pool(charge, total)
+            else:
+                message = f"The server has no memory left for {purpose}. Send it again, or raise --request-memory-gb."
+                raise RequestError(message, status=503)
+            self._trim_caches()
+            self._grant_waiters()
+
+    def reset(self, charge: Charge) -> None:
+        with self._lock:
+            self._resize(charge, 0)
+            charge.in_large_pool = False
+            self.end_preparation(charge)
+
     def shrink(self, charge: Charge, size: int) -> None:
         with self._lock:
             self._resize(charge, max(charge.size - size, 0))
             self._grant_waiters()
 
     def end_preparation(self, charge: Charge) -> None:
-        """Let the next large request be prepared. `charge` must not grow after this call."""
+        """Let the next large request be prepared. `charge` must not wait for memory after this call."""
         with self._lock:
             if self._preparing is charge:
                 self._preparing = None
@@ -127,8 +160,15 @@ class MemoryBudget:
             if charge in self._waiters:
                 _, granted = self._waiters.pop(charge)
                 granted.set_exception(_aborted())
-            self._resize(charge, 0)
-            self.end_preparation(charge)
+            self.reset(charge)
+
+    def _check_total(self, total: int, purpose: str) -> None:
+        if total > self.large_pool:
+            raise RequestError(
+                f"With {purpose}, the request needs {total >> 20:,} MiB of the server's memory, and one request may "
+                f"have {self.large_pool >> 20:,}. Send less, or raise --request-memory-gb.",
+                status=413,
+            )
 
     def _grant_waiters(self) -> None:
         for charge, (size, granted) in list(self._waiters.items()):
@@ -139,8 +179,7 @@ class MemoryBudget:
 
     def _try_to_grow(self, charge: Charge, size: int) -> bool:
         total = charge.size + size
-        # A small request must leave as much of the pool free as it holds, so that still smaller requests fit.
-        if not charge.in_large_pool and self._small_used + size + total <= self.small_pool:
+        if self._fits_small_pool(charge, size):
             self._resize(charge, total)
             if self._preparing is charge:
                 self._preparing = None
@@ -151,10 +190,18 @@ class MemoryBudget:
         needed = size if charge.in_large_pool else total
         if self._preparing is not charge or self._large_used + needed > self.large_pool:
             return False
+        self._move_to_large_pool(charge, total)
+        return True
+
+    def _fits_small_pool(self, charge: Charge, size: int) -> bool:
+        # A small request must leave as much of the pool free as it holds, so that still smaller requests fit.
+        total = charge.size + size
+        return not charge.in_large_pool and self._small_used + size + total <= self.small_pool
+
+    def _move_to_large_pool(self, charge: Charge, total: int) -> None:
         self._resize(charge, 0)
         charge.in_large_pool = True
         self._resize(charge, total)
-        return True
 
     def _resize(self, charge: Charge, size: int) -> None:
         if charge.in_large_pool:

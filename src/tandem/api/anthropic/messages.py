@@ -159,9 +159,10 @@ async def create_message(request: Request, service: ServiceDep) -> Response:
 
 @router.post("/messages/count_tokens", openapi_extra=described(MessagesRequest))
 async def count_tokens(request: Request, service: ServiceDep) -> Response:
-    def count(body: MessagesRequest, charge: Charge) -> int:
+    def count(body: MessagesRequest, charge: Charge) -> Response:
         generate = read_messages(body, service.names)
         service.model_name(generate.fields.model)
-        return len(service.preprocessor.count(generate.prompts[0], generate.fields, charge, add_special_tokens=False))
+        tokens = service.preprocessor.count(generate.prompts[0], generate.fields, charge, add_special_tokens=False)
+        return json_response({"input_tokens": len(tokens)})
 
-    return json_response({"input_tokens": await service.with_body(request, MessagesRequest, count)})
+    return await service.with_body(request, MessagesRequest, count)

@@ -154,6 +154,8 @@ def _generate_request(body: ChatFields, histories: list[list[ChatMessage]]) -> G
         prompt_logprobs=body.prompt_logprobs,
         output=output_format(body, body.response_format, "response_format"),
         add_special_tokens=bool(body.add_special_tokens),
+        echoed=[messages[-1:] for messages in histories] if body.echo else None,
+        returns_prompt_ids=bool(body.return_token_ids),
     )
 
 

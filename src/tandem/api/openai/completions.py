@@ -69,6 +69,8 @@ def _read(body: CompletionRequest) -> GenerateRequest:
         prompt_logprobs=max(scored, default=None),
         output=output_format(body, body.response_format, "response_format"),
         add_special_tokens=body.add_special_tokens is not False,
+        echoed=body.prompt if body.echo else None,
+        returns_prompt_ids=bool(body.return_token_ids),
     )
 
 

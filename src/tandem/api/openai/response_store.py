@@ -27,7 +27,10 @@ class ResponseStore:
             self._put("item", item["id"], item)
 
     def response(self, name: str) -> dict[str, Any]:
-        return msgspec.json.decode(self._get("response", name, "response_id"))
+        return msgspec.json.decode(self.encoded_response(name))
+
+    def encoded_response(self, name: str) -> bytes:
+        return self._get("response", name, "response_id")
 
     def history(self, name: str, charge: Charge) -> list[Any]:
         """Return a response's input items, then its output items. They are charged as if they were sent again."""

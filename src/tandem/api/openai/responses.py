@@ -196,7 +196,7 @@ async def create_response(request: Request, service: ServiceDep) -> Response:
 
 @router.get("/responses/{response_id}")
 async def get_response(response_id: str, service: ServiceDep) -> Response:
-    return json_response(service.responses.response(response_id))
+    return Response(service.responses.encoded_response(response_id), media_type="application/json")
 
 
 @router.delete("/responses/{response_id}")

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tandem.api.fields import MAX_TOOLS, GenerationFields, LogprobCount, Positive, ResponseFormat, output_format
 from tandem.api.openai.input_items import ItemReader
@@ -84,6 +85,8 @@ def read_responses(
         max_tokens_is_ceiling=True,
         logprobs=(body.top_logprobs or 0) if scored else None,
         output=output_format(body, reader.format or (body.text.format if body.text else None), "text.format"),
+        echoed=replace(body, input=None),
+        repeats_output=True,
     )
 
 

@@ -195,7 +195,9 @@ CHAT = (
     Flag("--allowed-local-media-path DIR", optional_path, "A folder from which file: image URLs may be read"),
     Flag("--max-images N", integer(0), "Images in one request"),
     Flag("--max-image-pixels N", size, "Pixels in one image, before it is scaled"),
-    Flag("--request-memory-gb GB", number(0.1, 1024), "Host memory for all requests' bodies, tokens and images"),
+    Flag(
+        "--request-memory-gb GB", number(0.1, 1024), "Host memory for all requests' bodies, tokens, images and logprobs"
+    ),
 )
 
 GROUPS = {
