@@ -71,7 +71,7 @@ def test_an_answer_without_a_limit_is_charged_as_its_log_probabilities_grow(tigh
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        (CHAT, HI | SCORED),
+        (CHAT, HI | SCORED | {"max_tokens": 400}),
         (COMPLETIONS, {"prompt": [5] * 400, "max_tokens": 1, "prompt_logprobs": 20, "stream": True}),
         (RESPONSES, {"input": "Hi", "top_logprobs": 20, "max_output_tokens": 400, "stream": True}),
         (RESPONSES, {"input": "Hi", "metadata": {"a": "x" * 2 * MIB}, "stream": True}),
@@ -79,7 +79,7 @@ def test_an_answer_without_a_limit_is_charged_as_its_log_probabilities_grow(tigh
 )
 def test_a_reply_stays_within_its_charge(tight, path, body):
     tight.engine.say("</think>" + "1" * 398, stall=0.05, step=50)
-    content = json.dumps({"max_tokens": 400} | body).encode()
+    content = json.dumps(body).encode()
     charged = []
     tight.engine.cached_prefix = lambda request: charged.append(tight.service.memory.used) or 0
     tracemalloc.start()

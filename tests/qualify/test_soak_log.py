@@ -6,6 +6,7 @@ import pytest
 
 from tandem.cli.qualify_commands import soak
 from tandem.errors import TandemError
+from tandem.qualify.reply import CHAT, Call, Fault, Reply
 from tandem.qualify.reports.publish import publish
 from tandem.qualify.server import ServerFacts
 from tandem.qualify.soak.log import Covered, Identity, Incident, SoakLog, Start
@@ -99,3 +100,37 @@ def test_every_report_of_a_soak_under_a_day_says_that_it_is_no_evidence(tmp_path
     reports = [(tmp_path / f"soak.{kind}").read_text("utf-8") for kind in ("json", "md", "html")]
     assert json.loads(reports[0])["verdict"] == "PASS"
     assert ["no evidence of stability" in report for report in reports] == [warned] * 3
+
+
+def cut_after_line(path, count):
+    path.write_bytes(b"".join(path.read_bytes().splitlines(True)[:count]))
+
+
+def test_a_log_that_lost_its_last_incident_does_not_replace_the_report_that_failed(tmp_path, capsys):
+    path = written(tmp_path, Covered(HOUR), Incident("wall", "'!!!!!'", "17*23", HOUR), Covered(1.0))
+    publish(tmp_path, "soak", soak_result(SoakLog(tmp_path), ServerFacts()), soak_document, [])
+    cut_after_line(path, 5)
+    assert verdict(tmp_path) == "FAIL"
+    cut_after_line(path, 4)
+    with Mock().serving() as url:
+        assert soak([url, "--out", str(tmp_path), "--duration", "1s"]) == 2
+    assert "soak.json records an incident" in capsys.readouterr().err
+    assert json.loads((tmp_path / "soak.json").read_text("utf-8"))["verdict"] == "FAIL"
+
+
+def test_an_incidents_file_shows_the_loss_when_no_report_was_written(tmp_path):
+    path = written(tmp_path, Covered(HOUR))
+    SoakLog(tmp_path).add_incident(Fault("wall", "'!!!!!'"), Call("17*23", CHAT, {}), Reply(sent={}, started=0.0))
+    assert verdict(tmp_path) == "FAIL"
+    cut_after_line(path, 4)
+    with pytest.raises(TandemError, match=r"0001-wall\.json records an incident"):
+        SoakLog(tmp_path)
+
+
+def test_the_files_of_a_deleted_log_do_not_count_against_a_new_one(tmp_path):
+    samples = Path(__file__).parent / "samples"
+    (tmp_path / "incidents").mkdir()
+    shutil.copy(samples / "soak.json", tmp_path)
+    shutil.copy(samples / "incident.json", tmp_path / "incidents" / "0001-wall.json")
+    written(tmp_path, Covered(HOUR))
+    assert verdict(tmp_path) == "PASS"

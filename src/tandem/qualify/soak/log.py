@@ -21,6 +21,7 @@ from tandem.files import write_atomically
 from tandem.qualify.judge import Baseline
 from tandem.qualify.reply import Call, Fault, Reply
 from tandem.qualify.reports import formats
+from tandem.qualify.soak.cross_check import file_with_unlogged_incident
 
 LOG_NAME = "soak.jsonl"
 _CHECKED_LINE = re.compile(rb'(.*), "crc": (\d+)}', re.DOTALL)
@@ -128,6 +129,15 @@ class SoakLog:
         self._line_is_open = bool(content) and not content.endswith(b"\n")
         if content:
             self._read([line.strip() for line in content.split(b"\n")])
+        if self.counts and (other := file_with_unlogged_incident(folder, self.counts[0].since, self._incidents)):
+            raise TandemError(
+                f"{other} records an incident that {self.path} lacks. The log has lost its end, so it gives no "
+                "verdict. Restore it from a copy, or soak into another --out."
+            )
+
+    @property
+    def _incidents(self) -> int:
+        return sum(len(count.incidents) for count in self.counts)
 
     def _read(self, lines: list[bytes]) -> None:
         """The last of `lines` is empty unless it was torn."""
@@ -196,8 +206,7 @@ class SoakLog:
         if call and reply:
             incident.output_hash = reply.digest
         if call and reply and keep_text:
-            number = sum(len(count.incidents) for count in self.counts) + 1
-            incident.file = save_incident(self.folder, number, fault, call, reply)
+            incident.file = save_incident(self.folder, self._incidents + 1, fault, call, reply)
         self.append(incident)
         return incident
 
