@@ -38,7 +38,11 @@ def test_a_model_that_can_be_served_gets_a_whole_report(examined):
     assert report["cards"][0]["gigabytes_per_second"]["memory"] > 0
     assert [(link["link"], link["latency_us"] > 0) for link in report["links"]] == [("host", True)]
     text = as_text(report)
-    assert "rank 1 on cpu" in text and "pass  shm link" in text and "The model can be served" in text
+    assert "rank 1 on cpu" in text and "pass  shm link" in text and text.startswith("PASS: The model can be served")
+    assert [(time["rows"], time["share_of_bandwidth"] > 0) for time in report["attention"]["times"]] == [
+        (4, True),
+        (8, True),
+    ] * 2
 
 
 def test_the_report_holds_no_secret_address_or_home_path(examined, home):
@@ -52,7 +56,7 @@ def test_a_model_that_cannot_be_served_still_gets_a_report_and_forget_clears_rec
     result = doctor(tmp_path, "--devices", "cpu", "--forget")
     assert result.returncode == 1
     assert "reads its memory at" in result.stdout
-    assert "cannot be served" in result.stdout and "has no config.json" in result.stdout
+    assert result.stdout.startswith("FAIL: The model cannot be served") and "has no config.json" in result.stdout
     assert ProbeCache([]).get("link") is None
 
 
@@ -74,8 +78,8 @@ def test_with_no_model_the_machine_is_checked_and_each_layout_predicted():
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert (report["version"], report["can_serve"], report["shape"]) == (1, True, "Qwen3.8-27B")
-    ((run,), (link,), (warning,)) = report["formats"], report["links"], report["warnings"]
-    assert "decode int8 gemm" in run["kernels"] and link["latency_us"] > 0 and "ONEAPI_ROOT" in warning
+    ((run,), (link,)) = report["formats"], report["links"]
+    assert "decode int8 gemm" in run["kernels"] and link["latency_us"] > 0 and "ONEAPI_ROOT" in report["warnings"][0]
     layouts = [
         (row["tensor_parallel_size"], row["pipeline_parallel_size"], row["timed"]) for row in report["predictions"]
     ]
@@ -84,3 +88,6 @@ def test_with_no_model_the_machine_is_checked_and_each_layout_predicted():
     text = as_text(report)
     assert "Predicted for Qwen3.8-27B, not measured" in text and "narrowed for the CPU" in text
     assert re.search(r"int8 +-pp 2 +about [\d.]+ tok/s", text)
+    assert re.search(r"int8 +-tp 2 +about .*; prefill about [\d.,]+ tok/s", text)
+    assert re.search(r"int8 +-pp 2 +3 drafts: [\d.]+ ms at 50K.*, [\d.]+ ms at 128K", text)
+    assert re.search(r"torch, 8 rows at 2K: .* \d+% of the bandwidth", text)

@@ -34,6 +34,15 @@ def test_two_cards_get_both_layouts_and_a_speed_limit(config_only, capsys):
         assert parts == rank["total_bytes"] <= rank["budget_bytes"] == int(0.9 * 8 * GIB)
 
 
+def test_with_no_card_the_plan_points_to_card_memory(config_only, capsys, caplog, monkeypatch):
+    monkeypatch.setattr("tandem.placement.devices.find_cards", list)
+    for flags in (["--devices", "cpu"], ["--card-memory", "8"]):
+        plan(capsys, config_only, *flags)
+    assert "--card-memory" not in caplog.text
+    plan(capsys, config_only)
+    assert "--card-memory 32,32" in caplog.text
+
+
 def test_serves_flags_shape_the_plan(config_only, capsys):
     flags = ["--card-memory", "16", "--devices", "cuda:0,cuda:0", "-pp", "2", "--layer-partition", "1,3"]
     assert main(["plan", config_only, *flags, "--max-model-len", "128", "--kv-cache-tokens", "4K"]) == 0

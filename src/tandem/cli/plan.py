@@ -1,6 +1,7 @@
 """`tandem plan`: what `tandem serve` would put on each card, from the model's config alone."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,8 @@ _COLUMNS = {
     "allowed": "budget_bytes",
 }
 
+log = logging.getLogger(__name__)
+
 
 def main(argv: list[str]) -> int:
     parser = launch_parser("tandem plan", "Show how a model would fit. No weights are read, and no card is needed.")
@@ -32,6 +35,11 @@ def main(argv: list[str]) -> int:
     apply_launch(launch)
     options, settings = launch.other, launch.engine
     cards = _imagined_cards(settings, options) if "card_memory" in options else local_cards(settings)
+    if cards[0].kind == "cpu" and not settings.devices and "card_memory" not in options:
+        log.warning(
+            "No card was found, so this plan is for the CPU. "
+            "To plan for cards, give their sizes in GiB, as in --card-memory 32,32 for two B70s."
+        )
     bandwidth = options.get("bandwidth", None if cards[0].kind == "cpu" else plan_flags.B70_BANDWIDTH)
     report = plan_report(settings, cards, bandwidth)
     if options.get("json"):

@@ -12,6 +12,7 @@ from typing import Any
 from tandem.checkpoint.quant_format import Quantization
 from tandem.cli.doctor.request import Outcome, serve_once
 from tandem.contracts.deployment import Deployment, DeviceInfo
+from tandem.engine.fault_record import SaveFault
 from tandem.placement.memory_plan import DoesNotFit
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
@@ -44,7 +45,8 @@ _NARROWED_FOR_CPU = {
 }
 _LAYERS = (16, 8, 4)
 """The layer counts to try. More layers predict better, because a step's fixed cost is scaled up with the layers."""
-_CONTEXT = 2048
+_PREFILL_TOKENS, _CPU_PREFILL_TOKENS = 8192, 128
+_CONTEXT = _PREFILL_TOKENS + 256
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +61,12 @@ class FormatRun:
     deployment: Deployment | None = None
     """None if the cards are too small for even the fewest layers."""
     outcome: Outcome = field(default_factory=Outcome)
+    prefill_tokens: int = 0
 
 
-def run_formats(settings: EngineSettings, cards: list[DeviceInfo], folder: Path) -> list[FormatRun]:
+def run_formats(
+    settings: EngineSettings, cards: list[DeviceInfo], folder: Path, save_fault: SaveFault | None = None
+) -> list[FormatRun]:
     """Start the shortened model in each format, or only in the format that --quantization names.
 
     Raises TandemError if the flags ask for something that the cards cannot do.
@@ -70,11 +75,11 @@ def run_formats(settings: EngineSettings, cards: list[DeviceInfo], folder: Path)
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     settings = replace(settings, model=str(folder), load_format="dummy")
     names = [settings.quantization] if settings.quantization else list(FORMATS)
-    return [_run(name, replace(settings, quantization=FORMATS[name]), cards) for name in names]
+    return [_run(name, replace(settings, quantization=FORMATS[name]), cards, save_fault) for name in names]
 
 
-def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo]) -> FormatRun:
-    """Serve one request with as many layers as fit."""
+def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo], save_fault: SaveFault | None) -> FormatRun:
+    """Serve the test requests with as many layers as fit."""
     on_cpu = cards[0].kind == "cpu"
     layer_counts = _LAYERS[-1:] if on_cpu else _LAYERS
     for layers in layer_counts:
@@ -84,12 +89,14 @@ def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo]) -> For
         except DoesNotFit:
             continue
         log.info("Starting %d layers on random %s weights", layers, name)
-        return FormatRun(name, whole_model, deployment, serve_once([deployment], 8 if on_cpu else 64))
+        answer_tokens, prefill_tokens = (8, _CPU_PREFILL_TOKENS) if on_cpu else (64, _PREFILL_TOKENS)
+        outcome = serve_once([deployment], answer_tokens, save_fault, prefill_tokens)
+        return FormatRun(name, whole_model, deployment, outcome, prefill_tokens)
     return FormatRun(name, whole_model)
 
 
 def _shortened(settings: EngineSettings, shape: dict[str, Any]) -> EngineSettings:
-    """Return settings for one short sequence on a model of this shape.
+    """Return settings for one sequence on a model of this shape.
 
     Drafts are off. Random weights accept no drafts, so drafting would only distort the timing.
     """
