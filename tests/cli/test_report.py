@@ -12,6 +12,7 @@ import pytest
 
 from tandem.cli.launch import launch_parser, parse_launch
 from tandem.cli.report import command, run_record
+from tandem.cli.report.privacy import without_prompts
 from tandem.cli.report.run_record import RunRecord, saved_runs
 from tandem.errors import TandemError
 from tests.support.models.checkpoints import write_checkpoint
@@ -117,6 +118,11 @@ def test_an_exception_that_quotes_a_prompt_is_saved_without_its_message(new_run,
         raise KeyError(PROMPT)
     (saved,) = [text for name, text in bundle(tmp_path).items() if name.endswith("log.txt")]
     assert "ValueError" in saved and "KeyError" in saved and "test_report.py" in saved and "quince" not in saved
+
+
+def test_flags_that_can_hold_a_prompt_are_saved_without_their_values():
+    line = ["serve", "m", f"--chat-template=- {PROMPT}", "--model-preset", f"a={PROMPT}", f"b={PROMPT}", "--port", "1"]
+    assert " ".join(without_prompts(line)) == "serve m --chat-template REMOVED --model-preset REMOVED --port 1"
 
 
 def test_a_run_keeps_its_first_and_last_faults_and_the_end_of_its_log(new_run, monkeypatch, tmp_path):

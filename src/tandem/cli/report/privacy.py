@@ -26,7 +26,7 @@ _PUBLIC_NAMES = {"root", "tandem", "localhost"}
 """These names identify nobody, and removing them would damage stacks and kernel messages."""
 _DISTINCTIVE_LENGTH = 8
 """A key of this length is removed even inside a longer word. A shorter key could be a part of ordinary words."""
-_PROMPT_FLAGS = ("--chat-template", "--default-chat-template-kwargs")
+_PROMPT_FLAGS = ("--chat-template", "--default-chat-template-kwargs", "--model-preset")
 """The values of these flags can hold a system prompt."""
 _KEPT_FIELDS = ("format", "kind", "phase", "activity")
 """Fields that hold one of Tandem's own words, which programs read. A user could have the same name."""
@@ -83,13 +83,12 @@ class PrivateFormatter(logging.Formatter):
 def without_prompts(arguments: Sequence[str]) -> list[str]:
     """Return a command line without the values that can hold a prompt."""
     kept: list[str] = []
+    flag = ""
     for argument in arguments:
-        flag, equals, _ = argument.partition("=")
-        if equals and flag in _PROMPT_FLAGS:
-            kept += [flag, REMOVED]
-        elif kept and kept[-1] in _PROMPT_FLAGS:
-            kept.append(REMOVED)
-        else:
+        if argument.startswith("--"):
+            flag = argument.partition("=")[0]
+            kept += [flag, REMOVED] if flag in _PROMPT_FLAGS else [argument]
+        elif flag not in _PROMPT_FLAGS:
             kept.append(argument)
     return kept
 
