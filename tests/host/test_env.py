@@ -57,3 +57,11 @@ def test_an_inherited_oneapi_toolkit_is_kept_from_intel_ranks(tmp_path):
             (folders[name] / (program + ".exe" * (os.name == "nt"))).touch(0o755)
     given = {"PATH": os.pathsep.join(map(str, folders.values())), "ONEAPI_ROOT": "x", "SYCL_CACHE_PERSISTENT": "1"}
     assert without_oneapi(given) == {"PATH": f"{folders['system']}{os.pathsep}{folders['other']}"}
+
+
+@pytest.mark.parametrize(("installed", "kept"), [({"intel-sycl-rt": "2026.0"}, 1), ({}, 2)])
+def test_a_toolkits_libraries_are_dropped_only_if_pytorch_has_its_own(monkeypatch, installed, kept):
+    monkeypatch.setattr(env, "software_versions", lambda: installed)
+    folders = ["/usr/local/lib", "/opt/intel/oneapi/compiler/2025.3/lib"]
+    made = without_oneapi({"LD_LIBRARY_PATH": os.pathsep.join(folders)})
+    assert made["LD_LIBRARY_PATH"].split(os.pathsep) == folders[:kept]

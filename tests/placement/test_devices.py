@@ -32,6 +32,8 @@ def backend(cards, **more):
 intel = pick(machine, os.environ.get("ZE_AFFINITY_MASK"))
 if [card["name"] for card in intel] == ["unsupported"]:
     os._exit(1)
+if sum(card.get("only_alone", False) for card in intel) > 1:
+    raise RuntimeError("level_zero backend failed with error: 2147483646 (UR_RESULT_ERROR_UNKNOWN)")
 unselected = len(intel)
 selected = os.environ.get("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu").partition(":")[2]
 intel = pick(intel, None if selected == "gpu" else selected)
@@ -147,3 +149,19 @@ def test_a_driver_that_hangs_or_crashes_gives_an_error(machine, monkeypatch, fau
         monkeypatch.setattr(isolated, "START_SECONDS", 0.5)
     with pytest.raises(TandemError, match=f"{message}.*--devices cpu"):
         find_cards()
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, [("xpu:0", "a", "1"), ("xpu:1", "b", "2"), ("xpu:2", "c", "3")]),
+        ({"ZE_AFFINITY_MASK": "2,3"}, [("xpu:0", "b", "2"), ("xpu:1", "c", "3")]),
+        ({"ONEAPI_DEVICE_SELECTOR": "level_zero:1,3"}, [("xpu:0", "a", "1"), ("xpu:1", "c", "3")]),
+    ],
+)
+def test_cards_that_fail_together_are_found_one_by_one(machine, caplog, environment, expected):
+    machine("xpu", [IGPU, *(card(name, only_alone=True) for name in "abc")], **environment)
+    assert summary(find_cards()) == expected
+    assert "driver 1.14" in caplog.text and "UR_RESULT_ERROR_UNKNOWN" in caplog.text
+    if not environment:
+        assert summary(named_cards(["xpu:1"])) == expected[1:2]

@@ -196,6 +196,7 @@ def _plant_patient_polling():
     from tandem.device.links import polling
 
     polling.TIMEOUT_SECONDS = 120.0  # the interpreter is slow, and the other rank may have no core
+    polling.seconds_per_poll = lambda time_polls: time_polls(1)
 
 
 def _plant_fast_device_link():

@@ -9,6 +9,7 @@ from typing import Any
 from tandem.cli.flags import plan as plan_flags
 from tandem.cli.launch import apply_launch, launch_parser, parse_launch
 from tandem.cli.main import UsageError
+from tandem.cli.plan_commit import add_commit_limit
 from tandem.contracts.deployment import DeviceInfo
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
@@ -42,6 +43,7 @@ def main(argv: list[str]) -> int:
         )
     bandwidth = options.get("bandwidth", None if cards[0].kind == "cpu" else plan_flags.B70_BANDWIDTH)
     report = plan_report(settings, cards, bandwidth)
+    add_commit_limit(report, settings.nnodes, real_cards="card_memory" not in options)
     if options.get("json"):
         print(json.dumps(report, indent=2))
     elif report["layouts"]:
@@ -89,6 +91,8 @@ def _layout_lines(layout: dict[str, Any], bandwidth: float | None) -> Iterator[s
         yield f"  with {other['flags']}: {_pool_text(other)}"
     yield from _graph_lines(layout)
     yield f"Host RAM: about {layout['host_bytes'] / GIB:.1f} GiB"
+    if layout["commit_bytes"]:
+        yield f"  on Windows, about {layout['commit_bytes'] / GIB:.0f} GiB of RAM plus page file, since VRAM counts too"
     if limit := layout["limit_tokens_per_second"]:
         yield (
             f"Speed limit: {limit:.1f} tok/s for one stream without drafts "

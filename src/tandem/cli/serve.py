@@ -56,12 +56,15 @@ def _serve_until_stopped(launch: Launch, record: RunRecord) -> int:
 def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
     from tandem.api.app import create_app
+    from tandem.cli.doctor.machine import driver_warnings
     from tandem.cli.http_server import answer_until_stopped
     from tandem.engine.engine import AsyncEngine
     from tandem.placement.replicas import prepare_replicas
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
     deployments = prepare_replicas(launch.engine)
+    for warning in driver_warnings([rank.card for deployment in deployments for rank in deployment.placements]):
+        logger.warning("%s", warning)
     engine = AsyncEngine(*deployments, save_fault=record.save_fault)
     try:
         app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)

@@ -121,6 +121,8 @@ class Deployment(Struct, frozen=True):
     """The weights' format as shown to the user, such as `fp8`, `int4` or `bfloat16`."""
     draft_folder: str | None = None
     """The folder of the draft model that `config.dflash` describes."""
+    commit_bytes: int = 0
+    """The RAM and VRAM that the replica takes on each machine, which Windows counts against its commit limit."""
 
     @property
     def tp_size(self) -> int:

@@ -14,6 +14,8 @@ _PORTABLE_AND_MAPPED = 3
 
 
 class Accelerator:
+    """A rank's device, with the calls that differ between CUDA, XPU and the CPU."""
+
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.is_card = kind != "cpu"
@@ -60,6 +62,11 @@ class Accelerator:
         """Waits for the current stream alone. On XPU, waiting for the device means asking 96 queues."""
         if self.is_card:
             self.module.current_stream().synchronize()
+
+    def run_tiny_kernel(self) -> None:
+        """Give the card the least work that its driver counts as use."""
+        torch.ones(1, device=self.device).add_(1)
+        self.synchronize_stream()
 
     def register(self, memory: mmap.mmap) -> None:
         """Let the card's copy engines and kernels reach this host memory, at the same address, from now on."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from tandem.contracts.deployment import Deployment, DeviceInfo, Placement
-from tandem.host.probe_cache import cache_folder
+from tandem.host.probe_cache import cache_folder, software_versions
 
 ONECCL_DEFAULTS = {
     # Above these sizes oneCCL opens the other card's memory, which the driver refuses on most desktop boards.
@@ -25,7 +25,7 @@ _OVER_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "CCL_KVS_IFACE": "lo"}
 XCCL_SETTINGS = {
     "default": {},
     "tcp": _OVER_TCP,
-    # The driver then mirrors allocations in host RAM, so this comes late. It is what reported graphed runs used.
+    # The driver may then mirror allocations in host RAM, so this comes late. Reported graphed runs used it.
     "peers visible": _OVER_TCP | {"CCL_TOPO_P2P_ACCESS": "1"},
     # Turns off oneCCL's SYCL kernels, whose all-reduce hangs on some hosts, and with them capture in graphs.
     "ring": _OVER_TCP | {"CCL_ALLREDUCE": "ring"},
@@ -67,6 +67,9 @@ def rank_environment(
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     if card.kind == "xpu":
         defaults |= ONECCL_DEFAULTS
+        # oneDNN compiles kernels for new shapes while serving. This keeps them wherever Triton's kernels are kept.
+        if sys.platform == "linux" and _can_create(driver_cache := cache_folder() / "intel"):
+            defaults["NEO_CACHE_DIR"] = str(driver_cache)
     if card.kind == "cuda" and sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if card.kind == "cpu" and local_ranks > 1:
@@ -94,6 +97,10 @@ def without_oneapi(environment: Mapping[str, str]) -> dict[str, str]:
             for folder in folders
             if not shutil.which("icpx", path=folder) or any(shutil.which(name, path=folder) for name in compilers)
         )
+    # A PyTorch that was built from source has no SYCL of its own, and needs the toolkit's libraries.
+    if "LD_LIBRARY_PATH" in kept and "intel-sycl-rt" in software_versions():
+        folders = kept["LD_LIBRARY_PATH"].split(os.pathsep)
+        kept["LD_LIBRARY_PATH"] = os.pathsep.join(one for one in folders if "/oneapi/" not in one.lower())
     return kept
 
 

@@ -29,7 +29,10 @@ from tandem.files import read_bytes, write_atomically
 VERSION = 2
 CACHE_VARIABLE = "TANDEM_CACHE_DIR"
 HOW_TO_FORGET = "add --forget to `tandem doctor` to try again"
-_PACKAGES = ("torch", "triton", "triton-xpu", "pytorch-triton-xpu", "triton-windows", "vllm-xpu-kernels", "oneccl")
+_PACKAGES = (
+    "torch", "triton", "triton-xpu", "pytorch-triton-xpu", "triton-windows", "vllm-xpu-kernels", "oneccl",
+    "intel-sycl-rt",
+)  # fmt: skip
 
 log = logging.getLogger(__name__)
 

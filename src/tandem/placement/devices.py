@@ -10,21 +10,23 @@ from pathlib import Path
 
 import psutil
 from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
-from tandem.host.env import masked
+from tandem.host.env import masked, without_oneapi
 from tandem.host.isolated import IsolatedJob, JobResult, run_jobs
 from tandem.settings import EngineSettings
 
 _MASKS = {"xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cuda": ("CUDA_VISIBLE_DEVICES",)}
-_MOST_INTEL_DEVICES = 16
+_EVERY_INTEL_MASK = [str(number) for number in range(16)]
+_SCANS_AT_ONCE = 2
 
 log = logging.getLogger(__name__)
 
 
 class ScannedDevice(Struct):
-    """A card as `card_scan` reports it."""
+    """A card as `probes/list_devices.py` reports it."""
 
     name: str
     memory_bytes: int
@@ -32,6 +34,8 @@ class ScannedDevice(Struct):
     uuid: str = ""
     integrated: bool = False
     free_bytes: int | None = None
+    mask: str | None = None
+    """The ZE_AFFINITY_MASK under which the card was found, if the cards had to be scanned one by one."""
 
 
 def local_cards(settings: EngineSettings) -> list[DeviceInfo]:
@@ -121,27 +125,70 @@ def _mask_note(kind: str) -> str:
 def _scan(kind: str) -> list[ScannedDevice]:
     """What a process sees under the user's own masks."""
     (result,) = _scan_under(kind, [{}])
-    if not result.reports:
-        raise TandemError(
-            f"Asking the {kind} driver for its cards {result.error or 'gave no answer'}. "
-            f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
+    if result.reports:
+        return convert(result.reports[0], list[ScannedDevice])
+    failure = result.error or "gave no answer"
+    if kind == "xpu" and (seen := _scan_each_alone()):
+        log.warning(
+            "Asking Intel's driver %s for all cards at once %s. Each card works alone, which is how Tandem uses them. "
+            "Releases 25.44 to 26.09 are reported to fail so (intel/compute-runtime#921); upgrade the driver.",
+            seen[0].driver,
+            failure,
         )
-    return convert(result.reports[0], list[ScannedDevice])
+        return seen
+    raise TandemError(
+        f"Asking the {kind} driver for its cards {failure}. "
+        f"{_DRIVER_ADVICE[kind]} To run without a card, pass --devices cpu."
+    )
+
+
+def _scan_each_alone() -> list[ScannedDevice]:
+    """Scan the Intel cards one mask at a time, and return what a joint scan would have shown."""
+    masks = _selected(_mask_entries("xpu") or _EVERY_INTEL_MASK)
+    seen: list[ScannedDevice] = []
+    for first in range(0, len(masks), _SCANS_AT_ONCE):
+        batch = masks[first : first + _SCANS_AT_ONCE]
+        results = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])
+        found = [
+            replace(convert(result.reports[0][0], ScannedDevice), mask=mask)
+            for mask, result in zip(batch, results, strict=True)
+            if any(result.reports)
+        ]
+        seen += found
+        if not found or results[-1].reports == [[]]:  # The masks have gone past the last card.
+            break
+    return [card for card in seen if not card.integrated] or seen
+
+
+def _selected(masks: list[str]) -> list[str]:
+    """Return the masks of the cards that ONEAPI_DEVICE_SELECTOR leaves, or none if its syntax is beyond a list."""
+    selector = os.environ.get("ONEAPI_DEVICE_SELECTOR", "").strip()
+    if not re.search(r"[\d!]", selector):
+        return masks
+    if not (match := re.fullmatch(r"level_zero:(\d+(?:,\d+)*)", selector)):
+        return []
+    numbers = {int(number) for number in match[1].split(",")}
+    return [mask for number, mask in enumerate(masks) if number in numbers]
+
+
+def _mask_entries(kind: str) -> list[str]:
+    return [entry.strip() for entry in os.environ.get(_MASKS[kind][0], "").split(",") if entry.strip()]
 
 
 def _scan_under(kind: str, masks: Sequence[dict[str, str]]) -> list[JobResult]:
+    environment = without_oneapi(os.environ) if kind == "xpu" else os.environ
     return run_jobs(
-        [IsolatedJob("tandem.probes.list_devices", kind, masked(mask, os.environ)) for mask in masks], timeout=10
+        [IsolatedJob("tandem.probes.list_devices", kind, masked(mask, environment)) for mask in masks], timeout=10
     )
 
 
 def _cards(kind: str, seen: list[ScannedDevice], indices: list[int]) -> dict[int, DeviceInfo]:
     variable = _MASKS[kind][0]
-    entries = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
+    entries = _mask_entries(kind)
     if kind == "cuda":
         masks = {index: entries[index] if entries else str(index) for index in indices}
     else:
-        masks = _intel_masks(seen, indices, entries or [str(number) for number in range(_MOST_INTEL_DEVICES)])
+        masks = _intel_masks(seen, indices, entries or _EVERY_INTEL_MASK)
     return {
         index: DeviceInfo(
             device=f"{kind}:{index}",
@@ -161,7 +208,7 @@ def _intel_masks(seen: list[ScannedDevice], indices: list[int], candidates: list
     Level Zero's numbers are not PyTorch's: PyTorch skips an integrated GPU when there is a discrete one, and counts
     only what ONEAPI_DEVICE_SELECTOR leaves.
     """
-    masks: dict[int, str] = {}
+    masks = {index: card.mask for index, card in enumerate(seen) if card.mask is not None}
     while candidates and not masks.keys() >= set(indices):
         batch, candidates = candidates[: len(seen)], candidates[len(seen) :]
         results = _scan_under("xpu", [{"ZE_AFFINITY_MASK": mask} for mask in batch])

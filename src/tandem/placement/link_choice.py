@@ -178,6 +178,8 @@ class _Prober:
         for setting in settings:
             if any(test.link == "device" and result.error == NEVER_FINISHED for test, result in self._probes):
                 break  # That probe may have frozen the machine. Do not risk a freeze for each setting.
+            if any(test.link == "device" and result.lacks_software for test, result in self._probes):
+                break  # No setting replaces a library.
             can_capture = self._test.graphs and setting != "ring"
             if first_eager and not can_capture:
                 continue

@@ -1,12 +1,15 @@
 """Checks and times a link in isolated processes before a server depends on it.
 
 Whether two cards can exchange data depends on the board, the kernel and the driver. A link that cannot may corrupt
-sums silently, hang, or freeze the machine, so each attempt is recorded before it starts.
+sums silently, hang, or freeze the machine, so each attempt is recorded before it starts. A link that could not run
+because software is missing is not recorded, so installing that software is enough.
 """
 
 import contextlib
 import json
 import logging
+import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -25,6 +28,15 @@ from tandem.settings import FloatName
 TIMEOUT_SECONDS = 90.0
 """The time limit for each part of a test. It is long because the first exchange builds the link's kernels."""
 NEVER_FINISHED = "an earlier probe never finished, and may have wedged a card"
+_NOT_INSTALLED = re.compile(
+    r"shm-polling is not available|find (a )?C\S* compiler|ImportError|ModuleNotFoundError|cannot open shared object"
+    r"|DLL load failed|Could not find module|doesn't have \w+ built in",
+    re.IGNORECASE,
+)
+"""Matches the errors of a link that lacks software. Triton words a missing header in many ways, so any failure to build
+the polling link counts."""
+_COMPILERS = ("icpx", "cl", "clang++", "g++")
+"""The C++ compilers that Intel's Triton looks for, unless CXX names one."""
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +86,11 @@ class LinkResult(Struct, frozen=True):
     memory_gigabytes_per_second: float | None = None
     """How fast the card reads its own memory."""
 
+    @property
+    def lacks_software(self) -> bool:
+        """Whether the test failed only because a compiler or a library is not installed."""
+        return _NOT_INSTALLED.search(self.error or "") is not None
+
     def check_result(self, subject: str) -> CheckResult:
         """Describe this result for `/status` and `tandem doctor`."""
         if self.error:
@@ -120,12 +137,15 @@ def _cached_or_run(cache: ProbeCache, cards: Sequence[DeviceInfo], test: LinkTes
         cache.put(name, None)
         raise
     card_was_busy = "out of memory" in (link_result.error or "").lower()
-    cache.put(name, None if card_was_busy else msgspec.to_builtins(link_result))
+    cache.put(name, None if card_was_busy or link_result.lacks_software else msgspec.to_builtins(link_result))
     return link_result
 
 
 def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
     """Run a test in one disposable process for each rank, and return the first failure or else rank 0's result."""
+    # Such a failure is not remembered, so finding it in new processes would slow every start.
+    if test.link == "shm-polling" and cards[0].kind == "xpu" and not _has_compiler(_environment(cards, 0, test)):
+        return LinkResult("shm-polling is not available (Triton needs a C++ compiler, and none is on the PATH)")
     with tempfile.TemporaryDirectory(prefix="tandem-", ignore_cleanup_errors=True) as scratch:
         jobs = [
             IsolatedJob(
@@ -151,6 +171,11 @@ def run_link_test(cards: Sequence[DeviceInfo], test: LinkTest) -> LinkResult:
 
 def _environment(cards: Sequence[DeviceInfo], rank: int, test: LinkTest) -> dict[str, str]:
     return with_xccl_setting(rank_environment(cards[rank], rank, len(cards)), test.setting, cards[rank], cards)
+
+
+def _has_compiler(environment: dict[str, str]) -> bool:
+    names = (environment.get("CXX", ""), *_COMPILERS)
+    return any(shutil.which(name, path=environment.get("PATH")) for name in names if name)
 
 
 def _has_result(reports: list[object]) -> bool:

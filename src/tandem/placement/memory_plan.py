@@ -20,8 +20,8 @@ from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_context_le
 from tandem.placement.footprint import Footprint
 from tandem.settings import EngineSettings, FloatName
 
-_FRONT_END_HOST_BYTES = GIB // 2
-_RANK_HOST_BYTES = 2 * GIB
+FRONT_END_HOST_BYTES = GIB // 2
+RANK_HOST_BYTES = 2 * GIB
 """An allowance for a process that holds torch, a driver and the loader's pieces."""
 
 
@@ -147,8 +147,8 @@ def plan_memory(
         key=lambda rank: rank.shard.rank,
     )
     footprints = [rank for budget in budgets for rank in budget.ranks]
-    host = _FRONT_END_HOST_BYTES + sum(
-        (rank.total(capacity) if rank.on_cpu else _RANK_HOST_BYTES)
+    host = FRONT_END_HOST_BYTES + sum(
+        (rank.total(capacity) if rank.on_cpu else RANK_HOST_BYTES)
         + capacity.host_pages * rank.page
         + capacity.host_snapshots * rank.snapshot
         for rank in footprints

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tandem.checkpoint.open import Checkpoint, open_checkpoint
 from tandem.contracts.deployment import Deployment, DeviceInfo, LinkMeasurement, Placement, Transports
+from tandem.host.commit_limit import commit_bytes
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
@@ -51,6 +52,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
     plan, link = layout.plan, layout.link
     for note in plan.notes:
         log.info("%s", note)
+    totals = [(rank.device, rank.total_bytes) for rank in plan.ranks]
     return Deployment(
         settings=settings,
         folder=checkpoint.folder,
@@ -75,6 +77,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
         link_measurements=layout.measurements,
         pipeline_step_ms=layout.pipeline_step_ms,
         draft_folder=checkpoint.draft_folder,
+        commit_bytes=commit_bytes(plan.host_bytes, totals) // settings.nnodes,
     )
 
 

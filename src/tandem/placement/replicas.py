@@ -1,5 +1,6 @@
 """Data parallel: cuts the devices into one subset for each replica, and prepares a Deployment on each."""
 
+import logging
 from dataclasses import replace
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from tandem.contracts.deployment import Deployment, DeviceInfo
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
+from tandem.host.commit_limit import check_commit_limit
 from tandem.host.env import rank_threads
 from tandem.placement.devices import local_cards
 from tandem.placement.memory_plan import DoesNotFit
@@ -15,9 +17,18 @@ from tandem.settings import EngineSettings
 
 _FREE_MEMORY_MARGIN = GIB // 2
 
+log = logging.getLogger(__name__)
+
 
 def prepare_replicas(settings: EngineSettings) -> list[Deployment]:
-    """Blocks as `prepare` does. Raises TandemError."""
+    """Return a deployment for each replica. Blocks as `prepare` does, and raises TandemError."""
+    deployments = _prepare_each(settings)
+    if warning := check_commit_limit(sum(deployment.commit_bytes for deployment in deployments)):
+        log.warning("%s", warning)
+    return deployments
+
+
+def _prepare_each(settings: EngineSettings) -> list[Deployment]:
     replicas = settings.data_parallel_size
     if replicas == 1:
         return [prepare(settings)]

@@ -31,7 +31,7 @@ class CacheTransfer:
         self._whole = [pair for name, pair in pairs.items() if not name.endswith(".input_ring")]
         self._saved = list(state.snapshots.values())
         self._pages = [pool.view(torch.uint8) for pool in state.pages.values()]
-        # Pageable, so the bound is on what is in use: the system commits the memory as it is first written.
+        # Pageable, so RAM is taken only as the pools fill. Windows counts all of it against the commit limit at once.
         self.host_snapshots = [_on_host(pool, capacity.host_snapshots) for pool in self._saved]
         self.host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
 

@@ -1,7 +1,7 @@
 """Copies pages and snapshots between the card and their files in the disk cache. A write may also take host memory.
 
 The copies use their own threads and device streams, so no step waits for the disk. The bytes pass through a few pinned
-buffers of fixed size.
+buffers of fixed size. On Windows those threads only read, write and wait, and the main thread submits the copies.
 """
 
 import os
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tandem.contracts.disk_cache import CHECKSUM_BYTES, HEADER, DiskJob, DiskResult, entry_file
 from tandem.device.accelerator import Accelerator
+from tandem.worker.main_thread import Inbox
 
 _READERS = 8
 """Reads use several threads, because a request waits for them. Writes use one, to slow running requests less."""
@@ -33,7 +34,11 @@ class Pools(NamedTuple):
 class DiskTransfer:
     """Runs one rank's part of each `DiskJob`."""
 
-    def __init__(self, on_card: Pools, on_host: Pools, rank: int, accelerator: Accelerator) -> None:
+    def __init__(
+        self, on_card: Pools, on_host: Pools, rank: int, accelerator: Accelerator, main_thread: Inbox | None = None
+    ) -> None:
+        """With `main_thread`, every copy is submitted to the card from that thread."""
+        self._main_thread = main_thread
         self._pages, self._snapshots = map(_as_bytes, on_card)
         self._host_pages, self._host_snapshots = map(_as_bytes, on_host)
         self._rank = rank
@@ -60,7 +65,7 @@ class DiskTransfer:
             name, pools, index = entry
             buffer = self._buffers.get()
             try:
-                with torch.inference_mode(), self._accelerator.module.stream(self._streams[job.write]):
+                with torch.inference_mode():
                     batches = _batches([pool[index] for pool in pools], buffer)
                     if job.write:
                         self._write(job.folder, name, batches)
@@ -85,7 +90,7 @@ class DiskTransfer:
         with open(entry_file(folder, name, self._rank, temporary=True), "wb", opener=_open_private) as file:
             file.write(HEADER)
             for host, slices in batches:
-                self._copy(_split_like(host, slices), slices)
+                self._copy(_split_like(host, slices), slices, write=True)
                 checksum = zlib.crc32(host.numpy().data, checksum)
                 file.write(host.numpy().data)
             file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
@@ -104,14 +109,19 @@ class DiskTransfer:
                 if file.readinto(host.numpy().data) != len(host):
                     raise OSError("cut off")
                 checksum = zlib.crc32(host.numpy().data, checksum)
-                self._copy(slices, _split_like(host, slices))
+                self._copy(slices, _split_like(host, slices), write=False)
             if file.read(CHECKSUM_BYTES + 1) != checksum.to_bytes(CHECKSUM_BYTES, "little"):
                 raise OSError("wrong checksum")
 
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source, non_blocking=True)
-        wait_for_copies = self._accelerator.record_event()
+    def _copy(self, targets: list[Tensor], sources: list[Tensor], write: bool) -> None:
+        def submit() -> Callable[[], None]:
+            with self._accelerator.module.stream(self._streams[write]):
+                for target, source in zip(targets, sources, strict=True):
+                    target.copy_(source, non_blocking=True)
+                return self._accelerator.record_event()
+
+        # A read is urgent, because a request waits for it.
+        wait_for_copies = self._main_thread.call(submit, urgent=not write) if self._main_thread else submit()
         wait_for_copies()
 
 

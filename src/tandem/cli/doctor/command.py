@@ -19,6 +19,7 @@ from tandem.cli.doctor.dummy_model import MODEL_NAME, FormatRun, run_formats
 from tandem.cli.doctor.prediction import predict
 from tandem.cli.doctor.request import Outcome, serve_once
 from tandem.cli.doctor.stored import REPORT_VERSION, stored_report_as_text
+from tandem.cli.doctor.system import check_opencl, commit_warnings
 from tandem.cli.doctor.text import as_text
 from tandem.cli.hardware.summary import hardware_warnings, read_hardware
 from tandem.cli.launch import Launch, apply_launch, launch_parser, parse_launch
@@ -110,8 +111,9 @@ def _examine(launch: Launch, scratch: Path, save_fault: SaveFault) -> dict[str, 
     links, link = _measure_links(replicas[0], by_replica[0]) if replicas and len(by_replica[0]) > 1 else ([], None)
     bandwidth = min((card["gigabytes_per_second"].get("memory", 0) for card in measured), default=0)
     compiler = machine.check_compiler(cards[0].kind, rank_environment(cards[0], 0, 1)) if cards else []
+    compiler += check_opencl(cards)
     attention: AttentionResult | None = None
-    warnings = _warnings(cards)
+    warnings = _warnings(cards) + commit_warnings(settings, cards)
     if outcome.answer and outcome.status and outcome.status["ranks"]:
         attention = time_attention(replicas[0], outcome.status)
     attention_entry = attention.describe(measured[0]["gigabytes_per_second"].get("memory", 0)) if attention else None

@@ -3,8 +3,10 @@
 The CPU takes no part in an exchange, so a whole decode step can be one graph.
 """
 
+import math
 import mmap
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,14 +15,16 @@ from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.links.link import Link
 from tandem.host.mailbox import LinkError
-from tandem.kernels.triton.all_gather import BLOCK, PollingBuffers, all_gather, buffer_words
+from tandem.kernels.triton.all_gather import BLOCK, PROGRAMS, PollingBuffers, all_gather, buffer_words
 from tandem.kernels.triton.tuning import Tuning
 
 PART_BYTES = 4 << 20
 """The largest part that the kernel exchanges. The copy engines move larger parts faster than a kernel does."""
 TIMEOUT_SECONDS = 1.0
 """How long a kernel polls. Windows resets a card after 2 s, and an endless wait has hung a B70 until a reboot."""
-_CALIBRATION_POLLS = 256
+_CALIBRATION_SECONDS = 1e-3
+"""The least polling time from which the time of one poll is worked out."""
+_MOST_POLLS = 1 << 16
 
 
 class PollingLink:
@@ -53,13 +57,16 @@ class PollingLink:
         # The kernel counts polls, not seconds, and the time of a poll varies tenfold between systems. So time some
         # polls, on private buffers where no other rank answers.
         unanswered = PollingBuffers.over(private[rank], rank, ranks, accelerator.device)
-        x = torch.zeros(16, dtype=torch.int32, device=accelerator.device)
+        x = torch.zeros(PROGRAMS * BLOCK, dtype=torch.int32, device=accelerator.device)
 
-        def poll_unanswered() -> None:
-            unanswered.state.zero_()
-            all_gather(tuning, x, unanswered, _CALIBRATION_POLLS)
+        def time_polls(programs: int, polls: int) -> float:
+            def poll_unanswered() -> None:
+                unanswered.state.zero_()
+                all_gather(tuning, x[: programs * BLOCK], unanswered, polls)
 
-        self.max_polls = int(_CALIBRATION_POLLS * TIMEOUT_SECONDS / accelerator.seconds(poll_unanswered, repeats=3))
+            return accelerator.seconds(poll_unanswered, repeats=3)
+
+        self._poll_seconds = [seconds_per_poll(partial(time_polls, programs)) for programs in (1, PROGRAMS)]
 
     @staticmethod
     def size(ranks: int) -> int:
@@ -71,7 +78,8 @@ class PollingLink:
             return self._fallback.all_gather(x)
         # The kernel times out soon, so it must not start while another rank is still compiling or loading.
         self._capturer.before_replay(self._barrier)
-        out = all_gather(self._tuning, x.view(-1).view(torch.int32), self.buffers, self.max_polls)
+        words = x.view(-1).view(torch.int32)
+        out = all_gather(self._tuning, words, self.buffers, max_polls(len(words), *self._poll_seconds))
         return out.view(x.dtype).view(self._ranks, *x.shape)
 
     all_reduce = all_gather
@@ -81,6 +89,29 @@ class PollingLink:
             raise LinkError(f"a card waited over {TIMEOUT_SECONDS:g} s for another on the shared-memory link")
 
 
+def seconds_per_poll(time_polls: Callable[[int], float]) -> float:
+    """Return the time of one poll, given a function that times a launch of so many polls.
+
+    The time of the launch itself is subtracted. Polls are added until they outweigh the launch, so that noise in the
+    launch cannot decide the result.
+    """
+    launch, polls = time_polls(1), 16
+    while (polling := time_polls(polls) - launch) < max(launch, _CALIBRATION_SECONDS) and polls < _MOST_POLLS:
+        polls *= 4
+    return max(polling, _CALIBRATION_SECONDS) / (polls - 1)
+
+
+def max_polls(words: int, alone: float, all_together: float) -> int:
+    """Return the polls that take `TIMEOUT_SECONDS` in an exchange of this size.
+
+    A larger exchange has more programs, which share the bus. `alone` and `all_together` are the seconds of a poll with
+    one program and with all `PROGRAMS`.
+    """
+    programs = min(PROGRAMS, math.ceil(words / BLOCK))
+    seconds = alone + (all_together - alone) * (programs - 1) / (PROGRAMS - 1)
+    return math.ceil(TIMEOUT_SECONDS / seconds)
+
+
 def _sizes(ranks: int) -> list[int]:
     """Return sizes in 32-bit words: first of the common buffers, then of each rank's buffers for calibration."""
-    return [buffer_words(ranks, PART_BYTES // 4), *[buffer_words(ranks, BLOCK)] * ranks]
+    return [buffer_words(ranks, PART_BYTES // 4), *[buffer_words(ranks, PROGRAMS * BLOCK)] * ranks]
