@@ -2,7 +2,7 @@
 
 `benchmarks.front_end` runs these cases, on the server and beside the stream of `benchmarks.overload`. On Linux the
 server's memory is capped at 2 GiB. A reply's time runs from the request's first byte to the reply's last byte, or to
-its status line if the client never reads.
+its status line if the client never reads. On a busy machine, read the server's CPU time, which includes the stream's.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 from PIL import Image
 
 from benchmarks.overload import CHAT, COMPLETIONS, MIB, counted, measure, running_server
@@ -110,17 +111,23 @@ def _cases() -> dict[str, Case]:
     }
 
 
+def _cpu_seconds(server: psutil.Process) -> float:
+    """Return the CPU time of the server and of its subprocesses that have ended."""
+    return sum(server.cpu_times()[:4])
+
+
 def limits(folder: Path, template: str | None, only: str) -> None:
     async def run(port: int, case: Case) -> Replies:
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
             return await case(client)
 
+    _photo()  # Drawing the photo during a case would stall this process's reader of the stream.
     with running_server(folder, template, MEMORY_CAP) as (port, server):
-        table = Table("Case", "Statuses", "Slowest, s", "Peak, MiB", "Growth, MiB", "Longest gap, s", "In CPU, s")
+        table = Table("Case", "Statuses", "Slowest, s", "Server CPU, s", "Peak, MiB", "Longest gap, s", "In CPU, s")
         for name, case in _cases().items():
             if only in name:
-                before = server.memory_info().rss
+                cpu_before = _cpu_seconds(server)
                 replies, peak, gap, cpu_gap = measure(port, server, run(port, case))
                 statuses, seconds = zip(*replies, strict=True)
-                memory = peak // MIB, (peak - before) // MIB
-                table.row(name, counted(statuses), f"{max(seconds):.2f}", *memory, f"{gap:.2f}", f"{cpu_gap:.2f}")
+                times = f"{max(seconds):.2f}", f"{_cpu_seconds(server) - cpu_before:.2f}"
+                table.row(name, counted(statuses), *times, peak // MIB, f"{gap:.2f}", f"{cpu_gap:.2f}")

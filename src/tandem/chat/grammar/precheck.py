@@ -23,7 +23,7 @@ LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, 
 TOO_DEEP = "its rules or references are nested too deeply"
 _CURE = "Simplify it, or lower its repeat counts"
 _HARMLESS_BYTES = 2048
-_CPU_SECONDS, _BYTES_PER_CPU_SECOND = 3.0, 32 << 10
+_CPU_SECONDS, _BYTES_PER_CPU_SECOND = 2.0, 32 << 10
 _PROCESSES_AT_ONCE = 2
 _STACK_BYTES = 1 << 20
 """The subprocess gets a smaller stack than the server's threads have on any system, so it overflows first."""
