@@ -114,3 +114,16 @@ def test_a_turn_that_ends_while_thinking_goes_on_from_the_cache_wherever_that_is
         assert written.lstrip("\n") == "</think>\n\n" and choice["finish_reason"] == "stop"
         assert reply["usage"]["completion_tokens"] == len(choice["logprobs"]["content"])
         assert computed() - before < reply["usage"]["prompt_tokens"] / 2
+
+
+def test_an_answer_whose_echo_differs_resumes_from_inside_with_the_right_state(live):
+    [digit] = live.ok("/tokenize", prompt="7")["tokens"]
+    # The final line break is trimmed from an echo, so the snapshot inside the answer is kept.
+    bias = {"logit_bias": {str(digit): 100}, "structured_outputs": {"regex": r"7{60}\n"}}
+    first = live.chat("Count", **bias, **QUIET)
+    history = [user("Count"), first["choices"][0]["message"], user("Go on")]
+    scored = QUIET | {"max_tokens": 3, "logprobs": True}
+    cached, fresh = live.chat(history, **scored), live.chat(history, cache_salt="fresh", **scored)
+    assert 32 <= cached["usage"]["prompt_tokens_details"]["cached_tokens"] - first["usage"]["prompt_tokens"] <= 60
+    scores = [[each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]] for reply in (cached, fresh)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)

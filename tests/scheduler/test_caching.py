@@ -2,7 +2,7 @@ import pytest
 
 from tandem.contracts.step import CopyKind
 from tests.support.simulated.rank import IMAGE_TOKEN
-from tests.support.simulated.scheduler import Simulation, image, request, text
+from tests.support.simulated.scheduler import EchoUntil, Simulation, image, request, text
 
 SUFFIX = [20, 21, 22, 23, 24]
 """Stands for the template's opening of an answer."""
@@ -50,6 +50,31 @@ def test_regenerating_and_editing_the_last_turn_hit(echo):
     first = chat.ask(text(50, 1))
     assert chat.ask(text(50, 1)).cached_tokens == first.prompt_length - len(SUFFIX)
     assert len(chat.history) - 3 <= chat.ask(text(50, 2)).cached_tokens <= len(chat.history)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize(("same", "most_lost"), [(60, 40), (500, 135), (1900, 265)])
+def test_an_answer_is_reused_up_to_near_where_its_echo_differs(same, most_lost, stages):
+    simulation = Simulation(stages=stages, snapshots=3)
+    first = simulation.ask(request(text(100), 2000, echo=EchoUntil(same)))
+    second = simulation.ask(request(first.tokens[: 100 + same] + text(50, 1)))
+    assert 0 <= 100 + same - second.cached_tokens <= most_lost
+
+
+def test_an_answer_that_is_echoed_exactly_keeps_no_snapshot_inside():
+    simulation = Simulation()
+    simulation.ask(request(text(100), 200, echo=EchoUntil(200)))
+    assert sorted(node.end for node in simulation.scheduler.queue.cache.snapshots.kept) == [99, 299]
+
+
+def test_an_answer_that_is_open_during_a_reset_leaves_no_snapshot_inside():
+    simulation = Simulation()
+    sequence = simulation.submit(request(text(100), 200, echo=EchoUntil(150)))
+    while len(sequence.tokens) < 150:
+        simulation.step()
+    simulation.scheduler.queue.reset_cache()
+    simulation.finish(sequence)
+    assert not simulation.scheduler.queue.cache.snapshots.kept
 
 
 def test_cached_tokens_are_exactly_those_not_computed():

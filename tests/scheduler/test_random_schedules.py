@@ -13,7 +13,7 @@ from tandem.scheduler.cache.radix_tree import common_length
 from tandem.scheduler.cache.snapshot_pool import Retention
 from tests.support.simulated.disk import DiskSimulation
 from tests.support.simulated.rank import IMAGE_TOKEN
-from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, image, produced, request, text
+from tests.support.simulated.scheduler import EchoUntil, EvenAfter, Simulation, expected, image, produced, request, text
 
 LENGTH = 640
 
@@ -47,6 +47,7 @@ def random_request(dice, earlier):
         cache_salt=dice.choice(["", "", "", "other"]),
         prompt_logprobs=0 if dice.random() < 0.1 else None,
         constraint=EvenAfter(dice.choice([0, 5, 30]), dictates=dice.random() < 0.7) if dice.random() < 0.25 else None,
+        echo=EchoUntil(dice.choice([0, 50, LENGTH])) if dice.random() < 0.5 else None,
         priority=dice.choice([0, 0, 0, -1, 1]),
     )
 

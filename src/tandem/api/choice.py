@@ -182,6 +182,7 @@ class Choice:
             sampling=replace(request.sampling, min_tokens=min_tokens),
             prompt_logprobs=None,
             progress=Progress(),
+            echo=None,
             constraint=constraint,
             continued_tokens=len(self._output),
         )

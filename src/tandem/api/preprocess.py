@@ -25,6 +25,7 @@ from tandem.chat.images.cache import ImageCache
 from tandem.chat.images.decode import LoadedImage
 from tandem.chat.memory_budget import Charge
 from tandem.chat.output.detokenizer import OutputOptions
+from tandem.chat.output.echo import EchoPredictor
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import CallFormat, ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
@@ -204,6 +205,7 @@ class Preprocessor:
                 prompt_logprobs=generate.prompt_logprobs,
                 constraint=constraint,
                 priority=fields.priority or 0,
+                echo=EchoPredictor(self.need_tokenizer()) if conversation else None,
             )
             choice_requests.append(
                 ChoiceRequest(

@@ -88,6 +88,10 @@ class Tokenizer:
             tokens, _ = self._encode(text, (), limit, charge, escaped=False)
         return self.framed(tokens) if add_special_tokens else tokens
 
+    def encode_fragment(self, text: str) -> list[int]:
+        """Tokenize a short plain text from inside a message. This uses no cache, and never waits for the GIL."""
+        return self._plain.encode(self._anchor + text, add_special_tokens=False).ids[1:]
+
     def framed(self, tokens: list[int]) -> list[int]:
         """Add the special tokens that the tokenizer puts around a text, such as BOS."""
         return [*self._frame[0], *tokens, *self._frame[1]]

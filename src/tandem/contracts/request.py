@@ -78,6 +78,13 @@ class Constraint(Protocol):
         """Return how many further tokens are certain to need no mask, whichever tokens they are."""
 
 
+class EchoCheck(Protocol):
+    """Predicts whether an answer's tokens will be the same in a later prompt that holds the answer."""
+
+    def still_matches(self, tokens: Sequence[int]) -> bool:
+        """Take the answer's next tokens. Returns True if the echo is expected to start with all tokens so far."""
+
+
 @dataclass
 class Progress:
     """The state of a request's prefill, for the log. The scheduler writes it, and any thread may read it."""
@@ -111,6 +118,8 @@ class Request:
     continued_tokens: int = 0
     """How many of the prompt's last tokens are the answer so far, if this request continues an answer. Penalties count
     those tokens as output, and a draining engine still admits the request."""
+    echo: EchoCheck | None = field(default=None, compare=False, repr=False)
+    """With this check, the scheduler keeps a snapshot inside the answer, from before its echo would differ."""
     progress: Progress = field(default_factory=Progress, compare=False, repr=False)
 
 

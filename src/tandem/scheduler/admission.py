@@ -15,7 +15,12 @@ from typing import NamedTuple, Protocol
 
 from tandem.contracts.step import PAGE_TOKENS, Admission, Capacity, PageTableUpdate, pages_for
 from tandem.scheduler.cache.prefix_cache import MISS, Hit, PendingInsert, PrefixCache
-from tandem.scheduler.cache.snapshot_points import choose_snapshot_points, find_prefix_producer
+from tandem.scheduler.cache.snapshot_points import (
+    MIDWAY_RETRY_GAP,
+    choose_snapshot_points,
+    find_prefix_producer,
+    midway_gap,
+)
 from tandem.scheduler.cache.snapshot_pool import Retention
 from tandem.scheduler.conversations import Conversations
 from tandem.scheduler.sequence import RunningSequence, Sequence
@@ -203,6 +208,28 @@ class RunQueue:
             running.pending_snapshots.discard(position)
             self.changed = True
 
+    def save_midway(self, running: RunningSequence) -> None:
+        """Move a sequence's midway snapshot to its position. Call this after a decode, if the snapshot is due.
+
+        With a decode in flight, the slot's position is unknown. The snapshot then stays due, and the planner waits.
+        """
+        sequence, position = running.sequence, running.num_computed
+        if not self._uses_cache(sequence):
+            running.midway_at = None
+            return
+        if not sequence.echo_matches(len(sequence.tokens)) or not self.cache.available:
+            running.midway_at = position + MIDWAY_RETRY_GAP
+            return
+        if running.decodes_in_flight:
+            return
+        running.midway_at = position + midway_gap(position - sequence.prompt_length, len(self.running))
+        if running.midway:
+            self.cache.discard_unused(running.midway)
+        insert = self.cache.save(running, position, Retention.ANSWER)
+        if insert and insert.snapshot:
+            insert.snapshot.midway, running.midway = True, insert.snapshot
+            self.cache.publish(sequence, position, insert.pages, insert.snapshot)  # Its step has come back finite.
+
     def commit_inserts(self) -> None:
         """Publish the pending inserts whose steps have come back finite, and drop those of non-finite sequences."""
         still_pending = []
@@ -241,6 +268,8 @@ class RunQueue:
         # A decode in flight moves the slot's state to a position that the host does not know, unless the answer has
         # ended: the decode then changes nothing.
         worth_saving = not running.decodes_in_flight and position - running.start >= _MIN_UNFINISHED_TOKENS
+        if answered and running.midway and running.sequence.echo_matches(position):
+            self.cache.discard_unused(running.midway)  # The snapshot at the answer's end will serve the next turn.
         if answered or worth_saving:
             self._save(running, position, Retention.ANSWER)
 
@@ -326,6 +355,8 @@ class RunQueue:
         if self._uses_cache(sequence):
             points = choose_snapshot_points(sequence, hit, matched_len, tail_start, self._capacity.needs_snapshots)
         running = RunningSequence(sequence, slot, pages, hit.length, tail_start, points)
+        if request.echo and self._capacity.needs_snapshots:
+            running.midway_at = len(sequence.tokens) + midway_gap(0, len(self.running) + 1)
         self.waiting.remove(sequence)
         bisect.insort(self.running, running, key=lambda other: other.sequence.order)
         if self._may_hit(sequence) and not sequence.has_output:

@@ -74,6 +74,8 @@ class DecodePlanner:
     def plan(self, queue: RunQueue) -> DecodeStep | None:
         """Return the next decode step and reserve its pages, or return None if no step should start now."""
         decoding = [running for running in queue.running if not running.prefilling]
+        if self._stages == 1 and any(running.midway_is_due and running.decodes_in_flight for running in decoding):
+            return None  # A snapshot needs a known position. Waiting for one result costs less than skipping a step.
         candidates = [candidate for running in decoding if (candidate := self._candidate(running))]
         if self._masks.plan_deadline < math.inf:
             return None

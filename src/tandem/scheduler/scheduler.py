@@ -335,6 +335,8 @@ class Scheduler:
         if reason := _finish_reason(sequence):
             sequence.finished = True
             self.queue.release(running, answered=True)
+        elif running.midway_is_due:
+            self.queue.save_midway(running)
         update = Update(
             tokens=tuple(tokens),
             logprobs=tuple(output.logprobs),

@@ -12,7 +12,7 @@ from typing import Any
 
 from tandem.contracts.request import Logprobs, Request
 from tandem.contracts.step import MAX_TAIL_TOKENS
-from tandem.scheduler.cache.snapshot_pool import Retention
+from tandem.scheduler.cache.snapshot_pool import Retention, Snapshot
 from tandem.scheduler.grammar import GrammarRunner
 from tandem.scheduler.spec.policy import DraftPolicy
 
@@ -45,6 +45,8 @@ class Sequence:
         """Another request that is computing this request's prefix, and the length of that prefix."""
         self.times_overtaken = 0
         """How many later requests were admitted while this one was the first that waited for pages."""
+        self.echo_checked = self.prompt_length
+        """How many of `tokens` the request's echo check has seen, counting the prompt."""
         self.corrupted = False
         """A step has given this sequence non-finite values. It no longer uses the cache, and fails if that recurs."""
         self.predates_reset = False
@@ -68,6 +70,13 @@ class Sequence:
             self.tokens = self.tokens.copy()
         self.tokens += tokens
         self.keys.extend(tokens)
+
+    def echo_matches(self, length: int) -> bool:
+        """Tell whether the next turn's prompt is expected to start with the first `length` tokens."""
+        if self.request.echo is None:
+            return False
+        new_tokens, self.echo_checked = self.tokens[self.echo_checked : length], length
+        return self.request.echo.still_matches(new_tokens)
 
     def tail_start(self, max_query_len: int) -> int:
         """Return the position at which the chunks end and the first decode starts.
@@ -120,10 +129,17 @@ class RunningSequence:
     """How many drafts the drafter makes in the last planned decode."""
     drafts: list[int] = field(default_factory=list)
     """The drafter's drafts from the last decode that came back."""
+    midway_at: int | None = None
+    """The position from which the midway snapshot is due to move forward. None if the sequence takes none."""
+    midway: Snapshot | None = None
 
     def __post_init__(self) -> None:
         self.num_scheduled = self.num_computed = self.start
         self.pending_snapshots = set(self.snapshot_points)
+
+    @property
+    def midway_is_due(self) -> bool:
+        return self.midway_at is not None and self.num_computed >= self.midway_at
 
     @property
     def prefilling(self) -> bool:

@@ -57,6 +57,17 @@ class EvenAfter:
         return max(self.free - self.taken, 0)
 
 
+class EchoUntil:
+    """An echo check for an answer whose first `same` tokens come back unchanged."""
+
+    def __init__(self, same):
+        self.left = same
+
+    def still_matches(self, tokens):
+        self.left -= len(tokens)
+        return self.left >= 0
+
+
 def produced(updates):
     return [(token, score.chosen) for one in updates for token, score in zip(one.tokens, one.logprobs, strict=True)]
 

@@ -112,7 +112,8 @@ class WritePolicy:
             pages = min(hit.length // PAGE_TOKENS, self._index.space_limit.nbytes // self._sizes.page.nbytes)
             end = pages * PAGE_TOKENS
             return [end] if new_tokens(end) > 0 else []
-        candidates = sorted({node.end for node in hit.snapshots_on_path[:1] + hit.snapshots_on_path[-2:]})
+        nodes = [node for node in hit.snapshots_on_path if not cache.snapshots.kept[node].midway]
+        candidates = sorted({node.end for node in nodes[:1] + nodes[-2:]})
         ends = [end for end in candidates if new_tokens(end) >= self.min_new_tokens]
         if len(ends) > 1 and ends[-1] - ends[-2] < self.min_new_tokens:
             ends.pop()

@@ -221,6 +221,13 @@ class PrefixCache:
         if snapshot:
             self.snapshots.free(snapshot)
 
+    def discard_unused(self, snapshot: Snapshot) -> None:
+        """Drop a snapshot, if it is still cached and no prompt has hit it."""
+        node = next((node for node, kept in self.snapshots.kept.items() if kept is snapshot), None)
+        if node is not None and not snapshot.hits:
+            self.snapshots.discard(node)
+            self._on_snapshot_lost(node)
+
     def forget(self, sequence: Sequence) -> None:
         """Drop all cached state that the sequence may have read or written, and all state that continues from it."""
         match = self._tree.match(sequence.request.cache_salt, sequence.keys, len(sequence.keys))

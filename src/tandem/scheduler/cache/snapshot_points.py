@@ -3,6 +3,9 @@
 Recurrent state can be saved only between two chunks. So each snapshot point ends a chunk, and costs one more pass over
 the weights. The points are those from which a later prompt is likely to continue: message boundaries, the end of the
 prefill, and the branch point at which this prompt diverges from another.
+
+An answer also has one *midway* snapshot, which moves forward while the answer's echo is expected to have the same
+tokens. If the echo differs, the next turn resumes from that snapshot instead of computing the whole answer again.
 """
 
 from collections.abc import Iterable
@@ -18,6 +21,17 @@ _SHARING_GAP = 32
 """A shared prefix gets a snapshot only if that saves at least this many tokens."""
 _BRANCH_STEP = 16
 """Branch points are rounded down to a multiple of this, since prompts often agree for a few more tokens by chance."""
+_MIN_MIDWAY_GAP, _MAX_MIDWAY_GAP = 32, 256
+MIDWAY_RETRY_GAP = 8
+"""If the echo is not expected to match yet, as inside a JSON value, it is checked again after this many tokens."""
+
+
+def midway_gap(generated: int, streams: int) -> int:
+    """Return after how many more tokens an answer's midway snapshot moves forward.
+
+    Each move delays all `streams` by a copy, so the gap grows with their number and with the answer's length.
+    """
+    return max(min(generated // 4, _MAX_MIDWAY_GAP), _MIN_MIDWAY_GAP * streams)
 
 
 def choose_snapshot_points(

@@ -39,6 +39,8 @@ class Snapshot:
     """Whether the snapshot was taken at a branch point, where two prompts diverge."""
     on_host: bool = False
     hits: int = 0
+    midway: bool = False
+    """Whether the snapshot was taken inside an answer. Such a snapshot is not written to disk."""
 
 
 class SnapshotPool:
