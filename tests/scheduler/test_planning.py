@@ -162,3 +162,15 @@ def test_the_ranks_learn_how_much_of_a_prompt_is_the_answer_so_far():
     simulation = Simulation()
     simulation.ask(request(text(20), continued_tokens=7))
     assert [admission.continued_tokens for plan in simulation.plans for admission in plan.admissions] == [7]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    simulation = Simulation(max_chunk_tokens=64, max_num_seqs=8)
+    long = simulation.submit(request(text(1000), 1))
+    seeds = itertools.count(1)
+    for _ in range(300):
+        while len(simulation.scheduler.sequences) < 8:
+            simulation.submit(request(text(65, next(seeds)), 1))
+        simulation.step()
+    assert long.finished
+    simulation.finish(long)

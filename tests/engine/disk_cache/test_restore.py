@@ -109,12 +109,12 @@ def test_a_damaged_entry_falls_back_to_an_earlier_point_and_is_written_again(sta
 def test_state_that_gets_a_new_owner_while_it_is_written_is_thrown_away(start, switches, pools):
     engine = start(pools=pools)
     (switches / "disk-hangs").touch()
-    cached(engine, text(1000, 1))
+    cached(engine, text(1026, 1))  # The snapshot ends a page, so its loss frees no page.
     until(lambda: disk(engine)["bytes"])
     cached(engine, text(2000, 2))
     (switches / "disk-hangs").unlink()
     written(engine)
-    assert (cached(engine, text(1000, 1)), engine.stats().restarts) == (0, 0)
+    assert (cached(engine, text(1026, 1)), engine.stats().restarts) == (0, 0)
 
 
 def test_a_disk_that_hangs_delays_one_request_by_the_step_timeout_and_no_other(start, switches):

@@ -34,10 +34,13 @@ class LateThread:
 class DiskSimulation(Simulation):
     """Plays the engine's core. The rank is sometimes corrupted, and then crashes or fails its next canary."""
 
-    def __init__(self, folder, dice, stages=1, caching=True, **pools):
+    def __init__(self, folder, dice, stages=1, caching=True, corruption_rate=0.003, **pools):
         super().__init__(stages, caching, **pools)
         self.dice = dice
         self.seen = Counter()
+        self.hold_results = False
+        self.held_results = []
+        self._corruption_rate = corruption_rate
         self._limit = dice.choice([12, 60, 1000]) * PAGE_BYTES
         self._deployment = deployment(1, pools=pools, disk_cache=str(folder), disk_cache_gb=self._limit / GIB)
         self._pace = dice.choice([0.2, 0.6, 0.9])
@@ -54,7 +57,7 @@ class DiskSimulation(Simulation):
         busy = super().step()
         self._run_disk()
         self._run_canary()
-        if self.dice.random() < 0.003:
+        if self.dice.random() < self._corruption_rate:
             self.rank.corrupted = True
         assert self.disk.index.nbytes <= self._limit
         disk_busy = self.disk.writing or self.disk.has_unverified or self.disk.holds_pages or self._files.tasks
@@ -110,11 +113,16 @@ class DiskSimulation(Simulation):
             failed[entry] = "no such file"
 
     def _answer(self, result):
+        if self.hold_results:
+            self.held_results.append(result)
+            return
         before = self.disk.restored_tokens
         self.disk.on_result(result)
         self.seen["restored tokens"] += self.disk.restored_tokens - before
 
     def _run_disk(self):
+        while self.held_results and not self.hold_results:
+            self._answer(self.held_results.pop(0))
         while self._files.tasks and self.dice.random() < 0.8:
             self._files.tasks.popleft()()
         for plans_before, actions in self._disk_jobs:
