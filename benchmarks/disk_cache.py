@@ -1,4 +1,7 @@
-"""The disk cache with random weights: a follow-up after `kill -9`, and what the writing costs other streams."""
+"""The disk cache with random weights: a follow-up after `kill -9`, and what the writing costs other streams.
+
+The server is killed once the conversation's entries are durable.
+"""
 
 import argparse
 import asyncio
@@ -16,6 +19,7 @@ from benchmarks import client
 from benchmarks.client import Stream, random_prompt
 from benchmarks.table import Table
 from tests.support.server import Server, serve
+from tests.support.waiting import until
 
 NEIGHBOURS = 4
 NEIGHBOUR_TOKENS = 30_000
@@ -49,6 +53,16 @@ async def write_beside_streams(url: str, vocabulary: int, tokens: int) -> tuple[
     return ended - began, 1 - rate(began, judged) / rate(judged, ended + QUIET_SECONDS), disk["bytes"]
 
 
+def wait_until_durable(url: str) -> None:
+    """Wait for the canary that verifies the entries. `kill -9` would drop the entries before that."""
+
+    def is_durable() -> bool:
+        disk = httpx.get(f"{url}/status", trust_env=False).json()["disk_cache"]
+        return not (disk["unverified_entries"] or disk["writing"])
+
+    until(is_durable)
+
+
 def kill(server: Server) -> None:
     workers = psutil.Process(server.process.pid).children()
     server.process.kill()
@@ -56,7 +70,7 @@ def kill(server: Server) -> None:
 
 
 def drop_from_page_cache(folder: Path) -> None:
-    for path in folder.rglob("*.*"):
+    for path in folder.glob("tandem-cache/*.*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -86,6 +100,7 @@ def main() -> None:
             first = client.one(server.url, prompt, 16)
             writing = write_beside_streams(server.url, options.vocabulary, min(NEIGHBOUR_TOKENS, length - 8))
             seconds, loss, size = asyncio.run(writing)
+            wait_until_durable(server.url)
             kill(server)
         if options.cold:
             drop_from_page_cache(folder)

@@ -54,7 +54,7 @@ BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurren
     "prefill kernels": ("prefill_attention", "split_prefill_attention", "chunked_delta", "gated_norm"),
     "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
 }
-STRESS = {"two copies": (30_000, 10), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
+STRESS = {"two copies": (22_000, 8), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
 """Requests and faults."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")

@@ -1,17 +1,20 @@
 #!/usr/bin/env python3
-"""Hold a server to known answers under disconnects, preemption, killed and frozen workers, and few open files.
+"""Hold a server to known answers under disconnects, preemption, few open files and failing workers.
 
     python scripts/stress.py MODEL CASES.json --requests 10000 --kills 20 -- -tp 2 --kv-cache-tokens 4096
 
 Starts `tandem serve MODEL` with the flags after `--`. CASES.json is a list of {"name", "group", "path", "body",
 "expect"}: `body` is posted to /v1 + `path` at temperature 0, and `expect` gives any of text, reasoning, tool_calls,
 finish_reason, prompt_tokens and completion_tokens. Some requests also get a grammar, or ask for several choices.
-Exits with 0 only if every check in the closing table holds.
+The host and disk caches are on, and each worker is corrupted a few seconds before it is killed. Only the requests that
+were open during those seconds may be wrong. Exits with 0 only if every check in the closing table holds.
 """
 
 import argparse
 import contextlib
 import json
+import math
+import os
 import random
 import socket
 import statistics
@@ -20,12 +23,16 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import httpx
 import psutil
 from stress_traffic import Json, Traffic
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tests.support.corruption import Corrupter
 
 if sys.platform != "win32":
     import resource
@@ -35,6 +42,10 @@ Check = tuple[str, object, bool]
 MEMORY_SLACK, MEMORY_SLACK_BYTES = 0.10, 32 * 2**20
 POOL_TOKENS_PER_CLIENT = 86
 """Few enough that requests are preempted."""
+HOST_CACHE_BYTES = 128 * 2**20
+SPOILED_PER_CORRUPTION, CORRUPTION_PATIENCE = 3, 60
+WRITE_SECONDS = 3.0
+"""Long enough for the disk cache to write a spoiled conversation."""
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -47,7 +58,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     length.add_argument("--seconds", type=float, help="run for this long instead")
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--kills", type=int, default=20, help="workers to kill, spread evenly over the run")
+    parser.add_argument("--kills", type=int, default=20, help="workers to corrupt and kill, spread evenly over the run")
     parser.add_argument("--freezes", type=int, default=2, help="workers to suspend, among the kills")
     parser.add_argument("--step-timeout", type=float, default=20, help="the server's: how long each freeze lasts")
     parser.add_argument(
@@ -69,8 +80,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 
 class Stress:
-    def __init__(self, options: argparse.Namespace, http: httpx.Client, server: psutil.Process) -> None:
-        self.options, self.http, self.server = options, http, server
+    """One run against a started server: sends the traffic, causes the faults, and judges the result."""
+
+    def __init__(
+        self, options: argparse.Namespace, http: httpx.Client, server: psutil.Process, corrupter: Corrupter
+    ) -> None:
+        self.options, self.http, self.server, self.corrupter = options, http, server, corrupter
         cases = json.loads(options.cases.read_text(encoding="utf-8"))
         cases = [case for case in cases if case["group"] in options.groups.split(",")]
         if not cases:
@@ -80,6 +95,7 @@ class Stress:
         self.faults = ["kill"] * options.kills + ["freeze"] * options.freezes
         self.dice.shuffle(self.faults)
         self.done: list[str] = []
+        self.killed_by_canary = 0
         self.unhealthy = 0
         """How often /status said that no replica could serve."""
         self.memory: dict[str, list[int]] = {"front end": [], "workers": []}
@@ -127,10 +143,37 @@ class Stress:
             if stage <= len(self.faults):
                 self.crowd()
                 victim, fault = self.dice.choice(workers), self.faults[stage - 1]
-                (victim.kill if fault == "kill" else victim.suspend)()
+                if fault == "kill":
+                    self.corrupt_and_kill(victim)
+                else:
+                    victim.suspend()
                 self.done.append(fault)
             print(f"{time.perf_counter() - self.began:6.0f} s  {dict(self.traffic.counts)}", flush=True)
         self.await_stage(1)
+
+    def corrupt_and_kill(self, victim: psutil.Process) -> None:
+        """Let a worker compute wrong state and write it to the disk cache, and then kill the worker."""
+        traffic, deadline = self.traffic, time.perf_counter() + CORRUPTION_PATIENCE
+
+        def wait_until(condition: Callable[[], bool]) -> None:
+            while not condition() and is_alive(victim) and time.perf_counter() < deadline:
+                time.sleep(0.05)
+
+        traffic.harmless_since = math.inf
+        self.corrupter.corrupt(victim.pid)
+        wait_until(lambda: self.corrupter.has_begun(victim.pid))
+        # No cache has anything under a new salt. So the victim computes the prompts that later requests will repeat.
+        traffic.new_shared_salt()
+        wait_until(lambda: traffic.spoiled_with_shared_salt >= SPOILED_PER_CORRUPTION)
+        written_at = time.perf_counter() + WRITE_SECONDS
+        wait_until(lambda: time.perf_counter() >= written_at)
+        if not is_alive(victim):
+            self.killed_by_canary += 1
+        with contextlib.suppress(psutil.NoSuchProcess):  # The victim kills itself if a canary comes first.
+            victim.kill()
+        while is_alive(victim):
+            time.sleep(0.01)
+        traffic.harmless_since = time.perf_counter()
 
     def crowd(self) -> None:
         """Offer the server as many silent connections as it may have open files."""
@@ -174,24 +217,39 @@ class Stress:
             ("canary failures", stats["canary_failures"], not stats["canary_failures"]),
             ("non-finite requests", stats["corrupted_requests"], not stats["corrupted_requests"]),
             ("held at the end", held, not any(held.values())),
-            *[flatness(name, samples) for name, samples in self.memory.items()],
+            flatness("front end", self.memory["front end"], cache_bytes=0),
+            # New workers fill their host cache as they go.
+            flatness("workers", self.memory["workers"], cache_bytes=HOST_CACHE_BYTES * status["data_parallel_size"]),
         ]
+        disk = status["disk_cache"]
+        traffic = f"{disk['written_bytes'] / 2**20:.0f} MiB written, {disk['restored_tokens']} tokens restored"
+        checks.append(("disk cache", traffic, disk["restored_tokens"] > 0))
+        if "kill" in done:
+            spoiled = f"{counts['spoiled']} answers before the kills; {self.killed_by_canary} died in a canary"
+            checks.append(("spoiled on purpose", spoiled, counts["spoiled"] > 0))
         if status["data_parallel_size"] > 1:
             checks.append(("seen unhealthy", f"{self.unhealthy} times", not self.unhealthy))
         print(f"{'':8}{'graphs':22}{status['graphs']}\n{'':8}{'CPU time':22}{cost}")
         return checks
 
 
-def flatness(name: str, samples: list[int]) -> Check:
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def flatness(name: str, samples: list[int], cache_bytes: int) -> Check:
     """Compares the last third of the run with the middle third; the first is for caches to fill."""
     if not (third := len(samples) // 3):
         return f"memory, {name}", "the run was too short to tell", False
     middle, last = statistics.median(samples[third:-third]), statistics.median(samples[-third:])
-    flat = last <= middle * (1 + MEMORY_SLACK) + MEMORY_SLACK_BYTES
+    flat = last <= middle * (1 + MEMORY_SLACK) + MEMORY_SLACK_BYTES + cache_bytes
     return f"memory, {name}", f"{middle / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB", flat
 
 
-def stress(options: argparse.Namespace, server: subprocess.Popen[bytes], port: int) -> bool:
+def stress(options: argparse.Namespace, server: subprocess.Popen[bytes], port: int, corrupter: Corrupter) -> bool:
     # No connection is kept: a full server closes the one that has been idle longest.
     limits = httpx.Limits(max_keepalive_connections=0)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, limits=limits, trust_env=False) as http:
@@ -202,23 +260,27 @@ def stress(options: argparse.Namespace, server: subprocess.Popen[bytes], port: i
                 if http.get("/health").is_success:
                     break
             time.sleep(0.5)
-        checks = Stress(options, http, psutil.Process(server.pid)).run()
+        checks = Stress(options, http, psutil.Process(server.pid), corrupter).run()
     for name, value, holds in checks:
         print(f"{'ok' if holds else 'FAILED':8}{name:22}{value}")
     return all(holds for _, _, holds in checks)
 
 
-def main() -> int:
+def main(scratch: Path) -> int:
     options, flags = parse_arguments()
+    corrupter = Corrupter(scratch)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     defaults = {
         "--kv-cache-tokens": POOL_TOKENS_PER_CLIENT * max(options.clients, 32),
         "--max-num-seqs": min(options.clients, 64),
         "--step-timeout": options.step_timeout,
+        "--host-cache-gb": HOST_CACHE_BYTES / 2**30,
+        "--disk-cache": scratch,
+        "--disk-cache-gb": 4,
     }
     for name, value in defaults.items():
-        if not any(flag.startswith(name) for flag in flags):
+        if not any(flag.partition("=")[0] == name for flag in flags):
             flags += [name, str(value)]
     limit_files = None
     if options.open_files and sys.platform != "win32":
@@ -226,13 +288,20 @@ def main() -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2 * options.open_files, hard)), hard))
         limit_files = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (options.open_files,) * 2)
     command = [sys.executable, "-m", "tandem", "serve", options.model, *flags, "--port", str(port)]
+    environment = os.environ | corrupter.environment
     print(f"The server's log is {options.log}", flush=True)
     with (
         options.log.open("wb") as log,
-        subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, preexec_fn=limit_files) as server,
+        subprocess.Popen(
+            command,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            preexec_fn=limit_files,
+        ) as server,
     ):
         try:
-            return 0 if stress(options, server, port) else 1
+            return 0 if stress(options, server, port, corrupter) else 1
         except (httpx.HTTPError, ConnectionError) as error:
             print(f"FAILED  the server stopped answering: {error}")
             return 1
@@ -241,4 +310,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory(prefix="tandem-stress-", ignore_cleanup_errors=True) as folder:
+        sys.exit(main(Path(folder)))

@@ -1,5 +1,6 @@
 """The clients of stress.py: requests whose answers are known, and what became of each."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -21,16 +22,27 @@ class Traffic:
         self.counts: Counter[str] = Counter()
         self.features: Counter[str] = Counter()
         """Among the right answers."""
+        self.harmless_since = 0.0
+        """When the last corrupted worker died, or infinity while one lives. Requests that end later, but began
+        earlier, may be wrong. Those count as "spoiled"."""
+        self.shared_salt = "0"
+        self.spoiled_with_shared_salt = 0
         self.stop = threading.Event()
         self._lock = threading.Lock()
+
+    def new_shared_salt(self) -> None:
+        with self._lock:
+            self.shared_salt = str(int(self.shared_salt) + 1)
+            self.spoiled_with_shared_salt = 0
 
     def client(self, seed: int) -> None:
         dice, connection = random.Random(seed), http.client.HTTPConnection("127.0.0.1", self.port)
         while not self.stop.is_set():
             case = dice.choice(self.cases)
-            body, expect = vary(case, dice)
+            body, expect = vary(case, dice, self.shared_salt)
             leaves = dice.random() < DISCONNECT_SHARE
             seconds = 10 ** dice.uniform(-2, 0.5) if leaves else self.patience
+            began = time.perf_counter()
             try:
                 replies = assemble(post(connection, "/v1" + case["path"], body, seconds), body.get("n", 1))
             except TimeoutError:
@@ -42,19 +54,24 @@ class Traffic:
                 verdict, detail = "wrong" if wrong else "right", str(wrong)
             if verdict != "right":
                 connection.close()
+            if verdict == "wrong" and began < self.harmless_since:
+                verdict = "spoiled"
             if verdict in ("wrong", "lost"):
                 print(f"{verdict}: {case['name']} with {features_of(body)}: {detail[:300]}", flush=True)
             with self._lock:
                 self.counts.update(["sent", verdict])
+                if verdict == "spoiled" and body["cache_salt"] == self.shared_salt:
+                    self.spoiled_with_shared_salt += 1
                 self.features.update(features_of(body) if verdict == "right" else [])
         connection.close()
 
 
-def vary(case: Json, dice: random.Random) -> tuple[Json, Json]:
+def vary(case: Json, dice: random.Random, shared_salt: str) -> tuple[Json, Json]:
     """A body made from the case, and what each of its choices must be."""
     body, expect = {"temperature": 0, "stream": dice.random() < 0.6, **case["body"]}, dict(case["expect"])
     if body["stream"]:
         body["stream_options"] = {"include_usage": True}
+    body["cache_salt"] = shared_salt
     if dice.random() < SALT_SHARE:  # Or every prompt would soon be a hit, and prefill would go untested.
         body["cache_salt"] = str(dice.random())
     whole_text = expect.get("text") and expect.get("finish_reason") == "stop" and not body.keys() & {"tools", "stop"}
@@ -123,5 +140,6 @@ def assemble(events: list[Json], count: int) -> list[Json]:
         reply["reasoning"] = reply["reasoning"].strip()
         reply["text"] = reply["text"].strip() if reply["tool_calls"] else reply["text"]
         for call in reply["tool_calls"]:
-            call["arguments"] = json.loads(call["arguments"])
+            with contextlib.suppress(ValueError):  # Arguments that are not JSON stay text, and make a wrong answer.
+                call["arguments"] = json.loads(call["arguments"])
     return [usage | reply for reply in replies]

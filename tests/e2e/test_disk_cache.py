@@ -1,9 +1,11 @@
 """Real ranks resume from the disk after `kill -9`. Set TANDEM_TEST_SLOW=1 for the miniature, with either drafter."""
 
+import json
 import os
 
 import pytest
 
+from tests.support.corruption import Corrupter
 from tests.support.models.checkpoints import oracle, write_checkpoint
 from tests.support.served import Client, ids
 from tests.support.server import serve
@@ -54,3 +56,27 @@ def test_the_miniatures_restored_answers_and_drafts_equal_uncached_ones(tmp_path
     with serve(MODELS / "mini-bf16", *flags) as server:
         (restored, hit, _), (fresh, miss, _) = ask(client := Client(server, None)), ask(client, cache_salt="new")
     assert restored == fresh and restored[1] > 0 and hit >= length - 8 and miss == 0
+
+
+@needs_shared
+@pytest.mark.skipif(not os.environ.get("TANDEM_TEST_SLOW"), reason="takes a minute; set TANDEM_TEST_SLOW=1")
+def test_the_miniature_answers_rightly_after_a_corrupted_worker_has_written_and_died(tmp_path):
+    cases = json.loads((MODELS / "cases.json").read_text(encoding="utf-8"))
+    (case,) = [case for case in cases if case["name"] == "needle-8"]
+    corrupter, right = Corrupter(tmp_path), case["expect"]["text"]
+
+    def ask(client):
+        reply = client.http.post("/v1" + case["path"], json=case["body"] | {"temperature": 0, "max_tokens": 20}).json()
+        return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serve(MODELS / "mini-bf16", "--disk-cache", tmp_path, env=corrupter.environment) as server:
+        client = Client(server, None)
+        corrupter.corrupt(client.status()["ranks"][0]["pid"])
+        assert ask(client)[0] != right
+        until(lambda: client.status()["restarts"])
+        assert client.status()["disk_cache"]["written_bytes"] > 0
+        assert ask(client) == (right, 0)
+        kill_once_written(client)
+    with serve(MODELS / "mini-bf16", "--disk-cache", tmp_path) as server:
+        answer, cached = ask(Client(server, None))
+    assert answer == right and cached > 0
