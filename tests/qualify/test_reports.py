@@ -184,7 +184,9 @@ def test_the_commands_need_no_torch_and_no_other_part_of_tandem():
         "connections",
         "errors",
         "files",
+        "host_names",
         "qualify",
+        "version",
     }
 
 

@@ -188,6 +188,7 @@ def test_the_proxy_passes_live_traffic_unchanged_and_stores_text_only_if_asked(s
 
         assert ask(proxy, "Private story").content == ask(url, "Private story").content
         assert ask(proxy, "Private story", key="other").status_code == 401
+        assert httpx.get(f"{proxy}/models", headers={"host": "rebound.example"}).status_code == 403
         assert all("!!!" in ask(proxy, "Private and bad", stream).text for stream in (True, False))
         assert process.wait(60) == 1
     count = SoakLog(tmp_path).count

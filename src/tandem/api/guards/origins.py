@@ -14,10 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tandem.api.errors import error_response
 from tandem.api.refusal_log import RefusalLog
 from tandem.errors import RequestError
+from tandem.host_names import cannot_be_rebound, host_name
 from tandem.settings import ServerSettings
-
-_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-"""Names for this machine that nobody can register. Containers reach their host by the last two."""
 
 
 class RefuseForeignPages:
@@ -27,7 +25,7 @@ class RefuseForeignPages:
         self._app = app
         self._refusals = refusals
         self._origins = settings.allowed_origins
-        self._hosts = {_host_name(host) for host in (*_LOCAL_NAMES, settings.host, *settings.allowed_hosts)}
+        self._hosts = {host_name(host) for host in (settings.host, *settings.allowed_hosts)}
         # A key already stops a rebound page. A server on the network has names that we cannot know.
         self._checks_host = not settings.api_keys and "*" not in self._hosts and _is_loopback(settings.host)
 
@@ -42,8 +40,8 @@ class RefuseForeignPages:
 
     def _problem(self, headers: Headers) -> str | None:
         """Return why a request with these headers is refused, or None."""
-        name = _host_name(headers.get("host", "localhost"))
-        if self._checks_host and not (name in self._hosts or name.endswith(".localhost") or _is_address(name)):
+        name = host_name(headers.get("host", "localhost"))
+        if self._checks_host and not (name in self._hosts or cannot_be_rebound(name)):
             return (
                 f"This server has no API key, so it does not answer to the name `{name[:100]}`. "
                 "If that name is yours, add it to --allowed-hosts, or set --api-key."
@@ -65,22 +63,7 @@ def _is_own_origin(origin: str, headers: Headers) -> bool:
     authority = origin.lower().partition("://")[2]
     hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
     # nginx's `$host` leaves out the port.
-    return bool(authority) and any(host.strip().lower() in (authority, _host_name(authority)) for host in hosts if host)
-
-
-def _host_name(authority: str) -> str:
-    """Return `name:port` or `[address]:port` without the port, in lower case."""
-    name, colon, port = authority.lower().rpartition(":")
-    return (name if colon and port.isdecimal() else authority.lower()).removesuffix(".")
-
-
-def _is_address(name: str) -> bool:
-    """Tell whether `name` is an IP address. An address involves no DNS, so it cannot be rebound."""
-    try:
-        ipaddress.ip_address(name.strip("[]"))
-    except ValueError:
-        return False
-    return True
+    return bool(authority) and any(host.strip().lower() in (authority, host_name(authority)) for host in hosts if host)
 
 
 def _is_loopback(host: str) -> bool:

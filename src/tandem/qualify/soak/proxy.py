@@ -12,6 +12,7 @@ import uvicorn
 
 from tandem.connections import BoundedServer
 from tandem.errors import TandemError
+from tandem.host_names import cannot_be_rebound, host_name
 from tandem.qualify.client import Endpoint, broken_connection
 from tandem.qualify.reply import CHAT, RAW, Assembler, Call, Fault, Reply, error_message
 
@@ -74,6 +75,10 @@ class _Relay:
         self.observe = observe
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        # The server cannot make this check itself, because the proxy replaces the header.
+        if not cannot_be_rebound(host_name(dict(scope["headers"]).get(b"host", b"localhost").decode("latin-1"))):
+            await _send_error(send, 403, "forbidden", "The soak's proxy answers only to localhost and 127.0.0.1.")
+            return
         content = b""
         while True:
             message = await receive()
@@ -119,10 +124,14 @@ class _Relay:
         except httpx.HTTPError as error:
             reply.failure = broken_connection(reply, error)
             if reply.status is None:  # Otherwise the response is left unfinished, as the server left it.
-                body = json.dumps({"error": {"message": str(reply.failure), "type": "bad_gateway"}}).encode()
-                kept = [(b"content-type", b"application/json")]
-                await send({"type": "http.response.start", "status": 502, "headers": kept})
-                await send({"type": "http.response.body", "body": body})
+                await _send_error(send, 502, "bad_gateway", str(reply.failure))
+
+
+async def _send_error(send: Send, status: int, kind: str, message: str) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", b"application/json")]})
+    await send(
+        {"type": "http.response.body", "body": json.dumps({"error": {"message": message, "type": kind}}).encode()}
+    )
 
 
 def _watched_call(scope: dict[str, Any], content: bytes) -> Call | None:
