@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+LOSSY_FIGURES = "docs/performance.md#lossy-options"
+"""Where the quality that each lossy option loses is measured. Every message that advises such an option names it."""
+
 
 class TandemError(Exception):
     """A command cannot go on. The command line prints the message without a traceback."""

@@ -13,9 +13,12 @@ from msgspec import Struct
 from tandem.checkpoint.files import read_optional_json, validated
 from tandem.checkpoint.quant_format import BLOCK, Quantization
 from tandem.checkpoint.schemes import ModuleRules, Scheme
-from tandem.errors import TandemError
+from tandem.errors import LOSSY_FIGURES, TandemError
 
-INSTEAD = "For Qwen3.8-27B, download Qwen/Qwen3.8-27B-FP8; on one card, add --quantization int4."
+INSTEAD = (
+    "For Qwen3.8-27B, download Qwen/Qwen3.8-27B-FP8; on one card, add --quantization int4, "
+    f"which loses some quality ({LOSSY_FIGURES})."
+)
 SUPPORTED = f"Tandem reads 16-bit, FP8, GPTQ, AWQ, AutoRound, compressed-tensors and OpenVINO weights. {INSTEAD}"
 _CLASSES = {"Linear": r"re:(?!.*(embed|conv1d))", "Embedding": r"re:.*(embed_tokens|pos_embed)$"}
 """compressed-tensors may name modules by their class."""

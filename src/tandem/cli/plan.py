@@ -12,7 +12,7 @@ from tandem.cli.main import UsageError
 from tandem.cli.plan_commit import add_commit_limit
 from tandem.contracts.deployment import DeviceInfo
 from tandem.contracts.tensor_spec import GIB
-from tandem.errors import TandemError
+from tandem.errors import LOSSY_FIGURES, TandemError
 from tandem.placement.devices import accelerator_kind, local_cards
 from tandem.placement.plan_report import plan_report
 from tandem.settings import EngineSettings
@@ -89,6 +89,8 @@ def _layout_lines(layout: dict[str, Any], bandwidth: float | None) -> Iterator[s
     yield f"KV cache{each}: {_pool_text(layout)}"
     for other in layout["alternatives"]:
         yield f"  with {other['flags']}: {_pool_text(other)}"
+        if "--kv-cache-dtype" in other["flags"]:
+            yield f"    That loses some quality: see {LOSSY_FIGURES}"
     yield from _graph_lines(layout)
     yield f"Host RAM: about {layout['host_bytes'] / GIB:.1f} GiB"
     if layout["commit_bytes"]:

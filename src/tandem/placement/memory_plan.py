@@ -15,7 +15,7 @@ from tandem.contracts.deployment import Transports
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
-from tandem.errors import TandemError
+from tandem.errors import LOSSY_FIGURES, TandemError
 from tandem.placement.capacity import SHORTEST_CONTEXT, Budget, check_context_length, choose_capacity, fits
 from tandem.placement.footprint import Footprint
 from tandem.settings import EngineSettings, FloatName
@@ -340,4 +340,7 @@ def _advice(
                 break
     if not options:
         return f" Even {SHORTEST_CONTEXT:,} tokens of context would need more memory, or a smaller model."
-    return f" It would fit with any one of: {'; '.join(options)}."
+    advice = f" It would fit with any one of: {'; '.join(options)}."
+    if any(option.startswith(("--quantization", "--kv-cache-dtype", "--dtype")) for option in options):
+        advice += f" Smaller formats lose some quality: see {LOSSY_FIGURES}."
+    return advice

@@ -1,5 +1,7 @@
 """What to write in place of llama.cpp's common flags. They are not accepted, since few mean quite the same."""
 
+from tandem.errors import LOSSY_FIGURES
+
 _SAMPLING = """Use --override-generation-config '{{"{}": VALUE}}'"""
 _ADVICE = {
     "-m -hf -hfr --hf-repo": "Name a folder or a hub model first, as in `tandem serve MODEL`; GGUF files are not read",
@@ -10,7 +12,7 @@ _ADVICE = {
     "-dev -mg --main-gpu": "Use --devices",
     "-sm --split-mode": "Use --pipeline-parallel-size N for `layer`, or --tensor-parallel-size N for `row`",
     "-ts --tensor-split": "Use --layer-partition, with each card's number of layers",
-    "-ctk --cache-type-k -ctv --cache-type-v": "Use --kv-cache-dtype fp8",
+    "-ctk --cache-type-k -ctv --cache-type-v": f"Use --kv-cache-dtype fp8 (lossy: see {LOSSY_FIGURES})",
     "-cram --cache-ram": "Use --host-cache-gb",
     "--ctx-checkpoints": "Use --prefix-snapshots",
     "-md --model-draft": "Use --draft-model",

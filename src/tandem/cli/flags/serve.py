@@ -18,6 +18,7 @@ from tandem.cli.flags.values import (
     size,
     word,
 )
+from tandem.errors import LOSSY_FIGURES
 
 _FROM_TENSORS = Unneeded("the format is read from the checkpoint's tensors")
 _STORED_FORMATS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "auto-round", "auto_round", "inc", "compressed-tensors")
@@ -74,7 +75,8 @@ MODEL = (
     Flag(
         "--quantization -q FORMAT",
         choice("fp8", "int8", "int4", sym_int4="int4", none=None, **dict.fromkeys(_STORED_FORMATS, _FROM_TENSORS)),
-        "fp8, int8 or int4: convert 16-bit or 8-bit weights while loading. A packed checkpoint needs no flag",
+        "fp8, int8 or int4: convert 16-bit or 8-bit weights while loading. A packed checkpoint needs no flag. "
+        f"Lossy: see {LOSSY_FIGURES}",
     ),
     Flag("--hf-overrides JSON", config_overrides, "Merged into config.json, for example to turn YaRN on"),
     Flag("--language-model-only", help="Leave the vision tower out"),
@@ -102,7 +104,7 @@ ARITHMETIC = (
     Flag(
         "--kv-cache-dtype TYPE",
         choice("auto", "fp8", fp8_e4m3="fp8"),
-        "auto (as --dtype), or fp8 for twice the tokens",
+        f"auto (as --dtype), or fp8 for twice the tokens. Lossy: see {LOSSY_FIGURES}",
     ),
     Flag("--mamba-ssm-cache-dtype TYPE", _float_name("float32"), "The DeltaNet state's type", field="state_dtype"),
     Flag("--fp8-activations", help="Use FP8 activations in steps of over 64 rows, on cards that can"),

@@ -7,6 +7,7 @@ from typing import Any
 from tandem.cli.flags import json_flags
 from tandem.cli.flags.flag import Flag, Sets, Unneeded
 from tandem.cli.flags.values import boolean, number, size
+from tandem.errors import LOSSY_FIGURES
 
 _KERNELS = "kernels are checked and chosen at start-up"
 _PAGES = "pages and snapshots are sized automatically"
@@ -111,7 +112,12 @@ UNNEEDED = (
         "only Qwen's XML and JSON tool calls are parsed",
     ),
     only("--reasoning-parser NAME", ("qwen3", "deepseek_r1"), _PARSERS, "only <think> tags are parsed"),
-    only("--cpu-offload-gb GB", ("0",), "weights stay on the cards", "try --quantization, or more cards"),
+    only(
+        "--cpu-offload-gb GB",
+        ("0",),
+        "weights stay on the cards",
+        f"try more cards, or --quantization (lossy: see {LOSSY_FIGURES})",
+    ),
     only("--tokenizer-mode MODE", ("auto", "hf"), "tokenizer.json is used", "only tokenizer.json is read"),
     only("--mamba-cache-dtype TYPE", ("auto",), _PAGES, "--mamba-ssm-cache-dtype sets the state's type"),
     only("--runner KIND", ("auto", "generate"), "text generation is all that is served", "only generation is served"),
