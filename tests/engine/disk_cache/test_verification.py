@@ -137,3 +137,17 @@ def test_a_busy_server_with_the_canary_off_verifies_on_demand_and_in_time(start,
     until(lambda: not list(folder.rglob("*.tmp")))
     restart(engine)
     assert cached(engine, text(500, 4)) == 498
+
+
+def test_a_check_with_an_unconfirmed_mismatch_verifies_nothing(start, switches, monkeypatch, caplog):
+    (switches / "drift-in-run-3").touch()  # The first two runs make the baseline.
+    engine, verified_in, on_passed = start(), [], tier.DiskTier.on_canary_passed
+    monkeypatch.setattr(
+        tier.DiskTier,
+        "on_canary_passed",
+        lambda self: (verified_in.append(engine._cores[0].canary.runs), on_passed(self)),
+    )
+    cached(engine, GOOD)
+    written(engine)
+    assert "The canary differed once" in caplog.text
+    assert (verified_in[0], engine.stats().restarts) == (3, 0) and disk(engine)["entries"]
