@@ -2,7 +2,10 @@
 
 import pytest
 
+_SUSPENDED = "Under Wine, psutil reports a suspended process as running"
 GAPS = {
+    "test_a_frozen_worker_is_named_with_its_stack_and_its_step": _SUSPENDED,
+    "test_another_node_sends_the_stacks_of_its_workers": _SUSPENDED,
     "test_a_grammar_that_would_overflow_the_stack_is_refused[lark]": (
         "Wine ends only the thread whose stack overflows, so the grammar is refused for its time instead"
     ),

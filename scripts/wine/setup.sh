@@ -66,6 +66,7 @@ set_up_python() {
     local python=$WINEPREFIX/drive_c/python
     conda_environment "$python" --platform win-64 "python=$PYTHON_VERSION"
     rm -rf "${python:?}"/{lib,bin}  # made for Linux, and they would hide Lib
+    find "$python" -name '*.pdb' -delete  # py-spy crashes under Wine when it loads them
     mkdir -p "$checkout"
     (cd "$checkout" && WINEDLLOVERRIDES=$no_desktop wine64 "$python/python.exe" -m venv --without-pip .venv </dev/null)
     cp "$python/ucrtbase.dll" "$checkout/.venv/Scripts"

@@ -13,8 +13,9 @@ import pytest
 from msgspec.structs import replace
 
 from tandem import __version__
-from tandem.engine import remote_node, supervisor
+from tandem.engine import fault_record, remote_node, supervisor
 from tandem.engine.engine import AsyncEngine
+from tandem.engine.faults import Fault
 from tandem.errors import TandemError
 from tandem.host import stacks
 from tandem.host.cluster import Join
@@ -106,6 +107,22 @@ def test_the_fault_that_ends_the_engine_is_recorded(start, switches, records):
     with pytest.raises(TandemError):
         start(stages=1)
     assert [record["workers"][0]["error"] for record in records] == ["The model needs 99 GiB."]
+
+
+@pytest.mark.parametrize(
+    ("activities", "reported_by", "expected"),
+    [
+        (["reported an error", "frozen"], (0,), [1]),
+        (["reported an error", "busy"], (0,), [0]),
+        (["busy", "busy"], (), [0, 1]),
+        (["waiting for another rank", "unknown"], (), [1]),
+        (["waiting for another rank", "idle"], (), [1]),
+        (["idle", "idle"], (), []),
+    ],
+)
+def test_which_ranks_are_suspected(activities, reported_by, expected):
+    ranks = [{"rank": rank, "activity": activity} for rank, activity in enumerate(activities)]
+    assert fault_record._suspect_ranks(Fault("", ranks=reported_by), ranks) == expected
 
 
 def test_stacks_that_cannot_be_read_give_the_reason(monkeypatch):

@@ -93,7 +93,10 @@ def _suspect_ranks(fault: Fault, workers: list[dict[str, Any]]) -> list[int]:
     def ranks_that_are(activity: str) -> list[int]:
         return [worker["rank"] for worker in workers if worker["activity"] == activity]
 
-    return ranks_that_are(_FROZEN) or list(fault.ranks) or ranks_that_are(_BUSY) or ranks_that_are(_UNKNOWN)
+    suspects = ranks_that_are(_FROZEN) or list(fault.ranks) or ranks_that_are(_BUSY) or ranks_that_are(_UNKNOWN)
+    if not suspects and ranks_that_are(_WAITING):
+        return ranks_that_are(_IDLE)  # These ranks never came to the exchange.
+    return suspects
 
 
 def _step(plan: StepPlan, deployment: Deployment) -> dict[str, Any]:

@@ -36,7 +36,7 @@ from tandem.contracts.step import StepMasks, StepOutput, StepPlan
 from tandem.engine.faults import Fault, RankStatus, diagnose, disagreement
 from tandem.host import cluster
 from tandem.host.cluster import Exited, Join, NodeStacks, SendStacks, Shutdown, StartWorkers
-from tandem.host.stacks import TIMEOUT_SECONDS, WorkerStacks
+from tandem.host.stacks import WorkerStacks
 from tandem.host.wire import Wire, frame
 from tandem.host.worker_process import WorkerProcess, spawn_local_workers, stacks_by_rank
 
@@ -44,6 +44,7 @@ log = logging.getLogger("tandem")
 
 _ERROR_OUTPUT_SECONDS = 0.3
 _EXIT_SECONDS = 10.0
+_NODE_STACKS_SECONDS = 5.0
 
 OnResult = Callable[["WorkerGroup", StepOutput | DiskResult], None]
 
@@ -134,7 +135,7 @@ class WorkerGroup:
             self.ranks[process.rank].output = process.output
         with contextlib.suppress(queue.Empty):
             for _ in range(asked):
-                stacks |= self._node_stacks.get(timeout=TIMEOUT_SECONDS).by_rank
+                stacks |= self._node_stacks.get(timeout=_NODE_STACKS_SECONDS).by_rank
         return stacks
 
     def stop(self, shutdown: Shutdown | None = None) -> None:

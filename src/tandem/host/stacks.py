@@ -13,7 +13,7 @@ import sysconfig
 import msgspec
 import psutil
 
-TIMEOUT_SECONDS = 5.0
+_TIMEOUT_SECONDS = 10.0
 _MAX_THREADS, _MAX_FRAMES = 32, 64
 
 
@@ -64,7 +64,7 @@ def _run_py_spy(pid: int) -> bytes:
     # Not subprocess.run: after a timeout it waits for py-spy, which cannot exit while the driver locks the memory.
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     try:
-        output, error_output = process.communicate(timeout=TIMEOUT_SECONDS)
+        output, error_output = process.communicate(timeout=_TIMEOUT_SECONDS)
     finally:
         with contextlib.suppress(OSError):
             process.kill()
