@@ -53,6 +53,13 @@ def test_the_input_of_a_custom_call_is_not_delivered_in_part(api):
     assert [item["input"] for item in done] == ["a"] and events[-1]["response"]["output"] == done
 
 
+@pytest.mark.parametrize("text", [f"```xml\n<!-- a start -->\n{CUT}\n```", f'It starts with "{CUT}"'])
+def test_a_turn_may_end_right_after_an_unfinished_example(api, text):
+    api.engine.say(f"</think>{text}", "More.")
+    [choice] = api.chat(tools=[SAVE])["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+
+
 def test_a_turn_whose_thinking_ends_inside_a_call_goes_on_to_an_answer(api):
     api.engine.say(CUT, "Done.")
     message = api.chat(tools=[SAVE])["choices"][0]["message"]

@@ -100,8 +100,10 @@ class OutputParser:
 
     @property
     def in_value(self) -> bool:
-        """Tell whether the text so far ends inside an argument of a call."""
-        return self._call is not None and self._call.reader.is_in_value("".join([self._unread, *(self._waiting or [])]))
+        """Tell whether the text so far ends inside an argument of a call that is not a possible example in code."""
+        if self._call is None or (self._call.is_tentative and not self.thinking):
+            return False
+        return self._call.reader.is_in_value("".join([self._unread, *(self._waiting or [])]))
 
     def thinking_lacks_call(self) -> bool:
         """Tell whether the output is only reasoning. Call this only when the thinking is about to end."""
