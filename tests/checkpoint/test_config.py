@@ -89,7 +89,7 @@ def test_families_and_end_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_5_moe"}, "MoE"),
+        ({"model_type": "qwen3_moe"}, "MoE"),
         ({"model_type": "gemma3"}, "gemma3"),
         ({"attention_bias": True}, "bias"),
         ({"use_sliding_window": True, "sliding_window": 128}, "sliding"),

@@ -16,6 +16,7 @@ from tests.support.stand_in_card import record_graphs
 
 FP8_CACHE = replace(HALF, kv_dtype=torch.float8_e4m3fn)
 KERNELS = {**NATIVE.ops, **SDPA.ops}
+RETURN_PAIRS = {"top_logprobs", "route"}
 
 
 @pytest.mark.parametrize("name", sorted(KERNELS))
@@ -35,7 +36,7 @@ def test_a_step_of_nothing_but_padding_leaves_the_cache_alone():
 
 @pytest.mark.parametrize(
     ("backend", "name"),
-    [(backend, name) for backend in (NATIVE, REFERENCE) for name in sorted(NATIVE.ops.keys() - {"top_logprobs"})],
+    [(backend, name) for backend in (NATIVE, REFERENCE) for name in sorted(NATIVE.ops.keys() - RETURN_PAIRS)],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_a_graph_follows_its_spans_whether_it_holds_the_operation_or_breaks_around_it(monkeypatch, backend, name):

@@ -48,7 +48,7 @@ def test_a_rank_holds_its_heads_in_the_documented_order(plain):
     assert torch.equal(layer.mixer.qkv.data, torch.cat((q[512:], k[128:], v[128:])))
     assert torch.equal(layer.mixer.k_norm, 1 + tensor("layers.1.self_attn.k_norm.weight"))
     gate, up = (tensor(f"layers.1.mlp.{name}_proj.weight")[128:] for name in ("gate", "up"))
-    assert torch.equal(layer.gate_up.data, torch.cat((gate, up)))
+    assert torch.equal(layer.mlp.gate_up.data, torch.cat((gate, up)))
     assert torch.equal(weights.head.data, torch.cat((stored["lm_head.weight"][256:], torch.zeros(123, 128))))
     assert torch.equal(weights.mtp.fc.data, stored["mtp.fc.weight"])
 
@@ -81,7 +81,7 @@ def test_each_format_loads_exactly_and_stays_packed(converted, format, tp, pp):
     assert all(name.endswith("input_scale") for name in checkpoint.catalog.skipped)
     breaks_blocks = tp == 4 and format in ("fp8", "ct-fp8-block")
     assert any("unpacked" in note for note in plan.notes) == breaks_blocks
-    assert (ranks[0].layers[0].down.format == "dense") == breaks_blocks
+    assert (ranks[0].layers[0].mlp.down.format == "dense") == breaks_blocks
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_gptq_zero_of_nought_survives_its_offset(tmp_path):
     (source / "new").replace(source / "model.safetensors")
     folder, twin = convert_checkpoint(source, tmp_path / "model", "gptq-asymmetric")
     ranks = load_all(folder)[2]
-    assert ranks[0].layers[0].down.zeros.min() == 0
+    assert ranks[0].layers[0].mlp.down.zeros.min() == 0
     assert_same_values(ranks, load_all(twin)[2])
 
 
@@ -135,14 +135,14 @@ def test_a_gptq_zero_of_nought_survives_its_offset(tmp_path):
 def test_quantising_on_load_gives_the_same_values_in_every_layout(plain, quantization, load_format):
     flags = {"quantization": quantization, "load_format": load_format}
     [whole] = load_all(plain, **flags)[2]
-    assert whole.layers[0].down.format.startswith(quantization) and whole.head.format == "dense"
+    assert whole.layers[0].mlp.down.format.startswith(quantization) and whole.head.format == "dense"
     for tp in (2, 4):
         checkpoint, plan, ranks = load_all(plain, tp, **flags)
         assert_planned_bytes(checkpoint, plan, ranks)
-        for pick in (lambda w: w.layers[0].down, lambda w: w.layers[0].mixer.out, lambda w: w.mtp.layer.mixer.out):
+        for pick in (lambda w: w.layers[0].mlp.down, lambda w: w.layers[0].mixer.out, lambda w: w.mtp.layer.mixer.out):
             assert torch.equal(torch.cat([real(pick(weights)) for weights in ranks], 1), real(pick(whole)))
-        gates = [real(weights.layers[1].gate_up).chunk(2)[0] for weights in ranks]
-        assert torch.equal(torch.cat(gates), real(whole.layers[1].gate_up).chunk(2)[0])
+        gates = [real(weights.layers[1].mlp.gate_up).chunk(2)[0] for weights in ranks]
+        assert torch.equal(torch.cat(gates), real(whole.layers[1].mlp.gate_up).chunk(2)[0])
         assert all(torch.equal(weights.final_norm, whole.final_norm) for weights in ranks)
 
 
@@ -152,7 +152,7 @@ def test_quantising_on_load_gives_the_same_values_in_every_layout(plain, quantiz
 def test_8_bit_weights_convert_as_their_real_values_would(converted, format, quantization):
     folder, twin = converted(format)
     checkpoint, plan, ranks = load_all(folder, 2, quantization=quantization)
-    assert ranks[0].layers[0].down.format.startswith(quantization)
+    assert ranks[0].layers[0].mlp.down.format.startswith(quantization)
     assert_same_values(ranks, load_all(twin, 2, quantization=quantization)[2])
     assert_planned_bytes(checkpoint, plan, ranks)
 
@@ -207,8 +207,8 @@ def test_dummy_weights_take_the_format_and_size_that_the_config_implies(converte
     _, plan, [dummy] = load_all(folder, load_format="dummy")
     _, real_plan, [stored] = load_all(folder)
     assert plan.ranks[0].weight_bytes == real_plan.ranks[0].weight_bytes
-    assert dummy.layers[0].down.format == stored.layers[0].down.format
-    assert real(dummy.layers[0].down).square().sum(1).mean() == pytest.approx(1, rel=0.1)
+    assert dummy.layers[0].mlp.down.format == stored.layers[0].mlp.down.format
+    assert real(dummy.layers[0].mlp.down).square().sum(1).mean() == pytest.approx(1, rel=0.1)
 
 
 def test_progress_rises_to_the_bytes_loaded(plain):

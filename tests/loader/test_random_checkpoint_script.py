@@ -24,6 +24,6 @@ def test_the_script_writes_a_loadable_checkpoint_and_overwrites_nothing(converte
     main()
     [weights] = load_all(tmp_path / "model")[2]
     assert all(real(leaf).isfinite().all() for leaf in leaves(weights).values())
-    assert real(weights.layers[0].down).square().sum(1).mean() == pytest.approx(1, rel=0.4)
+    assert real(weights.layers[0].mlp.down).square().sum(1).mean() == pytest.approx(1, rel=0.4)
     with pytest.raises(SystemExit, match="not empty"):
         main()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tandem.contracts.model_config import DFlashConfig
+from tandem.contracts.model_config import DFlashConfig, MoeConfig
 from tandem.kernels.ops import Ops
 from tandem.kernels.selftest.compare import relative_error
 from tandem.kernels.selftest.ops import OpTestCases, Shapes
@@ -17,6 +17,7 @@ SMALL = Shapes(
     hidden=80, mlp=48, vocab=700, heads=3, kv_heads=1, head_dim=32, rotating_pairs=4, gated=True, normed=True,
     key_heads=1, value_heads=2, key_dim=32, value_dim=16, conv_width=4, query_lens=(1, 4, 8),
     dtype=torch.float32, kv_dtype=torch.float32, state_dtype=torch.float32, context=600, chunk=70, dflash=DFLASH,
+    moe=MoeConfig(experts=11, experts_per_token=3, shared_intermediate_size=32),
 )  # fmt: skip
 HALF = replace(SMALL, dtype=torch.float16, kv_dtype=torch.float16, kv_heads=2, heads=4, gated=False, normed=False)
 

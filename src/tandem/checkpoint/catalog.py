@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tandem.checkpoint import openvino
+from tandem.checkpoint.experts import common_format, is_fused, split_fused
 from tandem.checkpoint.files import IncompleteError, StoredTensor
 from tandem.checkpoint.packing import StoredWeight, Tensors, take_weight
 from tandem.checkpoint.params import (
@@ -70,7 +71,7 @@ class Catalog:
     def nbytes(self, param: FusedParam, dtype: str) -> int:
         dense_dtype = "float32" if param.role in FLOAT32_ROLES else dtype
         return sum(
-            quant.nbytes(sum(part.rows.size for part in parts), parts[0].columns.size, dense_dtype)
+            quant.nbytes(sum(part.held_rows for part in parts), parts[0].columns.size, dense_dtype)
             for quant, parts in self.runs(param)
         )
 
@@ -94,12 +95,13 @@ def expected_formats(params: FusedParams, quant_config: QuantConfig, listed: Col
     """How each parameter should be stored. The names `listed` in an index say for certain which are packed."""
     formats = {}
     for role, part in parameters(params):
-        module, scheme = part.name.removesuffix(".weight"), None
+        first = part.of_expert(0)  # A prediction takes all of a layer's experts to be stored like the first.
+        module, scheme = first.name.removesuffix(".weight"), None
         if role in ("projection", "table"):
             scheme = quant_config.scheme_for(module, role == "projection")
             if any(f"{module}.{name}" in listed for name in _SCALE_NAMES):
                 scheme = scheme or quant_config.scheme
-            elif part.name in listed:
+            elif first.name in listed or is_fused(part, listed):
                 scheme = None
         formats[part.name] = scheme.format(part.shape[0], part.width) if scheme else DENSE
     return formats
@@ -141,6 +143,11 @@ def read_catalog(
     is_openvino = (folder / openvino.LANGUAGE_MODEL).exists() and not shard_paths(folder)
     if not is_openvino and not shard_paths(folder):
         raise _no_weights(folder)
+    if is_openvino and config.moe:
+        raise TandemError(
+            f"{folder}: OpenVINO exports of mixture-of-experts (MoE) models are not supported. "
+            "Use the model's 16-bit, FP8, GPTQ, AWQ, AutoRound or compressed-tensors checkpoint."
+        )
     tensors = openvino.read_openvino(folder, tuple(unwanted), graphs_only) if is_openvino else read_safetensors(folder)
     listed = [*tensors, *map(short_name, read_index(folder))]
     if config.tied_head and not any(name.startswith("embed_tokens.") for name in listed):
@@ -164,14 +171,18 @@ def take_all(
     folder: Path, tensors: Tensors, params: FusedParams, quant_config: QuantConfig, unwanted: dict[str, str]
 ) -> Catalog:
     """Every parameter must be there, and every other tensor harmless. `unwanted` has reasons to skip, by prefix."""
-    stored = {}
+    stored, formats = {}, {}
     for _, part in parameters(params):
-        weight = take_weight(tensors, part.name, part.shape, quant_config)
-        if weight is None:
-            raise _missing(folder, part.name)
-        stored[part.name] = weight
+        split_fused(tensors, part)
+        names = [one.name for one in part.each_expert()]
+        for name in names:
+            weight = take_weight(tensors, name, part.shape, quant_config)
+            if weight is None:
+                raise _missing(folder, name)
+            stored[name] = weight
+        formats[part.name] = common_format(stored[name].quant for name in names)
     skipped = {name: _reason_to_skip(name, tensor, unwanted) for name, tensor in tensors.items()}
-    return Catalog({name: weight.quant for name, weight in stored.items()}, stored, skipped)
+    return Catalog(formats, stored, skipped)
 
 
 def _projection_formats(params: FusedParams, quantization: Quantization) -> Formats:

@@ -10,7 +10,7 @@ from tandem.checkpoint.end_tokens import end_tokens
 from tandem.checkpoint.files import read_json, read_optional_json, validated
 from tandem.checkpoint.quant_config import INSTEAD
 from tandem.checkpoint.rope import RopeFields, build_rope, gather_rope_fields
-from tandem.contracts.model_config import DeltaNetConfig, LayerKind, ModelConfig, VisionConfig
+from tandem.contracts.model_config import DeltaNetConfig, LayerKind, ModelConfig, MoeConfig, VisionConfig
 from tandem.errors import TandemError
 
 Size = Annotated[int, Meta(gt=0, le=2**30)]
@@ -19,6 +19,8 @@ Count = Annotated[int, Meta(gt=0, le=4096)]
 _FAMILIES: dict[str, Literal["qwen3_5", "qwen3", "llama"]] = {
     "qwen3_5": "qwen3_5",
     "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5",
     "qwen3": "qwen3",
     "llama": "llama",
 }
@@ -27,6 +29,8 @@ _OUTER_KEYS = ("text_config", "vision_config", "quantization_config", "architect
 
 
 class _Text(Struct):
+    """The language model's fields."""
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -54,7 +58,18 @@ class _Text(Struct):
     mtp_num_hidden_layers: int = 0
 
 
+class _Experts(Struct):
+    """The fields that a mixture-of-experts model adds to the language model's."""
+
+    num_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Size
+    shared_expert_intermediate_size: Size
+
+
 class _Tower(Struct):
+    """The vision tower's fields."""
+
     depth: Count = 27
     hidden_size: Size = 1152
     intermediate_size: Size = 4304
@@ -69,11 +84,15 @@ class _Tower(Struct):
 
 
 class _Area(Struct):
+    """The least and the most pixels of a resized image."""
+
     shortest_edge: Size = 65536
     longest_edge: Size = 16777216
 
 
 class _Preprocessor(Struct):
+    """The image processor's fields."""
+
     size: _Area | None = None
     min_pixels: Size | None = None
     max_pixels: Size | None = None
@@ -82,6 +101,8 @@ class _Preprocessor(Struct):
 
 
 class _Tokens(Struct):
+    """The special tokens that config.json names at its top level."""
+
     image_token_id: int = 248056
 
 
@@ -89,7 +110,8 @@ def overridable_keys() -> dict[str, set[str]]:
     """Return the keys of config.json that Tandem reads, by the key of the object that holds them ("" is the top)."""
     rope = {*RopeFields.__struct_fields__, "type"}
     text = {*_Text.__struct_fields__, "rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"}
-    text |= {"eos_token_id", "dtype", "torch_dtype", "quantization_config", "num_experts", "num_local_experts"}
+    text |= {"eos_token_id", "dtype", "torch_dtype", "quantization_config", "num_local_experts"}
+    text |= set(_Experts.__struct_fields__)
     top = {*text, *_OUTER_KEYS, *_Tokens.__struct_fields__, "language_model_only", "compression_config"}
     return {
         "": top,
@@ -117,8 +139,15 @@ def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, A
 def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = True) -> ModelConfig:
     origin = folder / "config.json"
     model_type, fields = str(document.get("model_type")), document["text_config"]
-    if "moe" in model_type or fields.get("num_experts") or fields.get("num_local_experts"):
-        raise TandemError(f"{origin}: mixture-of-experts (MoE) models are not supported. Use a dense one. {INSTEAD}")
+    moe = None
+    if model_type in ("qwen3_5_moe", "qwen3_5_moe_text"):
+        moe, expert_width = _moe(fields, origin)
+        fields = fields | {"intermediate_size": expert_width}
+    elif "moe" in model_type or fields.get("num_experts") or fields.get("num_local_experts"):
+        raise TandemError(
+            f"{origin}: of the mixture-of-experts (MoE) models, only model_type 'qwen3_5_moe' is supported, "
+            f"and this is {model_type!r}. {INSTEAD}"
+        )
     if "dflash_config" in document:
         raise TandemError(f"{folder} is a draft model. Serve the model that it was made for, with --draft-model.")
     if model_type not in _FAMILIES:
@@ -164,7 +193,20 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
         eos_token_ids=end_tokens(document, folder, text.vocab_size),
         deltanet=deltanet if "deltanet" in layers else None,
         vision=_vision(document, folder) if has_tower else None,
+        moe=moe,
     )
+
+
+def _moe(fields: dict[str, Any], origin: Path) -> tuple[MoeConfig, int]:
+    """Return the sizes of the MoE blocks, and the width of a routed expert."""
+    sizes = validated(fields, _Experts, origin)
+    if sizes.num_experts_per_tok > sizes.num_experts:
+        raise TandemError(
+            f"{origin}: num_experts_per_tok is {sizes.num_experts_per_tok}, "
+            f"but there are only {sizes.num_experts} experts (num_experts)."
+        )
+    moe = MoeConfig(sizes.num_experts, sizes.num_experts_per_tok, sizes.shared_expert_intermediate_size)
+    return moe, sizes.moe_intermediate_size
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

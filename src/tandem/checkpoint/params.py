@@ -1,11 +1,12 @@
 """Which rectangles of which parameters one rank holds. The loader and the memory plan both follow this list.
 
 Parameters are named as in a checkpoint, less the `model.` and `language_model.` prefixes. Each is seen as a matrix:
-its first dimension by all the others.
+its first dimension by all the others. The routed experts of a layer have one entry for each of their three projections,
+with `*` in place of the expert's number: `layers.0.mlp.experts.*.up_proj.weight`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tandem.contracts.model_config import LayerKind, ModelConfig, VisionConfig
@@ -22,16 +23,33 @@ FLOAT32_ROLES = ("centred_norm", "norm", "log_rate", "float")
 
 @dataclass(frozen=True)
 class ParamSlice:
+    """A rectangle of one parameter, or the same rectangle of every routed expert of a layer."""
+
     name: str
     shape: tuple[int, ...]
     """Of the whole parameter."""
     rows: Range
     """May pass the parameter's last row; the excess is zero."""
     columns: Range
+    experts: int = 0
+    """How many routed experts this slice stands for. The shape and the ranges are those of one expert."""
 
     @property
     def width(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def held_rows(self) -> int:
+        """Return the rows on the device, where the experts lie one below another."""
+        return self.rows.size * max(self.experts, 1)
+
+    def of_expert(self, expert: int) -> "ParamSlice":
+        """Return one expert's slice. A slice that is not the experts' stays the same."""
+        return replace(self, name=self.name.replace("*", str(expert)), experts=0)
+
+    def each_expert(self) -> list["ParamSlice"]:
+        """Return a slice for each expert, or only this slice if it is not the experts'."""
+        return [self.of_expert(expert) for expert in range(self.experts)] or [self]
 
 
 @dataclass(frozen=True)
@@ -87,17 +105,50 @@ def outer_params(config: ModelConfig, shard: Shard) -> FusedParams:
 
 
 def layer_params(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind) -> FusedParams:
-    hidden, width = config.hidden_size, config.intermediate_size
+    hidden = config.hidden_size
     mixer = _attention_params if kind == "attention" else _deltanet_params
-    gate, up = (param_slice(f"{layer}.mlp.{name}_proj.weight", (width, hidden), shard.mlp) for name in ("gate", "up"))
+    mlp = _moe_params if config.moe else _mlp_params
     params = {
         "mixer_norm": _norm(config, f"{layer}.input_layernorm", hidden),
         **mixer(config, shard, layer),
         "mlp_norm": _norm(config, f"{layer}.post_attention_layernorm", hidden),
-        "gate_up": _fused("projection", gate, up),
-        "down": _fused("projection", param_slice(f"{layer}.mlp.down_proj.weight", (hidden, width), columns=shard.mlp)),
+        **mlp(config, shard, layer),
     }
     return {f"{layer}.{key}": param for key, param in params.items()}
+
+
+def shared_expert_columns(config: ModelConfig, shard: Shard) -> Range:
+    """Return a rank's part of the shared expert's width, as `Shard.mlp` is its part of each routed expert's."""
+    assert config.moe is not None
+    return aligned_range(config.moe.shared_intermediate_size, shard.tp_rank, shard.tp_size)
+
+
+def _mlp_slices(module: str, hidden: int, width: int, own: Range) -> dict[str, ParamSlice]:
+    return {
+        "gate": param_slice(f"{module}.gate_proj.weight", (width, hidden), own),
+        "up": param_slice(f"{module}.up_proj.weight", (width, hidden), own),
+        "down": param_slice(f"{module}.down_proj.weight", (hidden, width), columns=own),
+    }
+
+
+def _mlp_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
+    gate, up, down = _mlp_slices(f"{layer}.mlp", config.hidden_size, config.intermediate_size, shard.mlp).values()
+    return {"gate_up": _fused("projection", gate, up), "down": _fused("projection", down)}
+
+
+def _moe_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
+    """Every rank holds the whole router, and its part of the width of every expert."""
+    assert config.moe is not None
+    module, hidden, moe = f"{layer}.mlp", config.hidden_size, config.moe
+    router = param_slice(f"{module}.gate.weight", (moe.experts, hidden))
+    shared_gate = param_slice(f"{module}.shared_expert_gate.weight", (1, hidden))
+    params = {"router": _fused("dense", router, shared_gate)}
+    for name, part in _mlp_slices(f"{module}.experts.*", hidden, config.intermediate_size, shard.mlp).items():
+        params[f"routed.{name}"] = _fused("projection", replace(part, experts=moe.experts))
+    own = shared_expert_columns(config, shard)
+    for name, part in _mlp_slices(f"{module}.shared_expert", hidden, moe.shared_intermediate_size, own).items():
+        params[f"shared.{name}"] = _fused("projection", part)
+    return params
 
 
 def _attention_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:

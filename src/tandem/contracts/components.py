@@ -10,13 +10,15 @@ from msgspec.structs import replace
 
 GEMM = "gemm"
 """The `op` of every multiplication by a weight matrix."""
+MOE = "moe"
+"""The `op` of the experts of a mixture-of-experts block. Its key has the fields of a GEMM's key."""
 
 
 class KernelKey(Struct, frozen=True):
     """One job for which a rank chooses a kernel: an operation, or a GEMM of one row class, format and shape."""
 
     op: str
-    """A field name of `kernels.ops.Ops`, or `GEMM`."""
+    """A field name of `kernels.ops.Ops`, `GEMM` or `MOE`."""
     row_class: str | None = None
     """A GEMM's `RowClass`."""
     format: str | None = None

@@ -35,6 +35,23 @@ class DeltaNetConfig:
 
 
 @dataclass(frozen=True)
+class MoeConfig:
+    """The sizes of a mixture-of-experts (MoE) block, which takes the place of the MLP in every layer.
+
+    A router sends each token to a few of the experts, and every token also passes through one shared expert. Each
+    expert is an MLP. The routed experts are `ModelConfig.intermediate_size` wide.
+    """
+
+    experts: int
+    experts_per_token: int
+    shared_intermediate_size: int
+
+    def touched_share(self, rows: int) -> float:
+        """Return the share of a layer's routed experts that a step reads, if its rows choose independently."""
+        return 1 - (1 - self.experts_per_token / self.experts) ** rows
+
+
+@dataclass(frozen=True)
 class VisionConfig:
     """The sizes of the vision tower, and how images are resized and normalised for it."""
 
@@ -105,3 +122,4 @@ class ModelConfig:
     deltanet: DeltaNetConfig | None = None
     vision: VisionConfig | None = None
     dflash: DFlashConfig | None = None
+    moe: MoeConfig | None = None

@@ -15,8 +15,10 @@ import torch
 from tandem.contracts import components
 from tandem.kernels import fbgemm, onednn, xpu_attention
 from tandem.kernels.gemm import REFERENCE_GEMM, GemmBackend
-from tandem.kernels.native import attention, delta, sampling
+from tandem.kernels.moe import MoeBackend
+from tandem.kernels.native import attention, delta, moe, sampling
 from tandem.kernels.ops import DECODE_ATTENTION, PREFILL_ATTENTION, Ops
+from tandem.kernels.reference.moe import REFERENCE_MOE
 from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
 
@@ -33,6 +35,8 @@ class Backend:
     fallback: bool = False
     """A fallback's kernel is tried only if the other backends' kernels for that operation fail."""
     reads_fp8_cache: bool = True
+    moes: Sequence[MoeBackend] = ()
+    """The kernels for the experts of a mixture-of-experts block."""
 
 
 REFERENCE = Backend(
@@ -40,18 +44,21 @@ REFERENCE = Backend(
     {op.name: getattr(Ops(), op.name) for op in fields(Ops)},
     [REFERENCE_GEMM],
     DECODE_ATTENTION | PREFILL_ATTENTION | {"rope_and_cache", "recurrent_delta", "chunked_delta", "sample"},
+    moes=[REFERENCE_MOE],
 )
 NATIVE = Backend(
     "native",
     {
         "rope_and_cache": attention.rope_and_cache,
         "recurrent_delta": delta.recurrent_delta,
+        "route": moe.route,
         "sample": sampling.sample,
         "top_logprobs": sampling.top_logprobs,
         **dict.fromkeys(DECODE_ATTENTION, attention.decode_attention),
     },
     needs_host=DECODE_ATTENTION,
     fallback=True,
+    moes=[MoeBackend("native", moe.moe, row_classes=("decode", "batched decode"))],
 )
 SDPA = Backend("sdpa", dict.fromkeys(PREFILL_ATTENTION, attention.prefill_attention), needs_host=PREFILL_ATTENTION)
 
@@ -97,12 +104,13 @@ def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
     has_fp8_arithmetic = kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
     gemms = backend.gemms(tuning, fp8_activations and has_fp8_arithmetic)
     if kind == "cuda":
-        return [Backend("triton", backend.ops(tuning), gemms)]
+        return [Backend("triton", backend.ops(tuning), gemms, moes=backend.moes(tuning))]
     plain = tuning.simplified()
     plain_gemms = [replace(gemm, name=f"plain {gemm.name}") for gemm in backend.gemms(plain, False)]
+    plain_moes = [replace(kernel, name=f"plain {kernel.name}") for kernel in backend.moes(plain)]
     return [
-        Backend("triton", backend.ops(tuning), [backend.onednn_int8(tuning), *gemms]),
-        Backend("plain triton", backend.ops(plain), plain_gemms, fallback=True),
+        Backend("triton", backend.ops(tuning), [backend.onednn_int8(tuning), *gemms], moes=backend.moes(tuning)),
+        Backend("plain triton", backend.ops(plain), plain_gemms, fallback=True, moes=plain_moes),
     ]
 
 

@@ -19,7 +19,8 @@ from tandem.kernels.metadata import (
     SlotState,
     Spans,
 )
-from tandem.kernels.reference import attention, delta, dflash, elementwise, sampling, steps
+from tandem.kernels.moe import Routing
+from tandem.kernels.reference import attention, delta, dflash, elementwise, moe, sampling, steps
 
 DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention", "window_attention"})
 """One computation. They are chosen apart, since a library's kernel may serve only the first."""
@@ -53,6 +54,7 @@ class Ops:
     """For up to SPLIT_PREFILL_ROWS rows."""
     recurrent_delta: Callable[[Tensor, Tensor, GdnState, Spans, Tensor, float], Tensor] = delta.recurrent_delta
     chunked_delta: Callable[[Tensor, Tensor, GdnState, Spans], Tensor] = delta.chunked_delta
+    route: Callable[[Tensor, int, Spans], Routing] = moe.route
     sample: Callable[[Tensor, SamplingTables, SamplingRows], Tensor] = sampling.sample
     top_logprobs: Callable[[Tensor, int], Candidates] = sampling.top_logprobs
     """Never captured in a graph."""

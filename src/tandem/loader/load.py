@@ -11,13 +11,15 @@ from torch import Tensor
 from tandem.checkpoint.catalog import Catalog
 from tandem.checkpoint.dflash import read_draft
 from tandem.checkpoint.open import read_folder
+from tandem.checkpoint.packing import StoredWeight
 from tandem.checkpoint.params import FLOAT32_ROLES, FusedParam, ParamSlice, Role, rank_params
-from tandem.checkpoint.quant_format import BLOCK
+from tandem.checkpoint.quant_format import BLOCK, QuantFormat
 from tandem.contracts.drafter import dflash_dtype
 from tandem.contracts.model_config import DFlashConfig, LayerKind, ModelConfig
 from tandem.contracts.shard import Range, Shard
 from tandem.device.tensors import dtype_name
 from tandem.kernels.matrix import Matrix, Weight
+from tandem.kernels.moe import ExpertBank, Experts
 from tandem.loader.quantize import piece_rows, quantize_rows, zero_matrix
 from tandem.loader.read import random_rows, read_rows
 from tandem.model.weights import (
@@ -27,6 +29,8 @@ from tandem.model.weights import (
     DFlashLayerWeights,
     DFlashWeights,
     LayerWeights,
+    MlpWeights,
+    MoeWeights,
     MtpWeights,
     RankWeights,
 )
@@ -80,7 +84,8 @@ def load_rank(
 
 
 def _files(catalog: Catalog, param: FusedParam) -> str:
-    stored = [weight for part in param.parts if (weight := catalog.stored.get(part.name))]
+    names = [one.name for part in param.parts for one in part.each_expert()]
+    stored = [catalog.stored[name] for name in names if name in catalog.stored]
     paths = {str(tensor.path) for weight in stored for tensor in (weight.data, weight.scales, weight.zeros) if tensor}
     return " or ".join(sorted(paths))
 
@@ -95,7 +100,15 @@ def _layer(loaded: dict[str, Any], layer: str, kind: LayerKind) -> LayerWeights:
     else:
         conv = loaded[f"{layer}.conv"] = loaded[f"{layer}.conv"].T.contiguous()
         mixer = DeltaNetWeights(conv=conv, **take("qkvz", "ba", "decay_rate", "dt_bias", "norm", "out"))
-    return LayerWeights(mixer=mixer, **take("mixer_norm", "mlp_norm", "gate_up", "down"))
+    mlp = _moe(loaded, layer) if f"{layer}.router" in loaded else MlpWeights(**take("gate_up", "down"))
+    return LayerWeights(mixer=mixer, mlp=mlp, **take("mixer_norm", "mlp_norm"))
+
+
+def _moe(loaded: dict[str, Any], layer: str) -> MoeWeights:
+    def bank(name: str) -> ExpertBank:
+        return ExpertBank(**{matrix: loaded[f"{layer}.{name}.{matrix}"] for matrix in ("gate", "up", "down")})
+
+    return MoeWeights(router=loaded[f"{layer}.router"], experts=Experts(routed=bank("routed"), shared=bank("shared")))
 
 
 def _dflash(loaded: dict[str, Any], config: DFlashConfig) -> DFlashWeights:
@@ -120,12 +133,13 @@ def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device:
     is_float32 = param.role in FLOAT32_ROLES
     matrices = []
     for quant, parts in catalog.runs(param):
-        outputs = sum(part.rows.size for part in parts)
+        outputs = sum(part.held_rows for part in parts)
         matrix = zero_matrix(quant, outputs, parts[0].columns.size, torch.float32 if is_float32 else dtype, device)
         row = 0
         for part in parts:
-            _fill(matrix, row, catalog, part, param.role)
-            row += part.rows.size
+            for one in part.each_expert():
+                _fill(matrix, row, catalog.stored.get(one.name), catalog.formats[part.name], one, param.role)
+                row += one.rows.size
         matrices.append(matrix)
     values = matrices[0].data
     if param.role == "centred_norm" and not catalog.folded:
@@ -139,9 +153,11 @@ def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device:
     return matrices[0] if len(matrices) == 1 else tuple(matrices)
 
 
-def _fill(matrix: Matrix, row: int, catalog: Catalog, part: ParamSlice, role: Role) -> None:
+def _fill(
+    matrix: Matrix, row: int, stored: StoredWeight | None, quant: QuantFormat, part: ParamSlice, role: Role
+) -> None:
     """Reads and quantises whole rows of whole blocks before cutting, so the values do not depend on the layout."""
-    stored, quant, device = catalog.stored.get(part.name), catalog.formats[part.name], matrix.data.device
+    device = matrix.data.device
     step, end = piece_rows(part.width), min(part.rows.stop, part.shape[0])
     for piece in range(part.rows.start // step * step, end if end > part.rows.start else 0, step):
         start, stop = max(piece, part.rows.start), min(piece + step, end)

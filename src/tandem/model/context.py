@@ -12,6 +12,7 @@ from tandem.contracts.shard import Shard
 from tandem.kernels.gemm import Gemm, RowClass
 from tandem.kernels.matrix import Weight
 from tandem.kernels.metadata import Spans
+from tandem.kernels.moe import Experts, MoeKernel
 from tandem.kernels.ops import Ops
 
 
@@ -55,6 +56,8 @@ class LayerContext:
     ops: Ops
     select_gemm: GemmSelector
     groups: Collectives
+    select_moe: Callable[[Experts, RowClass], MoeKernel]
+    """Chooses the kernel for a layer's experts. All ranks of the stage must call this together."""
 
     def all_reduce(self, partials: Tensor) -> Tensor:
         """Sum a row-parallel GEMM's partials over the stage's ranks. The result is partials too."""

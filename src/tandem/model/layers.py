@@ -1,4 +1,4 @@
-"""One decoder layer: a mixer (attention or Gated DeltaNet), then the MLP.
+"""One decoder layer: a mixer (attention or Gated DeltaNet), then the MLP or a mixture of experts.
 
 Each block takes the residual stream and the previous block's `update`, and returns its own update. The block's norm
 adds `update` to `residual` in place, so the addition needs no kernel of its own. `update` is None for the first block.
@@ -6,12 +6,13 @@ adds `update` to `residual` in place, so the addition needs no kernel of its own
 
 from torch import Tensor
 
+from tandem.kernels.gemm import DECODE_ROWS, SKINNY_ROWS
 from tandem.kernels.metadata import AttentionHeads, GdnState, PagedKV
 from tandem.kernels.ops import SPLIT_PREFILL_ROWS
 from tandem.model.context import Batch, LayerContext
 from tandem.model.forward_pass import ForwardPass
 from tandem.model.linear import Linear
-from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights
+from tandem.model.weights import AttentionWeights, DeltaNetWeights, LayerWeights, MlpWeights, MoeWeights
 
 
 class Attention:
@@ -72,8 +73,8 @@ class GatedDeltaNet:
 class Mlp:
     """A SwiGLU feed-forward block, for this rank's columns."""
 
-    def __init__(self, context: LayerContext, weights: LayerWeights) -> None:
-        self._norm = weights.mlp_norm
+    def __init__(self, context: LayerContext, weights: MlpWeights, norm: Tensor) -> None:
+        self._norm = norm
         self._gate_up = Linear(context, weights.gate_up)
         self._down = Linear(context, weights.down)
 
@@ -82,11 +83,43 @@ class Mlp:
         return self._down.after_swiglu(gate_up, batch.is_decode)
 
 
+class Moe:
+    """A mixture-of-experts block, for this rank's columns of every expert.
+
+    Every rank of a stage runs the router. The ranks use the same kernels on the same input, so they choose the same
+    experts, and the block needs only the one all-reduce that an MLP needs.
+    """
+
+    def __init__(self, context: LayerContext, weights: MoeWeights, norm: Tensor) -> None:
+        assert context.config.moe is not None
+        self._context = context
+        self._norm = norm
+        self._experts_per_token = context.config.moe.experts_per_token
+        self._router = Linear(context, weights.router)
+        self._experts = weights.experts
+        self._decode = context.select_moe(weights.experts, "decode")
+        self._batched = context.select_moe(weights.experts, "batched decode")
+        self._prefill = context.select_moe(weights.experts, "prefill")
+
+    def __call__(self, residual: Tensor, update: Tensor, batch: Batch) -> Tensor:
+        x = self._context.norm(residual, update, self._norm)
+        ids, weights = self._context.ops.route(self._router(x, batch.is_decode), self._experts_per_token, batch.spans)
+        if len(x) <= DECODE_ROWS:
+            return self._decode(x, ids, weights, self._experts)
+        if batch.is_decode or len(x) <= SKINNY_ROWS:
+            return self._batched(x, ids, weights, self._experts)
+        return self._prefill(x, ids, weights, self._experts)
+
+
 class DecoderLayer:
     """A mixer block followed by an MLP block."""
 
     def __init__(self, context: LayerContext, weights: LayerWeights, state: PagedKV | GdnState) -> None:
-        self._mlp = Mlp(context, weights)
+        self._mlp: Mlp | Moe
+        if isinstance(weights.mlp, MoeWeights):
+            self._mlp = Moe(context, weights.mlp, weights.mlp_norm)
+        else:
+            self._mlp = Mlp(context, weights.mlp, weights.mlp_norm)
         self._mixer: Attention | GatedDeltaNet
         if isinstance(weights.mixer, AttentionWeights) and isinstance(state, PagedKV):
             self._mixer = Attention(context, weights.mixer, weights.mixer_norm, state)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tandem.kernels.matrix import Matrix, Weight
+from tandem.kernels.moe import Experts
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,31 @@ class DeltaNetWeights:
 
 
 @dataclass(frozen=True)
+class MlpWeights:
+    """The weights of a dense MLP, for this rank's columns."""
+
+    gate_up: Weight
+    """Rows: gate | up."""
+    down: Weight
+
+
+@dataclass(frozen=True)
+class MoeWeights:
+    """The weights of a mixture-of-experts block, for this rank's columns of every expert."""
+
+    router: Matrix
+    """Rows: one for each routed expert, then the shared expert's gate. This matrix is always dense and whole."""
+    experts: Experts
+
+
+@dataclass(frozen=True)
 class LayerWeights:
     """The weights of one decoder layer: its mixer, its MLP, and the norm before each."""
 
     mixer_norm: Tensor
     mixer: AttentionWeights | DeltaNetWeights
     mlp_norm: Tensor
-    gate_up: Weight
-    """Rows: gate | up."""
-    down: Weight
+    mlp: MlpWeights | MoeWeights
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tandem.checkpoint.open import Checkpoint
-from tandem.checkpoint.params import FusedParams, rank_params, vision_heads
+from tandem.checkpoint.params import FusedParams, rank_params, shared_expert_columns, vision_heads
 from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
 from tandem.contracts.deployment import Transports
 from tandem.contracts.drafter import dflash_dtype, taps_before
@@ -100,6 +100,7 @@ class Footprint:
             config.deltanet.value_dim if config.deltanet else 0
         )
         own = tokens * (3 * self.shard.mlp.size * 2 + config.hidden_size * 24 + channels * 10) * self.element // 2
+        own += tokens * self._moe_row_bytes
         taps = len(taps_before(config, self.shard.layers.stop))
         return own + tokens * taps * config.hidden_size * 4
 
@@ -154,25 +155,54 @@ class Footprint:
 
     @property
     def step_bytes(self) -> int:
-        """Weights read by one decode step without drafts."""
+        """Return the bytes of the weights that one stream's decode step reads, without drafts."""
+        return self._read_bytes(self._step_params)
+
+    @property
+    def expert_bytes(self) -> int:
+        """Return the bytes of the routed experts that the rank holds for its layers. A step reads only some of them."""
+        return self._routed_bytes(self._step_params)
+
+    @property
+    def _step_params(self) -> FusedParams:
         is_head = self.shard.is_last and self.checkpoint.config.tied_head
         idle = ("mtp.", "visual.") if is_head else ("mtp.", "visual.", "embedding")
-        return self.param_bytes({key: param for key, param in self.params.items() if not key.startswith(idle)})
+        return {key: param for key, param in self.params.items() if not key.startswith(idle)}
+
+    def _routed_bytes(self, params: FusedParams) -> int:
+        return self.param_bytes({key: param for key, param in params.items() if param.parts[0].experts})
+
+    def _read_bytes(self, params: FusedParams) -> int:
+        """Return the bytes of `params` that one row reads: all of them, except for the experts that it skips."""
+        moe = self.checkpoint.config.moe
+        skipped = round(self._routed_bytes(params) * (1 - moe.touched_share(rows=1))) if moe else 0
+        return self.param_bytes(params) - skipped
+
+    @property
+    def _moe_row_bytes(self) -> int:
+        """Return the working memory of an MoE block for one row: its experts' activations and results, and routing."""
+        config = self.checkpoint.config
+        if config.moe is None:
+            return 0
+        width = max(self.shard.mlp.size, shared_expert_columns(config, self.shard).size)
+        # The previous block's results are still held while this block computes its own.
+        each_expert = (width + 2 * config.hidden_size) * self.element
+        return (config.moe.experts_per_token + 1) * each_expert + 8 * config.moe.experts
 
     @property
     def draft_bytes(self) -> int:
         """Weights read by one pass of the drafter: a draft of MTP's, or a block of DFlash2's."""
-        mtp = self.param_bytes({key: param for key, param in self.params.items() if key.startswith("mtp.")})
+        mtp = self._read_bytes({key: param for key, param in self.params.items() if key.startswith("mtp.")})
         dflash = sum(size for key, size in self.draft_model.items() if not key.endswith("codebook"))
         return self.draft_head + mtp + dflash
 
     @cached_property
     def _dequantised(self) -> int:
         sizes = [
-            sum(part.rows.size * part.columns.size for part in parts) * self.element
+            sum(part.held_rows * part.columns.size for part in parts) * self.element
             for param in self.params.values()
             for quant, parts in self.checkpoint.catalog.runs(param)
-            if quant.quantization
+            if quant.quantization or parts[0].experts  # Without Triton, even dense experts are gathered into a copy.
         ]
         return min(max(sizes, default=0), DEQUANT_BYTES)
 

@@ -30,7 +30,13 @@ def model_context(
     shapes = rank_shapes(deployment, shard)
     ops = selector.select_ops(shapes, model_ops(deployment, shard))
     return LayerContext(
-        deployment.config, shard, shapes.dtype, ops, partial(selector.select_gemm, shapes.dtype), groups
+        config=deployment.config,
+        shard=shard,
+        dtype=shapes.dtype,
+        ops=ops,
+        select_gemm=partial(selector.select_gemm, shapes.dtype),
+        groups=groups,
+        select_moe=partial(selector.select_moe, shapes),
     )
 
 
@@ -54,6 +60,9 @@ def model_ops(deployment: Deployment, shard: Shard) -> list[str]:
     used += ["decode_attention", "prefill_attention", "split_prefill_attention"]
     if deployment.config.deltanet:
         used += ["gated_norm", "recurrent_delta", "chunked_delta"]
+    if deployment.config.moe:
+        used.remove("swiglu")  # The experts' kernel applies SwiGLU itself.
+        used += ["route"]
     if shard.tp_size > 1:
         used += ["sum_splits"]
     if shard.is_last:
@@ -85,6 +94,7 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
         kv_dtype=getattr(torch, PoolLayout(config, deployment.settings, shard, deployment.dtype).kv_dtype),
         state_dtype=getattr(torch, deployment.settings.state_dtype),
         query_lens=tuple(sorted({shape.max_query_len for shape in deployment.capacity.decode_shapes})),
+        moe=config.moe,
     )
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 import torch
 
-from tandem.contracts.components import GEMM, KernelCandidate, KernelKey
+from tandem.contracts.components import GEMM, MOE, KernelCandidate, KernelKey
 from tandem.contracts.deployment import CheckResult, Deployment
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
@@ -20,9 +20,12 @@ from tandem.kernels import backends
 from tandem.kernels.backends import REFERENCE, Backend
 from tandem.kernels.gemm import REFERENCE_GEMM, SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
 from tandem.kernels.matrix import Matrix, Weight
+from tandem.kernels.moe import Experts, MoeBackend, MoeKernel
 from tandem.kernels.ops import PREFILL_ATTENTION, Ops
+from tandem.kernels.reference.moe import REFERENCE_MOE
 from tandem.kernels.selftest.compare import describe, relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
+from tandem.kernels.selftest.moe import MoeTest
 from tandem.kernels.selftest.ops import REFERENCE_ON_CPU, OpTestCases, Shapes
 from tandem.worker.autotune import Autotuner, Candidate
 from tandem.worker.graph_break import GraphBreak
@@ -75,6 +78,8 @@ class KernelSelector:
         if deployment.settings.kernels == "auto":
             self._load_backends(deployment)
         self._backends.append(REFERENCE)
+        # All layers share one graph break, and so its buffer.
+        self._reference_moe = GraphBreak(capturer, REFERENCE_MOE.run) if capturer else REFERENCE_MOE.run
 
     @property
     def names(self) -> dict[str, str]:
@@ -102,6 +107,26 @@ class KernelSelector:
         padded = matrices + matrices[-1:] * (count - len(matrices))
         gemms = [self._select_gemm(dtype, matrix, rows, mutable) for matrix in padded]
         return gemms[0] if len(matrices) == 1 else concatenated(gemms[: len(matrices)])
+
+    def select_moe(self, shapes: Shapes, experts: Experts, rows: RowClass) -> MoeKernel:
+        """Choose the kernel for a layer's experts. All ranks of the stage must call this together."""
+        assert shapes.moe is not None
+        test = MoeTest(experts, shapes.moe.experts_per_token, shapes.dtype)
+        offers = [(backend, offer) for backend in self._backends for offer in backend.moes]
+        offers = [(backend, offer) for backend, offer in offers if offer.serves(experts, rows)]
+        candidates = [
+            Candidate(
+                offer.name,
+                partial(test.check, offer.run, self._checked_rows(rows)),
+                partial(self._time_moe, test, offer, rows),
+                backend.fallback,
+            )
+            for backend, offer in offers
+        ]
+        gate = experts.routed.gate
+        key = KernelKey(MOE, row_class=rows, format=gate.format, shape=(gate.outputs, gate.inputs))
+        _, winner = offers[self._select(key, f"{shapes.dtype} {shapes.moe} {experts.layout}", candidates)]
+        return self._reference_moe if winner is REFERENCE_MOE else winner.run
 
     def _load_backends(self, deployment: Deployment) -> None:
         """Load each kernel library. A library that does not load is reported as a failed check."""
@@ -218,6 +243,19 @@ class KernelSelector:
             return seconds
         if self._accelerator.is_card and matrix.data.nbytes >= _LARGE_MATRIX_BYTES:
             return seconds * _BANDWIDTH_HANDICAP
+        return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
+
+    def _time_moe(self, test: MoeTest, offer: MoeBackend, rows: RowClass) -> float:
+        """Return the time of an experts' kernel in seconds, with its handicaps. The reference breaks the graph."""
+        is_reference = offer is REFERENCE_MOE
+        seconds = _UNTIMED
+        if not self._accelerator.skips_timing:
+            run = partial(offer.run, *test.arguments(_TIMED_ROWS.get(rows, self._prefill_rows)))
+            seconds = self._seconds(run, replayed=rows != "prefill" and not is_reference)
+        if not is_reference:
+            return seconds
+        if self._capturer and rows != "prefill":
+            seconds += _GRAPH_BREAK_SECONDS
         return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
 
     def _seconds(self, run: Callable[[], object], replayed: bool) -> float:

@@ -33,6 +33,8 @@ _DELTANET = {
     "linear_value_head_dim": 32,
     "linear_conv_kernel_dim": 4,
 }
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 80}
+"""As `fields` of `write_checkpoint`, these make a mixture of experts."""
 _TOWER = {
     "depth": 2,
     "hidden_size": 48,
@@ -74,7 +76,14 @@ def write_checkpoint(
             "mtp_num_hidden_layers": int(mtp),
         }
         text |= fields
-        config = _with_tower(folder, text, token) if vision else transformers.Qwen3_5TextConfig(**text)
+        kind = "qwen3_5"
+        if "num_experts" in fields:
+            kind = "qwen3_5_moe"
+            del text["intermediate_size"]
+        if vision:
+            config = _with_tower(folder, kind, text, token)
+        else:
+            config = transformers.AutoConfig.for_model(f"{kind}_text", **text)
 
     with torch.device("meta"):
         shapes = {name: value.shape for name, value in _model_class(config)(config).state_dict().items()}
@@ -143,12 +152,13 @@ def image_patches(pixels):
     return result["pixel_values"], result["image_grid_thw"]
 
 
-def _with_tower(folder, text, token):
+def _with_tower(folder, kind, text, token):
     import transformers
 
     area = {"shortest_edge": 4 * TOKEN_SIDE**2, "longest_edge": 256 * TOKEN_SIDE**2}
     _write_json(folder / "preprocessor_config.json", {"size": area, "image_mean": [0.5] * 3, "image_std": [0.5] * 3})
-    return transformers.Qwen3_5Config(
+    return transformers.AutoConfig.for_model(
+        kind,
         text_config=text,
         vision_config=_TOWER | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=text["tie_word_embeddings"],
@@ -165,6 +175,8 @@ def _model_class(config):
     names = {
         "qwen3_5": "Qwen3_5ForConditionalGeneration",
         "qwen3_5_text": "Qwen3_5ForCausalLM",
+        "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
         "qwen3": "Qwen3ForCausalLM",
         "llama": "LlamaForCausalLM",
     }
@@ -173,6 +185,7 @@ def _model_class(config):
 
 def _mtp_modules(config):
     from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
+    from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeDecoderLayer
 
     text = config.get_text_config()
     text = type(text)(**text.to_dict() | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
@@ -180,13 +193,16 @@ def _mtp_modules(config):
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     modules = {name: Qwen3_5RMSNorm(text.hidden_size, text.rms_norm_eps) for name in norms}
     modules["fc"] = torch.nn.Linear(2 * text.hidden_size, text.hidden_size, bias=False)
-    modules["layers"] = torch.nn.ModuleList([Qwen3_5DecoderLayer(text, 0)])
+    layer = Qwen3_5MoeDecoderLayer if "moe" in text.model_type else Qwen3_5DecoderLayer
+    modules["layers"] = torch.nn.ModuleList([layer(text, 0)])
     return torch.nn.ModuleDict(modules)
 
 
 def _random(name, shape, family, generator):
     """Nothing is left at a value, such as 0 or 1, that would hide a mistake. Logits spread by about 2."""
     values = torch.randn(shape, generator=generator)
+    if ".experts." in name:
+        return values / shape[-1] ** 0.5
     if len(shape) > 1:
         gain = 2 if name.endswith(("lm_head.weight", "embed_tokens.weight")) else 1
         return values * gain / shape[1:].numel() ** 0.5

@@ -67,14 +67,32 @@ def convert_checkpoint(source, target, format, *, quantized=_PROJECTION):
         _write_openvino(target, values, OPENVINO_SCHEMES[format])
     else:
         config = QUANTIZATION_CONFIGS[format]
+        # These are views, so the twin's fused experts receive the rounded values.
+        tensors, views = separate_experts(tensors), separate_experts(values)
         for name in [name for name in tensors if re.fullmatch(quantized, name)]:
             del tensors[name]
-            packed, values[name] = _pack(values[name], config)
+            packed, rounded = _pack(views[name], config)
+            views[name].copy_(rounded)
             tensors |= {name.removesuffix("weight") + key: value.contiguous() for key, value in packed.items()}
-        save_file(tensors, target / "model.safetensors")
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, target / "model.safetensors")
         edit_json(target / "config.json", quantization_config=config)
     save_file(values, twin / "model.safetensors", {"format": "pt"})
     return target, twin
+
+
+def separate_experts(tensors, prefix=""):
+    """Returns `tensors` with the fused experts under `prefix` replaced by a view for each expert and projection."""
+    result = {}
+    for name, tensor in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if not (module.endswith(".experts") and name.startswith(prefix)):
+            result[name] = tensor
+            continue
+        projections = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for expert, rows in enumerate(tensor):
+            for projection, view in zip(projections, rows.chunk(len(projections)), strict=True):
+                result[f"{module}.{expert}.{projection}.weight"] = view
+    return result
 
 
 def edit_json(path, **changes):

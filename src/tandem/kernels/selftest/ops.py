@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.contracts.model_config import DFlashConfig
+from tandem.contracts.model_config import DFlashConfig, MoeConfig
 from tandem.contracts.pools import SAMPLING_COLUMNS, gdn_ring_size
 from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
@@ -34,7 +34,9 @@ from tandem.kernels.metadata import (
 from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
-REFERENCE_ON_CPU = frozenset({"sample", "top_logprobs", "prepare_decode", "accept_drafts", "top_k", "select_drafts"})
+REFERENCE_ON_CPU = frozenset(
+    {"route", "sample", "top_logprobs", "prepare_decode", "accept_drafts", "top_k", "select_drafts"}
+)
 """The operations whose references run on the CPU. They are small, and they use sorting and indexing, which some drivers
 get wrong."""
 _PADDING_ROWS = 2
@@ -68,6 +70,7 @@ class Shapes:
     """The context of the longest attention span. It takes more than one round of the key splits."""
     chunk: int = 1029
     dflash: DFlashConfig | None = field(default=None, repr=False)
+    moe: MoeConfig | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,18 @@ class OpTestCases:
     def chunked_delta(self) -> OpTestCase:
         spans, rows = self._spans([0, 1, 77, 5], [69, 2, self._shapes.chunk, 0], is_decode=False)
         return self._delta(spans, rows, state_len=[0, 1, 77, 5])
+
+    def route(self) -> OpTestCase:
+        moe = self._shapes.moe
+        assert moe is not None
+        spans, rows = self._ragged_decodes()
+        count = _batch_rows(spans)
+        # A row's logits are a shuffle of evenly spaced values, so that rounding cannot change which experts win.
+        spaced = self._random(count, moe.experts + 1).cpu().argsort(1).to(self._device) * (8 / moe.experts) - 4
+        noise = self._random(count, moe.experts + 1)
+        logits = torch.full((2, *noise.shape), math.nan, device=self._device)
+        logits[:, rows] = torch.stack((spaced - noise, noise))[:, rows]
+        return OpTestCase((logits, moe.experts_per_token, spans), list)
 
     def sample(self) -> OpTestCase:
         # (temperature, top_k, top_p, min_p), on both sides of every shortcut.

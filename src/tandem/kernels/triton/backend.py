@@ -12,6 +12,7 @@ from torch import Tensor
 from tandem.kernels import onednn
 from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
 from tandem.kernels.matrix import Matrix
+from tandem.kernels.moe import MoeBackend
 from tandem.kernels.triton import (
     attention,
     chunked_delta,
@@ -20,6 +21,7 @@ from tandem.kernels.triton import (
     fp8_quant,
     gemm,
     int8_inputs,
+    moe,
     recurrent_delta,
     rotary,
     sampling,
@@ -50,6 +52,7 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "split_prefill_attention": attention.split_prefill_attention,
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
+        "route": moe.route,
         "sample": sampling.sample,
         "prepare_decode": steps.prepare_decode,
         "accept_drafts": steps.accept_drafts,
@@ -67,6 +70,14 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     if fp8_activations:
         candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), decode=False, tolerance=0.04))
     return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), decode=False)]
+
+
+def moes(tuning: Tuning) -> list[MoeBackend]:
+    """Return the candidates for the experts of a mixture-of-experts block."""
+    return [
+        MoeBackend("triton indexed", partial(moe.indexed, tuning), ("decode", "batched decode"), moe.supports),
+        MoeBackend("triton grouped", partial(moe.grouped, tuning), ("batched decode", "prefill"), moe.supports),
+    ]
 
 
 def onednn_int8(tuning: Tuning) -> GemmBackend:

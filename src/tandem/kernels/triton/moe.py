@@ -1,0 +1,274 @@
+"""Triton kernels for a mixture-of-experts block. `reference/moe.py` defines each operation.
+
+An *entry* is one row's use of one expert, numbered as in the flattened `Routing`. The experts take two launches of one
+GEMM kernel: gate and up with SwiGLU, and then down. The shared expert is part of the same launches. Each entry's result
+is a split of the partials, which the next norm adds in order. So there are no atomics, and the host never waits.
+
+The GEMM finds its work in one of two ways. *Indexed*, a program takes one entry, and reads the expert that the entry
+names. Nothing is sorted, and a row's result does not depend on the other rows. *Grouped*, a program takes a tile of one
+expert's entries, so that a prefill reads each expert only a few times.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.metadata import Spans
+from tandem.kernels.moe import NO_EXPERT, Experts, Routing
+from tandem.kernels.triton import gemm
+from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, sigmoid, silu, split_stride
+from tandem.kernels.triton.gemm import _centred_tile_gemm, _load_scales_zeros, _load_weights, _tensors
+from tandem.kernels.triton.tuning import Tile, Tuning
+
+_NO_EXPERT = tl.constexpr(NO_EXPERT)
+_FORMATS = ("dense", "fp8_block", "fp8_row", "int8", "int4")
+_SPANS_AT_ONCE = 64
+_ROWS_AT_ONCE = 256
+_INDEXED_ENTRIES = 16
+"""The matrix unit's narrowest tile. An indexed program fills only one place in it."""
+
+
+class _Groups(NamedTuple):
+    """The entries of each expert, in the order of their rows. The shared expert comes last."""
+
+    entries: Tensor
+    """int32 [experts + 1, rows]."""
+    counts: Tensor
+    """int32 [experts + 1]: how many of each expert's `entries` are filled."""
+
+
+@triton.jit(do_not_specialize=["spans"])
+def route_kernel(
+    logits: Pointer, lengths: Pointer, offsets: Pointer, ids: Pointer, weights: Pointer, spans: Value,
+    split_stride: Value, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_SPANS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    owners = tl.zeros((BLOCK_SPANS,), tl.int32)
+    first = 0
+    while first < spans:
+        span = first + tl.arange(0, BLOCK_SPANS)
+        step = row - tl.load(offsets + span, mask=span < spans, other=0)
+        owners += ((step >= 0) & (step < tl.load(lengths + span, mask=span < spans, other=0))).to(tl.int32)
+        first += BLOCK_SPANS
+    is_real = tl.sum(owners) > 0
+
+    expert, place = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
+    own = logits + row * (EXPERTS + 1)
+    values = load_split_sum(own + expert, expert < EXPERTS, split_stride, SPLITS)
+    shared_gate = load_split_sum(own + EXPERTS + place * 0, place == TOP_K, split_stride, SPLITS)
+    # NaN counts as a finite low value, so that even such a row chooses experts that exist and that differ.
+    remaining = tl.where(expert < EXPERTS, tl.where(values > -1e38, values, -1e38), -float("inf"))
+    chosen = tl.full((BLOCK_K,), EXPERTS, tl.int32)
+    scores = tl.full((BLOCK_K,), -float("inf"), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        score = tl.max(remaining)
+        best = tl.min(tl.where(remaining == score, expert, BLOCK_EXPERTS))
+        chosen, scores = tl.where(place == rank, best, chosen), tl.where(place == rank, score, scores)
+        remaining = tl.where(expert == best, -float("inf"), remaining)
+    shares = tl.exp(scores - tl.max(scores))
+    shares = tl.where(place == TOP_K, sigmoid(shared_gate), shares / tl.sum(shares))
+    entries = row * (TOP_K + 1) + place
+    tl.store(ids + entries, tl.where(is_real, chosen, _NO_EXPERT), mask=place <= TOP_K)
+    tl.store(weights + entries, tl.where(is_real, shares, 0.0), mask=place <= TOP_K)
+
+
+def route(tuning: Tuning, logits: Tensor, experts_per_token: int, spans: Spans) -> Routing:
+    splits, rows, columns = logits.shape
+    ids = logits.new_empty((rows, experts_per_token + 1), dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    route_kernel[(rows,)](
+        logits, spans.length, spans.offset, ids, weights, len(spans.length), split_stride(logits),
+        columns - 1, experts_per_token, splits, triton.next_power_of_2(columns - 1),
+        triton.next_power_of_2(experts_per_token + 1), _SPANS_AT_ONCE, **tuning.launch(1),
+    )  # fmt: skip
+    return Routing(ids, weights)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def group_entries_kernel(
+    ids: Pointer, entries: Pointer, counts: Pointer, rows: Value,
+    PER_ROW: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROWS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program lists one expert's entries. A row has at most one of them."""
+    pdl_begin(PDL)
+    expert, place = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
+    count = 0
+    first = 0
+    while first < rows:
+        row = first + tl.arange(0, BLOCK_ROWS)[:, None]
+        entry = row * PER_ROW + place
+        named = tl.load(ids + entry, mask=(row < rows) & (place < PER_ROW), other=_NO_EXPERT)
+        own = tl.max(tl.where(named == expert, entry, -1), axis=1)
+        found = (own >= 0).to(tl.int32)
+        tl.store(entries + expert * rows + count + tl.cumsum(found, 0) - 1, own, mask=own >= 0)
+        count += tl.sum(found)
+        first += BLOCK_ROWS
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _grouped_tile(
+    entries: Pointer, counts: Pointer, rows: Value, tile: Value,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Return a tile's expert, its entries, and which of them exist. A spare tile gets an expert beyond the last."""
+    index = tl.arange(0, BLOCK_EXPERTS)
+    count = tl.load(counts + index, mask=index <= EXPERTS, other=0)
+    tiles = (count + BLOCK_M - 1) // BLOCK_M
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    place = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    exists = place < tl.sum(tl.where(index == expert, count, 0))
+    return expert, tl.load(entries + expert * rows + place, mask=exists, other=0), exists
+
+
+@triton.jit
+def _add_tile(
+    acc: Value, activations: Value, data: Pointer, scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr,
+    PTX: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Add the product of one tile of weights with `activations` to `acc` [outputs, entries]."""
+    scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
+    stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
+    if FORMAT == "dense":
+        return _centred_tile_gemm(stored, zero, activations, acc, FORMAT, PTX)
+    else:
+        part = _centred_tile_gemm(stored, zero, activations, tl.zeros_like(acc), FORMAT, PTX)
+        return acc + part * scale.to(tl.float32)[:, None]
+
+
+@triton.jit
+def _expert_tile(
+    inputs: Pointer, results: Pointer, exists: Value, weight: Value, expert: Value,
+    data: Pointer, scales: Pointer, zeros: Pointer, up_data: Pointer, up_scales: Pointer, up_zeros: Pointer,
+    COUNT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_K: tl.constexpr, SWIGLU: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute BLOCK_N of one expert's N outputs. `inputs` and `results` point to the start of each entry's row."""
+    if tl.program_id(0) * BLOCK_N < N:  # The launch is sized for the wider of the routed and the shared expert.
+        columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+        outputs = expert * N + (columns if N % BLOCK_N == 0 else tl.minimum(columns, N - 1))
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for first in range(0, K, BLOCK_K):
+            depth = first + tl.arange(0, BLOCK_K)[None, :]
+            inside = exists[:, None] if K % BLOCK_K == 0 else exists[:, None] & (depth < K)
+            x = tl.load(inputs[:, None] + depth, mask=inside, other=0.0)
+            acc = _add_tile(acc, x, data, scales, zeros, outputs, first, COUNT * N, K, GROUP, FORMAT, BLOCK_K, PTX)
+            if SWIGLU:
+                up = _add_tile(
+                    up, x, up_data, up_scales, up_zeros, outputs, first, COUNT * N, K, GROUP, FORMAT, BLOCK_K, PTX
+                )
+        acc = silu(acc) * up if SWIGLU else acc * weight[None, :]
+        tl.store(results[None, :] + columns[:, None], acc, mask=exists[None, :] & (columns[:, None] < N))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def expert_gemm_kernel(
+    x: Pointer, out: Pointer, ids: Pointer, weights: Pointer, entries: Pointer, counts: Pointer, rows: Value,
+    data: Pointer, scales: Pointer, zeros: Pointer, up_data: Pointer, up_scales: Pointer, up_zeros: Pointer,
+    shared_data: Pointer, shared_scales: Pointer, shared_zeros: Pointer,
+    shared_up_data: Pointer, shared_up_scales: Pointer, shared_up_zeros: Pointer,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr,
+    SHARED_N: tl.constexpr, SHARED_K: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_FORMAT: tl.constexpr,
+    SHARED_BLOCK_K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PER_ROW: tl.constexpr,
+    X_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, SWIGLU: tl.constexpr, GROUPED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """With SWIGLU, take x [rows, hidden] to out [entries, width]. Otherwise take that to partials, and weight them."""
+    pdl_begin(PDL)
+    if GROUPED:
+        expert, entry, exists = _grouped_tile(entries, counts, rows, tl.program_id(1), EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    else:
+        expert = tl.load(ids + tl.program_id(1))
+        entry = tl.program_id(1) + tl.zeros((BLOCK_M,), tl.int32)
+        exists = tl.arange(0, BLOCK_M) == 0
+    weight = tl.load(weights + entry)
+    row = entry // PER_ROW
+    if SWIGLU:
+        inputs, results = x + row.to(tl.int64) * X_PITCH, out + entry.to(tl.int64) * OUT_PITCH
+    else:
+        inputs = x + entry.to(tl.int64) * X_PITCH
+        results = out + (entry % PER_ROW * rows + row).to(tl.int64) * OUT_PITCH
+    if expert == EXPERTS:
+        _expert_tile(
+            inputs, results, exists, weight, 0,
+            shared_data, shared_scales, shared_zeros, shared_up_data, shared_up_scales, shared_up_zeros,
+            1, SHARED_N, SHARED_K, SHARED_GROUP, SHARED_FORMAT, SHARED_BLOCK_K, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+        )  # fmt: skip
+    elif (expert != _NO_EXPERT) & (expert < EXPERTS):
+        _expert_tile(
+            inputs, results, exists, weight, expert, data, scales, zeros, up_data, up_scales, up_zeros,
+            EXPERTS, N, K, GROUP, FORMAT, BLOCK_K, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+        )  # fmt: skip
+
+
+def supports(experts: Experts) -> bool:
+    """Return whether the GEMM can read these experts. One loop reads both gate and up, so those must be alike."""
+    if not all(matrix.format in _FORMATS and gemm.supports(matrix) for matrix in experts.matrices):
+        return False
+    banks = (experts.routed, experts.shared)
+    return all((bank.gate.format, bank.gate.group) == (bank.up.format, bank.up.group) for bank in banks)
+
+
+def indexed(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """Run the experts with programs for each entry. Returns float32 partials [experts per token + 1, rows, hidden]."""
+    return _run(tuning, x, Routing(ids, weights), experts, groups=None)
+
+
+def grouped(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """Run the experts on tiles of their entries. The partials have the type of `x`, because they are large."""
+    (rows, per_row), count = ids.shape, experts.routed.count + 1
+    groups = _Groups(ids.new_empty((count, rows)), ids.new_empty(count))
+    group_entries_kernel[(count,)](
+        ids, *groups, rows, per_row, triton.next_power_of_2(per_row), _ROWS_AT_ONCE, **tuning.launch(4)
+    )
+    return _run(tuning, x, Routing(ids, weights), experts, groups)
+
+
+def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: _Groups | None) -> Tensor:
+    (rows, per_row), routed, shared = routing.ids.shape, experts.routed, experts.shared
+    activated = x.new_empty((rows * per_row, max(routed.width, shared.width)))
+    out = x.new_empty((per_row, rows, routed.hidden), dtype=x.dtype if groups else torch.float32)
+    tile, block_m = _tile(tuning, x.dtype, is_grouped=groups is not None)
+    # Each expert's last tile may be partly empty, so this many tiles are always enough.
+    tiles = rows * per_row // block_m + routed.count + 1 if groups else rows * per_row
+
+    def sizes(matrix: Matrix, count: int) -> tuple:
+        block_k = tile.columns if matrix.format == "dense" else math.gcd(tile.columns, matrix.group)
+        return matrix.outputs // count, matrix.inputs, matrix.group, matrix.format, block_k
+
+    def launch(source: Tensor, target: Tensor, matrices: tuple[Matrix, ...], swiglu: bool) -> None:
+        """`matrices` are the routed experts' pair and the shared expert's. Only SwiGLU reads all four."""
+        expert_gemm_kernel[(triton.cdiv(target.shape[-1], tile.rows), tiles)](
+            source, target, *routing, *(groups or (routing.ids, routing.ids)), rows,
+            *(tensor for matrix in matrices for tensor in _tensors(matrix)),
+            *sizes(matrices[0], routed.count), *sizes(matrices[2], 1),
+            routed.count, triton.next_power_of_2(routed.count + 1), per_row, source.shape[-1], target.shape[-1],
+            swiglu, groups is not None, block_m, tile.rows, tuning.ptx,
+            **tuning.launch(tile.warps, tile.stages, matrix=True),
+        )  # fmt: skip
+
+    launch(x, activated, (routed.gate, routed.up, shared.gate, shared.up), swiglu=True)
+    launch(activated, out, (routed.down, routed.down, shared.down, shared.down), swiglu=False)
+    return out
+
+
+def _tile(tuning: Tuning, dtype: torch.dtype, is_grouped: bool) -> tuple[Tile, int]:
+    """Return the weight tile, and how many entries a tile has. These sizes have not been timed on any card."""
+    if tuning.packed_gemm is None:
+        return tuning.gemm, tuning.gemm_rows[-1] if is_grouped else _INDEXED_ENTRIES
+    # Gate and up are fetched together. The short tiles keep both within the shared memory of every NVIDIA card.
+    columns = 128 // dtype.itemsize
+    if is_grouped:
+        return replace(tuning.gemm, columns=columns), 64
+    return replace(tuning.packed_gemm, columns=2 * columns), _INDEXED_ENTRIES

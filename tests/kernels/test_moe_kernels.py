@@ -1,0 +1,139 @@
+"""The kernels of a mixture-of-experts block against the reference. Triton's run in its interpreter."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tandem.contracts.model_config import MoeConfig
+from tandem.device.accelerator import Accelerator
+from tandem.device.graphs import GraphCapturer
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.moe import NO_EXPERT, ExpertBank, Experts
+from tandem.kernels.native import moe as native
+from tandem.kernels.reference import moe as reference
+from tandem.kernels.selftest.compare import WrongResultError, relative_error
+from tandem.kernels.selftest.moe import MoeTest
+from tandem.kernels.selftest.ops import OpTestCases
+from tandem.loader.quantize import quantize
+from tests.support.op_cases import SMALL, kernel_error
+from tests.support.stand_in_card import record_graphs
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+LAYOUTS = {
+    # hidden, then the width and format of the routed experts and of the shared one
+    "dense, awkward sizes": (72, 40, "dense", 88, "dense"),
+    "fp8 blocks": (256, 128, "fp8", 128, "fp8"),
+    "int4, narrow dense shared": (256, 64, "int4", 24, "dense"),
+    "int8, fp8 rows": (96, 32, "int8", 64, "fp8"),
+}
+
+
+def make_experts(layout, dtype, count=3):
+    hidden, width, form, shared_width, shared_form = LAYOUTS[layout]
+    generator = torch.Generator().manual_seed(0)
+
+    def bank(count, width, form):
+        def matrix(outputs, inputs):
+            values = torch.randn(count * outputs, inputs, generator=generator) * inputs**-0.5
+            return Matrix("dense", values.to(dtype)) if form == "dense" else quantize(values, form)
+
+        return ExpertBank(matrix(width, hidden), matrix(width, hidden), matrix(hidden, width))
+
+    return Experts(bank(count, width, form), bank(1, shared_width, shared_form))
+
+
+def triton_kernel(name, card):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tandem.kernels.triton import moe
+    from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
+
+    tunings = {"NVIDIA": Tuning(1, packed_gemm=Tile(64, 128)), "Intel": replace(for_intel(1), large_registers=None)}
+    return partial(getattr(moe, name), tunings[card])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "card", "dtype", "rows"),
+    [("indexed", "NVIDIA", torch.float16, 2), ("grouped", "Intel", torch.float32, 7)],
+    ids=["indexed", "grouped"],
+)
+def test_triton_matches_the_reference_in_every_format(layout, name, card, dtype, rows):
+    MoeTest(make_experts(layout, dtype), 2, dtype).check(triton_kernel(name, card), (rows,))
+
+
+def test_the_grouped_gemm_takes_experts_with_many_tiles_and_experts_with_none():
+    experts = make_experts("int8, fp8 rows", torch.float16, count=4)
+    x, ids, weights, _ = MoeTest(experts, 2, torch.float16).arguments(260)
+    ids[:, 0], ids[:, 1], ids[:64, 1] = 3, 0, 2
+    found = triton_kernel("grouped", "NVIDIA")(x, ids, weights, experts).float().sum(0)
+    assert relative_error([found], [reference.moe(x, ids, weights, experts)[0]]) < 2e-3
+
+
+def test_the_indexed_gemm_gives_a_row_the_same_bits_in_any_company():
+    kernel = triton_kernel("indexed", "Intel")
+    x, ids, weights, experts = MoeTest(make_experts("int8, fp8 rows", torch.float16), 2, torch.float16).arguments(3)
+    assert torch.equal(kernel(x, ids, weights, experts)[:, 2:], kernel(x[2:], ids[2:], weights[2:], experts))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("memory", [2**28, 1], ids=["at once", "one expert at a time"])
+def test_the_fallback_matches_the_reference_with_few_rows_and_with_many(monkeypatch, layout, memory):
+    monkeypatch.setattr(native, "DEQUANT_BYTES", memory)
+    MoeTest(make_experts(layout, torch.float16, count=7), 2, torch.float16).check(native.moe, (1, 3, 20))
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_graph_of_the_fallback_follows_new_logits_and_spans(monkeypatch, rows):
+    record_graphs(monkeypatch.setattr)
+    experts = make_experts("int4, narrow dense shared", torch.float32, count=7)
+    spans = OpTestCases(SMALL, torch.device("cpu")).make("route").arguments[2]
+    x, logits = torch.randn(rows, experts.routed.hidden), torch.zeros(1, rows, 8)
+    out, lengths = torch.zeros(1, *x.shape), spans.length.clone()
+    spans.length.zero_()
+    graph = GraphCapturer(Accelerator("cpu")).capture(
+        lambda: out.copy_(native.moe(x, *native.route(logits, 2, spans), experts))
+    )
+    spans.length.copy_(lengths)
+    logits.normal_()
+    graph.replay()
+    expected = reference.moe(x, *reference.route(logits, 2, replace(spans)), experts)
+    assert expected.any() and relative_error([out], [expected]) < 2e-5
+
+
+def swapped_experts(x, ids, weights, experts):
+    return reference.moe(x, torch.where((ids == 0) | (ids == 1), 1 - ids, ids), weights, experts)
+
+
+def no_shared_expert(x, ids, weights, experts):
+    return reference.moe(x, ids[:, :-1], weights[:, :-1], experts)
+
+
+def leaking_padding(x, ids, weights, experts):
+    return reference.moe(x + 0 * x.roll(1, 0), ids, weights, experts)
+
+
+@pytest.mark.parametrize("kernel", [swapped_experts, no_shared_expert, leaking_padding])
+def test_the_self_test_fails_a_wrong_kernel(kernel):
+    with pytest.raises(WrongResultError):
+        MoeTest(make_experts("fp8 blocks", torch.bfloat16), 2, torch.bfloat16).check(kernel, (13,))
+
+
+@pytest.fixture(params=["native", "triton"])
+def route(request):
+    return native.route if request.param == "native" else triton_kernel("route", "NVIDIA")
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(256, 8), (4, 4), (5, 1)])
+def test_routing_matches_the_reference_at_other_sizes(route, experts, chosen):
+    assert kernel_error("route", replace(SMALL, moe=MoeConfig(experts, chosen, 32)), route) < 2e-5
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
+def test_any_logits_give_a_real_row_distinct_experts_and_a_padding_row_none(route, value):
+    logits, chosen, spans = OpTestCases(SMALL, torch.device("cpu")).make("route").arguments
+    ids, weights = route(logits.fill_(value), chosen, spans)
+    assert ids[0].tolist() == [0, 1, 2, SMALL.moe.experts]
+    assert (ids[1] == NO_EXPERT).all() and not weights[1].any()
