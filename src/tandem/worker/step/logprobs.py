@@ -21,8 +21,8 @@ def score_tokens(
     scores, best = [], []
     for rows, chosen in zip(hidden.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
         logprobs = sum_splits(model.logits(rows))[:, :vocab_size].log_softmax(1)
-        # The kernel always runs with the count at which it was tested. Another count would also be compiled anew.
-        top = model.context.ops.top_logprobs(logprobs, min(MAX_LOGPROBS, vocab_size))
+        # Every request runs the kernel with the count at which it was tested. Another count would be compiled anew.
+        top = model.context.ops.top_logprobs(logprobs, min(max(MAX_LOGPROBS, alternatives), vocab_size))
         scores.append(torch.cat((logprobs.gather(1, chosen[:, None]), top.logits[:, :alternatives]), dim=1))
         best.append(top.tokens[:, :alternatives])
     host_scores, host_best = accelerator.download(torch.cat(scores)), accelerator.download(torch.cat(best))
