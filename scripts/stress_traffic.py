@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import math
 import random
 import threading
 import time
@@ -28,6 +29,7 @@ class Traffic:
         self.shared_salt = "0"
         self.spoiled_with_shared_salt = 0
         self.stop = threading.Event()
+        self._to_repeat: list[tuple[Json, Json, Json]] = []
         self._lock = threading.Lock()
 
     def new_shared_salt(self) -> None:
@@ -38,8 +40,7 @@ class Traffic:
     def client(self, seed: int) -> None:
         dice, connection = random.Random(seed), http.client.HTTPConnection("127.0.0.1", self.port)
         while not self.stop.is_set():
-            case = dice.choice(self.cases)
-            body, expect = vary(case, dice, self.shared_salt)
+            case, body, expect = self._next_request(dice)
             leaves = dice.random() < DISCONNECT_SHARE
             seconds = 10 ** dice.uniform(-2, 0.5) if leaves else self.patience
             began = time.perf_counter()
@@ -60,10 +61,20 @@ class Traffic:
                 print(f"{verdict}: {case['name']} with {features_of(body)}: {detail[:300]}", flush=True)
             with self._lock:
                 self.counts.update(["sent", verdict])
-                if verdict == "spoiled" and body["cache_salt"] == self.shared_salt:
-                    self.spoiled_with_shared_salt += 1
+                if verdict == "spoiled":
+                    self._to_repeat.append((case, body, expect))
+                    if body["cache_salt"] == self.shared_salt:
+                        self.spoiled_with_shared_salt += 1
                 self.features.update(features_of(body) if verdict == "right" else [])
         connection.close()
+
+    def _next_request(self, dice: random.Random) -> tuple[Json, Json, Json]:
+        """Return a case, a body and the expected answer. Each spoiled request is sent again once its worker is dead."""
+        with self._lock:
+            if self._to_repeat and self.harmless_since < math.inf:
+                return self._to_repeat.pop()
+        case = dice.choice(self.cases)
+        return case, *vary(case, dice, self.shared_salt)
 
 
 def vary(case: Json, dice: random.Random, shared_salt: str) -> tuple[Json, Json]:
