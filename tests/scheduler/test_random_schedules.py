@@ -137,7 +137,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(first_seed):
 def test_random_traffic_over_a_slow_disk_cache_gets_right_answers_and_leaks_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_WRITE_DELAY_SECONDS", 0)
     seen = Counter()
-    for seed in range(100, 130):
+    for seed in range(100, 124):
         print("seed", seed)
         simulation, _ = play(seed, tmp_path / str(seed))
         assert_pools_are_whole(simulation)

@@ -283,8 +283,8 @@ class EngineCore:
             self._log.info("The workers are back; %d request(s) resume", self.load)
         if unconfirmed:
             self._log.warning("The canary differed once (%s) and then matched twice. The workers go on.", unconfirmed)
-        elif self.disk:  # Only a clean pass verifies disk cache entries.
-            self.disk.on_canary_passed()
+        if self.disk:
+            self.disk.on_canary_passed(clean=not unconfirmed)
         self._policy.allow_new_starts()
         self._enter(ReplicaState.SERVING)
         self.has_served = True

@@ -139,15 +139,11 @@ def test_a_busy_server_with_the_canary_off_verifies_on_demand_and_in_time(start,
     assert cached(engine, text(500, 4)) == 498
 
 
-def test_a_check_with_an_unconfirmed_mismatch_verifies_nothing(start, switches, monkeypatch, caplog):
-    (switches / "drift-in-run-3").touch()  # The first two runs make the baseline.
-    engine, verified_in, on_passed = start(), [], tier.DiskTier.on_canary_passed
-    monkeypatch.setattr(
-        tier.DiskTier,
-        "on_canary_passed",
-        lambda self: (verified_in.append(engine._cores[0].canary.runs), on_passed(self)),
-    )
-    cached(engine, GOOD)
-    written(engine)
-    assert "The canary differed once" in caplog.text
-    assert (verified_in[0], engine.stats().restarts) == (3, 0) and disk(engine)["entries"]
+def test_a_canary_that_differs_once_drops_the_entries_and_holds_no_request_back(start, switches, monkeypatch):
+    monkeypatch.setattr(EngineCore, "load", 1)
+    (switches / "drift-in-run-2").touch()
+    engine = start(canary_interval=0, pools={"pages": 12})
+    for prompt in (SPOILED, text(700, 3)):
+        cached(engine, prompt)
+        written(engine)
+    assert (cached(engine, SPOILED), engine.status()["canary"]["runs"], engine.stats().restarts) == (0, 2, 0)

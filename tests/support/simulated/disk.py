@@ -140,6 +140,6 @@ class DiskSimulation(Simulation):
         elif self.dice.random() < 0.1:
             if self._canary_will_pass:
                 self._canary_will_pass = None
-                self.disk.on_canary_passed()
+                self.disk.on_canary_passed(clean=True)
             else:
                 self.restart()

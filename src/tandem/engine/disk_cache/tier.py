@@ -191,9 +191,15 @@ class DiskTier:
         staging.in_check = set(staging.unverified)
         self._verify_at = math.inf
 
-    def on_canary_passed(self) -> None:
-        """Make the entries durable that were written before the canary started."""
+    def on_canary_passed(self, clean: bool) -> None:
+        """Make the entries durable that were written before the canary started.
+
+        A pass is not `clean` if one of its runs differed. The workers then go on, but their entries are deleted.
+        """
         assert self._writer is not None
+        if not clean:
+            self._discard_unverified()
+            return
         self.index.make_durable(self._writer.staging)
         self._scheduler.retry_admission()
 
