@@ -11,20 +11,13 @@ import argparse
 import os
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from battlemage import native
 from battlemage.table import Row, markdown
-
-from tandem.host.probe_cache import cache_folder
-
-TRITON_XPU = "triton-xpu==3.3.0b1"
-"""The newest on PyPI. The one that comes with PyTorch's XPU build is newer, and may generate other code."""
+from battlemage.toolchain import TRITON_XPU, add_toolchain_flag, use_intel_triton
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,29 +26,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="One shape for each kernel at TP2, and no plain ones")
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
     parser.add_argument("--only", type=re.compile, default="", metavar="PATTERN", help="Kernels whose names match")
-    parser.add_argument("--toolchain", type=Path, default=cache_folder() / "battlemage", help="Where Triton is kept")
+    add_toolchain_flag(parser)
     options = parser.parse_args()
     found = shutil.which(options.ocloc or "ocloc")
     if options.ocloc and not found:
         parser.error(f"--ocloc {options.ocloc} is not a program")
     options.ocloc = found and os.path.abspath(found)
     return options
-
-
-def use_intel_triton(toolchain: Path) -> None:
-    """Put Intel's Triton in front of any other, for this process only: both are imported as `triton`."""
-    folder = toolchain / f"{TRITON_XPU.replace('==', '-')}-{sys.implementation.cache_tag}"
-    if not folder.exists():
-        toolchain.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=toolchain) as scratch:
-            target = Path(scratch, "packages")
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
-            if subprocess.run([*install, target, TRITON_XPU], stdout=sys.stderr).returncode:
-                sys.exit(f"Cannot install {TRITON_XPU}, which exists only for Linux on x86-64.")
-            target.rename(folder)
-    sys.path.insert(0, str(folder))
-    os.environ.pop("TRITON_INTERPRET", None)
-    os.environ["TRITON_CACHE_DIR"] = str(toolchain / "cache")
 
 
 def compile_all(options: argparse.Namespace) -> list[Row]:

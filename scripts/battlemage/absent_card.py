@@ -17,6 +17,8 @@ B70 = {
 
 
 class AbsentCard:
+    """Stands in for Triton's driver, and describes a B70."""
+
     def get_current_device(self) -> int:
         return 0
 
@@ -27,15 +29,21 @@ class AbsentCard:
         return GPUTarget("xpu", B70, 32)
 
 
-def compile_instead_of_launching(wanted: Callable[[str], object], seen: Callable[[str, Any], None]) -> None:
-    """From now on each launch of a wanted kernel calls `seen(kernel's name, compiled kernel or the exception)`."""
-    backend = triton.backends.backends["intel"].compiler
+def pretend_b70() -> None:
+    """Make Triton compile for a B70. A kernel can then be compiled with `warmup=True`, but not launched."""
 
     def describe(self: Any, target: GPUTarget) -> None:
         # The real constructor builds a SYCL extension, only to learn what B70 above already says.
         vars(self).update(target=target, device_arch="", binary_ext="spv")
         self.properties = self.parse_target(target.arch)
 
+    triton.backends.backends["intel"].compiler.__init__ = describe
+    triton.runtime.driver.set_active(AbsentCard())
+
+
+def compile_instead_of_launching(wanted: Callable[[str], object], seen: Callable[[str, Any], None]) -> None:
+    """From now on each launch of a wanted kernel calls `seen(kernel's name, compiled kernel or the exception)`."""
+    pretend_b70()
     launch = triton.JITFunction.run
 
     def compile_only(self: Any, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> None:
@@ -46,6 +54,4 @@ def compile_instead_of_launching(wanted: Callable[[str], object], seen: Callable
         except Exception as error:
             seen(self.__name__, error)
 
-    backend.__init__ = describe
     triton.JITFunction.run = compile_only
-    triton.runtime.driver.set_active(AbsentCard())

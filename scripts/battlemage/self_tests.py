@@ -1,0 +1,88 @@
+"""Lists the start-up self-tests of the decode kernels, with Intel's tiles, for one of Qwen3.8-27B's two ranks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from battlemage import launches as model
+from tandem.contracts.model_config import DFlashConfig
+from tandem.device.accelerator import Accelerator
+from tandem.kernels import onednn
+from tandem.kernels.gemm import GemmBackend
+from tandem.kernels.matrix import Matrix
+from tandem.kernels.ops import PREFILL_ATTENTION
+from tandem.kernels.selftest.compare import require_within, tolerance
+from tandem.kernels.selftest.gemm import GemmTest
+from tandem.kernels.selftest.ops import Shapes
+from tandem.kernels.triton import backend, tuning
+from tandem.loader.quantize import quantize
+from tandem.worker.kernel_selection import KernelSelector
+
+SelfTest = Callable[[], str]
+"""Returns the size of the error in words, or raises."""
+
+_PREFILL_OPS = {*PREFILL_ATTENTION, "chunked_delta"}
+_DFLASH_OPS = {"window_attention", "dynamic_conv", "top_k", "select_drafts"}
+_FP8_CACHE_OPS = ("rope_and_cache", "decode_attention")
+_GEMM_OUTPUTS = 256
+"""Fewer outputs than the model's matrices have, since the CPU computes each matrix instruction in a loop."""
+_GEMM_ROWS = (1, 13, 30)
+"""Together these use both of Intel's tile sizes."""
+
+_TARGET = Shapes(
+    hidden=model.HIDDEN, mlp=model.MLP // 2, vocab=model.VOCAB, heads=model.HEADS // 2, kv_heads=model.KV_HEADS // 2,
+    head_dim=model.HEAD_DIM, rotating_pairs=model.ROTARY_PAIRS, gated=True, normed=True, key_heads=model.KEY_HEADS // 2,
+    value_heads=model.VALUE_HEADS // 2, key_dim=model.DELTA_DIM, value_dim=model.DELTA_DIM, conv_width=model.CONV_WIDTH,
+    dtype=torch.float16, kv_dtype=torch.float16, state_dtype=torch.float32, query_lens=(1, 4, 8),
+)  # fmt: skip
+_DFLASH = DFlashConfig(
+    layers=1, heads=model.DRAFT_HEADS, kv_heads=model.DRAFT_KV_HEADS, head_dim=model.DRAFT_HEAD_DIM,
+    intermediate_size=model.MLP, norm_eps=1e-6, rope=None, window=model.DRAFT_WINDOW, block_size=model.DRAFT_BLOCK,
+    mask_token_id=0, taps=(0,), conv_taps=2, conv_group_size=16, selector_rank=model.DRAFT_RANK,
+    selector_top_k=model.DRAFT_TOP_K,
+)  # fmt: skip
+_DRAFT = replace(
+    _TARGET, heads=_DFLASH.heads, kv_heads=_DFLASH.kv_heads, head_dim=_DFLASH.head_dim, gated=False,
+    dtype=torch.bfloat16, kv_dtype=torch.bfloat16, dflash=_DFLASH,
+)  # fmt: skip
+
+
+def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
+    """Yield each self-test with its name. `plain` selects the fallback configurations."""
+    tiles = tuning.for_intel(model.XE_CORES, "large")
+    if plain:
+        tiles = tiles.simplified()
+    kernels = backend.ops(tiles)
+    check_op = partial(KernelSelector._check_op, SimpleNamespace(_accelerator=Accelerator("cpu")))
+    for op, kernel in kernels.items():
+        if op not in _PREFILL_OPS:
+            yield op, partial(check_op, _DRAFT if op in _DFLASH_OPS else _TARGET, op, kernel)
+    for op in _FP8_CACHE_OPS:
+        yield f"{op} (fp8 cache)", partial(check_op, replace(_TARGET, kv_dtype=torch.float8_e4m3fn), op, kernels[op])
+    decode_gemm = next(offer for offer in backend.gemms(tiles, fp8_activations=False) if offer.decode)
+    for weight_format in ("dense", "fp8", "int8", "int4"):
+        yield f"gemm ({weight_format})", partial(_check_gemm, decode_gemm, weight_format)
+    yield "inputs of oneDNN's int8 gemm", partial(_check_int8_inputs, backend.onednn_int8(tiles))
+
+
+def _check_int8_inputs(offer: GemmBackend) -> str:
+    """Test the kernels that write this GEMM's input. PyTorch on the CPU stands in for oneDNN's part."""
+
+    def int4_gemm(x: Tensor, nibbles: Tensor, group: int, scales: Tensor, zeros: Tensor) -> Tensor:
+        weight = Matrix("int4", nibbles.view(torch.uint8), scales, zeros).dequantize(torch.float32)
+        return (x.float() @ weight.T).to(x.dtype)
+
+    with patch.object(onednn, "_int4_gemm", int4_gemm):
+        return _check_gemm(offer, "int8")
+
+
+def _check_gemm(offer: GemmBackend, weight_format: str) -> str:
+    dtype = _TARGET.dtype
+    weight = torch.randn((_GEMM_OUTPUTS, model.HIDDEN), generator=torch.Generator().manual_seed(0)) * 0.02
+    matrix = Matrix("dense", weight.to(dtype)) if weight_format == "dense" else quantize(weight, weight_format)
+    return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
