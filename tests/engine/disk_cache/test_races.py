@@ -4,9 +4,10 @@ import random
 
 from tandem.engine.disk_cache import writer
 from tandem.engine.disk_cache.index import DiskIndex
+from tandem.engine.disk_cache.write_policy import Source
 from tandem.settings import EngineSettings
 from tests.support.simulated.disk import DiskSimulation, LateThread
-from tests.support.simulated.scheduler import request, text
+from tests.support.simulated.scheduler import Simulation, request, text
 
 
 def test_a_read_that_ends_after_a_reset_caches_nothing(tmp_path, monkeypatch):
@@ -35,3 +36,21 @@ def test_a_survey_that_arrives_late_does_not_bring_back_a_deleted_entry(tmp_path
     index.remove(entry)
     file_thread.run_all()
     assert (list(index.entries), index.nbytes) == ([], 0)
+
+
+def test_a_page_and_a_snapshot_in_host_memory_are_known_to_be_reused():
+    simulation = Simulation(pages=12, host_pages=8, snapshots=1, host_snapshots=2)
+    first = simulation.ask(request(text(257), 1))
+    simulation.ask(request(text(700, 1), 1))
+    cache = simulation.scheduler.queue.cache
+    node = cache.lookup("", first.keys, 256).nodes[-1]
+    snapshot = cache.snapshots.kept[node]
+    assert node.on_host and snapshot.on_host
+    sources = [
+        Source("page", False, True, node.page, cache.generations[True, node.page]),
+        Source("snapshot", True, True, snapshot.index, cache.snapshots.generations[True, snapshot.index]),
+    ]
+    assert [source.was_reused(cache) for source in sources] == [False, False]
+    for seed in range(2, 8):
+        simulation.ask(request(text(321, seed), 1))
+    assert [source.was_reused(cache) for source in sources] == [True, True]
