@@ -91,7 +91,7 @@ class Search:
                 for setup in stage(leader.setup if leader else fitting):
                     if leader or not is_lossy(setup):
                         await self._try(setup)
-            await self._measure_ties_again()
+            await self._measure_leaders_again()
             self.finished = True
 
     def _stages(self) -> list[Stage]:
@@ -133,10 +133,10 @@ class Search:
             return Trial(setup, "does not fit", detail)
         return Trial(setup, "running", max_context=context)
 
-    async def _measure_ties_again(self) -> None:
-        """Give the leaders a second start and more rounds, since one start can be luckier than another."""
-        order = ranked(self._reached)
-        finalists = [trial for trial in order[:_FINALISTS] if tied(trial, order[0])]
+    async def _measure_leaders_again(self) -> None:
+        """Give the leaders a second start and more rounds, since other work on the machine can slow one start."""
+        order = [trial for trial in ranked(self._reached) if trial.state == "measured"]
+        finalists = order[:2] + [trial for trial in order[2:_FINALISTS] if tied(trial, order[0])]
         if len(finalists) < 2:
             return
         finalists = [trial for trial in finalists if len(trial.rounds) <= ROUNDS]
@@ -222,5 +222,5 @@ class Search:
             save_record(folder, await record_texts(endpoint, texts, tokens, tokens, say=lambda _: None))
 
     def _expected_trials(self, setup: Setup) -> int:
-        """Count the trials that the search would have if `setup` stayed the best, with two for a tie."""
+        """Count the trials that the search would have if `setup` stayed the best, and two second starts."""
         return len(self._setups.first()) + sum(len(stage(setup)) for stage in self._stages()) + 2
