@@ -8,8 +8,9 @@ import psutil
 import torch
 import transformers
 
-from benchmarks import baseline, client
-from benchmarks.table import Table
+from benchmarks import baseline
+from benchmarks.support import client
+from benchmarks.support.table import Table
 from tests.support.server import Server, serve
 
 DECODE_TARGET = 1.3

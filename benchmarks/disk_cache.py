@@ -15,9 +15,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks import client
-from benchmarks.client import Stream, random_prompt
-from benchmarks.table import Table
+from benchmarks.support import client
+from benchmarks.support.client import Stream, random_prompt
+from benchmarks.support.table import Table
 from tests.support.server import Server, serve
 from tests.support.waiting import until
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
 from benchmarks.inside import step_milliseconds
-from benchmarks.lone_rank import NoExchange, admit, prepare_unprobed, rank_with_prompt_peer
+from benchmarks.support.client import DEFAULT_SAMPLING, PROMPT, random_prompt
+from benchmarks.support.lone_rank import NoExchange, admit, prepare_unprobed, rank_with_prompt_peer
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.device.links.host import HostLink

@@ -9,8 +9,8 @@ import json
 import torch
 from msgspec.structs import replace
 
-from benchmarks import profiles
 from benchmarks.inside import one_rank, prefilled, step_milliseconds
+from benchmarks.support import profiles
 from tandem.contracts.components import KernelCandidate, KernelKey
 from tandem.device.graphs import GraphCapturer
 from tandem.host.probe_cache import ProbeCache

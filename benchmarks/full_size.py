@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks import client
+from benchmarks.support import client
 from tests.support.server import TANDEM, launch
 
 _IDLE = "import torch, psutil; torch.ones(1, device={!r}).sum().item(); print(psutil.Process().memory_info().rss)"

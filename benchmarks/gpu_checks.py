@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks import full_size
-from benchmarks.logprob_error import compare
-from benchmarks.table import Table, run_apart
+from benchmarks.support.logprob_error import compare
+from benchmarks.support.table import Table, run_apart
 from tandem.contracts.request import Logprobs
 from tandem.host.probe_cache import CACHE_VARIABLE
 from tests.support import acceptance
@@ -85,13 +85,13 @@ class Checks:
         return checks | {"Log-probability error of lossy options": self.precision}
 
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
-        """`planted` is a call in benchmarks.profiles that every worker makes first."""
+        """`planted` is a call in benchmarks.support.profiles that every worker makes first."""
         groups, folder, *flags = MODELS[name]
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = {}
         if planted:  # Other checks must not recall the kernels that it chooses.
-            environment = plant(scratch, f"from benchmarks import profiles\nprofiles.{planted}")
+            environment = plant(scratch, f"from benchmarks.support import profiles\nprofiles.{planted}")
             environment[CACHE_VARIABLE] = scratch
         with serve(self._models / folder, *flags, env=environment) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]

@@ -11,9 +11,9 @@ from itertools import product
 import torch
 from msgspec.structs import replace
 
-from benchmarks import profiles
 from benchmarks.inside import prefilled, step_milliseconds
-from benchmarks.lone_rank import prepare_unprobed, started_with_prompt_peer
+from benchmarks.support import profiles
+from benchmarks.support.lone_rank import prepare_unprobed, started_with_prompt_peer
 from tandem.checkpoint.open import open_config
 from tandem.contracts.deployment import Transports
 from tandem.contracts.step import Capacity

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import profiles
-from benchmarks.client import DEFAULT_SAMPLING, PROMPT, random_prompt
-from benchmarks.lone_rank import admit, lone_rank, prepare_unprobed
+from benchmarks.support import profiles
+from benchmarks.support.client import DEFAULT_SAMPLING, PROMPT, random_prompt
+from benchmarks.support.lone_rank import admit, lone_rank, prepare_unprobed
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan

@@ -6,8 +6,8 @@ import json
 import torch
 from torch import Tensor
 
-from benchmarks.client import random_prompt
-from benchmarks.lone_rank import admit, lone_rank
+from benchmarks.support.client import random_prompt
+from benchmarks.support.lone_rank import admit, lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, DecodeShape, StepPlan
 from tandem.kernels.reference.elementwise import sum_splits

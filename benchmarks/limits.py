@@ -20,7 +20,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.overload import CHAT, COMPLETIONS, MIB, counted, measure, running_server
-from benchmarks.table import Table
+from benchmarks.support.table import Table
 from tests.support.scripted import tool, user
 
 MEMORY_CAP = 2 << 30

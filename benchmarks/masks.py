@@ -11,7 +11,7 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.table import Table
+from benchmarks.support.table import Table
 from tandem.chat import files
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat

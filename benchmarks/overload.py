@@ -28,7 +28,7 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.table import Table
+from benchmarks.support.table import Table
 from tandem.api.guards.uploads import MAX_BODY_BYTES
 from tandem.contracts.request import Request
 from tandem.scheduler.sequence import Sequence

@@ -11,8 +11,8 @@ import torch
 from tokenizers import Tokenizer
 from torch.nn.functional import pad
 
-from benchmarks.logprob_error import compare
-from benchmarks.lone_rank import admit, lone_rank
+from benchmarks.support.logprob_error import compare
+from benchmarks.support.lone_rank import admit, lone_rank
 from tandem.checkpoint.quant_format import BLOCK
 from tandem.contracts.request import Logprobs, Sampling
 from tandem.contracts.step import Chunk, StepPlan

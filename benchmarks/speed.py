@@ -11,9 +11,9 @@ import time
 
 import httpx
 
-from benchmarks import client
-from benchmarks.client import PROMPT, Stream, random_prompt
-from benchmarks.table import Table, run_apart
+from benchmarks.support import client
+from benchmarks.support.client import PROMPT, Stream, random_prompt
+from benchmarks.support.table import Table, run_apart
 from tandem.checkpoint.open import open_config
 from tandem.placement.memory_plan import PlannedCard, plan_memory
 from tandem.settings import EngineSettings

@@ -28,6 +28,8 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """What the user has asked of the model, the cards and the caches. Every worker gets a copy."""
+
     model: str
     """A folder, or a name on the Hugging Face hub."""
     revision: str | None = None
@@ -101,6 +103,8 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """What the user has asked of the HTTP server. Workers never see these settings."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     served_model_names: tuple[str, ...] = ()

@@ -99,6 +99,13 @@ def test_a_trial_that_kills_or_hangs_a_worker_is_banned_and_remembered(start, sw
     assert caplog.text.count("Starting again without swiglu: fancy") == 1
 
 
+def test_a_kernel_that_ran_out_of_memory_is_tried_again_at_the_next_start(start, switches):
+    (switches / "trial-lacks-memory").touch()
+    assert start(stages=1).status()["kernels"] == {"swiglu": "plain"}
+    (switches / "trial-lacks-memory").unlink()
+    assert start(stages=1).status()["kernels"] == {"swiglu": "fancy"}
+
+
 def test_an_idle_server_rests_and_the_canary_catches_its_drift_before_the_next_answer(start, switches):
     engine = start(stages=1, canary_interval=0.1)
     (switches / f"drift-{workers(engine)[0].pid}").touch()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.lone_rank import lone_rank
+from benchmarks.support.lone_rank import lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import PAGE_TOKENS, Admission, Chunk, Decode, PageTableUpdate, StepPlan
 from tandem.placement.prepare import prepare

@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from benchmarks.lone_rank import prepare_unprobed, started_with_prompt_peer
+from benchmarks.support.lone_rank import prepare_unprobed, started_with_prompt_peer
 from tandem.contracts.deployment import Transports
 from tandem.device.graphs import GraphCapturer
 from tandem.errors import TandemError

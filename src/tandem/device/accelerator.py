@@ -38,7 +38,7 @@ class Accelerator:
 
     @property
     def skips_timing(self) -> bool:
-        """Then a race could only go wrong, on a busy card or a slow host, and change the speed and a seed's text."""
+        """Whether kernels keep their order untimed. On NVIDIA a benchmark could only make a wrong choice."""
         return self.kind == "cuda"
 
     def new_graph(self) -> Any:

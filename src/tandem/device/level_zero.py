@@ -14,14 +14,20 @@ ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC = 0x00020037
 
 
 class ze_context_desc_t(ctypes.Structure):
+    """Level Zero's description of a context."""
+
     _fields_ = (("stype", c_uint32), ("pNext", c_void_p), ("flags", c_uint32))
 
 
 class ze_host_mem_alloc_desc_t(ctypes.Structure):
+    """Level Zero's description of an allocation in host memory."""
+
     _fields_ = (("stype", c_uint32), ("pNext", c_void_p), ("flags", c_uint32))
 
 
 class ze_external_memmap_sysmem_ext_desc_t(ctypes.Structure):
+    """Level Zero's extension that makes an allocation use memory that is mapped already."""
+
     _fields_ = (("stype", c_uint32), ("pNext", c_void_p), ("pSystemMemory", c_void_p), ("size", c_uint64))
 
 

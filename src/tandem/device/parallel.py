@@ -24,6 +24,8 @@ class Pipeline:
 
 
 class ParallelGroups:
+    """One rank's connections: to the other ranks of its stage, and to the stages before and after it."""
+
     def __init__(
         self,
         shard: Shard,

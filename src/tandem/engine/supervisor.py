@@ -95,7 +95,7 @@ class Supervisor:
                     raise ShortageError(f"The workers failed to start {shortages} times: {fault}")
                 delay = min(0.25 * 2**shortages, _MAX_RETRY_DELAY)
             elif fault.under_test and self._should_disable(fault.under_test, suspect):
-                self._disable(fault.under_test, fault.reason)
+                self._disable(fault.under_test, fault)
                 continue
             else:
                 failures += 1
@@ -177,12 +177,14 @@ class Supervisor:
             return False
         return not self._has_started or component == suspect
 
-    def _disable(self, component: Component, reason: str) -> None:
+    def _disable(self, component: Component, fault: Fault) -> None:
+        reason = fault.reason
         self._log.warning(
             "Starting again without %s, because %s while trying it (%s)", component, reason, HOW_TO_FORGET
         )
         self.disabled = self.disabled | {component: reason}
-        self._probe_cache.disable(component, reason)
+        if not fault.shortage:  # Another program may have held the memory, so the next start tries again.
+            self._probe_cache.disable(component, reason)
 
     def _allowed_silence(self, failures: int) -> float:
         """Return how long the starting ranks may report no progress before they count as hung.

@@ -23,6 +23,8 @@ _GRACE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class IsolatedJob:
+    """Work that runs in a process of its own, because it may crash a driver or hang."""
+
     module: str
     """Run as `python -m`; it must call `job_main`."""
     arguments: Any
@@ -31,6 +33,8 @@ class IsolatedJob:
 
 @dataclass(frozen=True)
 class JobResult:
+    """What came of an `IsolatedJob`."""
+
     reports: list[Any]
     """Whatever the job had reported by the time it ended."""
     error: str | None

@@ -21,17 +21,21 @@ _yield = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class LinkError(RuntimeError):
-    pass
+    """An exchange between ranks has failed or timed out."""
 
 
 @dataclass(frozen=True)
 class WaitPolicy:
+    """How a rank waits for its peer: how long it spins before it polls, and when it gives up."""
+
     timeout: float
     spin_seconds: float = 0.002
     """After this long a wait sleeps between looks, for a twentieth of the time that it has taken."""
 
 
 class Counters:
+    """Counters in shared memory, by which ranks tell each other how far they are."""
+
     def __init__(self, memory: mmap.mmap, count: int, policy: WaitPolicy) -> None:
         self._words = memoryview(memory)[: count * LINE_BYTES].cast("I")[:: LINE_BYTES // 4]
         self._policy = policy

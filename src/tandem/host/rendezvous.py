@@ -13,6 +13,8 @@ from tandem.files import write_atomically
 
 
 class Store(Protocol):
+    """A key-value store through which ranks find each other at start-up."""
+
     def put(self, key: str, text: str) -> None:
         """Each key is put once."""
 

@@ -9,6 +9,8 @@ from tandem.settings import EngineSettings
 
 @dataclass(frozen=True)
 class RankAssignment:
+    """Which card each rank runs on."""
+
     cards: tuple[DeviceInfo, ...]
     """By rank."""
     nodes: tuple[int, ...]

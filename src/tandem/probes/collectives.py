@@ -37,6 +37,8 @@ REPLAYS = 64
 
 
 class Tester:
+    """One rank's side of a link's test, in a process that may crash without harm."""
+
     def __init__(self, arguments: LinkTestRank) -> None:
         test, none = arguments.test, Range(0, 0)
         stage, tp_rank = divmod(arguments.rank, test.tp_size)

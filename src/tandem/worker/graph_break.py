@@ -13,10 +13,10 @@ _ALIGNMENT = 256
 
 
 class GraphBreak:
-    """The operation, which must not change its tensor arguments, run eagerly between two segments of a graph.
+    """Runs an operation eagerly between two segments of a graph. The operation must not change its tensor arguments.
 
     Arguments and result pass through one buffer. Holding on to the tensors themselves would keep every layer's
-    activations out of the graphs' pool for good.
+    activations out of the graphs' pool permanently.
     """
 
     def __init__(self, capturer: GraphCapturer, op: Callable[..., Tensor]) -> None:

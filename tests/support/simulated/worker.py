@@ -50,6 +50,8 @@ def main(switches):
         wire.send(Progress("trying a kernel", under_test=FANCY_KERNEL))
         if switch("trial-crashes"):
             die("illegal instruction")
+        if switch("trial-lacks-memory"):
+            die("XPU out of memory")
         if switch("trial-hangs"):
             threading.Event().wait()
     wire.send(Progress("warming up"))

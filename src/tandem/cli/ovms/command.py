@@ -44,6 +44,8 @@ _GRAPH_UNNEEDED |= {"max_tokens_limit", "response_parser", "block_size"}
 
 @dataclass(frozen=True)
 class _Model:
+    """One model that an OVMS command line or config file names."""
+
     name: str
     location: str
     """A folder, or a hub name when there is no repository folder to keep it in."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class WrongResultError(Exception):
-    pass
+    """A kernel or a graph has given a result that differs from its reference's."""
 
 
 def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:

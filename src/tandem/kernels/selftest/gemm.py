@@ -17,6 +17,8 @@ _EPS = 1e-6
 
 
 class GemmTest:
+    """Compares a GEMM with the reference on one of the model's matrices, at several row counts."""
+
     def __init__(self, matrix: Matrix, dtype: torch.dtype, batches: tuple[int, ...]) -> None:
         self._matrix = matrix
         self._dtype = dtype
