@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from battlemage import launches as model
-from tandem.contracts.model_config import DFlashConfig
+from tandem.contracts.model_config import DFlashConfig, MoeConfig
 from tandem.device.accelerator import Accelerator
 from tandem.kernels import onednn
 from tandem.kernels.gemm import GemmBackend
@@ -39,6 +39,7 @@ _TARGET = Shapes(
     head_dim=model.HEAD_DIM, rotating_pairs=model.ROTARY_PAIRS, gated=True, normed=True, key_heads=model.KEY_HEADS // 2,
     value_heads=model.VALUE_HEADS // 2, key_dim=model.DELTA_DIM, value_dim=model.DELTA_DIM, conv_width=model.CONV_WIDTH,
     dtype=torch.float16, kv_dtype=torch.float16, state_dtype=torch.float32, query_lens=(1, 4, 8),
+    moe=MoeConfig(experts=256, experts_per_token=8, shared_intermediate_size=512),  # Only for the router's test.
 )  # fmt: skip
 _DFLASH = DFlashConfig(
     layers=1, heads=model.DRAFT_HEADS, kv_heads=model.DRAFT_KV_HEADS, head_dim=model.DRAFT_HEAD_DIM,
