@@ -212,7 +212,10 @@ class Speed:
         settings = EngineSettings(self._model, load_format="dummy", num_speculative_tokens=0, **more)
         checkpoint = open_config(settings)
         config, delta = checkpoint.config, checkpoint.config.deltanet
-        weights = plan_memory(checkpoint, settings, [PlannedCard(self._device, 2**40)], 1, 1).step_bytes
+        [rank] = plan_memory(checkpoint, settings, [PlannedCard(self._device, 2**40)], 1, 1).ranks
+        weights = rank.step_bytes
+        if config.moe:
+            weights += round(rank.expert_bytes * (config.moe.touched_share(streams) - config.moe.touched_share(1)))
         cache = config.layers.count("attention") * 2 * config.kv_heads * config.head_dim * 2 * context
         state = (
             config.layers.count("deltanet") * delta.value_heads * delta.key_dim * delta.value_dim * 8 if delta else 0

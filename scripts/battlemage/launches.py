@@ -15,7 +15,8 @@ from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton import all_gather, backend, gemm, int8_inputs, tuning
+from tandem.kernels.moe import ExpertBank, Experts
+from tandem.kernels.triton import all_gather, backend, gemm, int8_inputs, moe, tuning
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
@@ -23,6 +24,8 @@ HEADS, KV_HEADS, HEAD_DIM, ROTARY_PAIRS = 24, 4, 256, 32
 KEY_HEADS, VALUE_HEADS, DELTA_DIM, CONV_WIDTH = 16, 48, 128, 4
 DRAFT_HEADS, DRAFT_KV_HEADS, DRAFT_HEAD_DIM, DRAFT_WINDOW = 32, 8, 128, 2048
 DRAFT_BLOCK, DRAFT_TOP_K, DRAFT_RANK = 8, 16, 256
+MOE_HIDDEN, EXPERTS, EXPERTS_PER_TOKEN, EXPERT_WIDTH = 2048, 256, 8, 512
+"""The sizes of Qwen3.5-35B-A3B, for the mixture-of-experts kernels."""
 XE_CORES = 32
 SEQUENCES, QUERY_LEN, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
@@ -82,6 +85,7 @@ class Rank:
         yield from self._bookkeeping()
         yield from self._int8_inputs()
         yield from self._dflash()
+        yield from self._moe()
         if not self.tuning.plain:
             yield from self._polling()
 
@@ -192,6 +196,24 @@ class Rank:
             ("select_drafts", candidates, *selector, tables, spans, DRAFT_BLOCK - 1),
         ):
             yield Launch("DFlash2", True, partial(self.ops[op], *operands))
+
+    def _moe(self) -> Iterator[Launch]:
+        width, rows = EXPERT_WIDTH // self.tp, SEQUENCES * QUERY_LEN
+
+        def bank(form: Format, count: int) -> ExpertBank:
+            up = matrix_of(form, count * width, MOE_HIDDEN, self.dtype)
+            return ExpertBank(gate=up, up=up, down=matrix_of(form, count * MOE_HIDDEN, width, self.dtype))
+
+        for logits in (shaped(8, rows, EXPERTS + 1), shaped(1, rows, EXPERTS + 1, dtype=self.dtype)):
+            yield Launch("", True, partial(self.ops["route"], logits, EXPERTS_PER_TOKEN, self._spans(True)))
+        weights = shaped(rows, EXPERTS_PER_TOKEN + 1)
+        inputs = (shaped(rows, MOE_HIDDEN, dtype=self.dtype), weights.int(), weights)
+        # Some quantisers leave the shared expert in 16 bits.
+        pairs: list[tuple[Format, Format]] = [("int4", "dense"), *((form, form) for form in FORMATS)]
+        for routed, shared in pairs[:1] if self.quick else pairs:
+            experts = Experts(routed=bank(routed, EXPERTS), shared=bank(shared, 1))
+            yield Launch("indexed", True, partial(moe.indexed, self.tuning, *inputs, experts))
+            yield Launch("grouped", False, partial(moe.grouped, self.tuning, *inputs, experts))
 
     def _polling(self) -> Iterator[Launch]:
         words = shaped(all_gather.buffer_words(2, 1 << 20), dtype=torch.int32)

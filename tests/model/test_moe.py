@@ -1,5 +1,7 @@
 """Mixture-of-experts models on one rank in this process, compared with transformers in float32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tandem.kernels import backends
 from tandem.kernels.moe import MoeBackend
 from tandem.kernels.reference.moe import moe
+from tandem.worker.warmup import Warmup
 from tests.support.models.checkpoints import MOE, mtp_oracle, oracle, write_checkpoint
 from tests.support.models.formats import separate_experts
 from tests.support.rig import DEPTH, SLOTS, Rig, Run
@@ -89,3 +92,19 @@ def test_a_wrong_kernel_is_replaced_by_the_fallback_and_the_logits_stay_right(fo
     assert block._decode is block._batched is backends.NATIVE.moes[0].run
     assert block._prefill is moe and rig.rank.model.context.ops.route is backends.NATIVE.ops["route"]
     assert_prefill_verification_and_decode_match(rig)
+
+
+@pytest.mark.parametrize("is_first_stage", [True, False])
+def test_steps_are_timed_on_rows_that_spread_over_the_experts(tmp_path, is_first_stage):
+    rank, touched = Rig(write_checkpoint(tmp_path, layers=2, **MOE | OTHER_SIZES)).rank, []
+    if not is_first_stage:
+        rank.model.context = replace(rank.model.context, shard=replace(rank.shard, stage=1, stages=2))
+
+    def counting(x, ids, weights, experts):
+        touched.append(len(ids[:, :-1].unique()))
+        return moe(x, ids, weights, experts)
+
+    rank.model._layers[0]._mlp._decode = counting
+    with torch.inference_mode():
+        Warmup(rank, rank._groups, rank.decode._capacity, lambda _: None).time_steps()
+    assert max(touched) > 3 * OTHER_SIZES["num_experts_per_tok"]

@@ -68,6 +68,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = [f"{report['model']}: {report['weight_format']} weights, {layouts[0]['dtype']} arithmetic. Sizes in GiB."]
     if (choice := report["serve"]) and choice["reason"]:
         lines.append(f"With no -tp or -pp, serve should take {choice['name'].lower()}, because {choice['reason']}.")
+    if report["advice"]:
+        lines.append(report["advice"])
     common = [note for note in layouts[0]["notes"] if all(note in layout["notes"] for layout in layouts)]
     for layout in layouts:
         own = [

@@ -20,7 +20,7 @@ from tandem.settings import EngineSettings
 
 SHORTEST_CONTEXT = 1024
 """A default context shorter than this counts as not fitting."""
-_AGENT_CONTEXT = 32768
+AGENT_CONTEXT = 32768
 """About the least that a coding agent works in: its instructions and tools alone take half of this."""
 _FEW_SEQUENCES = 4
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -108,7 +108,7 @@ def _fitting_sequences(
         return most(ceiling, settings.max_model_len)
     few, length = min(ceiling, _FEW_SEQUENCES), min(config.max_positions, (fixed_pages or 2**30) * PAGE_TOKENS)
     if budgets[0].device == "cpu" or not holds(length, few):
-        length = min(length, _AGENT_CONTEXT)  # The context must shrink anyway, but only a few may take it below this.
+        length = min(length, AGENT_CONTEXT)  # The context must shrink anyway, but only a few may take it below this.
     return max(most(ceiling, length), most(few, min(length, SHORTEST_CONTEXT)))
 
 
@@ -119,7 +119,7 @@ def _default_sequences(config: ModelConfig, settings: EngineSettings, budgets: S
     sequences = _affordable(budgets, _SLOT_SHARE, lambda rank: rank.slot(query_len, length))
     if budgets[0].device == "cpu":
         return min(max(sequences, _FEW_SEQUENCES), 16)
-    pages = pages_for(min(length, _AGENT_CONTEXT))
+    pages = pages_for(min(length, AGENT_CONTEXT))
     agents = _affordable(budgets, 1, lambda rank: rank.slot(query_len, length) + 2 * rank.snapshot + pages * rank.page)
     return min(max(min(sequences, agents), _FEW_SEQUENCES), 64)
 

@@ -1,12 +1,13 @@
 """Which layouts can serve a model on some cards. `plan` and `serve` both take their verdict from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.checkpoint.open import Checkpoint
 from tandem.contracts.deployment import DeviceInfo, Transports
 from tandem.contracts.tensor_spec import GIB
 from tandem.errors import TandemError
 from tandem.placement import link_probe
+from tandem.placement.capacity import AGENT_CONTEXT
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, PlannedCard, plan_memory
 from tandem.placement.rank_assignment import RankAssignment
 from tandem.settings import EngineSettings
@@ -59,6 +60,30 @@ def likely_plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAss
     return found.tensor, (
         "that is usually the faster on like cards. A plan cannot measure the links; serve does as it starts, "
         "and takes the pipeline if a step is then predicted to be shorter"
+    )
+
+
+def replica_advice(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> str | None:
+    """Return the advice to run a replica on each card, if a mixture of experts would be split although it fits one.
+
+    A step of such a model reads few bytes, so the exchanges between cards cost much of what a split saves.
+    """
+    count, config = len(ranks.cards), checkpoint.config
+    if config.moe is None or count == 1 or settings.nnodes > 1 or settings.data_parallel_size > 1:
+        return None
+    if len({card.device for card in ranks.cards}) < count:
+        return None
+    unsplit = replace(settings, layer_partition=None)
+    try:
+        plans = [plan_layout(checkpoint, unsplit, RankAssignment((card,), (0,), (1, 1)), 1, 1) for card in ranks.cards]
+    except DoesNotFit:
+        return None
+    context = min(plan.capacity.max_model_len for plan in plans)
+    if context < (settings.max_model_len or min(AGENT_CONTEXT, config.max_positions)):
+        return None
+    return (
+        f"This mixture-of-experts model fits one card, with a context of {context:,} tokens, and a step reads too few "
+        f"of its weights to gain much from a split. Run a replica on each card instead: --data-parallel-size {count}."
     )
 
 

@@ -65,7 +65,9 @@ class RankMemory:
     """The driver's memory for those segments."""
     reserve_bytes: int
     step_bytes: int
-    """Weights read by one decode step, without drafts."""
+    """Weights read by one stream's decode step, without drafts."""
+    expert_bytes: int
+    """The routed experts of the rank's layers. `step_bytes` counts only those that one row chooses."""
     draft_bytes: int
     """Weights read by one pass of the drafter: a draft of MTP's, or a block of DFlash2's."""
     kv_token_bytes: int
@@ -228,6 +230,7 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         graph_bytes=rank.graphs(capacity),
         reserve_bytes=rank.reserve,
         step_bytes=rank.step_bytes,
+        expert_bytes=rank.expert_bytes,
         draft_bytes=rank.draft_bytes,
         kv_token_bytes=rank.page // PAGE_TOKENS,
         dflash=bool(rank.draft_model),
@@ -252,6 +255,12 @@ def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
         )
     if settings.max_model_len is None and capacity.max_model_len < config.max_positions:
         yield f"The KV cache limits the context to {capacity.max_model_len:,} of {config.max_positions:,} tokens."
+    if moe := config.moe:
+        held = sum(rank.expert_bytes for rank in ranks) / GIB
+        yield (
+            f"Of {held:.1f} GiB of experts, a step reads about {moe.touched_share(1):.0%} for one row, "
+            f"{moe.touched_share(4):.0%} for 4 and {moe.touched_share(32):.0%} for 32. Each stream and draft is a row."
+        )
     widened = {
         part.name
         for rank in ranks

@@ -7,7 +7,7 @@ from typing import Any
 from tandem.checkpoint.open import Checkpoint, open_config
 from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
-from tandem.placement.layouts import likely_plan
+from tandem.placement.layouts import likely_plan, replica_advice
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan, RankMemory
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
 from tandem.placement.replicas import replica_settings
@@ -43,7 +43,7 @@ def plan_report(settings: EngineSettings, cards: list[DeviceInfo], bandwidth: fl
             (plan, reason), *_ = [likely_plan(checkpoint, *replica) for replica in asked]
             choice = _sizes(plan, len(asked)) | {"reason": reason}
     report = {"version": REPORT_VERSION, "model": settings.model, "weight_format": checkpoint.weight_format}
-    verdict = {"fits": choice is not None, "serve": choice}
+    verdict = {"fits": choice is not None, "serve": choice, "advice": replica_advice(checkpoint, settings, ranks)}
     return report | verdict | {"bandwidth_gb_s": bandwidth, "layouts": layouts, "refusals": refusals}
 
 

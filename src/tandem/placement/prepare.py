@@ -9,7 +9,7 @@ from tandem.host.commit_limit import commit_bytes
 from tandem.host.env import rank_threads
 from tandem.placement import link_probe
 from tandem.placement.devices import local_cards
-from tandem.placement.layouts import candidates, likely_plan, plan_layout
+from tandem.placement.layouts import candidates, likely_plan, plan_layout, replica_advice
 from tandem.placement.link_choice import LinkChoice, choose_link, unprobed
 from tandem.placement.memory_plan import DoesNotFit, MemoryPlan
 from tandem.placement.rank_assignment import RankAssignment, assign_ranks
@@ -52,6 +52,8 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
     plan, link = layout.plan, layout.link
     for note in plan.notes:
         log.info("%s", note)
+    if advice := replica_advice(checkpoint, settings, ranks):
+        log.info("%s", advice)
     totals = [(rank.device, rank.total_bytes) for rank in plan.ranks]
     return Deployment(
         settings=settings,

@@ -32,7 +32,7 @@ from tandem.kernels.gemm import SKINNY_ROWS
 from tandem.kernels.selftest.compare import describe, tolerance
 from tandem.worker.graph_capture import GraphCase, capture_and_compare
 from tandem.worker.model_runner import ModelRunner
-from tandem.worker.step.decode_batch import row_offsets
+from tandem.worker.step.decode_batch import DecodeBatch, row_offsets
 from tandem.worker.step.prefill_graph import PrefillGraph
 
 _PADDING_TOLERANCE = 0.1
@@ -152,12 +152,26 @@ class Warmup:
             count = self._most_sequences(shape)
             query_len = min(shape.rows // count, shape.max_query_len)
             self._admit(count)
-            batch = decode.load([Decode(slot, query_len - 1, 0, [0] * query_len) for slot in range(count)], shape)
+            batch = self._load_timed_step(shape, count, query_len)
             layers = seconds(partial(decode.forward, batch))
             for depth in self._capacity.depths_for(shape.sequences):
                 sampling = seconds(partial(decode.sample, batch, depth)) if self._runner.shard.is_last else 0.0
                 times.append(StepTime(shape, depth, layers + sampling))
         return times
+
+    def _load_timed_step(self, shape: DecodeShape, sequences: int, query_len: int) -> DecodeBatch:
+        """Load a step that is to be timed.
+
+        For a mixture of experts, every row gets its own input. Equal rows would all choose the same experts, so the
+        step would read too few weights, and drafts would seem nearly free.
+        """
+        has_experts, dice = self._runner.model.context.config.moe is not None, random.Random(0)
+        vocabulary = range(self._vocab_size if has_experts else 1)
+        decodes = [Decode(slot, query_len - 1, 0, dice.choices(vocabulary, k=query_len)) for slot in range(sequences)]
+        batch = self._runner.decode.load(decodes, shape)
+        if has_experts:
+            batch.hidden_in.copy_(self._noise(batch.hidden_in.shape))
+        return batch
 
     def _capture_all(self, subject: Component, cases: list[GraphCase], capturer: GraphCapturer) -> str | None:
         """Capture and compare the cases in turn, and return the first error.

@@ -40,6 +40,21 @@ HYBRID = {"model_type": "qwen3_5", "text_config": HYBRID_TEXT, "vision_config": 
 """The shape of Qwen3.8-27B."""
 HYBRID_FP8 = HYBRID | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
+MOE_TEXT = {key: value for key, value in HYBRID_TEXT.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+MOE_35B = HYBRID | {"model_type": "qwen3_5_moe", "text_config": MOE_TEXT}
+"""The shape of Qwen3.5-35B-A3B."""
+
 
 def describe(folder, document, **flags):
     """The checkpoint that `document` describes, and the settings."""
