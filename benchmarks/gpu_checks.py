@@ -49,6 +49,11 @@ MODELS = {
     "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),
     "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
 }
+MOE_MODELS = {
+    "mini-moe-fp8": ("text,reasoning,tools,vision", "mini-moe-fp8"),
+    "mini-moe-bf16": ("text,vision", "mini-moe-bf16"),
+    "mini-moe-gptq-int4": ("text", "mini-moe-gptq-int4"),
+}
 BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurrent_delta", "sample")} | {
     "decode attention": ("decode_attention", "mtp_attention"),
     "prefill kernels": ("prefill_attention", "split_prefill_attention", "chunked_delta", "gated_norm"),
@@ -82,11 +87,32 @@ class Checks:
         checks["A million polled exchanges"] = self.polling_soak
         checks["Log-probability error of the 16-bit all-reduce"] = self.wire_precision
         checks |= {f"Same seed, same text, {layout}": partial(self.same_text, layout) for layout in ("one rank", "TP2")}
-        return checks | {"Log-probability error of lossy options": self.precision}
+        return checks | self._moe_checks() | {"Log-probability error of lossy options": self.precision}
+
+    def _moe_checks(self) -> dict[str, Callable[[], Verdict]]:
+        """Return the checks of the mixture-of-experts miniatures. A check whose miniature is absent only says so."""
+        fp8, bf16 = "mini-moe-fp8", "mini-moe-bf16"
+        checks = {
+            (f"MoE known answers, {name}, {layout}", name): partial(self.conformance, name, layout)
+            for name in MOE_MODELS
+            for layout in LAYOUTS
+        }
+        checks["MoE log-probabilities", bf16] = partial(self.conformance, bf16, "one rank", "logprobs")
+        planted = {"Intel profile": "use_intel_profile()", "text without Triton's experts": "break_moe_kernels()"}
+        for title, call in planted.items():
+            checks[f"MoE {title}", fp8] = partial(self.conformance, fp8, "one rank", "text", call)
+        checks["MoE stress, one rank", fp8] = partial(self.stress, "one rank", fp8)
+        return {
+            title: check if (self._models / name).is_dir() else partial(_skipped, self._models / name)
+            for (title, name), check in checks.items()
+        }
+
+    def _cases(self, folder: str) -> Path:
+        return self._models / ("cases-moe.json" if folder in MOE_MODELS else "cases.json")
 
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
         """`planted` is a call in benchmarks.support.profiles that every worker makes first."""
-        groups, folder, *flags = MODELS[name]
+        groups, folder, *flags = (MODELS | MOE_MODELS)[name]
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = {}
@@ -95,7 +121,7 @@ class Checks:
             environment[CACHE_VARIABLE] = scratch
         with serve(self._models / folder, *flags, env=environment) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
-            done = subprocess.run(command, capture_output=True, text=True)
+            done = subprocess.run([*command, "--cases", self._cases(folder)], capture_output=True, text=True)
             status = httpx.get(f"{server.url}/status").json()
         failed = [proof for proof in status["proofs"] if not proof["passed"]]
         problems = [f"{proof['subject']}: {proof['detail']}" for proof in failed if "on purpose" not in proof["detail"]]
@@ -195,11 +221,11 @@ class Checks:
         texts = [_transcript(case) for case in cases if case["group"] == "text" and "messages" in case["body"]]
         return [text for text in texts if len(text) > 250]
 
-    def stress(self, name: str) -> Verdict:
-        command = [sys.executable, "scripts/stress.py", self._models / "mini-fp8", self._models / "cases.json"]
+    def stress(self, name: str, folder: str = "mini-fp8") -> Verdict:
+        command = [sys.executable, "scripts/stress.py", self._models / folder, self._cases(folder)]
         requests, faults = STRESS[name]
         command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "15"]
-        command += ["--clients", "64", "--log", self._scratch / f"{name}.log", "--"]
+        command += ["--clients", "64", "--log", self._scratch / f"{folder}, {name}.log", "--"]
         command += self._layout(name.replace("DFlash2", "one rank"))
         command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
         command += ["--max-num-seqs", "32", "--kv-cache-tokens", "4096", "--max-num-batched-tokens", "2048"]
@@ -212,6 +238,10 @@ class Checks:
         full_size.write_checkpoint(self._reference / "qwen3.8-27b/fp8", folder)
         found = {name: full_size.check_load(folder, self._device, LAYOUTS[name][0]) for name in ("PP2", "TP2")}
         return all(ok for ok, _ in found.values()), ". ".join(f"{name}: {text}" for name, (_, text) in found.items())
+
+
+def _skipped(folder: Path) -> Verdict:
+    return None, f"skipped, because {folder} is absent"
 
 
 def _errors(e: dict) -> str:

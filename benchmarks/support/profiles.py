@@ -33,7 +33,7 @@ def use_intel_profile() -> None:
         ours, plain = tuning(kind), tuning(kind).simplified()
         offers = [
             backends.Backend("library", gemms=[GemmBackend("library", bind, prefill=False)]),
-            backends.Backend("triton", backend.ops(ours), backend.gemms(ours, False)),
+            backends.Backend("triton", backend.ops(ours), backend.gemms(ours, False), moes=backend.moes(ours)),
             backends.Backend("plain triton", backend.ops(plain), fallback=True),
         ]
         return {TRITON: lambda: [*offers, backends.SDPA, backends.NATIVE]}
@@ -46,11 +46,18 @@ def use_intel_profile() -> None:
 def break_kernels(*names: str) -> None:
     """Make these operations' Triton kernels raise, as they would if they did not compile."""
     working = backend.ops
+    backend.ops = lambda tuning: working(tuning) | dict.fromkeys(names, _broken)
 
-    def broken(*_: object) -> None:
-        raise RuntimeError("broken on purpose")
 
-    backend.ops = lambda tuning: working(tuning) | dict.fromkeys(names, broken)
+def break_moe_kernels() -> None:
+    """Make the Triton kernels of a mixture-of-experts block raise, so that the PyTorch fallback serves."""
+    working = backend.moes
+    backend.moes = lambda tuning: [replace(kernel, run=_broken) for kernel in working(tuning)]
+    break_kernels("route")
+
+
+def _broken(*_: object) -> None:
+    raise RuntimeError("broken on purpose")
 
 
 def remove_triton() -> None:

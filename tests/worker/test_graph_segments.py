@@ -15,7 +15,7 @@ from tandem.placement.decode_shapes import reduced_shapes
 from tandem.placement.graph_segments import SegmentCounter
 from tandem.settings import EngineSettings
 from tandem.worker.warmup import Warmup
-from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import MOE, write_checkpoint
 from tests.support.models.dflash import write_dflash
 from tests.support.rig import Rig, Run
 from tests.support.served import ids
@@ -35,9 +35,9 @@ def start(model, monkeypatch):
     capturers, capture = set(), GraphCapturer.capture
     monkeypatch.setattr(GraphCapturer, "capture", lambda self, work: (capturers.add(self), capture(self, work))[1])
 
-    def start_rank(tp, limit, **flags):
+    def start_rank(tp, limit, folder=model, **flags):
         sizes = {"max_num_seqs": 2, "max_model_len": 128, "tensor_parallel_size": tp, "dtype": "float32"}
-        deployment = prepare_unprobed(EngineSettings(str(model), devices=("cpu",) * tp, **sizes, **flags))
+        deployment = prepare_unprobed(EngineSettings(str(folder), devices=("cpu",) * tp, **sizes, **flags))
         capacity = deployment.capacity
         shapes = reduced_shapes(2, capacity.depths, capacity.max_copy_tokens, most=3)
         deployment = replace(
@@ -50,6 +50,13 @@ def start(model, monkeypatch):
         return deployment, runner, ready, sum(capturer.num_segments for capturer in capturers)
 
     return start_rank
+
+
+def test_a_mixture_of_experts_without_triton_has_the_graphs_of_a_dense_model(start, tmp_path):
+    deployment, runner, ready, captured = start(1, limit=1200, folder=write_checkpoint(tmp_path, layers=2, **MOE))
+    counter = SegmentCounter(deployment.config, deployment.placements[0].shard, False, attention_breaks=True)
+    assert runner.prefill.graphs and all(check.passed for check in ready.checks)
+    assert captured == counter.total(deployment.capacity) + 1  # The delta rule breaks the prefill's graph once.
 
 
 @pytest.mark.parametrize(("tp", "drafter"), [(2, "MTP"), (2, "DFlash2"), (1, "MTP")])

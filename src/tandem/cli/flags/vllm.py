@@ -133,7 +133,7 @@ REFUSED = (
         "--lora-modules NAME...",
         "--max-lora-rank N",
     ),
-    *_refused("mixture-of-experts models are not served", "--enable-expert-parallel"),
+    *_refused("tensor parallel divides every expert; use --tensor-parallel-size", "--enable-expert-parallel"),
     *_refused("give rope_parameters in --hf-overrides", "--rope-scaling JSON", "--rope-theta N"),
     *_refused("set the pixel limits in the model's preprocessor_config.json", "--mm-processor-kwargs JSON"),
     *_refused("no plug-in code is loaded", "--logits-processors NAME...", "--tool-parser-plugin FILE"),

@@ -43,7 +43,7 @@ class _Groups(NamedTuple):
     """int32 [experts + 1]: how many of each expert's `entries` are filled."""
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["spans", "split_stride"])
 def route_kernel(
     logits: Pointer, lengths: Pointer, offsets: Pointer, ids: Pointer, weights: Pointer, spans: Value,
     split_stride: Value, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
