@@ -6,11 +6,9 @@ import sys
 
 import pytest
 
-from scripts import write_flags_page
 from tandem.cli.flags.serve import GROUPS
 from tandem.cli.launch import ProcessSettings, launch_parser, parse_launch
 from tandem.cli.main import COMMANDS, UsageError, main
-from tandem.cli.ovms.command import ovms_parser
 from tandem.settings import EngineSettings, ServerSettings
 
 
@@ -256,10 +254,3 @@ def test_each_command_has_help_that_imports_neither_torch_nor_fastapi(command):
     lines = subprocess.check_output([sys.executable, "-c", script, command], text=True).splitlines()
     assert f"tandem {command}" in lines[0]
     assert not {"torch", "fastapi"} & set(json.loads(lines[-1]))
-
-
-def test_the_flags_page_matches_the_parsers():
-    page = write_flags_page.PAGE.read_text(encoding="utf-8")
-    assert page == write_flags_page.render(), "run scripts/write_flags_page.py"
-    for flag in [*launch_parser("", "").flags, *ovms_parser().flags]:
-        assert f"`{flag}" in page

@@ -75,13 +75,14 @@ def shown_defaults() -> dict[str, str]:
 
 def launch_parser(prog: str, description: str) -> FlagParser:
     parser = FlagParser(prog, description, usage="%(prog)s MODEL [flags]")
-    parser.epilog = "vLLM's other flags are translated, named in the log as unnecessary, or refused with the reason."
     parser.add_argument("model", nargs="?", metavar="MODEL", help="A folder, or a name on the Hugging Face hub")
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags; the command line wins over it")
     defaults = shown_defaults()
     for title, flags in GROUPS.items():
         parser.add_flags(title, flags, defaults)
-    parser.add_flags(None, (*vllm_flags.TRANSLATED, *vllm_flags.UNNEEDED, *vllm_flags.REFUSED))
+    parser.add_flags("vLLM's flags that are translated", vllm_flags.TRANSLATED)
+    parser.list_flags("vLLM's flags that are accepted but unnecessary", vllm_flags.UNNEEDED)
+    parser.list_flags("vLLM's flags that are refused, and what to do instead", vllm_flags.REFUSED)
     return parser
 
 

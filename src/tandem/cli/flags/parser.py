@@ -3,7 +3,8 @@
 import argparse
 import json
 import re
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from tandem.cli.flags.flag import Flag
@@ -22,6 +23,7 @@ class FlagParser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(prog=prog, description=description, usage=usage, allow_abbrev=False)
         self.flags: dict[str, Flag] = {}
+        self._listings: list[str] = []
 
     def add_flags(self, title: str | None, flags: Iterable[Flag], defaults: dict[str, str] | None = None) -> None:
         """Flags with no title are left out of `--help`."""
@@ -41,6 +43,21 @@ class FlagParser(argparse.ArgumentParser):
                 options |= {"nargs": "?", "const": "true"}
             shown = text.replace("%", "%%") if title else argparse.SUPPRESS
             group.add_argument(*flag.names, dest=flag.name, default=argparse.SUPPRESS, help=shown, **options)
+
+    def list_flags(self, title: str, flags: Sequence[Flag]) -> None:
+        """Add flags that `--help` lists briefly: flags with the same explanation share one entry."""
+        self.add_flags(None, flags)
+        names_by_help: dict[str, list[str]] = {}
+        for flag in flags:
+            names_by_help.setdefault(flag.help, []).extend(flag.names)
+        lines = [f"{title}:"]
+        for text, names in names_by_help.items():
+            entry = f"{', '.join(names)}: {text}"
+            lines += textwrap.wrap(entry, 78, initial_indent="  ", subsequent_indent=" " * 6, break_on_hyphens=False)
+        self._listings.append("\n".join(lines))
+
+    def format_help(self) -> str:
+        return "\n\n".join([super().format_help().rstrip(), *self._listings]) + "\n"
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`.")

@@ -63,7 +63,7 @@ def ovms_parser() -> FlagParser:
     parser.add_flags("Model", ovms_flags.MODEL)
     parser.add_flags("Server", ovms_flags.SERVER)
     parser.add_flags("Generation", (*ovms_flags.GENERATION, *ovms_flags.DRAFT))
-    parser.add_flags(None, ovms_flags.UNNEEDED)
+    parser.list_flags("OVMS's flags that are accepted but unnecessary", ovms_flags.UNNEEDED)
     taken = {name.replace("_", "-") for name in parser.flags} | {"--model"}
     parser.add_flags(None, [flag for group in serve_flags.GROUPS.values() for flag in group if flag.name not in taken])
     return parser
