@@ -218,6 +218,11 @@ def test_every_link_and_anchor_resolves():
     assert broken == []
 
 
+@pytest.mark.parametrize("page", USERS_PAGES, ids=name_of)
+def test_no_two_headings_share_an_anchor(page):
+    assert len(anchors_of(page)) == len([token for token in tokens_of(page) if token.type == "heading_open"])
+
+
 def test_the_readme_links_to_every_users_page():
     readme = read(ROOT / "README.md")
     assert [name_of(page) for page in USERS_PAGES if f"({name_of(page)})" not in readme] == ["README.md"]
