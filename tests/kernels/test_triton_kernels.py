@@ -21,7 +21,7 @@ from tests.support.op_cases import HALF, SMALL, kernel_error
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from tandem.kernels.triton import backend, fp8_quant, gemm, gemm_w4a16
+from tandem.kernels.triton import attention, backend, fp8_quant, gemm, gemm_w4a16
 from tandem.kernels.triton.tuning import Tile, Tuning, for_intel, for_nvidia
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -64,6 +64,13 @@ def test_attention_gives_a_row_the_same_bits_without_the_drafts_after_it():
 @pytest.mark.parametrize("name", ["decode_attention", "recurrent_delta"])
 def test_shorter_spans_match_the_reference(name, query_len):
     assert kernel_error(name, SMALL, backend.ops(NVIDIA)[name], query_len) < 2e-5
+
+
+def test_among_many_spans_a_long_span_takes_several_small_tiles(monkeypatch):
+    monkeypatch.setattr(attention, "_FEW_SPANS", 1)
+    assert error_of("decode_attention", replace(HALF, heads=6, kv_heads=1, context=100), NVIDIA) < tolerance(
+        torch.float16
+    )
 
 
 def test_attention_takes_a_wide_tile_for_seven_drafts_of_six_grouped_heads():

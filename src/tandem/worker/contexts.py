@@ -93,7 +93,7 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
         dtype=getattr(torch, deployment.dtype),
         kv_dtype=getattr(torch, PoolLayout(config, deployment.settings, shard, deployment.dtype).kv_dtype),
         state_dtype=getattr(torch, deployment.settings.state_dtype),
-        query_lens=tuple(sorted({shape.max_query_len for shape in deployment.capacity.decode_shapes})),
+        query_lens=_query_lens(deployment),
         moe=config.moe,
     )
 
@@ -115,3 +115,11 @@ def dflash_shapes(deployment: Deployment, model: Shapes) -> Shapes:
         kv_dtype=dtype,
         dflash=config,
     )
+
+
+def _query_lens(deployment: Deployment) -> tuple[int, ...]:
+    """Return the span lengths by which kernels choose their tiles: each decode shape's longest and its mean."""
+    lengths = set()
+    for shape in deployment.capacity.decode_shapes:
+        lengths |= {shape.max_query_len, min(-(-shape.rows // shape.sequences), shape.max_query_len)}
+    return tuple(sorted(lengths))

@@ -116,8 +116,8 @@ class DiskTransfer:
     def _copy(self, targets: list[Tensor], sources: list[Tensor], write: bool) -> None:
         def submit() -> Callable[[], None]:
             with self._accelerator.module.stream(self._streams[write]):
-                for target, source in zip(targets, sources, strict=True):
-                    target.copy_(source, non_blocking=True)
+                # One call for all layers. A call for each would make the readers queue for the GIL far more often.
+                torch._foreach_copy_(targets, sources, non_blocking=True)
                 return self._accelerator.record_event()
 
         # A read is urgent, because a request waits for it.

@@ -65,7 +65,7 @@ class Shapes:
     kv_dtype: torch.dtype
     state_dtype: torch.dtype
     query_lens: tuple[int, ...]
-    """The `max_query_len` of every decode shape, ascending. A kernel may choose its tiles by this length."""
+    """The longest and the mean span of every decode shape, ascending. A kernel may choose its tiles by these."""
     context: int = 9000
     """The context of the longest attention span. It takes more than one round of the key splits."""
     chunk: int = 1029

@@ -27,6 +27,9 @@ from tandem.kernels.triton.common import (
 from tandem.kernels.triton.tuning import Tuning
 
 _INITIAL_MAX = tl.constexpr(-1e30)
+_FEW_SPANS = 8
+"""Up to this many spans, one tile holds the longest span, so that each span reads its keys once. With more, the tile
+fits the usual span, and the rare long span takes several tiles."""
 _PREFILL_SPLITS = 16
 """Fewer than a decode has, since every row keeps a float32 result for each."""
 
@@ -279,15 +282,15 @@ def decode_attention(
 ) -> Tensor:
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
     splits, group = tuning.attention_splits, shape.heads // kv_heads
-    tile = next(
-        (one for one in tuning.decode_attention if one.rows >= spans.max_query_len * group), tuning.decode_attention[-1]
-    )
+    usual_len = spans.usual_query_len(len(queries))
+    tile_len = spans.max_query_len if len(spans.slot) <= _FEW_SPANS else usual_len
+    tile = next((one for one in tuning.decode_attention if one.rows >= tile_len * group), tuning.decode_attention[-1])
     sequences, row_tiles = len(spans.slot), triton.cdiv(spans.max_query_len * group, tile.rows)
     split_out = queries.new_empty((*queries.shape[:2], splits, dim), dtype=torch.float32)
     split_lse = queries.new_empty(split_out.shape[:3], dtype=torch.float32)
     where = (spans.slot, spans.start, spans.length, spans.offset)
     # In a large batch one program takes several parts in turn, rather than launching thousands that find no keys.
-    usual_tiles = triton.cdiv(spans.usual_query_len(len(queries)) * group, tile.rows)
+    usual_tiles = triton.cdiv(usual_len * group, tile.rows)
     programs = min(splits, triton.cdiv(8 * tuning.num_sms, sequences * kv_heads * usual_tiles))
     decode_attention_kernel[(programs, kv_heads * row_tiles, sequences)](
         queries, cache.pages, cache.page_table, split_out, split_lse, *where,
