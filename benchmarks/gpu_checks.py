@@ -48,6 +48,8 @@ MODELS = {
     "mini-ct-int4": ("text", "mini-ct-int4"),
     "on-load FP8": ("text", "mini-bf16", "--quantization", "fp8"),
     "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
+    "GGUF UD-Q4_K_XL": ("text,vision", "gguf/mini-UD-Q4_K_XL.gguf"),
+    "GGUF Q4_0": ("text,vision", "gguf/mini-Q4_0.gguf"),
 }
 MOE_MODELS = {
     "mini-moe-fp8": ("text,reasoning,tools,vision", "mini-moe-fp8"),
@@ -113,6 +115,8 @@ class Checks:
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
         """`planted` is a call in benchmarks.support.profiles that every worker makes first."""
         groups, folder, *flags = (MODELS | MOE_MODELS)[name]
+        if folder.endswith(".gguf") and not (self._models / folder).exists():
+            return None, f"skipped: models/{folder} is absent"
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = {}

@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 
 from benchmarks.support.table import Table
-from tandem.chat import files
 from tandem.chat.conversation import Tool, ToolChoice
 from tandem.chat.grammar.compiler import GrammarCompiler, OutputFormat
 from tandem.chat.grammar.constraint import AnswerConstraint
 from tandem.chat.grammar.matcher import Matcher, allows
 from tandem.chat.tokenizer import Tokenizer
+from tandem.checkpoint.source.choose import open_source
 
 TEXT = (Path(__file__).parents[1] / "src/tandem/api/static/index.html").read_text(encoding="utf-8")[:6000]
 STRINGS = {
@@ -47,7 +47,7 @@ def milliseconds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    tokenizer = Tokenizer(files.tokenizer_definition(parser.parse_args().folder))
+    tokenizer = Tokenizer(open_source(parser.parse_args().folder).tokenizer())
     compiler = GrammarCompiler(tokenizer, tokenizer.size, tokenizer.encode("<|im_end|>"))
     table = Table("Where", "Schema", "Tokens", "Mean ms", "Median ms", "99th percentile ms")
     for name, limits in STRINGS.items():

@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.quant_format import BLOCK, Format
+from tandem.checkpoint.quant_format import BLOCK, Format, QuantFormat
 from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.moe import ExpertBank, Experts
-from tandem.kernels.triton import all_gather, backend, gemm, int8_inputs, moe, tuning
+from tandem.kernels.triton import all_gather, backend, gemm, gemm_grid, int8_inputs, moe, tuning
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
@@ -29,6 +29,8 @@ MOE_HIDDEN, EXPERTS, EXPERTS_PER_TOKEN, EXPERT_WIDTH = 2048, 256, 8, 512
 XE_CORES = 32
 SEQUENCES, QUERY_LEN, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
+GRID_FORMATS: dict[Format, int] = {"q4_offset": 32, "q5_offset": 32, "q6": 16, "iq4": 32, "q4": 16, "iq2": 16}
+"""The group size of the common grid formats. The other formats differ from these only in a constant."""
 NVIDIA_ONLY = {"gemm_w4a16_kernel", "fp8_quant_kernel", "fused_add_rms_norm_quant_kernel"}
 
 
@@ -77,6 +79,7 @@ class Rank:
 
     def launches(self) -> Iterator[Launch]:
         yield from self._gemms()
+        yield from self._grid_gemms()
         yield from self._layers(is_decode=False, split=False)
         # After a Triton GEMM the inputs are float32 partial sums; after oneDNN's, they are whole and 16-bit.
         for split in (True,) if self.quick else (True, False):
@@ -102,6 +105,17 @@ class Rank:
                         yield Launch(form, True, partial(run, swiglu=True))
                 if form != "dense":
                     yield Launch(form, False, partial(gemm.dequantize, self.tuning, matrix, self.dtype, slice(0, 128)))
+
+    def _grid_gemms(self) -> Iterator[Launch]:
+        for form, group in GRID_FORMATS.items():
+            for name in ("down",) if self.quick else ("down", "gate_up"):
+                outputs, inputs = self.shapes[name]
+                specs = QuantFormat(form, group, "float16").tensors(outputs, inputs, "float16")
+                matrix = Matrix(form, *(shaped(*spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs))
+                for rows in gemm_grid.ROW_TILES[: 1 if self.quick else None]:
+                    x = shaped(rows, inputs, dtype=self.dtype)
+                    yield Launch(form, True, partial(gemm_grid.gemm, self.tuning, matrix, x))
+                yield Launch(form, False, partial(gemm_grid.dequantize, self.tuning, matrix, self.dtype, slice(0, 128)))
 
     def _layers(self, is_decode: bool, split: bool) -> Iterator[Launch]:
         spans, tp, dtype = self._spans(is_decode), self.tp, self.dtype

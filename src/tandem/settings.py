@@ -31,13 +31,17 @@ class EngineSettings:
     """What the user has asked of the model, the cards and the caches. Every worker gets a copy."""
 
     model: str
-    """A folder, or a name on the Hugging Face hub."""
+    """A folder, a GGUF file, or a name on the Hugging Face hub."""
     revision: str | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["fp8", "int8", "int4"] | None = None
     """Applied while loading to 16-bit and 8-bit weights, and to dummy weights whatever their config says."""
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     language_model_only: bool = False
+    mmproj: str | None = None
+    """The file with a GGUF model's vision tower. None looks beside the model."""
+    mtp_file: str | None = None
+    """The file with a GGUF model's MTP head. None looks in the model's file, and then beside it."""
 
     devices: tuple[str, ...] | None = None
     tensor_parallel_size: int | None = None

@@ -150,7 +150,7 @@ def test_quantising_twice(converted):
     assert_plan_refuses_too(converted("gptq")[0], "already quantised to int4", quantization="fp8")
 
 
-@pytest.mark.parametrize(("file", "cause"), [("m.gguf", "GGUF"), ("pytorch_model.bin", "pickle"), ("x.txt", "dummy")])
+@pytest.mark.parametrize(("file", "cause"), [("pytorch_model.bin", "pickle"), ("x.txt", "dummy")])
 def test_folders_without_readable_weights(scratch, file, cause):
     folder = scratch()
     (folder / "model.safetensors").rename(folder / file)
@@ -160,7 +160,7 @@ def test_folders_without_readable_weights(scratch, file, cause):
 
 def test_names_that_are_no_model(tmp_path, plain):
     assert_refused(tmp_path / "absent", "There is no folder")
-    assert_refused(tmp_path / "model.gguf", "GGUF", "download Qwen/")
+    assert_refused(tmp_path / "model.gguf", "There is no file", "owner/repository:Q4_K_M")
     assert_refused(plain / "model.safetensors", "Name the folder")
     shutil.copytree(plain, tmp_path / "inner")
     assert_refused(tmp_path, "no config.json", str(tmp_path / "inner"))

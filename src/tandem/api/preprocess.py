@@ -7,6 +7,7 @@ grammar. Any of these can block, so the preprocessor runs on a thread and never 
 import logging
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tandem.api.defaults.presets import Preset, read_preset
@@ -29,7 +30,7 @@ from tandem.chat.output.echo import EchoPredictor
 from tandem.chat.prompt import Prompt, PromptBuilder
 from tandem.chat.template import CallFormat, ChatTemplate
 from tandem.chat.tokenizer import Tokenizer, TooManyTokens
-from tandem.checkpoint.end_tokens import tokenizer_end_tokens
+from tandem.checkpoint.source.choose import open_source
 from tandem.contracts.model_config import ModelConfig, VisionConfig
 from tandem.contracts.request import Request, Sampling
 from tandem.errors import RequestError, TandemError
@@ -49,13 +50,14 @@ class Preprocessor:
     ) -> None:
         """`default_name` is the model name of a request that gives none."""
         self._default_name = default_name
-        tokenizer_folder = files.tokenizer_folder(folder, settings.tokenizer)
-        ends = [token for token in tokenizer_end_tokens(tokenizer_folder) if 0 <= token < config.vocab_size]
+        model = open_source(Path(folder))
+        tokenizer_source = files.tokenizer_source(model, settings.tokenizer)
+        ends = [token for token in tokenizer_source.end_tokens() if 0 <= token < config.vocab_size]
         self.eos_token_ids = tuple(dict.fromkeys([*config.eos_token_ids, *ends]))
         self._config = config = replace(config, eos_token_ids=self.eos_token_ids)
         self._settings = settings
         self._max_model_len = max_model_len
-        self._policy = SamplingPolicy(folder, config, settings)
+        self._policy = SamplingPolicy(model.generation_defaults(), config, settings)
         self._presets = {name: self._read_preset(name, given) for name, given in settings.model_presets}
         self.image_cache = ImageCache(settings)
         self._files = FileReader(2 * max_model_len)  # In English, this fills about half of the context.
@@ -63,9 +65,9 @@ class Preprocessor:
         self._grammars: GrammarCompiler | None = None
         self._builder: PromptBuilder | None = None
 
-        source = files.template_source(tokenizer_folder, settings.chat_template)
-        self.tokenizer_info = files.tokenizer_info(tokenizer_folder, source)
-        definition = files.tokenizer_definition(tokenizer_folder)
+        source = files.template_source(tokenizer_source, settings.chat_template)
+        self.tokenizer_info = files.tokenizer_info(tokenizer_source, source)
+        definition = tokenizer_source.tokenizer()
         try:
             template_arguments(settings.default_chat_template_kwargs, None, {})
         except RequestError as error:
@@ -75,12 +77,12 @@ class Preprocessor:
         try:
             self.tokenizer = Tokenizer(definition, config.vocab_size, config.eos_token_ids)
         except Exception as error:  # The library raises no narrower type.
-            raise TandemError(f"Cannot load {tokenizer_folder / 'tokenizer.json'}: {error}") from error
+            raise TandemError(f"Cannot load {tokenizer_source.tokenizer_path}: {error}") from error
         self._grammars = GrammarCompiler(self.tokenizer, config.vocab_size, config.eos_token_ids)
         if source is not None:
             self._builder = PromptBuilder(
                 self.tokenizer,
-                ChatTemplate(source, files.named_tokens(tokenizer_folder), self.tokenizer.escaper),
+                ChatTemplate(source, files.named_tokens(tokenizer_source), self.tokenizer.escaper),
                 settings.default_chat_template_kwargs,
                 config.vision.image_token_id if config.vision else None,
                 settings.max_images,

@@ -1,7 +1,7 @@
 """Every parameter that will be served: where it is stored, and how it is encoded once loaded."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -22,11 +22,12 @@ from tandem.checkpoint.params import (
 )
 from tandem.checkpoint.quant_config import SUPPORTED, QuantConfig
 from tandem.checkpoint.quant_format import DENSE, QuantFormat, Quantization, quantized_format
-from tandem.checkpoint.safetensors_index import read_index, read_safetensors, shard_paths, short_name
+from tandem.checkpoint.safetensors_index import read_index, shard_paths, short_name
 from tandem.checkpoint.sharding import whole_model
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.shard import Range
 from tandem.errors import TandemError
+from tandem.settings import FloatName
 
 _SKIPPED = {
     r"mtp\.layers\.[1-9]\d*\..*": "drafts use the first MTP layer only",
@@ -43,6 +44,8 @@ Formats = dict[str, QuantFormat]
 
 @dataclass(frozen=True)
 class Catalog:
+    """The format of every parameter, and the tensors that store each parameter."""
+
     formats: Formats
     """Of each whole parameter. Where this differs from the stored encoding, the loader quantises."""
     stored: dict[str, StoredWeight] = field(default_factory=dict)
@@ -51,6 +54,10 @@ class Catalog:
     """Why each tensor that is present goes unused."""
     folded: bool = False
     """Norms are stored as 1 + w, and decay rates already exponentiated."""
+    half_type: FloatName = "bfloat16"
+    """The 16-bit type that the weights were saved in."""
+    notes: tuple[str, ...] = ()
+    """What the plan tells the user about these weights."""
 
     @property
     def quantizations(self) -> set[str]:
@@ -119,36 +126,38 @@ def requantized(formats: Formats, params: FusedParams, quantization: Quantizatio
     present = {formats[part.name].quantization for role, part in parameters(params) if role == "projection"}
     if quantization is None or quantization in present:
         return formats
-    if "int4" in present:
+    if present & {"int4", "gguf"}:
+        stored = "int4" if "int4" in present else "fewer than 8 bits"
         raise TandemError(
-            f"{folder} is already quantised to int4, and --quantization {quantization} cannot bring back what that "
-            "lost. Drop the flag, or serve an 8-bit or 16-bit checkpoint."
+            f"{folder} is already quantised to {stored}, and --quantization {quantization} cannot bring back what "
+            "that lost. Drop the flag, or serve an 8-bit or 16-bit checkpoint."
         )
     return formats | _projection_formats(params, quantization)
 
 
-def read_catalog(
+def unwanted_prefixes(config: ModelConfig) -> dict[str, str]:
+    """Return the prefixes of the parameters that `config` leaves out, each with the reason."""
+    unwanted = {}
+    if not config.has_mtp:
+        unwanted["mtp."] = "drafts are off"
+    if config.vision is None:
+        unwanted["visual."] = "images are off"
+    return unwanted
+
+
+def build_catalog(
     folder: Path,
+    tensors: Tensors,
+    is_untied: Callable[[Tensors], bool],
     config: ModelConfig,
     quant_config: QuantConfig,
     quantization: Quantization | None,
-    graphs_only: bool = False,
 ) -> tuple[ModelConfig, Catalog]:
-    """Checks every tensor against `config`, which comes back without the MTP head or tower if they are absent.
+    """Check a folder's tensors against `config`, which comes back without the MTP head or tower if they are absent.
 
-    With `graphs_only`, an OpenVINO export's .bin files need not be there.
+    `is_untied` says whether a model that the config calls tied stores a head of its own after all.
     """
-    unwanted = {"mtp.": "drafts are off"} if not config.has_mtp else {}
-    unwanted |= {"visual.": "images are off"} if config.vision is None else {}
-    is_openvino = (folder / openvino.LANGUAGE_MODEL).exists() and not shard_paths(folder)
-    if not is_openvino and not shard_paths(folder):
-        raise _no_weights(folder)
-    if is_openvino and config.moe:
-        raise TandemError(
-            f"{folder}: OpenVINO exports of mixture-of-experts (MoE) models are not supported. "
-            "Use the model's 16-bit, FP8, GPTQ, AWQ, AutoRound or compressed-tensors checkpoint."
-        )
-    tensors = openvino.read_openvino(folder, tuple(unwanted), graphs_only) if is_openvino else read_safetensors(folder)
+    unwanted = unwanted_prefixes(config)
     listed = [*tensors, *map(short_name, read_index(folder))]
     if config.tied_head and not any(name.startswith("embed_tokens.") for name in listed):
         # Of two names for one tensor, some writers keep the head's.
@@ -157,14 +166,14 @@ def read_catalog(
         config,
         has_mtp=config.has_mtp and any(name.startswith("mtp.") for name in listed),
         vision=config.vision if any(name.startswith("visual.") for name in listed) else None,
-        tied_head=config.tied_head and not (HEAD in tensors if is_openvino else _has_own_head(tensors)),
+        tied_head=config.tied_head and not is_untied(tensors),
     )
     if config.tied_head:
         unwanted["lm_head."] = "the head is tied to the embedding"
     params = model_params(config)
     catalog = take_all(folder, tensors, params, quant_config, unwanted)
     formats = requantized(catalog.formats, params, quantization, folder)
-    return config, replace(catalog, formats=formats, folded=is_openvino)
+    return config, replace(catalog, formats=formats)
 
 
 def take_all(
@@ -190,7 +199,7 @@ def _projection_formats(params: FusedParams, quantization: Quantization) -> Form
     return {part.name: quantized_format(quantization, part.shape[0], part.width) for part in projections}
 
 
-def _has_own_head(tensors: Tensors) -> bool:
+def has_own_head(tensors: Tensors) -> bool:
     """Whether a model said to be tied stores a head that is no copy of its embedding. Compares samples."""
     head, embedding = tensors.get(HEAD), tensors.get(EMBEDDING)
     if head is None or embedding is None:
@@ -237,7 +246,7 @@ def refuse_foreign_files(folder: Path) -> None:
     if has_weights(folder):
         return
     for pattern, what in (
-        ("*.gguf", "GGUF files are not supported"),
+        ("*.gguf", "this GGUF file is not a model that can be used here; name the model's own file"),
         ("openvino_model.xml", "only OpenVINO exports of qwen3_5 models are supported"),
         ("pytorch_model*.bin", "pickled weights can run code and are never loaded; convert them to safetensors"),
         ("*.pt*", "pickled weights can run code and are never loaded; convert them to safetensors"),
@@ -246,7 +255,7 @@ def refuse_foreign_files(folder: Path) -> None:
             raise TandemError(f"{path}: {what}. {SUPPORTED}")
 
 
-def _no_weights(folder: Path) -> TandemError:
+def no_weights(folder: Path) -> TandemError:
     refuse_foreign_files(folder)
     return TandemError(
         f"{folder} has no weights: no .safetensors files and no {openvino.LANGUAGE_MODEL}. "

@@ -12,20 +12,28 @@ from tandem.files import read_text
 
 
 class _Config(Struct):
+    """The end tokens in config.json or generation_config.json."""
+
     eos_token_id: int | list[int] = []
 
 
 class _Token(Struct):
+    """An added token."""
+
     content: str
     id: int = -1
 
 
 class _TokenizerConfig(Struct):
+    """The fields of tokenizer_config.json that name the end token."""
+
     eos_token: str | _Token | None = None
     added_tokens_decoder: dict[int, _Token] = {}
 
 
 class _Tokenizer(Struct):
+    """The added tokens in tokenizer.json."""
+
     added_tokens: list[_Token] = []
 
 

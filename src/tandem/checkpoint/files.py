@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tandem.errors import TandemError
+from tandem.files import read_text
 
 T = TypeVar("T")
 
@@ -83,6 +84,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def read_template(path: Path) -> str:
+    """Return the text of a chat template's file, which must not be empty."""
+    source = read_text(path)
+    if not source.strip():
+        raise TandemError(f"The chat template {path} is empty. Restore it, or name another with --chat-template.")
+    return source
 
 
 def validated(document: Any, shape: type[T], origin: Path | str) -> T:

@@ -124,11 +124,15 @@ def overridable_keys() -> dict[str, set[str]]:
 
 def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """config.json with `overrides` merged in. The language model's fields are always under `text_config`."""
-    document = read_json(folder / "config.json")
+    return with_overrides(read_json(folder / "config.json"), overrides, folder / "config.json")
+
+
+def with_overrides(document: dict[str, Any], overrides: dict[str, Any], origin: Path) -> dict[str, Any]:
+    """Merge `overrides` into a config that was read from `origin`."""
     text = document.get("text_config") or {key: value for key, value in document.items() if key not in _OUTER_KEYS}
     inner = overrides.get("text_config") or {}
     if not isinstance(text, dict) or not isinstance(inner, dict):
-        raise TandemError(f"`text_config` must be a JSON object, in {folder / 'config.json'} and in --hf-overrides.")
+        raise TandemError(f"`text_config` must be a JSON object, in {origin} and in --hf-overrides.")
     outer = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
     if document.get("tie_word_embeddings") is not None:
         text = text | {"tie_word_embeddings": document["tie_word_embeddings"]}
@@ -137,7 +141,7 @@ def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, A
 
 
 def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = True) -> ModelConfig:
-    origin = folder / "config.json"
+    origin = _origin(folder)
     model_type, fields = str(document.get("model_type")), document["text_config"]
     moe = None
     if model_type in ("qwen3_5_moe", "qwen3_5_moe_text"):
@@ -209,6 +213,11 @@ def _moe(fields: dict[str, Any], origin: Path) -> tuple[MoeConfig, int]:
     return moe, sizes.moe_intermediate_size
 
 
+def _origin(model: Path) -> Path:
+    """Return the file that a model's config came from. A GGUF model is a file, which holds its own config."""
+    return model if model.is_file() else model / "config.json"
+
+
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in changes.items():
@@ -245,7 +254,7 @@ def _layer_kinds(text: _Text, hybrid: bool) -> tuple[LayerKind, ...]:
 
 
 def _vision(document: dict[str, Any], folder: Path) -> VisionConfig:
-    origin = f"{folder / 'config.json'}, vision_config"
+    origin = f"{_origin(folder)}, vision_config"
     tower = validated(document["vision_config"], _Tower, origin)
     problems = {
         "deepstack layers are not supported": bool(tower.deepstack_visual_indexes),

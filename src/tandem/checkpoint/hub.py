@@ -1,6 +1,9 @@
 """Downloads a model's files from the Hugging Face hub, into the hub's own cache."""
 
+import glob
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tandem.checkpoint import openvino
@@ -44,23 +47,72 @@ def fetch_weights(name: str, folder: Path, with_mtp: bool, with_vision: bool) ->
         _download(name, commit, [file.removesuffix("xml") + "*" for file in _graphs(with_mtp, with_vision)])
 
 
+def list_files(name: str, revision: str | None) -> list[str]:
+    """Return the names of a repository's files. If the hub cannot be reached, return those that are in the cache."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _explained(name, revision):
+            return list_repo_files(name, revision=revision)
+    except TandemError:
+        if cached := _cached_files(name, revision):
+            return cached
+        raise
+
+
+def fetch_files(name: str, revision: str | None, files: list[str]) -> Path:
+    """Download exactly these files of a repository, and return the folder that holds them."""
+    return _download(name, revision, [glob.escape(file) for file in files], with_subfolders=True)
+
+
+def cached_file(name: str, revision: str | None, file: str) -> Path | None:
+    """Return a repository's file if it has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _cached_files(name: str, revision: str | None) -> list[str]:
+    from huggingface_hub import errors, scan_cache_dir
+
+    try:
+        snapshots = [snapshot for repo in scan_cache_dir().repos if repo.repo_id == name for snapshot in repo.revisions]
+    except errors.CacheNotFound:
+        return []
+    for snapshot in snapshots:
+        if (revision or "main") in (snapshot.commit_hash, *snapshot.refs):
+            return [file.file_path.relative_to(snapshot.snapshot_path).as_posix() for file in snapshot.files]
+    return []
+
+
 def _graphs(with_mtp: bool, with_vision: bool) -> list[str]:
     wanted = {"mtp": with_mtp, "visual": with_vision}
     return [file for file, prefix in openvino.PREFIXES.items() if wanted.get(prefix.partition(".")[0], True)]
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download  # Slow to import, and local folders never need it.
+def _download(name: str, revision: str | None, patterns: list[str], with_subfolders: bool = False) -> Path:
+    from huggingface_hub import snapshot_download  # Slow to import, and local folders never need it.
 
     from tandem.checkpoint.download_log import DownloadLog
 
     bars = None if sys.stderr.isatty() else DownloadLog
-    try:
+    ignored = None if with_subfolders else ["*/*"]
+    with _explained(name, revision):
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bars
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=bars
             )
         )
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Turn the errors of the hub's client into messages for the user."""
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise TandemError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

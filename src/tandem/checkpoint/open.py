@@ -1,4 +1,4 @@
-"""Opens the checkpoint that the user named: a folder, or a model on the hub."""
+"""Opens the checkpoint that the user named: a folder, a GGUF file, or a model on the hub."""
 
 import re
 from collections.abc import Callable
@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tandem.checkpoint import hub
-from tandem.checkpoint.catalog import Catalog, assume_catalog, has_weights, read_catalog, refuse_foreign_files
+from tandem.checkpoint.catalog import Catalog, has_weights, refuse_foreign_files
 from tandem.checkpoint.dflash import DraftCheckpoint, read_draft
 from tandem.checkpoint.files import IncompleteError
-from tandem.checkpoint.hf_config import parse_config, read_config_document
+from tandem.checkpoint.gguf import locate as gguf_files
 from tandem.checkpoint.model_kind import refuse_other_kinds
-from tandem.checkpoint.params import EMBEDDING
-from tandem.checkpoint.prediction import predict_catalog
-from tandem.checkpoint.quant_config import SUPPORTED, read_quant_config
-from tandem.checkpoint.safetensors_index import read_index
+from tandem.checkpoint.source.choose import open_source
 from tandem.contracts.model_config import ModelConfig
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings, FloatName
 
 _Opened = TypeVar("_Opened")
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+_HUB_GGUF_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,17 @@ class Checkpoint:
     """An opened model: its config, and where each of its tensors is stored."""
 
     folder: str
+    """The model's folder, or its GGUF file."""
     config: ModelConfig
     """`has_mtp`, `vision` and `dflash` say what will be served, given the settings and the tensors present."""
     catalog: Catalog
-    half_type: FloatName
-    """The 16-bit type that the weights were saved in."""
     draft: DraftCheckpoint | None = None
     incomplete: str = ""
     """Why a local folder's weights cannot be loaded yet. The catalog is then a prediction."""
+
+    @property
+    def half_type(self) -> FloatName:
+        return self.catalog.half_type
 
     @property
     def weight_format(self) -> str:
@@ -51,8 +53,8 @@ class Checkpoint:
         return replace(self, config=replace(self.config, dflash=draft.config if draft else None), draft=draft)
 
 
-class _Source(NamedTuple):
-    """A model's folder, and its name on the hub if the folder is a download."""
+class _Location(NamedTuple):
+    """A model's folder or GGUF file, and its name on the hub if its weights may still need to be downloaded."""
 
     folder: Path
     hub_name: str | None
@@ -63,7 +65,7 @@ def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], ob
 
     Before any weights are downloaded, `approve` is given what `open_config` would return, and may raise.
     """
-    model, drafter = _locate_all(settings)
+    model, drafter = _locate_all(settings, download_gguf=True)
     if settings.load_format == "dummy":
         return _predict(model, drafter, settings)
     if downloads := [(source.hub_name, source.folder) for source in (model, drafter) if source and source.hub_name]:
@@ -78,34 +80,21 @@ def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], ob
 
 def open_config(settings: EngineSettings) -> Checkpoint:
     """For planning: downloads no weights, and uses the tensors' headers only if all are there already."""
-    return _predict(*_locate_all(settings), settings)
+    return _predict(*_locate_all(settings, download_gguf=False), settings)
 
 
 def read_folder(folder: Path, settings: EngineSettings, with_tensors: bool) -> Checkpoint:
-    """The model alone, without a draft model."""
-    document = read_config_document(folder, settings.hf_overrides)
-    config = parse_config(document, folder, with_vision=not settings.language_model_only)
-    quant_config = read_quant_config(document, folder)
-    # Some tools drop the config's mention of the MTP head and keep its tensors.
-    may_have_mtp = settings.wants_mtp and config.family == "qwen3_5"
-    config = replace(config, has_mtp=may_have_mtp and (config.has_mtp or with_tensors))
-    places = (document, document["text_config"])
-    is_float16 = any(place.get(key) == "float16" for place in places for key in ("dtype", "torch_dtype"))
-    if with_tensors:
-        config, catalog = read_catalog(folder, config, quant_config, settings.quantization)
-        is_float16 = catalog.stored[EMBEDDING].data.dtype == "F16"
-    elif settings.load_format == "dummy":
-        catalog = assume_catalog(config, quant_config, settings.quantization)
-    else:
-        config, catalog = predict_catalog(folder, config, quant_config, settings.quantization, may_have_mtp)
-    return Checkpoint(str(folder), config, catalog, "float16" if is_float16 else "bfloat16")
+    """Open the model alone, without a draft model. `folder` may also be a GGUF file."""
+    return Checkpoint(str(folder), *open_source(folder).read(settings, with_tensors))
 
 
-def _predict(model: _Source, drafter: _Source | None, settings: EngineSettings) -> Checkpoint:
+def _predict(model: _Location, drafter: _Location | None, settings: EngineSettings) -> Checkpoint:
     problems = []
 
-    def best_effort(source: _Source, read: Callable[[bool], _Opened]) -> _Opened:
+    def best_effort(source: _Location, read: Callable[[bool], _Opened]) -> _Opened:
         if settings.load_format != "dummy":
+            if source.folder.is_file():
+                return read(True)
             refuse_foreign_files(source.folder)
             try:
                 if has_weights(source.folder):
@@ -119,33 +108,59 @@ def _predict(model: _Source, drafter: _Source | None, settings: EngineSettings) 
     return replace(checkpoint.with_draft(draft), incomplete=" ".join(problems))
 
 
-def _locate_all(settings: EngineSettings) -> tuple[_Source, _Source | None]:
-    """The model, and the draft model if one will be used."""
-    model = _locate(settings.model, settings.revision)
+def _locate_all(settings: EngineSettings, download_gguf: bool) -> tuple[_Location, _Location | None]:
+    """Find the model, and the draft model if one will be used."""
+    model = _locate_model(settings, download_gguf)
+    if (settings.mmproj or settings.mtp_file) and not model.folder.is_file():
+        raise TandemError(f"--mmproj and --mtp-file are for GGUF models, and {settings.model} is none. Leave them out.")
     if model.hub_name and settings.load_format != "dummy":
         hub.fetch_graphs(model.hub_name, model.folder, settings.wants_mtp, not settings.language_model_only)
-    drafts = settings.num_speculative_tokens != 0
-    return model, _locate(settings.draft_model, settings.draft_revision) if settings.draft_model and drafts else None
+    if not settings.draft_model or settings.num_speculative_tokens == 0:
+        return model, None
+    if gguf_files.is_gguf_name(settings.draft_model):
+        raise TandemError("--draft-model takes a DFlash2 model's folder. For a GGUF MTP head, use --mtp-file.")
+    return model, _locate_folder(settings.draft_model, settings.draft_revision)
 
 
-def _locate(name: str, revision: str | None) -> _Source:
+def _locate_model(settings: EngineSettings, download_gguf: bool) -> _Location:
+    name, path = settings.model, Path(settings.model).expanduser().absolute()
+    if path.is_file() and (gguf_files.is_gguf_name(name) or gguf_files.has_magic(path)):
+        return _Location(gguf_files.part_paths(path)[0], None)
+    if path.is_dir() and not has_weights(path) and (file := gguf_files.model_in_folder(path)):
+        return _Location(file, None)
+    if not path.exists() and (wanted := _gguf_on_hub(name, settings.revision)):
+        extras = [file for file in (settings.mmproj, settings.mtp_file) if file and not Path(file).is_file()]
+        return _Location(gguf_files.fetch_model(*wanted, settings.revision, extras, download_gguf), None)
+    return _locate_folder(name, settings.revision)
+
+
+def _gguf_on_hub(name: str, revision: str | None) -> tuple[str, str] | None:
+    """Return the repository and the tag, if `name` means a GGUF model on the hub."""
+    if match := _HUB_GGUF_NAME.fullmatch(name):
+        return match[1], match[2]
+    if gguf_files.is_gguf_name(name):
+        raise TandemError(f"There is no file {name}. For a GGUF model on the hub, write owner/repository:Q4_K_M.")
+    if "gguf" not in name.lower() or not re.fullmatch(_HUB_NAME, name):
+        return None
+    # Such a repository may have a config.json too, so only safetensors files show that it is of the other kind.
+    has_safetensors = any(file.endswith(".safetensors") for file in hub.list_files(name, revision))
+    return None if has_safetensors else (name, "")
+
+
+def _locate_folder(name: str, revision: str | None) -> _Location:
     path = Path(name).expanduser()
-    if name.lower().endswith(".gguf"):
-        raise TandemError(f"{name}: GGUF files are not supported. {SUPPORTED}")
     if path.is_file():
         if path.name != "config.json":
-            raise TandemError(f"{name} is a file. Name the folder that holds the model's config.json.")
+            raise TandemError(f"{name} is a file. Name the folder that holds the model's config.json, or a GGUF file.")
         path = path.parent
     on_hub = not path.is_dir()
-    if on_hub and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if on_hub and not re.fullmatch(_HUB_NAME, name):
         raise TandemError(f"There is no folder {name}. Give a model's folder, or its name on the hub (owner/model).")
     folder = hub.fetch_descriptions(name, revision) if on_hub else path.absolute()
-    if on_hub and "gguf" in name.lower() and not read_index(folder):  # Such a repository may have a config.json too.
-        raise TandemError(f"{name}: GGUF files are not supported. {SUPPORTED}")
     refuse_other_kinds(name, folder)
     if not (folder / "config.json").exists():
         refuse_foreign_files(folder)
         nested = sorted(folder.glob("*/config.json")) + sorted(folder.glob("snapshots/*/config.json"))
         cure = f"Did you mean {nested[0].parent}?" if nested else "Name the folder of a Hugging Face checkpoint."
         raise TandemError(f"{name} has no config.json. {cure}")
-    return _Source(folder, name if on_hub else None)
+    return _Location(folder, name if on_hub else None)

@@ -16,7 +16,9 @@ ACT_ORDER = f"act-order (desc_act) checkpoints are not supported. Use one quanti
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """N outputs by K inputs in S groups; an int32 word packs P values, lowest bits first.
+    """The tensors that store a parameter of N outputs by K inputs in S groups.
+
+    An int32 word packs P values, lowest bits first.
 
     packing  data       scales                                zeros
     plain    [N, K]     [N, S], [N/128, K/128] or one number  [N, S]
@@ -27,12 +29,26 @@ class StoredWeight:
     Without zeros, integers are symmetric about the middle of their range.
     """
 
-    packing: Literal["plain", "words", "gptq", "awq"]
+    packing: Literal["plain", "words", "gptq", "awq", "gguf"]
     quant: QuantFormat
     data: StoredTensor
     scales: StoredTensor | None = None
     zeros: StoredTensor | None = None
     zero_offset: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GgufWeight(StoredWeight):
+    """A parameter in a GGUF file. `data` has a row of floats, or of quantised blocks, for each output."""
+
+    type: str
+    """The name of its ggml type, such as `Q4_K`."""
+    row_order: np.ndarray | None = None
+    """For each row of the parameter, its row in the file. None if the order is the same."""
+    column_order: np.ndarray | None = None
+    more_columns: StoredTensor | None = None
+    """A second tensor, whose columns follow those of `data`."""
+    negated: bool = False
 
 
 def take_weight(tensors: Tensors, name: str, shape: tuple[int, ...], quant_config: QuantConfig) -> StoredWeight | None:

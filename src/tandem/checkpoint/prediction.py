@@ -3,12 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tandem.checkpoint import openvino
-from tandem.checkpoint.catalog import Catalog, expected_formats, model_params, read_catalog, requantized
+from tandem.checkpoint.catalog import Catalog, expected_formats, model_params, requantized
 from tandem.checkpoint.packing import ACT_ORDER
 from tandem.checkpoint.quant_config import QuantConfig
 from tandem.checkpoint.quant_format import Quantization
-from tandem.checkpoint.safetensors_index import read_index, shard_paths, short_name
+from tandem.checkpoint.safetensors_index import read_index, short_name
 from tandem.contracts.model_config import ModelConfig
 from tandem.errors import TandemError
 
@@ -16,11 +15,7 @@ from tandem.errors import TandemError
 def predict_catalog(
     folder: Path, config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None, may_have_mtp: bool
 ) -> tuple[ModelConfig, Catalog]:
-    """As `read_catalog` will answer, refusals included, as far as the config, the index or OpenVINO's graphs tell."""
-    if openvino.has_graphs(folder) and not shard_paths(folder):
-        config = replace(config, has_mtp=may_have_mtp)
-        config, catalog = read_catalog(folder, config, quant_config, quantization, graphs_only=True)
-        return config, Catalog(catalog.formats)
+    """Predict the catalog, and any refusal, as far as the config and the index tell."""
     if quant_config.act_order and quant_config.group:
         raise TandemError(f"{folder / 'config.json'} says that the inputs are reordered: {ACT_ORDER}")
     listed = set(map(short_name, read_index(folder)))

@@ -19,7 +19,7 @@ INSTEAD = (
     "For Qwen3.8-27B, download Qwen/Qwen3.8-27B-FP8; on one card, add --quantization int4, "
     f"which loses some quality ({LOSSY_FIGURES})."
 )
-SUPPORTED = f"Tandem reads 16-bit, FP8, GPTQ, AWQ, AutoRound, compressed-tensors and OpenVINO weights. {INSTEAD}"
+SUPPORTED = f"Tandem reads 16-bit, FP8, GPTQ, AWQ, AutoRound, compressed-tensors, OpenVINO and GGUF weights. {INSTEAD}"
 _CLASSES = {"Linear": r"re:(?!.*(embed|conv1d))", "Embedding": r"re:.*(embed_tokens|pos_embed)$"}
 """compressed-tensors may name modules by their class."""
 

@@ -13,11 +13,14 @@ SMALLEST_GROUP = 32
 DEQUANT_BYTES = 256 << 20
 """The most of a matrix that is ever dequantised at once."""
 
-Format = Literal["dense", "fp8_block", "fp8_row", "int8", "int4"]
+GridFormat = Literal["q4", "q4_offset", "q5", "q5_offset", "q6", "iq4", "iq3_s", "iq3_xxs", "iq2", "iq1", "mxfp4"]
+Format = Literal["dense", "fp8_block", "fp8_row", "int8", "int4"] | GridFormat
 Quantization = Literal["fp8", "int8", "int4"]
 
 
 class Storage(NamedTuple):
+    """How an FP8 or integer format stores its values."""
+
     dtype: str
     values_per_byte: int = 1
     rows_per_scale: int = 1
@@ -33,9 +36,53 @@ STORAGE: dict[Format, Storage] = {
 }
 
 
+class Grid(NamedTuple):
+    """One of the family of formats that hold GGUF's types. A weight is `level * scale + offset`.
+
+    A row of K codes is K/2 bytes with their low four bits, followed by their remaining bits. Both parts fill each byte
+    from its lowest bit. Scales and offsets are float16 [K/G, N], where G is 16 or 32. K is a multiple of 32.
+    """
+
+    bits: int = 4
+    has_offset: bool = False
+    table: tuple[int, ...] | None = None
+    """Each code's level, in ascending order. Without a table, the level is the code less `middle`."""
+    table_unit: float = 1.0
+    """A factor on the table's integers. A small factor keeps the scales large enough for float16 to be precise."""
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        if self.table is None:
+            return tuple(range(-self.middle, self.middle))
+        return tuple(entry * self.table_unit for entry in self.table)
+
+
+def _symmetric(*sizes: int, unit: float = 1.0) -> Grid:
+    return Grid(table=tuple(sorted({*sizes, *(-size for size in sizes)})), table_unit=unit)
+
+
+GRIDS: dict[Format, Grid] = {
+    "q4": Grid(),
+    "q4_offset": Grid(has_offset=True),
+    "q5": Grid(bits=5),
+    "q5_offset": Grid(bits=5, has_offset=True),
+    "q6": Grid(bits=6),
+    "iq4": Grid(table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    "iq3_s": _symmetric(1, 3, 5, 7, 9, 11, 13, 15),
+    "iq3_xxs": _symmetric(4, 12, 20, 28, 36, 44, 52, 62, unit=1 / 4),
+    "iq2": _symmetric(8, 25, 43, unit=1 / 8),
+    "iq1": _symmetric(1, 7, 9, unit=1 / 8),
+    "mxfp4": _symmetric(0, 1, 2, 3, 4, 6, 8, 12),
+}
+
+
 @dataclass(frozen=True)
 class QuantFormat:
-    """For N outputs by K inputs, with G inputs to a group. Every tensor is contiguous.
+    """The encoding of a matrix of N outputs by K inputs, with G inputs to a group. Every tensor is contiguous.
 
     format     data                                scales                     zeros
     dense      [N, K] in the activations' type
@@ -44,7 +91,7 @@ class QuantFormat:
     int8       [N, K] uint8                        float32 [K/G, N]           uint8 [K/G, N]
     int4       [N, K/2] uint8, low nibble first    16-bit float [K/G, N]      uint8 [K/G, N]
 
-    The real weight is (stored - zero) * scale. G is a multiple of 32, or K itself.
+    The real weight is (stored - zero) * scale. G is a multiple of 32, or K itself. `Grid` describes the other formats.
     """
 
     format: Format = "dense"
@@ -54,6 +101,8 @@ class QuantFormat:
 
     @property
     def quantization(self) -> str | None:
+        if self.format in GRIDS:
+            return "gguf"
         return None if self.format == "dense" else self.format.partition("_")[0]
 
     @property
@@ -61,9 +110,13 @@ class QuantFormat:
         return STORAGE[self.format]
 
     def tensors(self, outputs: int, inputs: int, dense_dtype: str) -> list[TensorSpec]:
-        """The data, then the scales and the zeros where the format has them."""
+        """The data, then the scales and the zeros or offsets where the format has them."""
         if self.format == "dense":
             return [TensorSpec((outputs, inputs), dense_dtype)]
+        if grid := GRIDS.get(self.format):
+            codes = TensorSpec((outputs, inputs * grid.bits // 8), "uint8")
+            by_group = TensorSpec((inputs // self.group, outputs), self.scale_type)
+            return [codes, by_group, by_group] if grid.has_offset else [codes, by_group]
         storage, groups = self.storage, inputs // self.group
         data = TensorSpec((outputs, inputs // storage.values_per_byte), storage.dtype)
         shape = (outputs // storage.rows_per_scale, groups) if storage.rows_per_scale > 1 else (groups, outputs)
@@ -80,6 +133,8 @@ class QuantFormat:
         """
         if self.format == "dense":
             return self
+        if self.format in GRIDS:
+            return DENSE if any(edge % SMALLEST_GROUP for edge in columns) else self
         if self.storage.rows_per_scale > 1:
             return DENSE if any(edge % BLOCK for edge in (*rows, *columns)) else self
         if any(edge % self.storage.values_per_byte for edge in columns):

@@ -75,7 +75,7 @@ def shown_defaults() -> dict[str, str]:
 
 def launch_parser(prog: str, description: str) -> FlagParser:
     parser = FlagParser(prog, description, usage="%(prog)s MODEL [flags]")
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="A folder, or a name on the Hugging Face hub")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="A folder, a GGUF file, or a name on the hub")
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags; the command line wins over it")
     defaults = shown_defaults()
     for title, flags in GROUPS.items():

@@ -6,7 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.quant_format import BLOCK, STORAGE, Format
+from tandem.checkpoint.quant_format import BLOCK, GRIDS, STORAGE, Format
+from tandem.kernels.grid import levels_of, unpack_codes
 
 FP8_MAX = 448.0
 
@@ -19,6 +20,7 @@ class Matrix:
     data: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    """An integer format's zero points, or a grid format's offsets: the weights that level zero stands for."""
 
     @property
     def outputs(self) -> int:
@@ -26,6 +28,8 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
+        if self.format in GRIDS:
+            return self.data.shape[1] * 8 // GRIDS[self.format].bits
         return self.data.shape[1] * (1 if self.format == "dense" else STORAGE[self.format].values_per_byte)
 
     @property
@@ -40,6 +44,11 @@ class Matrix:
         if self.scales is None:
             return self.data[rows].to(dtype)
         values = unpack(self.format, self.data.view(torch.uint8)[rows]).unflatten(1, (-1, self.group))
+        if self.format in GRIDS:
+            values *= self.scales[:, rows].T[..., None]
+            if self.zeros is not None:
+                values += self.zeros[:, rows].T[..., None]
+            return values.flatten(1).to(dtype)
         if self.zeros is not None:
             values -= self.zeros[:, rows].T[..., None]
         if self.format == "fp8_block":
@@ -55,6 +64,8 @@ Weight = Matrix | tuple[Matrix, ...]
 
 def unpack(format: Format, stored: Tensor) -> Tensor:
     """Decode uint8 [rows, bytes] to float32 [rows, inputs]. Zero points and scales are not applied."""
+    if grid := GRIDS.get(format):
+        return levels_of(grid, unpack_codes(grid, stored))
     storage = STORAGE[format]
     if storage.values_per_byte == 2:
         stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)

@@ -1,13 +1,14 @@
 """Round-to-nearest quantisation, and the empty matrices that loading fills."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tandem.checkpoint.quant_format import BLOCK, QuantFormat, Quantization, quantized_format
+from tandem.checkpoint.quant_format import BLOCK, GRIDS, QuantFormat, Quantization, quantized_format
 from tandem.contracts.shard import Range
 from tandem.device.tensors import dtype_name, zeroed
+from tandem.kernels.grid import levels_of, nearest_codes, pack_codes
 from tandem.kernels.matrix import FP8_MAX, Matrix, unpack
 
 PIECE_ELEMENTS = 2**25
@@ -27,7 +28,7 @@ class RowBlock:
 
     def take(self, rows: slice) -> "RowBlock":
         scales, zeros = (None if tensor is None else tensor[rows] for tensor in (self.scales, self.zeros))
-        return RowBlock(self.quant, self.data[rows], scales, zeros)
+        return replace(self, data=self.data[rows], scales=scales, zeros=zeros)
 
     def values(self, columns: Range) -> Tensor:
         """The real numbers in `columns`."""
@@ -54,6 +55,27 @@ class RowBlock:
             target.scales[:, rows] = self.scales[:, groups].T
         if target.zeros is not None and self.zeros is not None:
             target.zeros[:, rows] = self.zeros[:, groups].T
+
+
+class GridRows(RowBlock):
+    """Some whole rows of a matrix in a grid format. `data` has a byte for each code, so any columns can be cut out."""
+
+    def values(self, columns: Range) -> Tensor:
+        assert self.scales is not None
+        groups = torch.arange(*columns, device=self.data.device) // self.quant.group
+        values = levels_of(GRIDS[self.quant.format], self.data[:, slice(*columns)]).mul_(self.scales[:, groups])
+        return values if self.zeros is None else values.add_(self.zeros[:, groups])
+
+    def copy_into(self, target: Matrix, row: int, columns: Range) -> None:
+        rows = slice(row, row + len(self.data))
+        if target.scales is None:
+            target.data[rows] = self.values(columns)
+            return
+        target.data[rows] = pack_codes(GRIDS[self.quant.format], self.data[:, slice(*columns)])
+        groups = slice(columns.start // self.quant.group, columns.stop // self.quant.group)
+        for whole, own in ((target.scales, self.scales), (target.zeros, self.zeros)):
+            if whole is not None and own is not None:
+                whole[:, rows] = own[:, groups].T
 
 
 def piece_rows(inputs: int) -> int:
@@ -88,6 +110,12 @@ def quantize_rows(weight: Tensor, quant: QuantFormat) -> RowBlock:
         return RowBlock(quant, weight)
     values = weight.to(torch.float32, copy=True).unflatten(1, (-1, quant.group))
     low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
+    if grid := GRIDS.get(quant.format):  # Only random weights are rounded to a grid. A file's codes are kept.
+        offsets = ((high + low) / 2).half() if grid.has_offset else None
+        if offsets is not None:
+            values -= offsets[..., None]
+        scales = (values.abs().amax(-1) / grid.levels[-1]).clamp_(min=2**-24).half()
+        return GridRows(quant, nearest_codes(grid, values.div_(scales[..., None])).flatten(1), scales, offsets)
     if quant.quantization == "fp8":
         peak = torch.maximum(high, -low)
         if quant.format == "fp8_block":

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.files import ELEMENT_BYTES, NIBBLE_TYPES, StoredTensor
-from tandem.checkpoint.packing import StoredWeight
+from tandem.checkpoint.packing import GgufWeight, StoredWeight
 from tandem.checkpoint.params import ParamSlice, Role
-from tandem.checkpoint.quant_format import BLOCK, DENSE
+from tandem.checkpoint.quant_format import BLOCK, DENSE, GRIDS
 from tandem.contracts.shard import Range
-from tandem.loader.quantize import RowBlock, piece_rows
+from tandem.loader.quantize import GridRows, RowBlock, piece_rows
 
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 """The one-byte types are read as uint8."""
@@ -24,6 +24,8 @@ _SHORT_ROW_BYTES = 16384
 
 def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlock:
     """`rows` starts at a multiple of 128."""
+    if isinstance(weight, GgufWeight):
+        return _read_gguf(weight, rows, device)
     quant = weight.quant
     if weight.scales is None:
         return RowBlock(quant, _read(weight.data, rows).to(device))
@@ -81,6 +83,36 @@ def random_rows(part: ParamSlice, role: Role, rows: Range, device: torch.device)
     elif role == "log_rate":
         values -= 2
     return RowBlock(DENSE, values)
+
+
+def _read_gguf(weight: GgufWeight, rows: Range, device: torch.device) -> RowBlock:
+    """Read rows from a GGUF file, and put rows and columns back into the checkpoint's order."""
+    from tandem.loader.gguf_blocks import decode  # The gguf package is slow to import.
+
+    if weight.row_order is None:
+        data = _read(weight.data, rows)
+    else:
+        wanted = torch.from_numpy(weight.row_order[slice(*rows)])
+        first = int(wanted.min())
+        data = _read(weight.data, Range(first, int(wanted.max()) + 1))[wanted - first]
+    if weight.more_columns:
+        data = torch.cat([data, _read(weight.more_columns, rows)], dim=1)
+
+    def in_order(values: Tensor, group: int = 1) -> Tensor:
+        if weight.column_order is None:
+            return values
+        return values[:, torch.from_numpy(weight.column_order[::group] // group).to(device)]
+
+    quant, data = weight.quant, data.to(device)
+    if quant == DENSE:
+        return RowBlock(quant, in_order(-data if weight.negated else data))
+    codes, scales, offsets = decode(weight.type, data)
+    codes, scales = in_order(codes), in_order(scales, quant.group).to(getattr(torch, quant.scale_type))
+    if quant.format in GRIDS:
+        return GridRows(quant, codes, scales, None if offsets is None else in_order(offsets, quant.group).half())
+    if quant.format == "int4":
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return RowBlock(quant, codes, scales, torch.full_like(scales, (quant.storage.max_code + 1) // 2, dtype=torch.uint8))
 
 
 def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None = None) -> Tensor:

@@ -242,6 +242,7 @@ def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
     config, catalog = checkpoint.config, checkpoint.catalog
     if checkpoint.incomplete:
         yield f"This cannot be served until its files are whole: {checkpoint.incomplete}"
+    yield from catalog.notes
     if settings.num_speculative_tokens and not (config.has_mtp or config.dflash):
         yield "This checkpoint has no MTP head, so --num-speculative-tokens has no effect."
     if settings.draft_model and not config.dflash:

@@ -1,12 +1,10 @@
 """Combines a request's sampling fields with the checkpoint's defaults."""
 
 import random
-from pathlib import Path
 from typing import Any
 
 from tandem.api.bodies import convert
 from tandem.api.fields import GenerationFields, Positive, SamplingDefaults
-from tandem.checkpoint.files import read_optional_json
 from tandem.contracts.model_config import ModelConfig
 from tandem.contracts.request import GREEDY_BELOW, Sampling
 from tandem.errors import RequestError, TandemError
@@ -50,8 +48,8 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> Genera
 class SamplingPolicy:
     """Holds the server's sampling defaults, and resolves each request's fields into the engine's `Sampling`."""
 
-    def __init__(self, folder: str, config: ModelConfig, settings: ServerSettings) -> None:
-        stored = read_optional_json(Path(folder) / "generation_config.json")
+    def __init__(self, stored: dict[str, Any], config: ModelConfig, settings: ServerSettings) -> None:
+        """`stored` holds the model's own defaults, in the form of generation_config.json."""
         overrides = settings.override_generation_config
         self.defaults = _with_overrides(stored, overrides)
         self._without_thinking = _with_overrides(stored | _WITHOUT_THINKING.get(config.family, {}), overrides)

@@ -4,7 +4,7 @@ from tandem.errors import LOSSY_FIGURES
 
 _SAMPLING = """Use --override-generation-config '{{"{}": VALUE}}'"""
 _ADVICE = {
-    "-m -hf -hfr --hf-repo": "Name a folder or a hub model first, as in `tandem serve MODEL`; GGUF files are not read",
+    "-m -hf -hfr --hf-repo": "Name the model first: `tandem serve FILE.gguf`, or `tandem serve owner/repo:Q4_K_M`",
     "-c --ctx-size": "Use --max-model-len, which is for each request and is not divided among them",
     "-np --parallel": "Use --max-num-seqs",
     "-b --batch-size -ub --ubatch-size": "Use --max-num-batched-tokens",
@@ -34,7 +34,6 @@ _ADVICE = {
     "--repeat-penalty": _SAMPLING.format("repetition_penalty"),
     "-n --n-predict --predict": _SAMPLING.format("max_new_tokens"),
     "-ngl --gpu-layers --n-gpu-layers": "Leave it out: every layer is on the cards",
-    "--mmproj": "Leave it out: the vision tower comes with the model",
     "--spec-type": "Leave it out: a model with an MTP head drafts by default",
     "-fa --flash-attn --jinja -cb --cont-batching --metrics -kvu --kv-unified --cache-prompt --reasoning-format": (
         "Leave it out: Tandem always does this"

@@ -63,7 +63,7 @@ def _log_level(text: str) -> str:
 
 
 MODEL = (
-    Flag("--model MODEL", _model, "A folder or a name on the Hugging Face hub; the same as the first argument"),
+    Flag("--model MODEL", _model, "A folder, a GGUF file or a name on the hub; the same as the first argument"),
     Flag("--revision REF", word, "The branch, tag or commit on the hub"),
     Flag("--download-dir DIR", optional_path, "Where downloads are kept. Default: the hub's cache"),
     Flag("--hf-token TOKEN", _hub_token, "For gated models. HF_TOKEN keeps it out of the process list", secret=True),
@@ -80,6 +80,10 @@ MODEL = (
     ),
     Flag("--hf-overrides JSON", config_overrides, "Merged into config.json, for example to turn YaRN on"),
     Flag("--language-model-only", help="Leave the vision tower out"),
+    Flag("--mmproj FILE", optional_path, "A GGUF model's vision tower. Default: the one matching file beside it"),
+    Flag(
+        "--mtp-file FILE", optional_path, "A GGUF model's separate MTP head. Default: a matching mtp-*.gguf beside it"
+    ),
 )
 
 SPLIT = (

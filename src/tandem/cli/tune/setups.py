@@ -132,7 +132,7 @@ class Setups:
 
     def _weight_formats(self, best: Setup) -> list[Setup]:
         fit = self._fit_or_none(best)
-        if QUANTIZATION in self.given or fit is None or "int4" in fit.weight_format:
+        if QUANTIZATION in self.given or fit is None or "int4" in fit.weight_format or "gguf" in fit.weight_format:
             return []
         return [best | {QUANTIZATION: name} for name in ("int4", "int8", "fp8") if name != fit.weight_format]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels import onednn
 from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
 from tandem.kernels.matrix import Matrix
@@ -20,6 +21,7 @@ from tandem.kernels.triton import (
     elementwise,
     fp8_quant,
     gemm,
+    gemm_grid,
     int8_inputs,
     moe,
     recurrent_delta,
@@ -116,6 +118,8 @@ def _bind_onednn_int8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gem
 
 
 def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    if matrix.format in GRIDS:
+        return Gemm(partial(gemm_grid.gemm, tuning, matrix))
     if not gemm.supports(matrix):
         return None
     run = partial(gemm.gemm, tuning, matrix)
@@ -124,6 +128,9 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | N
 
 
 def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    if matrix.format in GRIDS:
+        unpack = partial(gemm_grid.dequantize, tuning, matrix)
+        return Gemm(partial(dequantize_and_matmul, unpack, matrix), dequantizes=True)
     if matrix.format == "dense" or not gemm.supports(matrix):
         return None
     return Gemm(partial(dequantize_and_matmul, partial(gemm.dequantize, tuning, matrix), matrix), dequantizes=True)

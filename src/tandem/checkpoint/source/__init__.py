@@ -1,0 +1,1 @@
+"""The places that a model can come from, behind one interface."""

@@ -1,0 +1,58 @@
+"""Reads a model from a GGUF file, and from the files that hold its vision tower and its MTP head."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tandem.checkpoint.catalog import Catalog, model_params, requantized
+from tandem.checkpoint.gguf import companions, tensors, vocabulary
+from tandem.checkpoint.gguf.config import model_config
+from tandem.checkpoint.gguf.header import read_model
+from tandem.checkpoint.source.base import ModelSource
+from tandem.contracts.model_config import ModelConfig
+from tandem.settings import EngineSettings
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GgufSource(ModelSource):
+    """A GGUF file, or the first of its parts. The header has the config, the tokenizer and the chat template."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._header = read_model(path)
+
+    def read(self, settings: EngineSettings, with_tensors: bool) -> tuple[ModelConfig, Catalog]:
+        header = self._header
+        config = model_config(header, None, settings.hf_overrides)
+        tower, notes = companions.find_tower(header, config, settings)
+        if tower:
+            config = model_config(header, tower, settings.hf_overrides)
+        mtp = companions.find_mtp(header, config, settings)
+        config = replace(config, has_mtp=mtp is not None)
+        catalog = tensors.read_catalog(config, header, mtp, tower)
+        formats = requantized(catalog.formats, model_params(config), settings.quantization, self.path)
+        catalog = replace(catalog, formats=formats, notes=(*catalog.notes, *notes))
+        return config, catalog if with_tensors else replace(catalog, stored={}, folded=False)
+
+    def tokenizer(self) -> dict[str, Any]:
+        return vocabulary.tokenizer_definition(self._header)
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return vocabulary.named_tokens(self._header)
+
+    def end_tokens(self) -> list[int]:
+        return vocabulary.end_tokens(self._header)
+
+    def template(self) -> str | None:
+        return self._header.get("tokenizer.chat_template", str, "") or None
+
+    def generation_defaults(self) -> dict[str, Any]:
+        fields = self._header.under("general.sampling")
+        return {name: fields[key] for key, name in _SAMPLING_KEYS.items() if key in fields}
