@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 _POLL_SECONDS = 0.05
+_STARTED = b"."
 
 
 class Outcome(NamedTuple):
@@ -27,7 +28,11 @@ class Outcome(NamedTuple):
 def run_bounded(
     module_and_arguments: list[str], stdin: bytes, *, seconds: float, memory_bytes: int, cpu_seconds: float = math.inf
 ) -> Outcome:
-    """Run `python -m` with these arguments, and kill the process when it passes a limit."""
+    """Run `python -m` with these arguments, and kill the process when it passes a limit.
+
+    The module must take its input with `read_input`. Only the CPU time after that call counts toward `cpu_seconds`,
+    because starting Python can take seconds on a slow Windows machine.
+    """
     command = [sys.executable, "-P", "-m", *module_and_arguments]
     deadline = time.perf_counter() + seconds
     exceeded: Literal["time", "memory"] | None = None
@@ -35,12 +40,16 @@ def run_bounded(
         psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process,
         ThreadPoolExecutor(1) as thread,
     ):
+        started = thread.submit(process.stdout.read, len(_STARTED))
         exchange = thread.submit(process.communicate, stdin)
+        cpu_limit = math.inf
         while not wait([exchange], _POLL_SECONDS).done:
             with contextlib.suppress(psutil.Error):
                 family = [*process.children(), process]  # On Windows, a launcher starts the interpreter.
                 cpu_used = sum(sum(member.cpu_times()[:2]) for member in family)
-                if time.perf_counter() > deadline or cpu_used > cpu_seconds:
+                if started.done():
+                    cpu_limit = min(cpu_limit, cpu_used + cpu_seconds)
+                if time.perf_counter() > deadline or cpu_used > cpu_limit:
                     exceeded = "time"
                 elif sum(member.memory_info().rss for member in family) > memory_bytes:
                     exceeded = "memory"
@@ -48,3 +57,10 @@ def run_bounded(
                     for member in family:
                         member.kill()
         return Outcome(exchange.result()[0], exceeded)
+
+
+def read_input() -> bytes:
+    """In the subprocess, tell `run_bounded` that the start is over, and return the input."""
+    sys.stdout.buffer.write(_STARTED)
+    sys.stdout.buffer.flush()
+    return sys.stdin.buffer.read()

@@ -7,7 +7,7 @@ import io
 import json
 import sys
 
-from tandem.chat.bounded_process import run_bounded
+from tandem.chat.bounded_process import read_input, run_bounded
 
 MAX_PAGES = 500
 TIMEOUT_SECONDS = 20.0
@@ -37,7 +37,7 @@ def _main(max_pages: int, max_characters: int) -> None:
     """Read a PDF from stdin. Write the number of pages and then each page's text, as lines of JSON."""
     from pypdf import PdfReader
 
-    pages = PdfReader(io.BytesIO(sys.stdin.buffer.read())).pages
+    pages = PdfReader(io.BytesIO(read_input())).pages
     print(len(pages), flush=True)
     for page in pages[:max_pages]:
         try:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tandem.chat.bounded_process import run_bounded
+from tandem.chat.bounded_process import read_input, run_bounded
 from tandem.chat.lru import BoundedCache
 
 TIMEOUT_SECONDS = 20.0
@@ -88,7 +88,7 @@ def _main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_check_and_print, args=json.loads(sys.stdin.buffer.read())).start()
+    threading.Thread(target=_check_and_print, args=json.loads(read_input())).start()
 
 
 if __name__ == "__main__":
