@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tandem.device.accelerator import Accelerator
 from tandem.kernels import backends
 from tandem.kernels.moe import MoeBackend
 from tandem.kernels.reference.moe import moe
@@ -87,6 +88,7 @@ def test_a_wrong_kernel_is_replaced_by_the_fallback_and_the_logits_stay_right(fo
     wrong = MoeBackend("wrong", lambda x, ids, weights, experts: moe(x, ids[:, :-1], weights[:, :-1], experts))
     offers = [backends.Backend("wrong", moes=[wrong]), backends.NATIVE]
     monkeypatch.setattr(backends, "backend_loaders", lambda *_: {"library": lambda: offers})
+    monkeypatch.setattr(Accelerator, "skips_timing", True)
     rig = Rig(folder)
     block = rig.rank.model._layers[0]._mlp
     assert block._decode is block._batched is backends.NATIVE.moes[0].run

@@ -15,6 +15,7 @@ from tandem.placement.decode_shapes import reduced_shapes
 from tandem.placement.graph_segments import SegmentCounter
 from tandem.settings import EngineSettings
 from tandem.worker.warmup import Warmup
+from tests.e2e.test_miniature import slow
 from tests.support.models.checkpoints import MOE, write_checkpoint
 from tests.support.models.dflash import write_dflash
 from tests.support.rig import Rig, Run
@@ -52,6 +53,7 @@ def start(model, monkeypatch):
     return start_rank
 
 
+@slow
 def test_a_mixture_of_experts_without_triton_has_the_graphs_of_a_dense_model(start, tmp_path):
     deployment, runner, ready, captured = start(1, limit=1200, folder=write_checkpoint(tmp_path, layers=2, **MOE))
     counter = SegmentCounter(deployment.config, deployment.placements[0].shard, False, attention_breaks=True)

@@ -75,10 +75,13 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
 
 
 def moes(tuning: Tuning) -> list[MoeBackend]:
-    """Return the candidates for the experts of a mixture-of-experts block."""
+    """Return the candidates for the experts of a mixture-of-experts block.
+
+    NVIDIA's cards take the first that serves. The grouped GEMM is first, since many rows choose each expert many times.
+    """
     return [
-        MoeBackend("triton indexed", partial(moe.indexed, tuning), ("decode", "batched decode"), moe.supports),
         MoeBackend("triton grouped", partial(moe.grouped, tuning), ("batched decode", "prefill"), moe.supports),
+        MoeBackend("triton indexed", partial(moe.indexed, tuning), ("decode", "batched decode"), moe.supports),
     ]
 
 
