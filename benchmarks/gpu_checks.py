@@ -52,6 +52,7 @@ MODELS = {
     "GGUF Q4_0": ("text,vision", "gguf/mini-Q4_0.gguf"),
 }
 MOE_MODELS = {
+    "GGUF Q4_K_M": ("text", "gguf/mini-moe-Q4_K_M.gguf"),
     "mini-moe-fp8": ("text,reasoning,tools,vision", "mini-moe-fp8"),
     "mini-moe-bf16": ("text,vision", "mini-moe-bf16"),
     "mini-moe-gptq-int4": ("text", "mini-moe-gptq-int4"),
@@ -95,7 +96,7 @@ class Checks:
         """Return the checks of the mixture-of-experts miniatures. A check whose miniature is absent only says so."""
         fp8, bf16 = "mini-moe-fp8", "mini-moe-bf16"
         checks = {
-            (f"MoE known answers, {name}, {layout}", name): partial(self.conformance, name, layout)
+            (f"MoE known answers, {name}, {layout}", MOE_MODELS[name][1]): partial(self.conformance, name, layout)
             for name in MOE_MODELS
             for layout in LAYOUTS
         }
@@ -105,18 +106,20 @@ class Checks:
             checks[f"MoE {title}", fp8] = partial(self.conformance, fp8, "one rank", "text", call)
         checks["MoE stress, one rank", fp8] = partial(self.stress, "one rank", fp8)
         return {
-            title: check if (self._models / name).is_dir() else partial(_skipped, self._models / name)
+            title: check if (self._models / name).exists() else partial(_skipped, self._models / name)
             for (title, name), check in checks.items()
         }
 
     def _cases(self, folder: str) -> Path:
-        return self._models / ("cases-moe.json" if folder in MOE_MODELS else "cases.json")
+        return self._models / ("cases-moe.json" if "moe" in folder else "cases.json")
 
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
         """`planted` is a call in benchmarks.support.profiles that every worker makes first."""
         groups, folder, *flags = (MODELS | MOE_MODELS)[name]
         if folder.endswith(".gguf") and not (self._models / folder).exists():
             return None, f"skipped: models/{folder} is absent"
+        if folder.endswith(".gguf") and not any((self._models / "gguf").glob("mmproj*")):
+            groups = "text"
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = {}

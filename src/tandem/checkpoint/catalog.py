@@ -124,7 +124,7 @@ def assume_catalog(config: ModelConfig, quant_config: QuantConfig, quantization:
 def requantized(formats: Formats, params: FusedParams, quantization: Quantization | None, folder: Path) -> Formats:
     """What `--quantization` makes of stored formats."""
     present = {formats[part.name].quantization for role, part in parameters(params) if role == "projection"}
-    if quantization is None or quantization in present:
+    if quantization is None or (quantization in present and "gguf" not in present):
         return formats
     if present & {"int4", "gguf"}:
         stored = "int4" if "int4" in present else "fewer than 8 bits"

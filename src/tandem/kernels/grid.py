@@ -1,4 +1,7 @@
-"""Packs and unpacks the codes of the grid formats in plain PyTorch. `Grid` describes the layout."""
+"""Packs and unpacks the codes of the grid formats in plain PyTorch. `Grid` describes the layout.
+
+The tables of levels are kept on each device, because a graph cannot capture a copy from the host.
+"""
 
 from functools import cache
 
@@ -16,13 +19,14 @@ def pack_codes(grid: Grid, codes: Tensor) -> Tensor:
     return torch.cat([low, _join(codes >> 4, grid.bits - 4)], dim=1)
 
 
-def unpack_codes(grid: Grid, stored: Tensor) -> Tensor:
-    """Unpack uint8 [rows, bytes] into uint8 codes [rows, inputs]."""
+def unpack_levels(grid: Grid, stored: Tensor) -> Tensor:
+    """Unpack uint8 [rows, bytes] into float32 levels [rows, inputs]."""
+    if grid.bits == 4:  # Looking up whole bytes needs half as many indices as looking up codes.
+        return _level_pairs(grid, stored.device).index_select(0, stored.flatten().int()).view(len(stored), -1)
     low_bytes = stored.shape[1] * 4 // grid.bits
     codes = _split(stored[:, :low_bytes], 4)
-    if grid.bits > 4:
-        codes |= _split(stored[:, low_bytes:], grid.bits - 4) << 4
-    return codes
+    codes |= _split(stored[:, low_bytes:], grid.bits - 4) << 4
+    return levels_of(grid, codes)
 
 
 def levels_of(grid: Grid, codes: Tensor) -> Tensor:
@@ -40,13 +44,19 @@ def nearest_codes(grid: Grid, levels: Tensor) -> Tensor:
 
 @cache
 def _levels(grid: Grid, device: torch.device) -> Tensor:
-    """Return a grid's levels on a device. The tensor is kept, because a graph cannot capture a copy from the host."""
     return torch.tensor(grid.levels, dtype=torch.float32, device=device)
 
 
+@cache
+def _level_pairs(grid: Grid, device: torch.device) -> Tensor:
+    """Return float32 [256, 2]: the levels of the two codes in each byte of a 4-bit grid."""
+    levels = [*grid.levels, *[0] * (16 - len(grid.levels))]
+    pairs = [(levels[byte & 15], levels[byte >> 4]) for byte in range(256)]
+    return torch.tensor(pairs, dtype=torch.float32, device=device)
+
+
 def _split(packed: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return (packed[..., None] >> shifts & (1 << bits) - 1).flatten(1)
+    return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-1).flatten(1)
 
 
 def _join(fields: Tensor, bits: int) -> Tensor:

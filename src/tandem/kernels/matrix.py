@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.quant_format import BLOCK, GRIDS, STORAGE, Format
-from tandem.kernels.grid import levels_of, unpack_codes
+from tandem.kernels.grid import unpack_levels
 
 FP8_MAX = 448.0
 
@@ -65,7 +65,7 @@ Weight = Matrix | tuple[Matrix, ...]
 def unpack(format: Format, stored: Tensor) -> Tensor:
     """Decode uint8 [rows, bytes] to float32 [rows, inputs]. Zero points and scales are not applied."""
     if grid := GRIDS.get(format):
-        return levels_of(grid, unpack_codes(grid, stored))
+        return unpack_levels(grid, stored)
     storage = STORAGE[format]
     if storage.values_per_byte == 2:
         stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(1)

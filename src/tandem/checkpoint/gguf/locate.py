@@ -38,7 +38,7 @@ def part_paths(path: Path) -> list[Path]:
 
 def names_in(folder: Path) -> list[str]:
     """Return the names of a folder's GGUF files. Hidden files are left out, such as macOS's `._` companions."""
-    return sorted(path.name for path in folder.iterdir() if is_gguf_name(path.name) and not path.name.startswith("."))
+    return sorted(path.name for path in folder.glob("[!.]*") if is_gguf_name(path.name))
 
 
 def model_in_folder(folder: Path) -> Path | None:

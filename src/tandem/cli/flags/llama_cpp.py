@@ -15,7 +15,7 @@ _ADVICE = {
     "-ctk --cache-type-k -ctv --cache-type-v": f"Use --kv-cache-dtype fp8 (lossy: see {LOSSY_FIGURES})",
     "-cram --cache-ram": "Use --host-cache-gb",
     "--ctx-checkpoints": "Use --prefix-snapshots",
-    "-md --model-draft": "Use --draft-model",
+    "-md --model-draft": "Use --draft-model, or --mtp-file for a GGUF MTP head",
     "--draft-max --draft-n --spec-draft-n-max": "Use --num-speculative-tokens",
     "--chat-template-file": "Use --chat-template",
     "--chat-template-kwargs": "Use --default-chat-template-kwargs",
