@@ -86,7 +86,7 @@ def test_only_its_projections_are_quantised_on_load(plain, drafter, quantization
     flags = {"draft_model": str(drafter), "load_format": load_format}
     checkpoint, plan, [weights] = load_all(plain, draft_quantization=quantization, **flags)
     assert_planned_bytes(checkpoint, plan, [weights])
-    assert weights.layers[0].down.format == "dense"
+    assert weights.layers[0].mlp.down.format == "dense"
     original = leaves(load_all(plain, **flags)[2][0].dflash)
     for name, leaf in leaves(weights.dflash).items():
         is_projection = name.rpartition(".")[2] in ("fc", "qkv", "out", "gate_up", "down")
