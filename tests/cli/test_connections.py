@@ -20,7 +20,7 @@ from tandem.qualify.client import Endpoint
 from tandem.qualify.soak import proxy
 from tests.support.waiting import until
 
-GET = b"GET / HTTP/1.1\r\nhost: here\r\n\r\n"
+GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
 
 
 class Application:
