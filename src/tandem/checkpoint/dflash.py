@@ -34,6 +34,8 @@ _NEUTRAL = {
 
 
 class _Fields(Struct):
+    """The fields of a draft model's config.json that Tandem reads."""
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -59,6 +61,8 @@ class _Fields(Struct):
 
 @dataclass(frozen=True)
 class DraftCheckpoint:
+    """A DFlash2 draft model that has been opened: its config, and where its tensors are."""
+
     folder: str
     config: DFlashConfig
     params: FusedParams

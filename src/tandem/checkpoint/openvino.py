@@ -48,6 +48,8 @@ _BY_CONSUMER = (
 
 @dataclass
 class _Layer:
+    """One node of an OpenVINO graph."""
+
     name: str
     type: str
     data: dict[str, str] = field(default_factory=dict)

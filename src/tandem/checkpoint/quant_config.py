@@ -26,6 +26,8 @@ _CLASSES = {"Linear": r"re:(?!.*(embed|conv1d))", "Embedding": r"re:.*(embed_tok
 
 @dataclass(frozen=True)
 class QuantConfig:
+    """How a checkpoint is quantised, in one form for every tool that writes checkpoints."""
+
     method: str = ""
     """fp8, gptq, awq, compressed-tensors, openvino, or empty for 16-bit weights."""
     quantization: Quantization | None = None
@@ -47,6 +49,8 @@ class QuantConfig:
 
 
 class _Weights(Struct):
+    """How compressed-tensors describes the weights of one group of modules."""
+
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -57,16 +61,22 @@ class _Weights(Struct):
 
 
 class _Group(Struct):
+    """One entry of compressed-tensors' `config_groups`."""
+
     weights: _Weights | None = None
     targets: list[str] = []
 
 
 class _Override(Struct):
+    """Settings for some modules that differ from the rest of the checkpoint."""
+
     bits: int = 4
     group_size: int = -1
 
 
 class _OpenVinoPart(Struct):
+    """How one part of an OpenVINO export is quantised."""
+
     bits: int = 8
     dtype: str = ""
     group_size: int = 128
@@ -75,10 +85,14 @@ class _OpenVinoPart(Struct):
 
 
 class _OpenVinoParts(Struct):
+    """The settings of an OpenVINO export that quantises each part in its own way."""
+
     quantization_configs: dict[str, dict[str, Any]] = {}
 
 
 class _Fields(Struct):
+    """The fields of `quantization_config` that Tandem reads, for all methods together."""
+
     quant_method: str = ""
     fmt: str = "e4m3"
     weight_block_size: list[int] | None = None
@@ -140,7 +154,7 @@ def read_quant_config(document: dict[str, Any], folder: Path) -> QuantConfig:
 
 
 class _Unsupported(Exception):
-    pass
+    """The checkpoint uses a kind of quantisation that Tandem cannot read."""
 
 
 def _integer_type(bits: int) -> Quantization:

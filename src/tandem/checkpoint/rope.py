@@ -13,6 +13,8 @@ Positive = Annotated[float, Meta(gt=0, le=1e15)]
 
 
 class RopeFields(Struct):
+    """The fields of config.json that describe the rotary embedding."""
+
     rope_type: str = "default"
     rope_theta: Annotated[float, Meta(gt=1, le=1e15)] = 10000.0
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None

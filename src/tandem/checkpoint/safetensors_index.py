@@ -19,12 +19,16 @@ _Natural = Annotated[int, Meta(ge=0)]
 
 
 class _Entry(Struct):
+    """One tensor in a safetensors header."""
+
     dtype: str
     shape: tuple[_Natural, ...]
     data_offsets: tuple[_Natural, _Natural]
 
 
 class _Index(Struct):
+    """The index file of a checkpoint in several parts, which gives each tensor's file."""
+
     weight_map: dict[str, str]
 
 

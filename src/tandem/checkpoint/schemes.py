@@ -11,6 +11,8 @@ from tandem.checkpoint.safetensors_index import short_name
 
 
 class Scheme(NamedTuple):
+    """How one module's weights are quantised."""
+
     quantization: Quantization
     group: int
     """0: one scale for a whole row."""
