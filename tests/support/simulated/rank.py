@@ -249,9 +249,11 @@ class SimulatedRank:
                 break
             self._advance(slot, token)
         slot.sampled, slot.drafts, state = token, [], slot.state
+        # The canary has the last slot. Its drafts are the same in every run, as they are on a real rank.
+        rolls = random.Random(0) if decode.slot == self.capacity.slots - 1 else self._random
         for _ in range(depth):
             state = mix(state, token)
-            is_right = self._random.random() < self.acceptance_by_seed.get(sampling.seed, self.acceptance)
+            is_right = rolls.random() < self.acceptance_by_seed.get(sampling.seed, self.acceptance)
             token = sample(state, token, sampling) if is_right else 499
             slot.drafts.append(token)
         if self.drafts_follow:
