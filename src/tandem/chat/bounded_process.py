@@ -30,8 +30,9 @@ def run_bounded(
 ) -> Outcome:
     """Run `python -m` with these arguments, and kill the process when it passes a limit.
 
-    The module must take its input with `read_input`. Only the CPU time after that call counts toward `cpu_seconds`,
-    because starting Python can take seconds on a slow Windows machine.
+    The module must take its input with `read_input`, and is not killed before that call. On Windows, a launcher starts
+    the interpreter, and killing the launcher too early leaves an interpreter that holds the pipes open. Only the CPU
+    time after the call counts toward `cpu_seconds`, because starting Python can take seconds on a slow machine.
     """
     command = [sys.executable, "-P", "-m", *module_and_arguments]
     deadline = time.perf_counter() + seconds
@@ -40,15 +41,14 @@ def run_bounded(
         psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process,
         ThreadPoolExecutor(1) as thread,
     ):
-        started = thread.submit(process.stdout.read, len(_STARTED))
+        process.stdout.read(len(_STARTED))
         exchange = thread.submit(process.communicate, stdin)
         cpu_limit = math.inf
         while not wait([exchange], _POLL_SECONDS).done:
             with contextlib.suppress(psutil.Error):
-                family = [*process.children(), process]  # On Windows, a launcher starts the interpreter.
+                family = [*process.children(), process]
                 cpu_used = sum(sum(member.cpu_times()[:2]) for member in family)
-                if started.done():
-                    cpu_limit = min(cpu_limit, cpu_used + cpu_seconds)
+                cpu_limit = min(cpu_limit, cpu_used + cpu_seconds)
                 if time.perf_counter() > deadline or cpu_used > cpu_limit:
                     exceeded = "time"
                 elif sum(member.memory_info().rss for member in family) > memory_bytes:
