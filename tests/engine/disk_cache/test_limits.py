@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tandem.contracts.tensor_spec import GIB
@@ -130,7 +131,7 @@ def test_a_damaged_or_newer_record_of_writes_is_not_read(tmp_path, content):
 
 def test_another_servers_unverified_entries_count_until_they_are_stale(tmp_path):
     folder = CacheFolder(str(tmp_path))
-    staging = folder.path / f"staging-{os.getppid()}-{'0' * 16}"
+    staging = folder.path / f"staging-{psutil.Process().ppid()}-{'0' * 16}"
     staging.mkdir(parents=True)
     (staging / f"{ENTRY}.0.tmp").write_bytes(b"state")
     survey = folder.open()
