@@ -1,7 +1,7 @@
-"""The canary: a fixed, short request that must give the same result as it gave at start-up.
+"""Runs the canary, a fixed, short request that must give the same result as at start-up.
 
-It runs through the live graphs, links and drafter, so it finds workers that compute wrongly without any error. A run
-that differs is repeated before the workers are blamed, because a restart costs every request its cached state.
+The canary uses the live graphs, links and drafter, so its result shows workers that compute wrongly without any error.
+A run that differs is repeated before the workers are blamed, because a restart costs every request its cached state.
 """
 
 import math

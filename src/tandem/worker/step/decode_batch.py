@@ -1,4 +1,4 @@
-"""The tensors of a decode step, and how a plan's decodes are packed into them.
+"""Defines the tensors of a decode step, and packs a plan's decodes into those tensors.
 
 Each sequence takes only as many rows as it needs, one sequence after another. The rest of the shape is padding. This
 example has three sequences in a shape of 4 sequences and 12 rows:
