@@ -171,14 +171,17 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused(options):
         constraint(**options)
 
 
-def test_a_large_grammar_is_fine_unless_it_takes_too_long(monkeypatch):
+def test_a_large_grammar_is_accepted():
     assert accepts(constraint("choice", [f"label {number}" for number in range(1000)]), "label 777")
-    monkeypatch.setattr(precheck, "TIMEOUT_SECONDS", 0.001)
-    with pytest.raises(RequestError, match="to compile"):
-        constraint("choice", [f"other {number}" for number in range(1000)])
 
 
 NESTED_REPEATS = "((a{1000}){1000}){1000}"
+
+
+def test_a_grammar_that_compiles_for_minutes_is_refused_at_the_timeout(monkeypatch):
+    monkeypatch.setattr(precheck, "TIMEOUT_SECONDS", 0)
+    with pytest.raises(RequestError, match="over 0 s to compile"):
+        constraint("grammar", f"start: /{NESTED_REPEATS}/")
 
 
 @pytest.mark.parametrize(
