@@ -81,7 +81,7 @@ def test_each_format_loads_exactly_and_stays_packed(converted, format, tp, pp):
     assert all(name.endswith("input_scale") for name in checkpoint.catalog.skipped)
     breaks_blocks = tp == 4 and format in ("fp8", "ct-fp8-block")
     assert any("unpacked" in note for note in plan.notes) == breaks_blocks
-    assert (ranks[0].layers[0].mlp.down.format == "dense") == breaks_blocks
+    assert (ranks[0].layers[0].mlp.down.format == "dense") == (breaks_blocks or format == "openvino-fp16")
 
 
 @pytest.mark.parametrize(

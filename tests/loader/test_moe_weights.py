@@ -131,8 +131,9 @@ def test_more_chosen_experts_than_exist_are_refused(fused):
         open_config(EngineSettings(str(fused), hf_overrides={"num_experts_per_tok": 4}))
 
 
-def test_an_openvino_export_is_refused(fused, scratch):
-    folder = scratch("openvino")
-    shutil.copy(fused / "config.json", folder)
-    with pytest.raises(TandemError, match=r"OpenVINO exports of mixture-of-experts .* not supported"):
-        open_config(EngineSettings(str(folder)))
+@pytest.mark.parametrize(
+    ("format", "held"), [("openvino-fp16", "dense"), ("openvino", "int8"), ("openvino-int4", "int4")]
+)
+def test_openvino_experts_stay_packed_when_halved(fused, tmp_path, format, held):
+    experts = assert_holds(*convert_checkpoint(fused, tmp_path / "model", format), tp=2)
+    assert {matrix.format for matrix in experts.matrices} == {held}

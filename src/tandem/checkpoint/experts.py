@@ -2,35 +2,37 @@
 
 Quantised checkpoints have tensors for each expert, such as `experts.7.up_proj.weight`. 16-bit checkpoints usually have
 two *fused* tensors for all experts: `experts.gate_up_proj` [experts, gate | up rows, hidden] and `experts.down_proj`
-[experts, hidden, width]. One checkpoint may use both ways, as Qwen3.5 does for its MTP head.
+[experts, hidden, width]. One checkpoint may use both ways, as Qwen3.5 does for its MTP head. An OpenVINO export has
+three fused tensors, because it keeps gate and up apart.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from tandem.checkpoint.files import NIBBLE_TYPES
 from tandem.checkpoint.packing import Tensors
 from tandem.checkpoint.params import ParamSlice
 from tandem.checkpoint.quant_format import DENSE, QuantFormat
 
-_FUSED = {"gate_proj": ("gate_up_proj", ("gate_proj", "up_proj")), "down_proj": ("down_proj", ("down_proj",))}
-_FUSED["up_proj"] = _FUSED["gate_proj"]
-"""By projection: the fused tensor that holds it, and that tensor's projections in the order of their rows."""
+_SUFFIXES = ("", "_scale_inv", "_scale", "_zero_point")
+"""The ends of the names of a fused tensor, and of its scales and zeros if the tensor is quantised."""
 
 
 def is_fused(part: ParamSlice, names: Collection[str]) -> bool:
     """Return whether `part` is a projection of the experts, and `names` has it as a fused tensor without scales."""
     if not part.experts:
         return False
-    module, fused, _ = _fused_layout(part)
-    return f"{module}.{fused}" in names and f"{module}.{fused}_scale_inv" not in names
+    module, fused, _ = _fused_layout(part, names)
+    return [suffix for suffix in _SUFFIXES if f"{module}.{fused}{suffix}" in names] == [""]
 
 
 def split_fused(tensors: Tensors, part: ParamSlice) -> None:
     """Replace the fused tensor that holds `part`, if there is one, with a view of the file for each expert."""
     if not part.experts:
         return
-    module, fused, projections = _fused_layout(part)
-    for suffix in ("", "_scale_inv"):  # transformers saves fused FP8 experts with their block scales.
+    module, fused, projections = _fused_layout(part, tensors)
+    for suffix in _SUFFIXES:
         tensor = tensors.pop(f"{module}.{fused}{suffix}", None)
         if tensor is None:
             continue
@@ -41,6 +43,8 @@ def split_fused(tensors: Tensors, part: ParamSlice) -> None:
                 "The config and the weights must come from the same checkpoint."
             )
         view = replace(tensor, shape=(tensor.shape[1] // len(projections), tensor.shape[2]))
+        if view.dtype in NIBBLE_TYPES and math.prod(view.shape) % 2:
+            raise tensor.error("has an odd number of 4-bit values for each expert. Use an 8-bit export.")
         names = [f"{module}.{expert}.{name}.weight{suffix}" for expert in range(part.experts) for name in projections]
         for index, name in enumerate(names):
             if name in tensors:
@@ -54,7 +58,9 @@ def common_format(formats: Iterable[QuantFormat]) -> QuantFormat:
     return distinct.pop() if len(distinct) == 1 else DENSE
 
 
-def _fused_layout(part: ParamSlice) -> tuple[str, str, tuple[str, ...]]:
+def _fused_layout(part: ParamSlice, names: Collection[str]) -> tuple[str, str, tuple[str, ...]]:
     """Return the experts' module, the last part of the fused tensor's name, and the projections in that tensor."""
     module, _, projection = part.name.removesuffix(".weight").partition(".*.")
-    return module, *_FUSED[projection]
+    if projection == "down_proj" or f"{module}.{projection}" in names:
+        return module, projection, (projection,)
+    return module, "gate_up_proj", ("gate_proj", "up_proj")

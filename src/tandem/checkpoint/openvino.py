@@ -1,7 +1,8 @@
 """Reads an OpenVINO IR export of a qwen3_5 model as named tensors, without OpenVINO.
 
 Each part is an XML graph whose `Const` layers point into a .bin file. Matrices keep their modules' names. Norms and
-`dt_bias` are anonymous, and are known by the operation that they feed.
+`dt_bias` are anonymous, and are known by the operation that they feed. A mixture of experts has one constant for each
+projection of all a layer's experts. Its gate and up are named after the operation that split them apart.
 """
 
 import math
@@ -34,7 +35,9 @@ _LARGEST_OPERAND = 64
 _COMPANIONS = {"/scale": "_scale", "/zero_point": "_zero_point"}
 _BY_OWN_NAME = (
     (r"self\.(.*)_openvino_orig_(weight|bias)", r"\1\2"),
-    (r"self\.(.*\.)(weight|bias)", r"\1\2"),
+    (r"self\.(.*\.)(weight|bias|down_proj)", r"\1\2"),
+    (r"__module\.(.*mlp)/prim::ListUnpack/VariadicSplit\.0", r"\1.experts.gate_proj"),
+    (r"__module\.(.*mlp)/prim::ListUnpack/VariadicSplit\.1", r"\1.experts.up_proj"),
     (r"__module\.(.*linear_attn)/aten::_convolution/Reshape", r"\1.conv1d.weight"),
     (r"__module\.(.*linear_attn)/aten::exp/Exp", r"\1.A_log"),
     (r"__module\.proj/aten::_convolution/Reshape", r"proj.bias"),
@@ -101,6 +104,7 @@ def _read_part(path: Path, prefix: str, graphs_only: bool) -> dict[str, StoredTe
 
 def _parameter_names(own: str, consumers: list[str]) -> set[str]:
     """Several where the exporter has merged constants of equal value."""
+    own = own.replace("_compressed", "")  # The exporter adds this to the constants that it has rounded to float16.
     ending = next((ending for ending in _COMPANIONS if own.endswith(ending)), "")
     for pattern, template in _BY_OWN_NAME:
         if match := re.fullmatch(pattern, own.removesuffix(ending)):
@@ -113,6 +117,8 @@ def _plain_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Without the axes that the graph adds for broadcasting."""
     if not shape:
         return shape
+    if ".experts." in name:
+        return *shape[:2], math.prod(shape[2:])  # [experts, outputs, groups, group size]
     if name.endswith(tuple(_COMPANIONS.values())):
         return shape[0], math.prod(shape[1:])
     if name.endswith("conv1d.weight"):

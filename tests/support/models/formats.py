@@ -43,6 +43,7 @@ QUANTIZATION_CONFIGS = {
     "ct-fp8-block": _compressed("float-quantized", num_bits=8, type="float", block_structure=[128, 128]),
 }
 OPENVINO_SCHEMES = {
+    "openvino-fp16": {"bits": 16, "group_size": -1, "sym": False},
     "openvino": {"bits": 8, "group_size": -1, "sym": False},
     "openvino-int4": {"bits": 4, "group_size": 64, "sym": False},
     "openvino-int4-symmetric": {"bits": 4, "group_size": -1, "sym": True},
@@ -177,7 +178,8 @@ def _awq_words(codes):
 class _Graph:
     """The constants of one OpenVINO part, each with the operation that it feeds."""
 
-    def __init__(self):
+    def __init__(self, is_float16):
+        self.is_float16 = is_float16
         self.root = ElementTree.Element("net", name="Model", version="11")
         self.layers, self.edges = (ElementTree.SubElement(self.root, tag) for tag in ("layers", "edges"))
         self.content = bytearray()
@@ -206,10 +208,14 @@ class _Graph:
 
     def quantized(self, name, weight, signed, bits=8, group=-1):
         """Returns the real values."""
-        rows = weight.flatten(1)
+        if self.is_float16:
+            self.constant(name if "_openvino_orig_" in name else f"{name}_compressed", weight.half())
+            return weight.half().float()
+        leading = weight.shape[: 2 if weight.dim() == 3 else 1]  # Only the experts' constants have three dimensions.
+        rows = weight.reshape(leading.numel(), -1)
         codes, scales, zeros, values = _round(rows, bits, group if group > 0 else rows.shape[1], signed, torch.float16)
-        shape = (len(rows), rows.shape[1] // group, group) if group > 0 else weight.shape
-        by_group = (len(rows), -1) + (1,) * (len(shape) - 2)
+        shape = (*leading, rows.shape[1] // group, group) if group > 0 else weight.shape
+        by_group = (*leading, -1) + (1,) * (len(shape) - len(leading) - 1)
         codes = (codes - 2 ** (bits - 1)).to(torch.int8) if signed else codes.to(torch.uint8)
         self.constant(name, codes.view(shape), bits=bits)
         self.constant(f"{name}/scale", scales.view(by_group))
@@ -237,13 +243,24 @@ def _write_openvino(folder, values, scheme):
     values.setdefault("lm_head.weight", values["model.language_model.embed_tokens.weight"])
     for name, value in values.items():
         prefix, part, own_prefix = next(entry for entry in _OPENVINO_PARTS if name.startswith(entry[0]))
-        graph = graphs.setdefault(part, _Graph())
+        graph = graphs.setdefault(part, _Graph(is_float16=scheme["bits"] == 16))
         module, _, leaf = (own_prefix + name.removeprefix(prefix)).rpartition(".")
         module = head if name == "lm_head.weight" else module
         own, signed = ".".join(filter(None, ("self", module, f"_openvino_orig_{leaf}"))), "embeddings" in part
         if module.endswith("conv1d"):
             own = f"__module.{module.removesuffix('.conv1d')}/aten::_convolution/Reshape"
             values[name] = graph.quantized(own, value[:, None], signed).view(value.shape)
+        elif module.endswith(".experts"):
+            split = [f"__module.{module.removesuffix('.experts')}/prim::ListUnpack/VariadicSplit.{i}" for i in (0, 1)]
+            owns = split if leaf == "gate_up_proj" else [f"self.{module}.{leaf}"]
+            halves = [
+                graph.quantized(own, half, scheme["sym"], scheme["bits"], scheme["group_size"]).view(half.shape)
+                for own, half in zip(owns, value.chunk(len(owns), 1), strict=True)
+            ]
+            values[name] = torch.cat(halves, 1)
+        elif module.endswith("mlp.gate"):
+            own = f"self.{module}.weight"
+            values[name] = graph.quantized(own, value, scheme["sym"], scheme["bits"], scheme["group_size"])
         elif value.dim() > 1 and not signed and name not in _LAST_MATRICES:
             values[name] = graph.quantized(own, value, scheme["sym"], scheme["bits"], scheme["group_size"])
         elif value.dim() > 1:
@@ -269,5 +286,6 @@ def _write_openvino(folder, values, scheme):
     for part, graph in graphs.items():
         ElementTree.ElementTree(graph.root).write(folder / f"openvino_{part}.xml")
         (folder / f"openvino_{part}.bin").write_bytes(graph.content)
-    settings = {"quantization_config": {"quantization_configs": {"lm_model": scheme, "mtp_model": scheme}}}
-    (folder / "openvino_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    if scheme["bits"] < 16:
+        settings = {"quantization_config": {"quantization_configs": {"lm_model": scheme, "mtp_model": scheme}}}
+        (folder / "openvino_config.json").write_text(json.dumps(settings), encoding="utf-8")

@@ -23,7 +23,6 @@ from tandem.checkpoint.quant_config import QuantConfig, read_quant_config
 from tandem.checkpoint.safetensors_index import read_safetensors, shard_paths
 from tandem.checkpoint.source.base import ModelSource
 from tandem.contracts.model_config import ModelConfig
-from tandem.errors import TandemError
 from tandem.settings import EngineSettings
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -119,11 +118,6 @@ class OpenVinoSource(FolderSource):
         self, config: ModelConfig, quant_config: QuantConfig, settings: EngineSettings, graphs_only: bool = False
     ) -> tuple[ModelConfig, Catalog]:
         """With `graphs_only`, the .bin files need not be there."""
-        if config.moe:
-            raise TandemError(
-                f"{self.path}: OpenVINO exports of mixture-of-experts (MoE) models are not supported. "
-                "Use the model's 16-bit, FP8, GPTQ, AWQ, AutoRound or compressed-tensors checkpoint."
-            )
         tensors = openvino.read_openvino(self.path, tuple(unwanted_prefixes(config)), graphs_only)
         config, catalog = build_catalog(
             self.path, tensors, lambda found: HEAD in found, config, quant_config, settings.quantization
