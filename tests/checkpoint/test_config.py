@@ -7,6 +7,7 @@ import torch
 from tandem.checkpoint.open import open_config
 from tandem.errors import TandemError
 from tandem.settings import EngineSettings
+from tests.support.models.checkpoints import QWEN3_MOE
 from tests.support.models.configs import HYBRID, HYBRID_TEXT, LLAMA, describe
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
@@ -89,7 +90,10 @@ def test_families_and_end_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_moe"}, "MoE"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "MoE"),
+        ({"model_type": "qwen3_moe", **QWEN3_MOE, "norm_topk_prob": False}, "norm_topk_prob"),
+        ({"model_type": "qwen3_moe", **QWEN3_MOE, "mlp_only_layers": [0]}, "layers without experts"),
+        ({"model_type": "qwen3_5_moe", **QWEN3_MOE}, "shared_expert_intermediate_size is missing"),
         ({"model_type": "gemma3"}, "gemma3"),
         ({"attention_bias": True}, "bias"),
         ({"use_sliding_window": True, "sliding_window": 128}, "sliding"),

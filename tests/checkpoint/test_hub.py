@@ -59,7 +59,7 @@ def test_openvino_parts_that_are_off_are_not_downloaded(converted, publish):
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(scratch, publish):
     folder = scratch()
-    edit_json(folder / "config.json", model_type="qwen3_moe")
+    edit_json(folder / "config.json", model_type="qwen2_moe")
     downloaded = publish(folder)
     with pytest.raises(TandemError, match=r"MoE.*download Qwen/"):
         open_checkpoint(EngineSettings("owner/model"))

@@ -13,7 +13,7 @@ from tandem.checkpoint.packing import GgufWeight
 from tandem.contracts.shard import Range
 from tandem.loader.quantize import zero_matrix
 from tandem.loader.read import read_rows
-from tests.support.models.checkpoints import MOE, write_checkpoint
+from tests.support.models.checkpoints import MOE, QWEN3_MOE, write_checkpoint
 from tests.support.models.gguf_files import Converter, split_tower, write_gguf
 from tests.support.models.loading import CPU, leaves, load_all, real, tensors_of
 
@@ -56,9 +56,10 @@ def test_every_type_keeps_its_values_in_any_cut(name, tmp_path):
         ("qwen3_5", {"vision": True, "linear_num_value_heads": 6}, 2, 2),
         ("qwen3_5", MOE | {"moe_intermediate_size": 64, "layers": 2}, 2, 1),
         ("qwen3", {"tied": True, "layers": 2}, 1, 1),
+        ("qwen3_moe", QWEN3_MOE | {"layers": 1}, 2, 1),
         ("llama", {"layers": 2}, 2, 1),
     ],
-    ids=["qwen35", "qwen35moe", "qwen3", "llama"],
+    ids=["qwen35", "qwen35moe", "qwen3", "qwen3moe", "llama"],
 )
 def test_each_rank_holds_what_it_would_hold_of_the_unpacked_checkpoint(family, fields, tp, pp, tmp_path):
     converter = Converter(write_checkpoint(tmp_path / "original", family, **fields))

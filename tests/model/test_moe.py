@@ -11,7 +11,7 @@ from tandem.kernels import backends
 from tandem.kernels.moe import MoeBackend
 from tandem.kernels.reference.moe import moe
 from tandem.worker.warmup import Warmup
-from tests.support.models.checkpoints import MOE, mtp_oracle, oracle, write_checkpoint
+from tests.support.models.checkpoints import MOE, QWEN3_MOE, mtp_oracle, oracle, write_checkpoint
 from tests.support.models.formats import separate_experts
 from tests.support.rig import DEPTH, SLOTS, Rig, Run
 from tests.support.served import ids
@@ -52,6 +52,11 @@ def assert_prefill_verification_and_decode_match(rig):
 @pytest.mark.parametrize("sizes", [{}, OTHER_SIZES], ids=["6 experts", "33 experts"])
 def test_logits_match_transformers(tmp_path, sizes):
     assert_prefill_verification_and_decode_match(Rig(write_checkpoint(tmp_path, layers=3, **MOE | sizes)))
+
+
+def test_a_model_without_a_shared_expert_matches_transformers(tmp_path):
+    rig = Rig(write_checkpoint(tmp_path, "qwen3_moe", layers=2, tied=True, **QWEN3_MOE))
+    Run(rig, ids(70)).prefill().generate_without_drafts(4).assert_matches_transformers()
 
 
 @pytest.mark.parametrize("separate", ["nothing", "mtp."], ids=["fused", "separate"])

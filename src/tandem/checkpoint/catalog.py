@@ -92,9 +92,9 @@ def model_params(config: ModelConfig) -> FusedParams:
 
 
 def parameters(params: FusedParams) -> Iterator[tuple[Role, ParamSlice]]:
-    """Each parameter once."""
+    """Each stored parameter once."""
     for param in params.values():
-        for part in {part.name: part for part in param.parts}.values():
+        for part in {part.name: part for part in param.parts if part.is_stored}.values():
             yield param.role, part
 
 

@@ -22,6 +22,7 @@ _FAMILIES: dict[str, Literal["qwen3_5", "qwen3", "llama"]] = {
     "qwen3_5_moe": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5",
     "qwen3": "qwen3",
+    "qwen3_moe": "qwen3",
     "llama": "llama",
 }
 _LAYER_KINDS: dict[str, LayerKind] = {"full_attention": "attention", "linear_attention": "deltanet"}
@@ -64,7 +65,10 @@ class _Experts(Struct):
     num_experts: Count
     num_experts_per_tok: Count
     moe_intermediate_size: Size
-    shared_expert_intermediate_size: Size
+    shared_expert_intermediate_size: Size | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] = []
 
 
 class _Tower(Struct):
@@ -144,12 +148,12 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
     origin = _origin(folder)
     model_type, fields = str(document.get("model_type")), document["text_config"]
     moe = None
-    if model_type in ("qwen3_5_moe", "qwen3_5_moe_text"):
-        moe, expert_width = _moe(fields, origin)
+    if model_type in _FAMILIES and "moe" in model_type:
+        moe, expert_width = _moe(fields, model_type, origin)
         fields = fields | {"intermediate_size": expert_width}
     elif "moe" in model_type or fields.get("num_experts") or fields.get("num_local_experts"):
         raise TandemError(
-            f"{origin}: of the mixture-of-experts (MoE) models, only model_type 'qwen3_5_moe' is supported, "
+            f"{origin}: of the mixture-of-experts (MoE) models, only 'qwen3_5_moe' and 'qwen3_moe' are supported, "
             f"and this is {model_type!r}. {INSTEAD}"
         )
     if "dflash_config" in document:
@@ -164,7 +168,7 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
     if problem := _unsupported(text, hybrid):
         raise TandemError(f"{origin}: {problem}.")
     layers = _layer_kinds(text, hybrid)
-    head_dim = text.head_dim or {"qwen3_5": 256, "qwen3": 128}.get(family, text.hidden_size // text.num_attention_heads)
+    head_dim = text.head_dim or _default_head_dim(text, model_type)
     trained_positions = text.max_position_embeddings or (2048 if family == "llama" else 32768)
     rope_fields = validated(fields["rope_parameters"], RopeFields, f"{origin}, rope parameters")
     try:
@@ -201,16 +205,34 @@ def parse_config(document: dict[str, Any], folder: Path, with_vision: bool = Tru
     )
 
 
-def _moe(fields: dict[str, Any], origin: Path) -> tuple[MoeConfig, int]:
+def _default_head_dim(text: _Text, model_type: str) -> int:
+    if _FAMILIES[model_type] == "qwen3_5":
+        return 256
+    return 128 if model_type == "qwen3" else text.hidden_size // text.num_attention_heads
+
+
+def _moe(fields: dict[str, Any], model_type: str, origin: Path) -> tuple[MoeConfig, int]:
     """Return the sizes of the MoE blocks, and the width of a routed expert."""
-    sizes = validated(fields, _Experts, origin)
+    # transformers 5 saves a qwen3_moe's count of experts under another name.
+    sizes = validated({"num_experts": fields.get("num_local_experts")} | fields, _Experts, origin)
     if sizes.num_experts_per_tok > sizes.num_experts:
         raise TandemError(
             f"{origin}: num_experts_per_tok is {sizes.num_experts_per_tok}, "
             f"but there are only {sizes.num_experts} experts (num_experts)."
         )
-    moe = MoeConfig(sizes.num_experts, sizes.num_experts_per_tok, sizes.shared_expert_intermediate_size)
-    return moe, sizes.moe_intermediate_size
+    if model_type == "qwen3_moe":
+        if not sizes.norm_topk_prob:
+            raise TandemError(f"{origin}: a router without norm_topk_prob is not supported. {INSTEAD}")
+        if sizes.mlp_only_layers or sizes.decoder_sparse_step != 1:
+            raise TandemError(
+                f"{origin}: layers without experts (mlp_only_layers, decoder_sparse_step) are not supported. {INSTEAD}"
+            )
+        shared_width = 0
+    elif sizes.shared_expert_intermediate_size is None:
+        raise TandemError(f"{origin}: shared_expert_intermediate_size is missing. Download the model again.")
+    else:
+        shared_width = sizes.shared_expert_intermediate_size
+    return MoeConfig(sizes.num_experts, sizes.num_experts_per_tok, shared_width), sizes.moe_intermediate_size
 
 
 def _origin(model: Path) -> Path:

@@ -19,6 +19,8 @@ Role = Literal["projection", "table", "dense", "centred_norm", "norm", "log_rate
 """projection: stays packed, and `--quantization` applies. table: stays as stored. dense: in the activations' type.
 The rest are float32: a centred norm gains 1, and a log rate is exponentiated."""
 FLOAT32_ROLES = ("centred_norm", "norm", "log_rate", "float")
+_ZERO_EXPERT_WIDTH = 32
+"""A model without a shared expert gets one of this width whose weights are zero, so that the same kernels serve it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ class ParamSlice:
     @property
     def width(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def is_stored(self) -> bool:
+        """Return False for a slice that is all zeros, because the checkpoint has no such parameter."""
+        return self.shape[0] > 0
+
+    def as_zeros(self) -> "ParamSlice":
+        """Return a slice of the same size whose parameter has no rows."""
+        return replace(self, shape=(0, *self.shape[1:]))
 
     @property
     def held_rows(self) -> int:
@@ -120,6 +131,8 @@ def layer_params(config: ModelConfig, shard: Shard, layer: str, kind: LayerKind)
 def shared_expert_columns(config: ModelConfig, shard: Shard) -> Range:
     """Return a rank's part of the shared expert's width, as `Shard.mlp` is its part of each routed expert's."""
     assert config.moe is not None
+    if not config.moe.shared_intermediate_size:
+        return Range(0, _ZERO_EXPERT_WIDTH)
     return aligned_range(config.moe.shared_intermediate_size, shard.tp_rank, shard.tp_size)
 
 
@@ -142,12 +155,13 @@ def _moe_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     module, hidden, moe = f"{layer}.mlp", config.hidden_size, config.moe
     router = param_slice(f"{module}.gate.weight", (moe.experts, hidden))
     shared_gate = param_slice(f"{module}.shared_expert_gate.weight", (1, hidden))
-    params = {"router": _fused("dense", router, shared_gate)}
+    shared_width = moe.shared_intermediate_size
+    params = {"router": _fused("dense", router, shared_gate if shared_width else shared_gate.as_zeros())}
     for name, part in _mlp_slices(f"{module}.experts.*", hidden, config.intermediate_size, shard.mlp).items():
         params[f"routed.{name}"] = _fused("projection", replace(part, experts=moe.experts))
     own = shared_expert_columns(config, shard)
-    for name, part in _mlp_slices(f"{module}.shared_expert", hidden, moe.shared_intermediate_size, own).items():
-        params[f"shared.{name}"] = _fused("projection", part)
+    for name, part in _mlp_slices(f"{module}.shared_expert", hidden, shared_width or own.size, own).items():
+        params[f"shared.{name}"] = _fused("projection", part) if shared_width else _fused("dense", part.as_zeros())
     return params
 
 

@@ -88,7 +88,7 @@ def _split_problem(config: ModelConfig, tp: int) -> str | None:
         return f"{net.value_heads} DeltaNet value heads with {net.key_heads} key heads"
     if min(config.intermediate_size, config.vocab_size) < tp:
         return f"An MLP of width {config.intermediate_size} and a vocabulary of {config.vocab_size}"
-    if config.moe and config.moe.shared_intermediate_size < tp:
+    if config.moe and 0 < config.moe.shared_intermediate_size < tp:
         return f"A shared expert of width {config.moe.shared_intermediate_size}"
     return None
 

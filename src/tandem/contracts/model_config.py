@@ -45,6 +45,7 @@ class MoeConfig:
     experts: int
     experts_per_token: int
     shared_intermediate_size: int
+    """0 if the model has no shared expert."""
 
     def touched_share(self, rows: int) -> float:
         """Return the share of a layer's routed experts that a step reads, if its rows choose independently."""

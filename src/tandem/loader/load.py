@@ -138,7 +138,8 @@ def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device:
         row = 0
         for part in parts:
             for one in part.each_expert():
-                _fill(matrix, row, catalog.stored.get(one.name), catalog.formats[part.name], one, param.role)
+                if one.is_stored:
+                    _fill(matrix, row, catalog.stored.get(one.name), catalog.formats[part.name], one, param.role)
                 row += one.rows.size
         matrices.append(matrix)
     values = matrices[0].data

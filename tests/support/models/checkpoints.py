@@ -35,6 +35,8 @@ _DELTANET = {
 }
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 80}
 """As `fields` of `write_checkpoint`, these make a mixture of experts."""
+QWEN3_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
+"""The `fields` for the family qwen3_moe, which has no shared expert."""
 _TOWER = {
     "depth": 2,
     "hidden_size": 48,
@@ -178,6 +180,7 @@ def _model_class(config):
         "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
         "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
         "qwen3": "Qwen3ForCausalLM",
+        "qwen3_moe": "Qwen3MoeForCausalLM",
         "llama": "LlamaForCausalLM",
     }
     return getattr(transformers, names[config.model_type])

@@ -17,6 +17,7 @@ _ARCHITECTURES = {
     "qwen3_5": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "llama": gguf.MODEL_ARCH.LLAMA,
 }
 _MTP = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
@@ -131,7 +132,7 @@ class Converter:
             "attention.key_length": text["head_dim"],
             "attention.layer_norm_rms_epsilon": text["rms_norm_eps"],
             "rope.freq_base": float(rope["rope_theta"]),
-            "expert_count": text.get("num_experts"),
+            "expert_count": text.get("num_experts") or text.get("num_local_experts"),
             "expert_used_count": text.get("num_experts_per_tok"),
             "expert_feed_forward_length": text.get("moe_intermediate_size"),
             "expert_shared_feed_forward_length": text.get("shared_expert_intermediate_size"),

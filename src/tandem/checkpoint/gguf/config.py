@@ -14,7 +14,13 @@ from tandem.checkpoint.hf_config import Count, Size, parse_config, with_override
 from tandem.contracts.model_config import ModelConfig, RopeConfig
 from tandem.errors import TandemError
 
-_MODEL_TYPES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe", "qwen3": "qwen3", "llama": "llama"}
+_MODEL_TYPES = {
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "llama": "llama",
+}
 _TEXT_KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -105,6 +111,7 @@ def _text_config(header: Header) -> dict[str, Any]:
         "attention_bias": "blk.0.attn_q.bias" in header.tensors,
         "eos_token_id": vocabulary.end_tokens(header),
         "rope_parameters": rope,
+        "norm_topk_prob": True,  # The header has no such field, and llama.cpp always normalises.
     }
     if header.architecture.startswith("qwen35"):
         text["linear_value_head_dim"] = number("ssm.inner_size") // number("ssm.time_step_rank")
