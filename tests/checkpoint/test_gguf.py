@@ -7,15 +7,22 @@ import shutil
 import struct
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
+import httpx
 import huggingface_hub
 import numpy as np
 import pytest
 
 from tandem.chat.tokenizer import Tokenizer
+from tandem.checkpoint.gguf import locate
 from tandem.checkpoint.open import open_checkpoint, open_config
 from tandem.checkpoint.source.choose import open_source
+from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
+from tandem.placement.memory_plan import DoesNotFit
+from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.gguf_files import Converter, split_tower, vocabulary_fields, write_gguf
@@ -110,28 +117,91 @@ def test_the_mtp_head_may_be_a_file_of_its_own(write):
     assert opened(model).config.has_mtp and not opened(model, num_speculative_tokens=0).config.has_mtp
 
 
-def test_a_tag_downloads_that_model_alone(write, tmp_path, monkeypatch):
-    for name in ("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-F16.gguf"):
-        write(name)
-    names, snapshot = [path.name for path in tmp_path.iterdir()], tmp_path / "snapshot"
-    snapshot.mkdir()
+@pytest.fixture
+def snapshot(write, tmp_path, monkeypatch):
+    """Stands the files in `tmp_path` in for a repository on the hub. Returns the folder that downloads go to."""
+    folder = tmp_path / "snapshot"
+    folder.mkdir()
+
+    def names(*_, **__):
+        return [path.name for path in tmp_path.glob("*.gguf")]
 
     def download(name, allow_patterns, **_):
         for pattern in allow_patterns:
-            for file in fnmatch.filter(names, pattern):
-                shutil.copy(tmp_path / file, snapshot)
-        return snapshot
+            for file in fnmatch.filter(names(), pattern):
+                shutil.copy(tmp_path / file, folder)
+        return folder
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
+    def reply(request):
+        last = int(request.headers["Range"].removeprefix("bytes=0-"))
+        return httpx.Response(206, content=(tmp_path / request.url.path.rpartition("/")[2]).read_bytes()[: last + 1])
+
+    def cached(name, file, **_):
+        return str(folder / file) if (folder / file).exists() else None
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", names)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: httpx.Client(transport=httpx.MockTransport(reply)))
+    assets = partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", assets)
+    monkeypatch.setattr(locate, "_HEADER_BYTES", 20_000)
+    return folder
+
+
+def test_a_tag_downloads_that_model_alone(write, snapshot):
+    for name in ("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-F16.gguf"):
+        write(name)
     assert_refused("owner/m-GGUF", "several GGUF models.*m-Q4_K_M.gguf, m-Q8_0.gguf")
     assert_refused("owner/m:Q2_K", "no GGUF model named Q2_K.*m-Q8_0.gguf")
-    with pytest.raises(TandemError, match="not downloaded yet"):
-        open_config(EngineSettings("owner/m:Q4_K_M"))
     assert opened("owner/m:q4_k_m").config.vision is None
     assert [path.name for path in snapshot.iterdir()] == ["m-Q4_K_M.gguf"]
     assert opened("owner/m:UD-Q4_K_M", mmproj="mmproj-F16.gguf").config.vision
+
+
+def test_a_model_on_the_hub_is_planned_and_refused_from_its_headers_alone(write, snapshot):
+    write("m-Q4_K_M.gguf", split_max_tensors=30)
+    write("mmproj-F16.gguf")
+    settings = EngineSettings("owner/m:Q4_K_M", mmproj="mmproj-F16.gguf")
+    planned = open_config(settings)
+    assert Path(planned.folder).stat().st_size == 20_000
+    with pytest.raises(DoesNotFit):
+        prepare(settings, [DeviceInfo("xpu:0", "small", 2**28)])
+    assert not any(snapshot.iterdir())
+    served = open_checkpoint(settings)
+    assert Path(served.folder).parent == snapshot and served.config.vision
+    assert (planned.config, planned.catalog.formats) == (served.config, served.catalog.formats)
+
+
+def test_a_file_of_ollamas_library_gives_its_language_model(tiny, write, tmp_path):
+    model, tower = split_tower(tiny.converted())
+    own = {name.replace("ssm_dt.bias", "ssm_dt").replace("blk.2.", "mtp.layers.0."): model[name] for name in model}
+    own |= {name.replace("mm.", "v.merger."): tower[name] for name in tower}
+    fields = {key: value for key, value in tiny.fields().items() if "recurrent" not in key and "nextn" not in key}
+    fields |= {"qwen35.block_count": 2, "qwen35.attention.head_count_kv": [0, 2], "qwen35.ssm.v_head_reordered": True}
+    fields["tokenizer.ggml.token_type"] = [min(kind, 4) for kind in fields["tokenizer.ggml.token_type"]]
+    blob, usual = write_gguf(tmp_path / "sha256-0a1b", fields, own, lambda _: "Q5_1"), write("usual.gguf")
+    found, expected = opened(blob), opened(usual, num_speculative_tokens=0)
+    assert found.config == expected.config
+    for name, weight in expected.catalog.stored.items():
+        assert found.catalog.stored[name].data.read_bytes() == weight.data.read_bytes()
+    assert open_source(blob).tokenizer() == open_source(usual).tokenizer()
+    assert [note.partition(":")[0] for note in found.catalog.notes] == ["Images are off", "Drafts are off"]
+    with_both = opened(blob, mmproj=str(write("mmproj.gguf")), mtp_file=str(usual))
+    assert with_both.config.vision and with_both.config.has_mtp and not with_both.catalog.notes
+    for path in tmp_path.glob("*.gguf"):
+        path.unlink()
+    for name in (tmp_path, "qwen3.8:27b"):
+        assert_refused(name, "ollama show --modelfile")
+
+
+def test_a_folder_is_searched_through_its_subfolders(write, tmp_path):
+    for name in ("snapshots/0a1b", "Q8_0"):
+        (tmp_path / name).mkdir(parents=True)
+    path = write("snapshots/0a1b/m-Q4_K_M.gguf")
+    assert opened(tmp_path).folder == str(path)
+    shutil.copy(path, tmp_path / "Q8_0/m-Q8_0.gguf")
+    assert_refused(tmp_path, "several GGUF models.*Q8_0/m-Q8_0.gguf, snapshots/0a1b/m-Q4_K_M.gguf")
 
 
 @pytest.mark.parametrize(

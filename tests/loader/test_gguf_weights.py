@@ -86,12 +86,13 @@ def test_merged_matrices_load_as_separate_ones_do(tmp_path):
     converter = Converter(write_checkpoint(tmp_path / "original", layers=2, mtp=False, **MOE))
     apart = converter.converted()
     merged = dict(apart)
-    for name, halves in {
-        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    for name, parts in {
+        "0.attn_qkv_gate": ("0.attn_qkv", "0.attn_gate"),
+        "0.ssm_beta_alpha": ("0.ssm_beta", "0.ssm_alpha"),
+        "0.ffn_gate_up_exps": ("0.ffn_gate_exps", "0.ffn_up_exps"),
+        "1.attn_qkv": ("1.attn_q", "1.attn_k", "1.attn_v"),
     }.items():
-        merged[f"blk.0.{name}.weight"] = np.concatenate([merged.pop(f"blk.0.{half}.weight") for half in halves], -2)
+        merged[f"blk.{name}.weight"] = np.concatenate([merged.pop(f"blk.{part}.weight") for part in parts], -2)
     first, second = (
         leaves(load_all(write_gguf(tmp_path / name, converter.fields(), arrays, lambda _: "Q5_1"))[2][0])
         for name, arrays in (("apart.gguf", apart), ("merged.gguf", merged))

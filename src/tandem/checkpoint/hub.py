@@ -2,7 +2,9 @@
 
 import glob
 import sys
-from collections.abc import Iterator
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,9 +62,28 @@ def list_files(name: str, revision: str | None) -> list[str]:
         raise
 
 
-def fetch_files(name: str, revision: str | None, files: list[str]) -> Path:
+def fetch_files(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Download exactly these files of a repository, and return the folder that holds them."""
     return _download(name, revision, [glob.escape(file) for file in files], with_subfolders=True)
+
+
+def fetch_beginnings(name: str, revision: str | None, files: Sequence[str], size: int) -> Path:
+    """Download the first `size` bytes of these files of a repository, and return a folder that holds only those."""
+    from huggingface_hub import cached_assets_path
+
+    key = zlib.crc32(repr((revision, list(files))).encode())
+    with _explained(name, revision):
+        folder = cached_assets_path("tandem", namespace=name, subfolder=f"beginnings-{key:08x}")
+        for file in files:
+            path = (folder / file).resolve()
+            if not path.is_relative_to(folder):
+                raise ValueError(f"the name {file!r} leads out of the repository")
+            content = _read_beginning(name, revision, file, size)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as temporary:
+                temporary.write(content)
+            Path(temporary.name).replace(path)  # Another process may be reading the earlier copy.
+    return folder
 
 
 def cached_file(name: str, revision: str | None, file: str) -> Path | None:
@@ -71,6 +92,22 @@ def cached_file(name: str, revision: str | None, file: str) -> Path | None:
 
     found = try_to_load_from_cache(name, file, revision=revision)
     return Path(found) if isinstance(found, str) else None
+
+
+def _read_beginning(name: str, revision: str | None, file: str, size: int) -> bytearray:
+    """Return the first `size` bytes of a file. A mirror may ignore the range, so the reply is cut off here too."""
+    from huggingface_hub import constants, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    content = bytearray()
+    with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+        hf_raise_for_status(response)
+        for chunk in response.iter_bytes():
+            content += chunk
+            if len(content) >= size:
+                break
+    return content
 
 
 def _cached_files(name: str, revision: str | None) -> list[str]:

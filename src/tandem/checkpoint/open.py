@@ -20,7 +20,7 @@ from tandem.settings import EngineSettings, FloatName
 
 _Opened = TypeVar("_Opened")
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
-_HUB_GGUF_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
+_HUB_GGUF_NAME = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ class _Location(NamedTuple):
 
     folder: Path
     hub_name: str | None
+    hub_gguf: gguf_files.HubModel | None = None
+    """Set in place of `hub_name` for a GGUF model on the hub."""
+    headers_only: bool = False
+    """True if `folder` is only the beginning of a GGUF file that is not downloaded yet."""
 
 
 def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], object] | None = None) -> Checkpoint:
@@ -65,13 +69,16 @@ def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], ob
 
     Before any weights are downloaded, `approve` is given what `open_config` would return, and may raise.
     """
-    model, drafter = _locate_all(settings, download_gguf=True)
+    model, drafter = _locate_all(settings)
     if settings.load_format == "dummy":
         return _predict(model, drafter, settings)
-    if downloads := [(source.hub_name, source.folder) for source in (model, drafter) if source and source.hub_name]:
+    downloads = [(source.hub_name, source.folder) for source in (model, drafter) if source and source.hub_name]
+    if downloads or model.hub_gguf:
         predicted = _predict(model, drafter, settings)
         if approve:
             approve(predicted)
+        if model.hub_gguf:
+            model = _Location(model.hub_gguf.fetch(), None)
         for name, folder in downloads:
             hub.fetch_weights(name, folder, settings.wants_mtp, predicted.config.vision is not None)
     checkpoint = read_folder(model.folder, settings, with_tensors=True)
@@ -80,7 +87,7 @@ def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], ob
 
 def open_config(settings: EngineSettings) -> Checkpoint:
     """For planning: downloads no weights, and uses the tensors' headers only if all are there already."""
-    return _predict(*_locate_all(settings, download_gguf=False), settings)
+    return _predict(*_locate_all(settings), settings)
 
 
 def read_folder(folder: Path, settings: EngineSettings, with_tensors: bool) -> Checkpoint:
@@ -94,7 +101,7 @@ def _predict(model: _Location, drafter: _Location | None, settings: EngineSettin
     def best_effort(source: _Location, read: Callable[[bool], _Opened]) -> _Opened:
         if settings.load_format != "dummy":
             if source.folder.is_file():
-                return read(True)
+                return read(not source.headers_only)
             refuse_foreign_files(source.folder)
             try:
                 if has_weights(source.folder):
@@ -108,9 +115,9 @@ def _predict(model: _Location, drafter: _Location | None, settings: EngineSettin
     return replace(checkpoint.with_draft(draft), incomplete=" ".join(problems))
 
 
-def _locate_all(settings: EngineSettings, download_gguf: bool) -> tuple[_Location, _Location | None]:
+def _locate_all(settings: EngineSettings) -> tuple[_Location, _Location | None]:
     """Find the model, and the draft model if one will be used."""
-    model = _locate_model(settings, download_gguf)
+    model = _locate_model(settings)
     if (settings.mmproj or settings.mtp_file) and not model.folder.is_file():
         raise TandemError(f"--mmproj and --mtp-file are for GGUF models, and {settings.model} is none. Leave them out.")
     if model.hub_name and settings.load_format != "dummy":
@@ -122,7 +129,7 @@ def _locate_all(settings: EngineSettings, download_gguf: bool) -> tuple[_Locatio
     return model, _locate_folder(settings.draft_model, settings.draft_revision)
 
 
-def _locate_model(settings: EngineSettings, download_gguf: bool) -> _Location:
+def _locate_model(settings: EngineSettings) -> _Location:
     name, path = settings.model, Path(settings.model).expanduser().absolute()
     if path.is_file() and (gguf_files.is_gguf_name(name) or gguf_files.has_magic(path)):
         return _Location(gguf_files.part_paths(path)[0], None)
@@ -130,7 +137,9 @@ def _locate_model(settings: EngineSettings, download_gguf: bool) -> _Location:
         return _Location(file, None)
     if not path.exists() and (wanted := _gguf_on_hub(name, settings.revision)):
         extras = [file for file in (settings.mmproj, settings.mtp_file) if file and not Path(file).is_file()]
-        return _Location(gguf_files.fetch_model(*wanted, settings.revision, extras, download_gguf), None)
+        found = gguf_files.find_on_hub(*wanted, settings.revision, extras)
+        cached = found.cached()
+        return _Location(cached or found.fetch_headers(), None, found, headers_only=cached is None)
     return _locate_folder(name, settings.revision)
 
 
@@ -138,6 +147,8 @@ def _gguf_on_hub(name: str, revision: str | None) -> tuple[str, str] | None:
     """Return the repository and the tag, if `name` means a GGUF model on the hub."""
     if match := _HUB_GGUF_NAME.fullmatch(name):
         return match[1], match[2]
+    if re.fullmatch(r"\w[\w.-]+:[\w.-]+", name):
+        raise TandemError(f"There is no file or folder {name}. {gguf_files.OLLAMA_ADVICE}")
     if gguf_files.is_gguf_name(name):
         raise TandemError(f"There is no file {name}. For a GGUF model on the hub, write owner/repository:Q4_K_M.")
     if "gguf" not in name.lower() or not re.fullmatch(_HUB_NAME, name):

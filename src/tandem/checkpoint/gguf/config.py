@@ -70,7 +70,7 @@ def model_config(header: Header, tower: Header | None, overrides: dict[str, Any]
         mean = tower.get("clip.vision.image_mean", colours, (0.5, 0.5, 0.5))
         std = tower.get("clip.vision.image_std", colours, (0.5, 0.5, 0.5))
         config = replace(config, vision=replace(config.vision, mean=mean, std=std))
-    return replace(config, rope=_divided(header, config.rope))
+    return config
 
 
 def _check_kind(header: Header) -> None:
@@ -134,7 +134,7 @@ def _renamed(fields: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {name: fields[key] for key, name in names.items() if key in fields}
 
 
-def _divided(header: Header, rope: RopeConfig) -> RopeConfig:
+def divided_rope(header: Header, rope: RopeConfig) -> RopeConfig:
     """Apply the file's divisors of the rotary frequencies, if the file has any."""
     tensor = header.tensors.get(ROPE_DIVISORS)
     if tensor is None:

@@ -87,7 +87,7 @@ def read_model(path: Path) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    """Read the header of one file, and check that the file holds all the tensors that the header lists."""
+    """Read the header of one file. The file may end after its header."""
     size = checked_size(path)
     if not has_magic(path):
         raise TandemError(f"{path} is not a GGUF file: it does not start with the letters GGUF. Download it again.")
@@ -96,10 +96,17 @@ def read_header(path: Path) -> Header:
         fields = {key: reader.value(field) for key, field in reader.fields.items()}
     except (ValueError, KeyError, OSError) as error:
         raise TandemError(f"{path} has a GGUF header that cannot be read: {error}. Download it again.") from error
-    end = max((tensor.stored.offset + tensor.stored.nbytes for tensor in reader.places.values()), default=0)
-    if end > size:
-        raise cut_off(path, size, end)
     return Header(path, fields, reader.places)
+
+
+def check_complete(header: Header) -> None:
+    """Raise IncompleteError unless the model's files hold all the tensors that `header` lists."""
+    ends: dict[Path, int] = {}
+    for stored in (tensor.stored for tensor in header.tensors.values()):
+        ends[stored.path] = max(ends.get(stored.path, 0), stored.offset + stored.nbytes)
+    for path, end in ends.items():
+        if end > (size := checked_size(path)):
+            raise cut_off(path, size, end)
 
 
 class _Reader(GGUFReader):

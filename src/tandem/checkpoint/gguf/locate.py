@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tandem.checkpoint import hub
@@ -9,7 +10,34 @@ from tandem.checkpoint.files import checked_size
 from tandem.errors import TandemError
 
 _PART = re.compile(r"(?i)-(\d{5})-of-(\d{5})(\.gguf)$")
+_SUBFOLDER_FILES = ("[!.]*/[!.]*", "snapshots/*/[!.]*", "snapshots/*/*/[!.]*")
 _MOST_LISTED = 40
+_HEADER_BYTES = 24 << 20
+"""How much of a file is downloaded to plan its model. A header with 248,320 tokens and their merges takes 11 MB."""
+OLLAMA_ADVICE = "For a model of Ollama's, name the file that `ollama show --modelfile NAME` prints after FROM."
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A GGUF model in a repository on the hub."""
+
+    repository: str
+    revision: str | None
+    files: tuple[str, ...]
+    """The model's parts, followed by the vision tower and the MTP head if the user named those."""
+
+    def cached(self) -> Path | None:
+        """Return the model's first part if all its files have been downloaded."""
+        paths = [hub.cached_file(self.repository, self.revision, file) for file in self.files]
+        return paths[0] if all(paths) else None
+
+    def fetch_headers(self) -> Path:
+        """Download enough of each file to plan the model, and return the beginning of its first part."""
+        return hub.fetch_beginnings(self.repository, self.revision, self.files, _HEADER_BYTES) / self.files[0]
+
+    def fetch(self) -> Path:
+        """Download the files, and return the model's first part."""
+        return hub.fetch_files(self.repository, self.revision, self.files) / self.files[0]
 
 
 def has_magic(path: Path) -> bool:
@@ -42,18 +70,26 @@ def names_in(folder: Path) -> list[str]:
 
 
 def model_in_folder(folder: Path) -> Path | None:
-    """Return the only GGUF model in a folder, or None if the folder has no GGUF model."""
+    """Return the only GGUF model in a folder, or None if the folder has no GGUF model.
+
+    Subfolders are searched too, unless they hold checkpoints of another kind. A repository often has a subfolder for
+    each type, and the hub's cache has one for each commit.
+    """
     models = _models(names_in(folder))
+    if not models and not any(folder.glob("*/config.json")):
+        paths = [path for pattern in _SUBFOLDER_FILES for path in folder.glob(pattern) if is_gguf_name(path.name)]
+        models = _models([path.relative_to(folder).as_posix() for path in paths])
+        if not models and any([*folder.glob("sha256-*"), *folder.glob("blobs/sha256-*")]):
+            raise TandemError(f"{folder} is Ollama's store, whose files have no names of models. {OLLAMA_ADVICE}")
     if len(models) > 1:
         raise TandemError(f"{folder} holds several GGUF models. Name one of these files: {_listed(models)}.")
     return folder / models[0] if models else None
 
 
-def fetch_model(repository: str, tag: str, revision: str | None, extras: Sequence[str], download: bool) -> Path:
+def find_on_hub(repository: str, tag: str, revision: str | None, extras: Sequence[str]) -> HubModel:
     """Return the model in a hub repository whose file name ends in `tag`. An empty tag matches every model.
 
-    Only that model's parts are downloaded, and those of `extras` that are names of files in the repository. Without
-    `download`, the model must be in the hub's cache already.
+    Those of `extras` that are names of files in the repository are counted among the model's files.
     """
     names = [name for name in hub.list_files(repository, revision) if is_gguf_name(name)]
     models = _models(names)
@@ -66,15 +102,7 @@ def fetch_model(repository: str, tag: str, revision: str | None, extras: Sequenc
             f"{repository} has {problem}{f' named {tag}' if tag else ''}. Write {repository}:TYPE, where TYPE is the "
             f"end of one of these names, such as Q4_K_M: {_listed(matches or models)}."
         )
-    wanted = [*_part_names(matches[0]), *(name for name in extras if name in names)]
-    if download:
-        return hub.fetch_files(repository, revision, wanted) / wanted[0]
-    if cached := hub.cached_file(repository, revision, wanted[0]):
-        return cached
-    raise TandemError(
-        f"{wanted[0]} is not downloaded yet, and a GGUF model is planned from its own file. "
-        f"Run `hf download {repository} {' '.join(wanted)}`, or serve the model once."
-    )
+    return HubModel(repository, revision, (*_part_names(matches[0]), *(name for name in extras if name in names)))
 
 
 def _part_names(name: str) -> list[str]:

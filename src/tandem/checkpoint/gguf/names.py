@@ -44,11 +44,12 @@ _TOWER_BLOCK = {
 }
 
 MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
-"""The tensors that some converters merge, and the two matrices in each, in the order of their rows."""
+"""The tensors that some converters merge, and the matrices in each, in the order of their rows."""
 
 
 def gguf_name(parameter: str, layers: int, is_hybrid: bool) -> str:

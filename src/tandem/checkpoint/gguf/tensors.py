@@ -58,14 +58,14 @@ def _notes(widened: Counter[str]) -> Iterator[str]:
 
 
 def _matrices(header: Header, name: str, part: ParamSlice, config: ModelConfig) -> list[GgufWeight]:
-    """Return the matrix that holds `part`, or one matrix for each expert. A matrix may be half of a merged tensor."""
+    """Return the matrix that holds `part`, or one matrix for each expert. A matrix may be part of a merged tensor."""
     rows = part.shape[0]
     first_row, all_rows = 0, rows
-    for merged, halves in MERGED.items():
+    for merged, modules in MERGED.items():
         module = name.split(".")[-2]
-        if name not in header.tensors and module in halves and name.replace(module, merged) in header.tensors:
+        if name not in header.tensors and module in modules and name.replace(module, merged) in header.tensors:
             sizes = _merged_rows(merged, rows, config)
-            first_row, all_rows = sum(sizes[: halves.index(module)]), sum(sizes)
+            first_row, all_rows = sum(sizes[: modules.index(module)]), sum(sizes)
             name = name.replace(module, merged)
     count = max(part.experts, 1)
     tensor = _tensor(header, name, (count, all_rows, *part.shape[1:]))
@@ -81,8 +81,11 @@ def _matrices(header: Header, name: str, part: ParamSlice, config: ModelConfig) 
     return [GgufWeight("gguf", quant, replace(view, offset=offset), type=tensor.type) for offset in offsets]
 
 
-def _merged_rows(merged: str, rows: int, config: ModelConfig) -> tuple[int, int]:
-    """Return the rows of both matrices in a merged tensor, one of which has `rows` rows."""
+def _merged_rows(merged: str, rows: int, config: ModelConfig) -> tuple[int, ...]:
+    """Return the rows of each matrix in a merged tensor. One of the matrices has `rows` rows."""
+    if merged == "attn_qkv":
+        queries = config.heads * config.head_dim * (2 if config.attention_gate else 1)
+        return queries, config.kv_heads * config.head_dim, config.kv_heads * config.head_dim
     if merged == "attn_qkv_gate" and (net := config.deltanet):
         values = net.value_heads * net.value_dim
         return 2 * net.key_heads * net.key_dim + values, values
@@ -147,7 +150,7 @@ def _skipped(header: Header, used: set[str], config: ModelConfig) -> dict[str, s
     """Return why each unused tensor is harmless. Raises for a tensor that could change the answers."""
     skipped = {}
     for name, tensor in header.tensors.items():
-        if name in used or name == ROPE_DIVISORS:
+        if tensor.stored.name in used or name == ROPE_DIVISORS:
             continue
         kind, _, rest = name.partition(".")
         layer = rest.partition(".")[0]

@@ -3,6 +3,7 @@
 The header has the tokens and the merges. For the rule that splits a text into words, it has only a name.
 """
 
+import re
 from typing import Any
 
 from gguf import TokenType
@@ -46,12 +47,13 @@ def tokenizer_definition(header: Header) -> dict[str, Any]:
             "Pass --tokenizer with the original model's folder, or its name on the hub."
         )
     types = _types(header, tokens)
-    # A converter pads the vocabulary to the embedding's size with unused tokens, which no tokenizer has.
-    count = max((number + 1 for number, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
+    count = len(tokens)
+    while count and _is_padding(tokens[count - 1], types[count - 1]):
+        count -= 1
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     added = [
         {"id": number, "content": tokens[number], "special": kind == TokenType.CONTROL, **flags}
-        for number, kind in enumerate(types)
+        for number, kind in enumerate(types[:count])
         if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
     is_normalized = header.get("tokenizer.ggml.normalizer.nfc", bool, rule.startswith("qwen"))
@@ -108,6 +110,11 @@ def _types(header: Header, tokens: list[str]) -> list[int]:
     if len(types) != len(tokens):
         raise TandemError(f"{header.path} lists {len(tokens)} tokens but {len(types)} token types. Download it again.")
     return types
+
+
+def _is_padding(token: str, kind: int) -> bool:
+    """Return whether a converter added this token to reach the embedding's size. Ollama's calls those user-defined."""
+    return kind == TokenType.UNUSED or (kind == TokenType.USER_DEFINED and bool(re.fullmatch(r"\[PAD\d+\]", token)))
 
 
 def _token_id(header: Header, role: str) -> int:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tandem.checkpoint.catalog import Catalog, model_params, requantized
-from tandem.checkpoint.gguf import companions, tensors, vocabulary
-from tandem.checkpoint.gguf.config import model_config
-from tandem.checkpoint.gguf.header import read_model
+from tandem.checkpoint.gguf import companions, ollama, tensors, vocabulary
+from tandem.checkpoint.gguf.config import divided_rope, model_config
+from tandem.checkpoint.gguf.header import check_complete, read_model
 from tandem.checkpoint.source.base import ModelSource
 from tandem.contracts.model_config import ModelConfig
 from tandem.settings import EngineSettings
@@ -26,9 +26,11 @@ class GgufSource(ModelSource):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._header = read_model(path)
+        self._whole_file = read_model(path)
+        self._header = ollama.language_model(self._whole_file)
 
     def read(self, settings: EngineSettings, with_tensors: bool) -> tuple[ModelConfig, Catalog]:
+        """Without `with_tensors`, the files need to hold only their headers."""
         header = self._header
         config = model_config(header, None, settings.hf_overrides)
         tower, notes = companions.find_tower(header, config, settings)
@@ -36,6 +38,11 @@ class GgufSource(ModelSource):
             config = model_config(header, tower, settings.hf_overrides)
         mtp = companions.find_mtp(header, config, settings)
         config = replace(config, has_mtp=mtp is not None)
+        notes += ollama.notes_on_unused_parts(self._whole_file, config, settings)
+        if with_tensors:
+            for file in filter(None, (self._whole_file, tower, mtp)):
+                check_complete(file)
+            config = replace(config, rope=divided_rope(header, config.rope))
         catalog = tensors.read_catalog(config, header, mtp, tower)
         formats = requantized(catalog.formats, model_params(config), settings.quantization, self.path)
         catalog = replace(catalog, formats=formats, notes=(*catalog.notes, *notes))
