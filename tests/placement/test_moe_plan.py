@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from tandem.cli.launch import launch_parser, parse_launch
 from tandem.cli.main import main
+from tandem.cli.tune.setups import DRAFTS, Setups
 from tandem.contracts.deployment import DeviceInfo
 from tandem.contracts.tensor_spec import GIB
+from tandem.placement import link_probe
 from tandem.placement.memory_plan import DoesNotFit, PlannedCard, plan_memory
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
@@ -14,6 +17,7 @@ from tests.checkpoint.test_hub import publish  # noqa: F401
 from tests.support.models.configs import HYBRID, MOE_35B, MOE_TEXT, describe
 
 EXPERT_BYTES = 3 * 512 * 2048 * 2
+B70S = [DeviceInfo(f"xpu:{index}", "B70", 32 * GIB) for index in range(2)]
 
 
 def planned(folder, tp, chosen):
@@ -45,6 +49,26 @@ def test_a_model_that_fits_one_card_is_advised_to_run_a_replica_on_each(tmp_path
     assert ("a replica on each card instead: --data-parallel-size 2" in capsys.readouterr().out) == advised
 
 
+def test_the_split_is_chosen_by_the_experts_that_the_drafts_touch(tmp_path, monkeypatch):
+    """On this link a pipeline is the faster for one row, and tensor parallel for a row with three drafts."""
+    link = link_probe.LinkResult(latency_us=36, gigabytes_per_second=9, memory_gigabytes_per_second=600)
+    monkeypatch.setattr(link_probe, "probe_link", lambda cards, test: link)
+    plain, drafting = (
+        prepare(describe(tmp_path, MOE_35B, quantization="int4", load_format="dummy", **flags)[1], B70S)
+        for flags in ({"num_speculative_tokens": 0}, {})
+    )
+    assert (plain.pp_size, drafting.tp_size) == (2, 2)
+    assert drafting.reason.endswith("--data-parallel-size 2.")  # doctor and /status show the reason.
+
+
+@pytest.mark.parametrize(("document", "depths"), [(MOE_35B, {"1", "2", "3"}), (HYBRID, {"2", "3", "5"})])
+def test_tune_tries_shorter_drafts_on_a_mixture_of_experts(tmp_path, document, depths):
+    describe(tmp_path, document)
+    parser = launch_parser("tandem serve", "")
+    setups = Setups(parser, parse_launch(parser, [str(tmp_path), "-q", "int4"], environment={}), B70S[:1])
+    assert {setup[DRAFTS] for setup in setups._depths({})} == depths
+
+
 def test_the_122b_is_refused_before_the_download(tmp_path, publish):  # noqa: F811
     sizes = {"hidden_size": 3072, "num_hidden_layers": 48, "num_attention_heads": 32, "linear_num_value_heads": 64}
     sizes |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
@@ -56,5 +80,5 @@ def test_the_122b_is_refused_before_the_download(tmp_path, publish):  # noqa: F8
     (repository / "model.safetensors").write_bytes(b"")
     downloaded = publish(repository)
     with pytest.raises(DoesNotFit, match="3 cards of 32 GiB"):
-        prepare(EngineSettings("owner/model"), [DeviceInfo(f"xpu:{index}", "B70", 32 * GIB) for index in range(2)])
+        prepare(EngineSettings("owner/model"), B70S)
     assert not downloaded("*.safetensors")

@@ -102,6 +102,8 @@ def _layout_lines(layout: dict[str, Any], bandwidth: float | None) -> Iterator[s
             f"Speed limit: {limit:.1f} tok/s for one stream without drafts "
             f"({layout['step_bytes'] / 1e9:.2f} GB read for each token at {bandwidth:g} GB/s)"
         )
+    if layout["verification_bytes"] > layout["step_bytes"]:
+        yield f"A step with drafts touches more experts, and reads {layout['verification_bytes'] / 1e9:.2f} GB"
 
 
 def _graph_lines(layout: dict[str, Any]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from tandem.checkpoint.open import Checkpoint, read_folder
 from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
 from tandem.contracts.deployment import Transports
+from tandem.contracts.model_config import MoeConfig
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
@@ -95,6 +96,7 @@ class MemoryPlan:
     """An estimate of the RAM that all processes take together."""
     notes: tuple[str, ...] = ()
     """Sentences for the log, where the plan gives less than the user may expect."""
+    moe: MoeConfig | None = None
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -107,8 +109,20 @@ class MemoryPlan:
     @property
     def step_bytes(self) -> int:
         """Bytes read one after another for a token of one stream: bandwidth over this is the speed limit."""
-        stages = {rank.shard.stage for rank in self.ranks}
-        return sum(max(rank.step_bytes for rank in self.ranks if rank.shard.stage == stage) for stage in stages)
+        return self._bytes_read(rows=1)
+
+    @property
+    def verification_bytes(self) -> int:
+        """Return the bytes that one stream's step reads with all its drafts. Each draft's row touches more experts."""
+        return self._bytes_read(rows=1 + self.capacity.depths[-1])
+
+    def _bytes_read(self, rows: int) -> int:
+        further_share = self.moe.touched_share(rows) - self.moe.touched_share(1) if self.moe else 0.0
+        by_stage: dict[int, int] = {}
+        for rank in self.ranks:
+            own = rank.step_bytes + round(further_share * rank.expert_bytes)
+            by_stage[rank.shard.stage] = max(by_stage.get(rank.shard.stage, 0), own)
+        return sum(by_stage.values())
 
 
 class DoesNotFit(TandemError):
@@ -155,7 +169,8 @@ def plan_memory(
         + capacity.host_snapshots * rank.snapshot
         for rank in footprints
     )
-    return MemoryPlan(footprints[0].dtype, capacity, tuple(ranks), host, tuple(_notes(footprints, capacity)))
+    notes = tuple(_notes(footprints, capacity))
+    return MemoryPlan(footprints[0].dtype, capacity, tuple(ranks), host, notes, checkpoint.config.moe)
 
 
 _Places = Sequence[tuple[int, Device]]
@@ -349,7 +364,7 @@ def _advice(
                 options.append(f"{count} cards of {size / GIB:.0f} GiB")
                 break
     if not options:
-        return f" Even {SHORTEST_CONTEXT:,} tokens of context would need more memory, or a smaller model."
+        return f" No single change makes room for even {SHORTEST_CONTEXT:,} tokens of context. Serve a smaller model."
     advice = f" It would fit with any one of: {'; '.join(options)}."
     if any(option.startswith(("--quantization", "--kv-cache-dtype", "--dtype")) for option in options):
         advice += f" Smaller formats lose some quality: see {LOSSY_FIGURES}."

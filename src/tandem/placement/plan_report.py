@@ -75,6 +75,8 @@ class _Planner:
             "on_segmented_link": self._on_segmented_link(replicas, first),
             "host_bytes": sum(plan.host_bytes for plan in plans),
             "step_bytes": first.step_bytes,
+            "verification_bytes": first.verification_bytes,
+            "expert_bytes": sum(rank.expert_bytes for rank in first.ranks),
             "limit_tokens_per_second": self.bandwidth and self.bandwidth * 1e9 / first.step_bytes,
             "notes": list(dict.fromkeys(note for plan in plans for note in plan.notes)),
         }

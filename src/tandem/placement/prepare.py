@@ -52,8 +52,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
     plan, link = layout.plan, layout.link
     for note in plan.notes:
         log.info("%s", note)
-    if advice := replica_advice(checkpoint, settings, ranks):
-        log.info("%s", advice)
+    advice = replica_advice(checkpoint, settings, ranks)
     totals = [(rank.device, rank.total_bytes) for rank in plan.ranks]
     return Deployment(
         settings=settings,
@@ -72,7 +71,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
             )
             for rank, card, node in zip(plan.ranks, ranks.cards, ranks.nodes, strict=True)
         ),
-        reason=layout.reason,
+        reason=f"{layout.reason} {advice}" if advice else layout.reason,
         weight_format=checkpoint.weight_format,
         checks=link.checks,
         transports=link.transports,
@@ -97,7 +96,7 @@ def _follow_layout(
     plan = plan_layout(checkpoint, settings, ranks, tp, pp, link.transports)
     stages = f" in each of {pp} pipeline stages" if pp > 1 else ""
     reason = f"Tensor parallel over {tp} ranks{stages} as asked, on the {link.transports.link} link: {link.why}."
-    return _Layout(plan, link, reason, link.measurements(plan.step_bytes, len(checkpoint.config.layers)))
+    return _Layout(plan, link, reason, link.measurements(plan.verification_bytes, len(checkpoint.config.layers)))
 
 
 def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> _Layout:
@@ -115,7 +114,7 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
 
     assert tensor_plan is not None
     link = _probe(checkpoint, settings, ranks, tensor_plan)
-    measurements = link.measurements(tensor_plan.step_bytes, layers)
+    measurements = link.measurements(tensor_plan.verification_bytes, layers)
     as_pipeline = replace(link, transports=Transports(decode=link.transports.host, host=link.transports.host))
     try:
         tensor_plan = plan_layout(checkpoint, settings, ranks, count, 1, link.transports)
@@ -128,8 +127,8 @@ def _choose_layout(checkpoint: Checkpoint, settings: EngineSettings, ranks: Rank
         since = "" if settings.link == "device" else ", since a pipeline does not fit,"
         reason = f"Tensor parallel over {count} ranks{since} on the {link.transports.link} link: {link.why}."
         return _Layout(tensor_plan, link, reason, measurements)
-    tensor_ms = link.step_ms(tensor_plan.step_bytes, layers, link.chosen) if link.chosen else None
-    pipeline_ms = link.step_ms(pipeline_plan.step_bytes, layers, link=None)
+    tensor_ms = link.step_ms(tensor_plan.verification_bytes, layers, link.chosen) if link.chosen else None
+    pipeline_ms = link.step_ms(pipeline_plan.verification_bytes, layers, link=None)
     figures = link.why
     if tensor_ms and pipeline_ms:
         figures = (

@@ -24,6 +24,8 @@ TP, PP, DP = SPLIT = ("--tensor-parallel-size", "--pipeline-parallel-size", "--d
 DRAFT_MODEL, DRAFTS, COPIES = "--draft-model", "--num-speculative-tokens", "--max-copy-tokens"
 QUANTIZATION, KV_CACHE = LOSSY = ("--quantization", "--kv-cache-dtype")
 _SHORT_NAMES = {TP: "-tp", PP: "-pp", DP: "-dp", QUANTIZATION: "-q"}
+_MOE_DEPTHS = (2, 1, 3)
+"""A mixture of experts reads more experts for each draft, so shorter drafts are tried."""
 _MTP_DEPTHS, _DFLASH_DEPTHS = (3, 2, 5), (7, 4)
 _USUAL_COPIES, _LONG_COPIES = "7", "15"
 
@@ -45,6 +47,7 @@ class Fit:
     max_context: int
     weight_format: str
     has_mtp: bool
+    has_experts: bool
 
 
 class Setups:
@@ -87,7 +90,8 @@ class Setups:
         if not report["fits"]:
             raise TandemError(" ".join(report["refusals"]))
         layout: dict[str, Any] = report["layouts"][0]
-        return Fit(layout["max_model_len"], report["weight_format"], any(rank["mtp"] for rank in layout["ranks"]))
+        has_mtp = any(rank["mtp"] for rank in layout["ranks"])
+        return Fit(layout["max_model_len"], report["weight_format"], has_mtp, has_experts=layout["expert_bytes"] > 0)
 
     def _fit_or_none(self, setup: Setup) -> Fit | None:
         try:
@@ -124,8 +128,13 @@ class Setups:
             return []
         # A fixed depth turns copied drafts off unless they are asked for, and agents' edits gain from them.
         copies = {} if COPIES in self.given else {COPIES: _USUAL_COPIES}
-        depths = _DFLASH_DEPTHS if DRAFT_MODEL in best else _MTP_DEPTHS
-        return [best | {DRAFTS: str(depth)} | copies for depth in depths]
+        return [best | {DRAFTS: str(depth)} | copies for depth in self._likely_depths(best)]
+
+    def _likely_depths(self, setup: Setup) -> tuple[int, ...]:
+        if DRAFT_MODEL in setup:
+            return _DFLASH_DEPTHS
+        fit = self._fit_or_none(setup)
+        return _MOE_DEPTHS if fit and fit.has_experts else _MTP_DEPTHS
 
     def _copy_lengths(self, best: Setup) -> list[Setup]:
         return [] if COPIES in self.given else [best | {COPIES: _LONG_COPIES}]
