@@ -24,7 +24,7 @@ def rates(network: torch.nn.Module, device: torch.device, prompt_tokens: int, ne
         output = network(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
         return torch.tensor([[output.logits[0, -1].argmax().item()]], device=device), output.past_key_values
 
-    prompt = torch.randint(100, 30_000, (1, prompt_tokens), device=device)
+    prompt = torch.randint(100, min(network.config.vocab_size, 30_000), (1, prompt_tokens), device=device)
     advance(*advance(prompt[:, :128], None))
     began = time.perf_counter()
     state = advance(prompt, None)

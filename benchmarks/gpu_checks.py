@@ -1,21 +1,27 @@
 """Every check that needs a card, side by side on one card, as a table. Exits with 1 if any fails.
 
-REFERENCE is a folder with conformance.py, models/ (the miniatures and cases.json) and qwen3.8-27b/fp8.
+REFERENCE is a folder with conformance.py, models/ (the miniatures and cases.json) and qwen3.8-27b/fp8. A check
+whose files are absent is SKIPPED, so the set can run in parts on a machine that has only some of the miniatures.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 
 from benchmarks import full_size
+from benchmarks.support import client
 from benchmarks.support.logprob_error import compare
 from benchmarks.support.table import Table, run_apart
 from tandem.contracts.request import Logprobs
@@ -28,16 +34,18 @@ Verdict = tuple[bool | None, str]
 """None: a measurement, with nothing to pass."""
 
 LAYOUTS = {"one rank": (), "TP2": ("-tp", "2"), "PP2": ("-pp", "2")}
-MORE_LAYOUTS = {
-    "two copies": ("--data-parallel-size", "2"),
+WIDER_LAYOUTS = {"TP2xPP2": ("-tp", "2", "-pp", "2"), "two copies": ("--data-parallel-size", "2")}
+"""For one dense miniature, one mixture of experts and one GGUF file."""
+LINK_LAYOUTS = {
     **{
-        f"{name} over {link}": (*flags, "--link", link)
-        for name, flags in {"TP2": LAYOUTS["TP2"], "TP2xPP2": ("-tp", "2", "-pp", "2")}.items()
-        for link in ("shm-polling", "shm", "shm-staged", "gloo")
+        f"{name} over {link}": (*(LAYOUTS | WIDER_LAYOUTS)[name], "--link", link)
+        for name in ("TP2", "TP2xPP2")
+        for link in ("shm-polling", "shm-staged", "gloo")
     },
     **{f"PP2 over {link}": ("-pp", "2", "--link", link) for link in ("shm-polling", "gloo")},
 }
-"""For one miniature only."""
+"""For one miniature only. The other layouts take `shm`, since their ranks share a card."""
+FP8, MOE_FP8, TOWER = "mini-fp8", "mini-moe-fp8", "gguf/mmproj-mini-F16.gguf"
 MODELS = {
     "mini-fp8": ("text,reasoning,tools,vision", "mini-fp8"),
     "mini-bf16": ("text,vision", "mini-bf16"),
@@ -50,76 +58,88 @@ MODELS = {
     "on-load INT8": ("text", "mini-bf16", "--quantization", "int8"),
     "GGUF UD-Q4_K_XL": ("text,vision", "gguf/mini-UD-Q4_K_XL.gguf"),
     "GGUF Q4_0": ("text,vision", "gguf/mini-Q4_0.gguf"),
+    "GGUF MoE Q4_K_M": ("text", "gguf/mini-moe-Q4_K_M.gguf"),
+    "MoE FP8": ("text,reasoning,tools,vision", "mini-moe-fp8"),
+    "MoE bf16": ("text,vision", "mini-moe-bf16"),
+    "MoE GPTQ": ("text", "mini-moe-gptq-int4"),
+    "MoE in float32": ("logprobs", "mini-moe-bf16", "--dtype", "float32"),
 }
-MOE_MODELS = {
-    "GGUF Q4_K_M": ("text", "gguf/mini-moe-Q4_K_M.gguf"),
-    "mini-moe-fp8": ("text,reasoning,tools,vision", "mini-moe-fp8"),
-    "mini-moe-bf16": ("text,vision", "mini-moe-bf16"),
-    "mini-moe-gptq-int4": ("text", "mini-moe-gptq-int4"),
-}
+"""The groups of known answers, the miniature, and more flags. The known log-probabilities hold only in float32."""
 BROKEN = {op: (op,) for op in ("fused_add_rms_norm", "rope_and_cache", "recurrent_delta", "sample")} | {
     "decode attention": ("decode_attention", "mtp_attention"),
     "prefill kernels": ("prefill_attention", "split_prefill_attention", "chunked_delta", "gated_norm"),
     "small kernels": ("swiglu", "prepare_decode", "accept_drafts"),
 }
-STRESS = {"two copies": (22_000, 8), "one rank": (1500, 2), "TP2": (600, 2), "DFlash2": (1500, 2)}
-"""Requests and faults."""
+STRESS = {
+    "two copies": (FP8, "two copies", 22_000, 8),
+    "one rank": (FP8, "one rank", 1500, 2),
+    "TP2": (FP8, "TP2", 600, 2),
+    "DFlash2": (FP8, "one rank", 1500, 2),
+    "MoE, one rank": (MOE_FP8, "one rank", 1500, 2),
+    "MoE, TP2": (MOE_FP8, "TP2", 600, 2),
+}
+"""The miniature, the layout, the requests and the faults."""
 INVARIANT_ROWS = 16
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
 
 
+class Check(NamedTuple):
+    """One row of the table."""
+
+    run: Callable[[], Verdict]
+    needs: tuple[Path, ...]
+
+
 class Checks:
+    """Builds and runs the checks for one card."""
+
     def __init__(self, reference: Path, device: str, scratch: Path) -> None:
         self._reference, self._device, self._scratch = reference, device, scratch
         self._models = reference / "models"
 
-    def all(self) -> dict[str, Callable[[], Verdict]]:
-        checks = {f"Stress, {name}": partial(self.stress, name) for name in STRESS}
-        checks["Full-size checkpoint from disk"] = self.full_size
-        checks |= {
-            f"Same logits in any step, {form}": partial(self.invariance, form) for form in ("fp8", "int8", "int4")
-        }
-        for layout in LAYOUTS:
-            checks |= {f"Known answers, {name}, {layout}": partial(self.conformance, name, layout) for name in MODELS}
-        checks |= {
-            f"Text, mini-fp8, {name}": partial(self.conformance, "mini-fp8", name, "text") for name in MORE_LAYOUTS
-        }
-        checks |= {f"Intel profile, {layout}": partial(self.intel_profile, layout) for layout in ("one rank", "TP2")}
-        checks |= {f"Text without Triton's {name}": partial(self.broken, *ops) for name, ops in BROKEN.items()}
-        checks["DFlash2: known answers and acceptance"] = self.dflash
-        checks["A million polled exchanges"] = self.polling_soak
-        checks["Log-probability error of the 16-bit all-reduce"] = self.wire_precision
-        checks |= {f"Same seed, same text, {layout}": partial(self.same_text, layout) for layout in ("one rank", "TP2")}
-        return checks | self._moe_checks() | {"Log-probability error of lossy options": self.precision}
+    def all(self) -> dict[str, Check]:
+        """Return the checks by name. The slowest come first, so that none of them runs alone at the end."""
+        fp8, shape = (self._models / FP8,), (self._reference / "qwen3.8-27b/fp8",)
+        dflash = (*fp8, self._models / "mini-dflash2")
+        # On one card a polled exchange takes a whole time slice.
+        checks = {f"Text, {FP8}, {name}": self._answers(FP8, name, "text") for name in LINK_LAYOUTS if "poll" in name}
+        checks["A million polled exchanges"] = Check(self.polling_soak, ())
+        for name, (folder, *_) in STRESS.items():
+            needs = dflash if name == "DFlash2" else (self._models / folder,)
+            checks[f"Stress, {name}"] = Check(partial(self.stress, name), needs)
+        checks["Full-size checkpoint from disk"] = Check(self.full_size, shape)
+        for layout in ("TP2", "one rank"):
+            checks[f"Same seed, same text, {layout}"] = Check(partial(self.same_text, layout), fp8)
+            checks[f"Intel profile, {layout}"] = self._answers(FP8, layout, planted="use_intel_profile()")
+        checks["DFlash2: known answers and acceptance"] = Check(self.dflash, dflash)
+        checks["Log-probability error of the 16-bit all-reduce"] = Check(self.wire_precision, fp8)
+        checks |= {f"Text, {FP8}, {name}": self._answers(FP8, name, "text") for name in LINK_LAYOUTS}
+        for name in (FP8, "MoE FP8", "GGUF UD-Q4_K_XL"):
+            checks |= {f"Text, {name}, {layout}": self._answers(name, layout, "text") for layout in WIDER_LAYOUTS}
+        for layout in ("TP2", "PP2", "one rank"):
+            checks |= {f"Known answers, {name}, {layout}": self._answers(name, layout) for name in MODELS}
+        for form in ("fp8", "int8", "int4"):
+            checks[f"Same logits in any step, {form}"] = Check(partial(self.invariance, form), shape)
+        for name, ops in BROKEN.items():
+            checks[f"Text without Triton's {name}"] = self._answers(FP8, "one rank", "text", f"break_kernels{ops!r}")
+        checks["MoE Intel profile"] = self._answers("MoE FP8", "one rank", "text", "use_intel_profile()")
+        checks["MoE text without Triton's experts"] = self._answers(
+            "MoE FP8", "one rank", "text", "break_moe_kernels()"
+        )
+        checks["Log-probability error of lossy options"] = Check(self.precision, fp8)
+        return checks
 
-    def _moe_checks(self) -> dict[str, Callable[[], Verdict]]:
-        """Return the checks of the mixture-of-experts miniatures. A check whose miniature is absent only says so."""
-        fp8, bf16 = "mini-moe-fp8", "mini-moe-bf16"
-        checks = {
-            (f"MoE known answers, {name}, {layout}", MOE_MODELS[name][1]): partial(self.conformance, name, layout)
-            for name in MOE_MODELS
-            for layout in LAYOUTS
-        }
-        checks["MoE log-probabilities", bf16] = partial(self.conformance, bf16, "one rank", "logprobs")
-        planted = {"Intel profile": "use_intel_profile()", "text without Triton's experts": "break_moe_kernels()"}
-        for title, call in planted.items():
-            checks[f"MoE {title}", fp8] = partial(self.conformance, fp8, "one rank", "text", call)
-        checks["MoE stress, one rank", fp8] = partial(self.stress, "one rank", fp8)
-        return {
-            title: check if (self._models / name).exists() else partial(_skipped, self._models / name)
-            for (title, name), check in checks.items()
-        }
+    def _answers(self, name: str, layout: str, only: str = "", planted: str = "") -> Check:
+        groups, folder, *_ = MODELS[name]
+        needs = [folder, TOWER] if folder.endswith(".gguf") and "vision" in (only or groups) else [folder]
+        return Check(partial(self.conformance, name, layout, only, planted), tuple(self._models / one for one in needs))
 
     def _cases(self, folder: str) -> Path:
         return self._models / ("cases-moe.json" if "moe" in folder else "cases.json")
 
     def conformance(self, name: str, layout: str, only: str = "", planted: str = "", more: tuple = ()) -> Verdict:
         """`planted` is a call in benchmarks.support.profiles that every worker makes first."""
-        groups, folder, *flags = (MODELS | MOE_MODELS)[name]
-        if folder.endswith(".gguf") and not (self._models / folder).exists():
-            return None, f"skipped: models/{folder} is absent"
-        if folder.endswith(".gguf") and not any((self._models / "gguf").glob("mmproj*")):
-            groups = "text"
+        groups, folder, *flags = MODELS[name]
         groups, scratch = only or groups, tempfile.mkdtemp(dir=self._scratch)
         flags += [*self._layout(layout), *(more or ("--num-speculative-tokens", "3")), *SMALL]
         environment = {}
@@ -129,20 +149,20 @@ class Checks:
         with serve(self._models / folder, *flags, env=environment) as server:
             command = [sys.executable, self._reference / "conformance.py", f"{server.url}/v1", "--groups", groups]
             done = subprocess.run([*command, "--cases", self._cases(folder)], capture_output=True, text=True)
-            status = httpx.get(f"{server.url}/status").json()
+            status = client.status(server.url)
+            accepted = client.counter(server.url, "vllm:spec_decode_num_accepted_tokens_total")
         failed = [proof for proof in status["proofs"] if not proof["passed"]]
         problems = [f"{proof['subject']}: {proof['detail']}" for proof in failed if "on purpose" not in proof["detail"]]
-        problems += ["nothing was broken"] * (planted.startswith("break") and not failed)
-        problems += [f"rank {rank['rank']} has no graphs" for rank in status["ranks"] if not rank["graphs"]]
-        problems += [f"{status['restarts']} restarts"] * bool(status["restarts"])
+        if planted.startswith("break") and not failed:
+            problems.append("nothing was broken")
+        if self._device != "cpu" and not all(rank["graphs"] for rank in status["ranks"]):
+            problems.append("a rank has no graphs")
+        if status["restarts"]:
+            problems.append(f"{status['restarts']} restarts")
+        if "text" in groups and not accepted:
+            problems.append("no draft was accepted")
         report = "; ".join([*(done.stdout + done.stderr).strip().splitlines()[-2:], *problems[:2]])
-        return not (done.returncode or problems), f"{report} ({groups})"
-
-    def intel_profile(self, layout: str) -> Verdict:
-        return self.conformance("mini-fp8", layout, planted="use_intel_profile()")
-
-    def broken(self, *ops: str) -> Verdict:
-        return self.conformance("mini-fp8", "one rank", "text", f"break_kernels{(*ops,)!r}")
+        return not (done.returncode or problems), f"{report} ({groups}); {accepted} drafts accepted"
 
     def dflash(self) -> Verdict:
         flags = (*self._dflash_flags, "--max-copy-tokens", "0", "--dtype", "float16")
@@ -216,7 +236,7 @@ class Checks:
         )
 
     def _layout(self, name: str) -> list[str]:
-        split = (LAYOUTS | MORE_LAYOUTS)[name]
+        split = (LAYOUTS | WIDER_LAYOUTS | LINK_LAYOUTS)[name]
         return ["--devices", ",".join([self._device] * 2 ** split.count("2")), *split]
 
     @property
@@ -228,12 +248,12 @@ class Checks:
         texts = [_transcript(case) for case in cases if case["group"] == "text" and "messages" in case["body"]]
         return [text for text in texts if len(text) > 250]
 
-    def stress(self, name: str, folder: str = "mini-fp8") -> Verdict:
+    def stress(self, name: str) -> Verdict:
+        folder, layout, requests, faults = STRESS[name]
         command = [sys.executable, "scripts/stress.py", self._models / folder, self._cases(folder)]
-        requests, faults = STRESS[name]
         command += ["--requests", str(requests), "--kills", str(faults - 1), "--freezes", "1", "--step-timeout", "15"]
-        command += ["--clients", "64", "--log", self._scratch / f"{folder}, {name}.log", "--"]
-        command += self._layout(name.replace("DFlash2", "one rank"))
+        command += ["--clients", "64", "--log", self._scratch / f"{name}.log", "--"]
+        command += self._layout(layout)
         command += self._dflash_flags if name == "DFlash2" else ("--num-speculative-tokens", "3")
         command += ["--max-num-seqs", "32", "--kv-cache-tokens", "4096", "--max-num-batched-tokens", "2048"]
         done = subprocess.run(command, capture_output=True, text=True)
@@ -245,10 +265,6 @@ class Checks:
         full_size.write_checkpoint(self._reference / "qwen3.8-27b/fp8", folder)
         found = {name: full_size.check_load(folder, self._device, LAYOUTS[name][0]) for name in ("PP2", "TP2")}
         return all(ok for ok, _ in found.values()), ". ".join(f"{name}: {text}" for name, (_, text) in found.items())
-
-
-def _skipped(folder: Path) -> Verdict:
-    return None, f"skipped, because {folder} is absent"
 
 
 def _errors(e: dict) -> str:
@@ -264,32 +280,39 @@ def _transcript(case: dict) -> str:
     )
 
 
-def _attempt(check: Callable[[], Verdict]) -> Verdict:
+def _attempt(check: Check) -> tuple[str, str, str]:
+    """Return the check's result, seconds and detail."""
+    if absent := [path for path in check.needs if not path.exists()]:
+        return "SKIPPED", "", f"{absent[0]} is absent"
+    began = time.perf_counter()
     try:
-        return check()
+        passed, detail = check.run()
     except Exception as error:
-        return False, " ".join(str(error).split())[-400:] or repr(error)
+        passed, detail = False, " ".join(str(error).split())[-400:] or repr(error)
+    return {True: "PASS", False: "FAIL", None: "measured"}[passed], f"{time.perf_counter() - began:.0f}", detail
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reference", type=Path, metavar="REFERENCE")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--jobs", type=int, default=8, help="Checks at a time")
+    parser.add_argument("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1), help="Checks at a time")
     parser.add_argument("--only", nargs="+", default=[""], help="Checks whose names contain one of these")
+    parser.add_argument("--skip", nargs="+", default=[], help="Leave out checks whose names contain one of these")
     options = parser.parse_args()
-    table, failed = Table("Check", "Result", "Detail"), False
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Otherwise every rank starts a thread for each core.
+    table, results = Table("Check", "Result", "Seconds", "Detail"), []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        checks = Checks(options.reference, options.device, Path(scratch)).all()
-        chosen = [name for name in checks if any(word in name for word in options.only)]
-        # On one card a polled exchange takes a whole time slice, so those checks start first.
-        chosen.sort(key=lambda name: "poll" not in name)
-        running = {pool.submit(_attempt, checks[name]): name for name in chosen}
+        running = {
+            pool.submit(_attempt, check): name
+            for name, check in Checks(options.reference, options.device, Path(scratch)).all().items()
+            if any(word in name for word in options.only) and not any(word in name for word in options.skip)
+        }
         for future in as_completed(running):
-            passed, detail = future.result()
-            table.row(running[future], {True: "PASS", False: "FAIL", None: "measured"}[passed], detail)
-            failed |= passed is False
-    return int(failed or not chosen)
+            table.row(running[future], *future.result())
+            results.append(future.result()[0])
+    print(f"\n{dict(Counter(results))}")
+    return int("FAIL" in results or set(results) <= {"SKIPPED"})
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import json
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -17,16 +19,18 @@ from tandem.contracts.deployment import Deployment
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk, Decode, StepPlan
 from tandem.engine import canary
+from tandem.kernels.moe import Routing
 from tandem.settings import EngineSettings
 from tandem.worker.model_runner import ModelRunner
 
 
 def by_kernel(runner: ModelRunner, work: Callable[[], object]) -> list[tuple[str, int, float]]:
     """(kernel, launches, milliseconds). Launches overlap, so each is charged from the end of the one before."""
-    with profile(activities=[getattr(ProfilerActivity, runner.accelerator.kind.upper())]) as trace:
+    kind = runner.accelerator.kind.upper()
+    with profile(activities=[getattr(ProfilerActivity, kind)]) as trace:
         work()
         runner.accelerator.synchronize()
-    events = sorted((e for e in trace.events() if e.device_type.name != "CPU"), key=lambda e: e.time_range.end)
+    events = sorted((e for e in trace.events() if e.device_type.name == kind), key=lambda e: e.time_range.end)
     spent, clock = defaultdict(list), events[0].time_range.start
     for event in events:
         ours = event.name.isidentifier() and event.name.endswith("_kernel")
@@ -76,6 +80,30 @@ def waits_for_device(runner: ModelRunner, plan: StepPlan) -> bool | None:
     return False
 
 
+def routing_spread(runner: ModelRunner, prefill: StepPlan, rows: int = 8) -> dict:
+    """Count the routed experts that neighbouring rows of an eager prefill touch, as a mean over the layers.
+
+    Random weights could send all rows to the same experts. A step would then read too few bytes, and look too fast.
+    """
+    ops, moe = runner.model.context.ops, runner.model.context.config.moe
+    route, layers = ops.route, []
+
+    def recording(*arguments: object) -> Routing:
+        routing = route(*arguments)
+        layers.append(routing.ids[:, :-1].cpu())  # The last entry is the shared expert.
+        return routing
+
+    with patch.dict(vars(ops), route=recording):
+        runner.step(prefill)()
+    groups = [group for ids in layers for group in ids.split(rows)[:-1]]
+    return {
+        "rows": rows,
+        "touched": statistics.mean(len(group.unique()) for group in groups),
+        "expected": moe.experts * moe.touched_share(rows),
+        "prefill_share": statistics.mean(len(ids.unique()) for ids in layers) / moe.experts,
+    }
+
+
 def one_rank(
     model: str, device: str, tp: int = 1, streams: int = 1, context: int = PROMPT, **settings: object
 ) -> tuple[Deployment, ModelRunner]:
@@ -91,7 +119,7 @@ def one_rank(
 def prefilled(runner: ModelRunner, drafts: int, streams: int = 1, context: int = PROMPT) -> tuple[StepPlan, StepPlan]:
     """Brings sequences to their first decode. Returns the last one's prefill, and the plan of a further step."""
     for slot in range(streams):
-        prompt = random_prompt(context)
+        prompt = random_prompt(context, min(runner.model.context.config.vocab_size, 30_000))
         admit(runner, slot, context, context + 1024, Sampling(seed=slot, **DEFAULT_SAMPLING))
         chunk = StepPlan(0, chunks=[Chunk(slot, 0, prompt[:-1])])
         runner.step(chunk)()
@@ -113,6 +141,7 @@ def measure(
         "decode": by_kernel(runner, lambda: runner.step(step)),
         "waits": waits_for_device(runner, step),
         "prefill": by_kernel(runner, lambda: runner.step(chunk)) if tp == 1 else [],
+        "routing": routing_spread(runner, chunk) if deployment.config.moe and tp == 1 else None,
         "canary_seconds": runner.accelerator.seconds(lambda: run_canary(runner, deployment), repeats=2),
         "layers": len(deployment.config.layers),
     }

@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from tandem.qualify.client import Metrics
+
 PROMPT = 8063
 DEFAULT_SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 
 
 @dataclass
 class Stream:
+    """One streamed answer, with the time at which each piece came."""
+
     sent: float = 0.0
+    prompt_tokens: int = 0
     arrivals: list[tuple[float, int]] = field(default_factory=list)
     """When each piece came, and how many tokens had come by then."""
     tokens: list[int] = field(default_factory=list)
@@ -53,7 +58,7 @@ async def stream(url: str, prompt: list[int], tokens: int, into: Stream | None =
     body |= {"stream_options": {"include_usage": True}, **DEFAULT_SAMPLING, **fields}
     result, content = into or Stream(), json.dumps(body)
     async with httpx.AsyncClient(timeout=900, trust_env=False, verify=False) as client:
-        result.sent = time.perf_counter()
+        result.sent, result.prompt_tokens = time.perf_counter(), len(prompt)
         headers = {"content-type": "application/json"}
         async with client.stream("POST", f"{url}/v1/completions", content=content, headers=headers) as response:
             if response.is_error:
@@ -77,9 +82,36 @@ def many(url: str, prompts: list[list[int]], tokens: int, **fields: object) -> l
     return asyncio.run(together())
 
 
+def status(url: str) -> dict:
+    return httpx.get(f"{url}/status", trust_env=False, timeout=60).raise_for_status().json()
+
+
+def counter(url: str, name: str) -> int:
+    """Return a counter from /metrics, or 0 if the server does not have it."""
+    text = httpx.get(f"{url}/metrics", trust_env=False, timeout=60).raise_for_status().text
+    return int(Metrics(text).total(name) or 0)
+
+
+def require_no_restart(url: str) -> None:
+    if restarts := status(url)["restarts"]:
+        raise RuntimeError(f"the workers restarted {restarts} time(s)")
+
+
+def decode_together(streams: list[Stream]) -> bool:
+    """Return whether there was a time during which every stream got several pieces."""
+    begin, end = _joint_window(streams)
+    return all(len([moment for moment, _ in s.arrivals if begin <= moment <= end]) > 2 for s in streams)
+
+
+def _joint_window(streams: list[Stream]) -> tuple[float, float]:
+    return max(s.arrivals[0][0] for s in streams), min(s.arrivals[-1][0] for s in streams)
+
+
 def joint_rate(streams: list[Stream]) -> float:
     """Tokens a second, while every stream is decoding."""
-    begin, end = max(s.arrivals[0][0] for s in streams), min(s.arrivals[-1][0] for s in streams)
+    if not decode_together(streams):
+        raise RuntimeError(f"the {len(streams)} streams never all decoded at once")
+    begin, end = _joint_window(streams)
     return sum(s.rate_between(begin, end) for s in streams)
 
 
