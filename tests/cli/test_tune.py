@@ -72,7 +72,7 @@ def trials(folder):
     return {label(trial["setup"]): trial for trial in report["trials"]}
 
 
-def test_the_fastest_set_up_that_answers_rightly_is_written_with_the_users_flags(tune, tmp_path, capsys):
+def test_the_fastest_set_up_that_answers_rightly_is_written_with_the_users_flags(tune, tmp_path):
     def adjust(flags, mock):
         mock.pace = {"0": 0.02, "3": 0.008, "2": 0.001, "5": 0.001}.get(flags.get(DRAFTS), 0.01)
         mock.rot = {"2": "wrong answer", "5": "wall"}.get(flags.get(DRAFTS))
@@ -80,15 +80,19 @@ def test_the_fastest_set_up_that_answers_rightly_is_written_with_the_users_flags
     template = ["--default-chat-template-kwargs", '{"a": "b: #c"}', "--served-model-name", "no", "1.10"]
     tune(adjust, *template, "--no-enable-log-requests", "--host", "0.0.0.0", "--api-key", "sesame")
     config, tried = written(tmp_path), trials(tmp_path)
-    assert (config.engine.num_speculative_tokens, config.engine.max_copy_tokens, config.engine.model) == (3, 7, MINI)
+    assert (config.engine.num_speculative_tokens, config.engine.max_copy_tokens, config.engine.model) == (3, 15, MINI)
     assert config.server.default_chat_template_kwargs == {"a": "b: #c"}
     assert (config.server.served_model_names, config.server.log_requests) == (("no", "1.10"), False)
     assert config.server.host == "127.0.0.1"
     assert not any("sesame" in path.read_text("utf-8") for path in tmp_path.rglob("*") if path.is_file())
     assert [(trial["state"], len(trial["rounds"])) for trial in tried.values()] == [
-        *[("measured", 3), ("slow", 1), ("measured", 6), ("failed", 0), ("failed", 0), ("measured", 6)]
+        *[("measured", 6), ("slow", 1), ("measured", 6), ("failed", 0), ("failed", 0)]
     ]
-    assert f"It is a tie with: {DRAFTS} 3 --max-copy-tokens 15" in capsys.readouterr().out
+
+
+def test_copied_drafts_are_tried_where_they_are_off_and_a_tie_is_called_a_tie(tune, capsys):
+    assert [flags.get("--max-copy-tokens") for flags in tune(lambda *_: None, DRAFTS, "0").started[:2]] == [None, "15"]
+    assert "It is a tie with: --max-copy-tokens 15" in capsys.readouterr().out
 
 
 def test_lossy_set_ups_are_tried_only_when_asked_and_come_with_their_quality(tune, tmp_path, capsys):

@@ -151,7 +151,7 @@ def test_the_plan_follows_the_block_size(tmp_path):
         return plan_memory(*describe(tmp_path, HYBRID_FP8, draft_model=folder, **flags), CARDS, 2, 1).capacity
 
     wide = capacity(16)
-    assert (wide.depths, wide.max_copy_tokens, wide.draft_vocab_size) == ((0, 3, 15), 7, 248320)
+    assert (wide.depths, wide.max_copy_tokens, wide.draft_vocab_size) == ((0, 3, 15), 15, 248320)
     assert [wide.shape_for([16] * count).rows for count in (1, 4)] == [16, 64]
     assert capacity(3).depths == (0, 2)
     assert capacity(8, num_speculative_tokens=7).depths == (7,)

@@ -6,7 +6,7 @@ from tests.support.simulated.rank import capacity
 
 
 def test_the_worked_example():
-    found = {(shape.sequences, shape.rows) for shape in decode_shapes(8, (0, 1, 3), 7)}
+    found = {(shape.sequences, shape.rows) for shape in decode_shapes(8, (0, 1, 3), 15)}
     plain, drafter = {(1, 1), (2, 2), (4, 4), (8, 8)}, {(1, 4), (2, 8), (4, 16), (8, 16), (8, 32)}
     assert found == plain | drafter | {(8, 48), (8, 64)}
 
@@ -24,7 +24,7 @@ def test_every_step_that_the_scheduler_must_be_able_to_plan_has_a_shape(max_num_
 
 
 def test_the_worked_example_of_reduced_shapes():
-    found = [(shape.sequences, shape.rows) for shape in reduced_shapes(64, (0, 1, 3), 7, most=7)]
+    found = [(shape.sequences, shape.rows) for shape in reduced_shapes(64, (0, 1, 3), 15, most=7)]
     assert found == [(1, 1), (4, 4), (8, 8), (8, 16), (16, 32), (32, 64), (64, 128)]
 
 

@@ -35,7 +35,7 @@ def test_two_cards_hold_800_000_tokens(plan):
 def test_state_is_counted_as_the_runtime_allocates_it(plan):
     result = plan(max_num_seqs=4, max_model_len=6400, prefix_snapshots=3)
     recurrent, channels = 24 * 128 * 128 * 4, 5120
-    slot = 48 * (recurrent + (3 + 2 * 8) * (channels * 2 + 2 * 24 * 4)) + 4 * 100 + 8 * 248320 + 96 + 5120 * 2
+    slot = 48 * (recurrent + (3 + 2 * 16) * (channels * 2 + 2 * 24 * 4)) + 4 * 100 + 8 * 248320 + 96 + 5120 * 2
     snapshot = 48 * (recurrent + 3 * channels * 2) + 5120 * 2
     assert result.ranks[0].state_bytes == 6 * slot + 3 * snapshot
 
@@ -173,10 +173,10 @@ def test_host_pools_stay_within_their_bound(plan):
 @pytest.mark.parametrize(
     ("arguments", "depths", "copied", "widest"),
     [
-        ({}, (0, 1, 3), 7, 8),
+        ({}, (0, 1, 3), 15, 16),
         ({"num_speculative_tokens": 0}, (0,), 0, 8),
         ({"num_speculative_tokens": 9}, (9,), 0, 10),
-        ({"max_copy_tokens": 15}, (0, 1, 3), 15, 16),
+        ({"max_copy_tokens": 7}, (0, 1, 3), 7, 8),
         ({"document": LLAMA}, (0,), 0, 8),
     ],
 )

@@ -1,12 +1,16 @@
 """Which drafts each sequence verifies: their source, their number, and how they are counted."""
 
+from array import array
 from collections import Counter
 
 import pytest
 
 from tandem.contracts.step import StepTime
 from tandem.scheduler import grammar
+from tandem.scheduler.spec.acceptance import DrafterAcceptance
 from tandem.scheduler.spec.budget import Offer, RowBudget
+from tandem.scheduler.spec.policy import DraftPolicy
+from tandem.scheduler.spec.proposal import NO_DRAFTS
 from tests.support.simulated.rank import capacity
 from tests.support.simulated.scheduler import EvenAfter, Simulation, expected, request, text
 
@@ -66,6 +70,25 @@ def test_copied_drafts_shorten_an_answer_that_repeats_itself(stages):
         return len(decode_plans(simulation))
 
     assert step_count(0) == 400 and step_count(15) < 200
+
+
+@pytest.mark.parametrize("depths", [(0,), (0, 1, 3)], ids=["ngram alone", "with a drafter"])
+def test_a_copy_grows_to_15_tokens_while_it_is_accepted(depths):
+    simulation = Simulation(depths=depths, max_copy_tokens=15)
+    simulation.ask(repeating(0, 300))
+    copies = [plan.decodes[0].num_drafts for plan in decode_plans(simulation) if plan.decodes[0].num_drafts > 3]
+    assert copies[0] == 7 and max(copies) == 15
+
+
+def test_a_wrong_draft_takes_a_copy_back_to_its_usual_length():
+    policy, server, keys = DraftPolicy(400), DrafterAcceptance(), array("q", list(range(50)) * 2)
+    lengths = []
+    for last_is_right in (True, True, True, True, False, True, True):
+        drafts = policy.propose(NO_DRAFTS, keys, 15, server).tokens
+        lengths.append(len(drafts))
+        policy.observe(drafts if last_is_right else [*drafts[:-1], 499], [], [], server)
+        keys.extend(drafts)
+    assert lengths == [7, 7, 14, 15, 15, 7, 7]
 
 
 def test_a_copy_that_keeps_failing_is_dropped_for_its_own_sequence_only():

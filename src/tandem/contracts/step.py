@@ -24,6 +24,8 @@ OVERLAP_ROWS = 1024
 With fewer, reading the weights a second time costs more than that saves."""
 MAX_TAIL_TOKENS = 8
 """The longest *tail*. The tail is the end of a prompt that runs as the sequence's first decode, not as a chunk."""
+USUAL_COPY_TOKENS = 7
+"""How many drafts a copy from the context starts with. Only a copy that keeps being accepted grows longer."""
 
 
 def pages_for(positions: int) -> int:

@@ -16,7 +16,7 @@ from tandem.errors import TandemError
 from tandem.placement.decode_shapes import decode_shapes, reduced_shapes
 from tandem.placement.footprint import Footprint, draft_vocab_size
 from tandem.placement.graph_segments import SEGMENTED_LINK_LIMIT
-from tandem.settings import EngineSettings
+from tandem.settings import MAX_DRAFTS, EngineSettings
 
 SHORTEST_CONTEXT = 1024
 """A default context shorter than this counts as not fitting."""
@@ -201,7 +201,7 @@ def _draft_lengths(config: ModelConfig, settings: EngineSettings) -> tuple[tuple
     drafts, fixed = drafter_spec(config, "float32") is not None, settings.num_speculative_tokens
     copied = settings.max_copy_tokens
     if copied is None:
-        copied = 7 if drafts and fixed is None else 0
+        copied = MAX_DRAFTS if drafts and fixed is None else 0
     return _depths(config, fixed) if drafts else (0,), copied
 
 

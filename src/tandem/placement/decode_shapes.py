@@ -6,7 +6,7 @@ padding, but each costs time at start-up and memory in the driver (see `graph_se
 
 from collections.abc import Iterable
 
-from tandem.contracts.step import MAX_TAIL_TOKENS, DecodeShape
+from tandem.contracts.step import MAX_TAIL_TOKENS, USUAL_COPY_TOKENS, DecodeShape
 
 _SEQUENCE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _MAX_DRAFTING_SEQUENCES = 64
@@ -30,7 +30,7 @@ _COARSE_WIDEST_ROWS = 64
 def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[DecodeShape, ...]:
     """Return the shapes in the order that `Capacity.decode_shapes` needs.
 
-    For 8 sequences, depths (0, 1, 3) and copies of 7 tokens, the (sequences, rows) are (1, 1), (2, 2), (4, 4) and
+    For 8 sequences, depths (0, 1, 3) and copied drafts, the (sequences, rows) are (1, 1), (2, 2), (4, 4) and
     (8, 8) without drafts; (1, 4), (2, 8), (4, 16), (8, 16) and (8, 32) for the drafter; and (8, 48) and (8, 64) for
     copies. Any shape with spare rows takes long proposals too: one sequence with 7 drafts runs in (2, 8).
     """
@@ -101,8 +101,12 @@ def _drafter_sizes(buckets: list[int], depths: tuple[int, ...], max_copy_tokens:
 
 
 def _long_proposal_sizes(buckets: list[int], longest: int, max_copy_tokens: int) -> set[tuple[int, int]]:
-    """Return (sequences, rows) with about four rows for each sequence, up to the rows that all could use at once."""
-    useful_rows = max(longest, min(buckets[-1], _TAILS_AT_ONCE) * MAX_TAIL_TOKENS, buckets[-1] * (max_copy_tokens + 1))
+    """Return (sequences, rows) with about four rows for each sequence, up to the rows that all could use at once.
+
+    Few copies have grown at the same time. So the largest size holds a usual copy for each sequence, or one grown copy.
+    """
+    copying_rows = buckets[-1] + max(buckets[-1] * min(max_copy_tokens, USUAL_COPY_TOKENS), max_copy_tokens)
+    useful_rows = max(longest, min(buckets[-1], _TAILS_AT_ONCE) * MAX_TAIL_TOKENS, copying_rows)
     sizes = set()
     for size in _LONG_PROPOSAL_ROWS:
         rows = min(size, useful_rows)

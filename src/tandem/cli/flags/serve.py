@@ -152,7 +152,7 @@ DRAFTS = (
         "--max-copy-tokens N",
         integer(0),
         "The most drafts copied from the context in a step, for up to 64 streams; 0 is off. "
-        "Default: 7 with a drafter whose depth is not fixed, else 0",
+        "A copy passes 7 only while it is accepted. Default: 15 with a drafter whose depth is not fixed, else 0",
     ),
 )
 

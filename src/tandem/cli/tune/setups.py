@@ -14,6 +14,7 @@ from tandem.contracts.deployment import DeviceInfo
 from tandem.errors import TandemError
 from tandem.placement.link_probe import device_link_obstacle
 from tandem.placement.plan_report import plan_report
+from tandem.settings import MAX_DRAFTS
 
 Setup = dict[str, str]
 """The flags that one candidate adds to the user's, each with its value."""
@@ -27,7 +28,6 @@ _SHORT_NAMES = {TP: "-tp", PP: "-pp", DP: "-dp", QUANTIZATION: "-q"}
 _MOE_DEPTHS = (2, 1, 3)
 """A mixture of experts reads more experts for each draft, so shorter drafts are tried."""
 _MTP_DEPTHS, _DFLASH_DEPTHS = (3, 2, 5), (7, 4)
-_USUAL_COPIES, _LONG_COPIES = "7", "15"
 
 
 def is_lossy(setup: Setup) -> bool:
@@ -80,7 +80,7 @@ class Setups:
         ]
 
     def later_stages(self, lossy: bool) -> list[Stage]:
-        stages: list[Stage] = [self._drafters, self._links, self._depths, self._copy_lengths]
+        stages: list[Stage] = [self._drafters, self._links, self._depths, self._copies]
         return [*stages, self._weight_formats, self._kv_formats] if lossy else stages
 
     def fit(self, setup: Setup) -> Fit:
@@ -127,7 +127,7 @@ class Setups:
         if DRAFT_MODEL not in best and not self._has_mtp(best):
             return []
         # A fixed depth turns copied drafts off unless they are asked for, and agents' edits gain from them.
-        copies = {} if COPIES in self.given else {COPIES: _USUAL_COPIES}
+        copies = {} if COPIES in self.given else {COPIES: str(MAX_DRAFTS)}
         return [best | {DRAFTS: str(depth)} | copies for depth in self._likely_depths(best)]
 
     def _likely_depths(self, setup: Setup) -> tuple[int, ...]:
@@ -136,8 +136,11 @@ class Setups:
         fit = self._fit_or_none(setup)
         return _MOE_DEPTHS if fit and fit.has_experts else _MTP_DEPTHS
 
-    def _copy_lengths(self, best: Setup) -> list[Setup]:
-        return [] if COPIES in self.given else [best | {COPIES: _LONG_COPIES}]
+    def _copies(self, best: Setup) -> list[Setup]:
+        """Turn copied drafts on, if the best set-up runs without them."""
+        flags = self.given | best
+        on_by_default = DRAFTS not in flags and (DRAFT_MODEL in best or self._has_mtp(best))
+        return [] if COPIES in flags or on_by_default else [best | {COPIES: str(MAX_DRAFTS)}]
 
     def _weight_formats(self, best: Setup) -> list[Setup]:
         fit = self._fit_or_none(best)

@@ -3,6 +3,7 @@
 from array import array
 
 from tandem.contracts.request import DraftSource
+from tandem.contracts.step import USUAL_COPY_TOKENS
 from tandem.scheduler.spec.acceptance import DrafterAcceptance, SequenceAcceptance
 from tandem.scheduler.spec.ngram import NgramProposer
 from tandem.scheduler.spec.proposal import Proposal, matching_length
@@ -23,6 +24,8 @@ class DraftPolicy:
         self._acceptance = {source: SequenceAcceptance() for source in ("drafter", "copy", "grammar")}
         self._copy: list[int] | None = None
         """The drafts to copy after the sequence's present tokens. None until `propose` has looked for them."""
+        self._copied_in_a_row = 0
+        """How many copied drafts have been right since the last wrong one. A copy may grow to this length."""
 
     def propose(
         self, drafter: Proposal, keys: "array[int]", max_copy_tokens: int, server: DrafterAcceptance
@@ -31,7 +34,8 @@ class DraftPolicy:
         if not max_copy_tokens:
             return drafter
         if self._copy is None:
-            self._copy = self._ngram.propose(keys, max_copy_tokens)
+            length = max(USUAL_COPY_TOKENS, self._copied_in_a_row)
+            self._copy = self._ngram.propose(keys, min(length, max_copy_tokens))
         if not self._copy:
             return drafter
         copy = Proposal.of("copy", self._copy)
@@ -59,7 +63,8 @@ class DraftPolicy:
         self._judge("grammar", forced, produced)
         skipped = len(forced)
         if self._copy and self._copy[:skipped] == forced:
-            self._judge("copy", self._copy[skipped:], produced[skipped:])
+            judged, right = self._judge("copy", self._copy[skipped:], produced[skipped:])
+            self._copied_in_a_row = self._copied_in_a_row + right if right == judged else 0
         self._copy = None
         if drafter_drafts[:skipped] == forced:
             judged, right = self._judge("drafter", drafter_drafts[skipped:], produced[skipped:])
