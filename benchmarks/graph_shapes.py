@@ -38,7 +38,8 @@ def with_graphs_for(link: Transports, capacity: Capacity, settings: EngineSettin
 
 def capture_decodes(runner: ModelRunner, capacity: Capacity) -> DecodeRunner:
     """Give the rank a new decode runner with these shapes, and capture its graphs."""
-    runner.decode = DecodeRunner(runner.model, runner.drafter, runner.state, capacity, runner.accelerator)
+    head = runner.decode.screened_head
+    runner.decode = DecodeRunner(runner.model, head, runner.drafter, runner.state, capacity, runner.accelerator)
     check = Warmup(runner, runner._groups, capacity, lambda _: None).decode_graphs(runner._groups._link._capturer)
     if not check.passed:
         raise RuntimeError(check.detail)

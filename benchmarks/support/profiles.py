@@ -33,7 +33,7 @@ def use_intel_profile() -> None:
         ours, plain = tuning(kind), tuning(kind).simplified()
         offers = [
             backends.Backend("library", gemms=[GemmBackend("library", bind, prefill=False)]),
-            backends.Backend("triton", backend.ops(ours), backend.gemms(ours, False), moes=backend.moes(ours)),
+            *backends.triton_backends(ours, backend.gemms(ours, False)),
             backends.Backend("plain triton", backend.ops(plain), fallback=True),
         ]
         return {TRITON: lambda: [*offers, backends.SDPA, backends.NATIVE]}

@@ -85,6 +85,7 @@ class Rank:
         for split in (True,) if self.quick else (True, False):
             yield from self._layers(is_decode=True, split=split)
             yield from self._sampling(split)
+        yield from self._rescoring()
         yield from self._bookkeeping()
         yield from self._int8_inputs()
         yield from self._dflash()
@@ -154,6 +155,12 @@ class Rank:
             yield launch("rope_and_cache", qkv, cos_sin, layout, cache, spans, dtype, variant=variant)
             attention = "decode_attention" if is_decode else "prefill_attention"
             yield launch(attention, queries, qkv, layout, cache, spans, variant=variant)
+            if is_decode and split and not self.tuning.plain:
+                eight_rows = replace(spans, max_query_len=DRAFT_BLOCK)
+                for name, rival in self.tuning.attention_rivals().items():
+                    for longest in (eight_rows,) if self.quick else (spans, eight_rows):
+                        run = partial(backend.ops(rival)[attention], queries, qkv, layout, cache, longest)
+                        yield Launch(", ".join(filter(None, [name, variant])), True, run)
             if not is_decode:
                 yield launch("split_prefill_attention", queries, qkv, layout, cache, spans, variant=variant)
 
@@ -169,6 +176,12 @@ class Rank:
         for variant, (width, chosen) in kinds.items():
             logits = shaped(1, rows, width, dtype=torch.float32 if split else self.dtype)
             yield Launch(variant, True, partial(self.ops["sample"], logits, tables, chosen))
+
+    def _rescoring(self) -> Iterator[Launch]:
+        rows, (tokens, hidden) = SEQUENCES * QUERY_LEN, self.shapes["head"]
+        half = partial(shaped, dtype=self.dtype)
+        operands = shaped(rows, tokens), half(rows, hidden), half(tokens, hidden), shaped(tokens)
+        yield Launch("screening", True, partial(backend.rescore(self.tuning), *operands))
 
     def _bookkeeping(self) -> Iterator[Launch]:
         each, rows = shaped(SEQUENCES, dtype=torch.int64), shaped(SEQUENCES * QUERY_LEN, dtype=torch.int64)
@@ -192,9 +205,9 @@ class Rank:
     def _dflash(self) -> Iterator[Launch]:
         half, whole = partial(shaped, dtype=torch.bfloat16), partial(shaped, dtype=torch.int64)
         spans, rows = replace(self._spans(True), max_query_len=DRAFT_BLOCK), SEQUENCES * DRAFT_BLOCK
-        qkv = half(1, rows, (DRAFT_HEADS + 2 * DRAFT_KV_HEADS) * DRAFT_HEAD_DIM)
-        heads = metadata.AttentionHeads(DRAFT_HEADS, False, shaped(DRAFT_HEAD_DIM), shaped(DRAFT_HEAD_DIM), 1e-6)
-        pages = half(64, 2, DRAFT_KV_HEADS, PAGE_TOKENS, DRAFT_HEAD_DIM)
+        qkv = half(1, rows, (DRAFT_HEADS + 2 * DRAFT_KV_HEADS) * DRAFT_HEAD_DIM // self.tp)
+        heads = metadata.AttentionHeads(DRAFT_HEADS // self.tp, False, *[shaped(DRAFT_HEAD_DIM)] * 2, 1e-6)
+        pages = half(64, 2, DRAFT_KV_HEADS // self.tp, PAGE_TOKENS, DRAFT_HEAD_DIM)
         cache = metadata.PagedKV(pages, shaped(8, 4097, dtype=torch.int32), window=DRAFT_WINDOW)
         tables = metadata.SamplingTables(shaped(8, SAMPLING_COLUMNS), whole(8, SAMPLING_COLUMNS), qkv, qkv)
         candidates = metadata.Candidates(shaped(rows, DRAFT_TOP_K), whole(rows, DRAFT_TOP_K))
@@ -202,10 +215,10 @@ class Rank:
         conv = (half(1, rows, HIDDEN), half(1, rows, HIDDEN // 4), shaped(2, 2, HIDDEN))
         for op, *operands in (
             ("rope_and_cache", qkv, shaped(rows, DRAFT_HEAD_DIM // 2, 2), heads, cache, spans, torch.bfloat16),
-            ("window_attention", half(rows, DRAFT_HEADS, DRAFT_HEAD_DIM), qkv, heads, cache, spans),
+            ("window_attention", half(rows, heads.heads, DRAFT_HEAD_DIM), qkv, heads, cache, spans),
             ("dynamic_conv", *conv, 0, DRAFT_BLOCK, torch.bfloat16),
             ("dynamic_conv", *conv, 1, DRAFT_BLOCK, torch.float32),
-            ("top_k", shaped(1, rows, VOCAB, dtype=self.dtype), DRAFT_TOP_K),
+            ("top_k", shaped(1, rows, VOCAB // self.tp, dtype=self.dtype), DRAFT_TOP_K),
             ("top_logprobs", shaped(rows, VOCAB), MAX_LOGPROBS),
             ("select_drafts", candidates, *selector, tables, spans, DRAFT_BLOCK - 1),
         ):

@@ -14,9 +14,11 @@ from tandem.contracts.model_config import DFlashConfig, MoeConfig
 from tandem.device.accelerator import Accelerator
 from tandem.kernels import onednn
 from tandem.kernels.gemm import GemmBackend
+from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import PREFILL_ATTENTION
-from tandem.kernels.selftest.compare import require_within, tolerance
+from tandem.kernels.reference.head import rescore
+from tandem.kernels.selftest.compare import relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
 from tandem.kernels.selftest.ops import Shapes
 from tandem.kernels.triton import backend, tuning
@@ -65,10 +67,26 @@ def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
             yield op, partial(check_op, _DRAFT if op in _DFLASH_OPS else _TARGET, op, kernel)
     for op in _FP8_CACHE_OPS:
         yield f"{op} (fp8 cache)", partial(check_op, replace(_TARGET, kv_dtype=torch.float8_e4m3fn), op, kernels[op])
+    for name, rival in ({} if plain else tiles.attention_rivals()).items():
+        yield (
+            f"decode_attention ({name})",
+            partial(check_op, _TARGET, "decode_attention", backend.ops(rival)["decode_attention"]),
+        )
+    yield "rescore", partial(_check_rescore, backend.rescore(tiles))
     decode_gemm = next(offer for offer in backend.gemms(tiles, fp8_activations=False) if offer.decode)
     for weight_format in ("dense", "fp8", "int8", "int4"):
         yield f"gemm ({weight_format})", partial(_check_gemm, decode_gemm, weight_format)
     yield "inputs of oneDNN's int8 gemm", partial(_check_int8_inputs, backend.onednn_int8(tiles))
+
+
+def _check_rescore(kernel: Rescore) -> str:
+    generator = torch.Generator().manual_seed(0)
+    head, hidden = (torch.randn((rows, model.HIDDEN), generator=generator).to(_TARGET.dtype) for rows in (4096, 4))
+    errors, screened = torch.full((len(head),), 0.1), hidden.float() @ head.float().T + 9
+    found, expected = screened.clone(), screened.clone()
+    kernel(found, hidden, head, errors)
+    rescore(expected, hidden, head, errors)
+    return require_within(relative_error([found], [expected]), tolerance(torch.float32))
 
 
 def _check_int8_inputs(offer: GemmBackend) -> str:

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "faults", "transport", "prompt"),
     [
-        ((), {}, "shm", 2090),  # four microbatches
+        (("--screen-head",), {}, "shm", 2090),  # four microbatches
         (("--link", "shm-staged", "-pp", 2), {}, "shm-staged", 1100),
         ((), {"shared_memory": False}, "gloo", 1100),
         pytest.param(("--link", "shm-polling"), {"polling": True}, "shm-polling", 20, marks=needs_triton),

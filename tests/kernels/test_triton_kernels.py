@@ -14,6 +14,7 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import SamplingRows, SamplingTables, Spans
 from tandem.kernels.ops import Ops
 from tandem.kernels.reference.elementwise import sum_splits, swiglu
+from tandem.kernels.reference.head import rescore
 from tandem.kernels.selftest.compare import relative_error, tolerance
 from tandem.kernels.selftest.ops import OpTestCases
 from tandem.loader.quantize import quantize
@@ -75,6 +76,26 @@ def test_among_many_spans_a_long_span_takes_several_small_tiles(monkeypatch):
 
 def test_attention_takes_a_wide_tile_for_seven_drafts_of_six_grouped_heads():
     assert error_of("decode_attention", replace(HALF, heads=6, kv_heads=1), NVIDIA) < tolerance(torch.float16)
+
+
+@pytest.mark.parametrize("name", INTEL.attention_rivals())
+def test_every_tiling_that_races_on_intel_reads_both_kinds_of_cache(name):
+    rival = replace(INTEL.attention_rivals()[name], attention_run=64)
+    for op, kv_dtype in (("decode_attention", torch.float16), ("mtp_attention", torch.float8_e4m3fn)):
+        shapes = replace(HALF, heads=6, kv_heads=1, context=150, kv_dtype=kv_dtype)
+        assert error_of(op, shapes, rival) < tolerance(torch.float16)
+
+
+def test_rescoring_replaces_the_same_logits_as_its_reference():
+    generator = torch.Generator().manual_seed(0)
+    head, hidden = (torch.randn((rows, 80), generator=generator).half() for rows in (1100, 3))
+    errors, screened = torch.rand(1100, generator=generator) * 0.02, (hidden @ head.T).float() + 0.5
+    hidden[1], screened[1], screened[:, -9:] = torch.nan, torch.nan, -torch.inf
+    found, expected = screened.clone(), screened.clone()
+    backend.rescore(NVIDIA)(found, hidden, head, errors)
+    rescore(expected, hidden, head, errors)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    assert 20 < (found[2] != screened[2]).sum() < 100
 
 
 def matrix_of(form, outputs, inputs, dtype):

@@ -30,20 +30,17 @@ def write_config(folder, document):
     return str(folder)
 
 
-def assert_planned_bytes(checkpoint, plan, ranks, element=4):
-    head = checkpoint.config.vocab_size * checkpoint.config.hidden_size * element
+def assert_planned_bytes(plan, ranks):
     for planned, weights in zip(plan.ranks, ranks, strict=True):
-        assert (
-            sum(tensor.nbytes for tensor in tensors_of(weights)) + head * planned.shard.is_last == planned.weight_bytes
-        )
+        assert sum(tensor.nbytes for tensor in tensors_of(weights)) == planned.weight_bytes
 
 
-def test_every_rank_of_the_last_stage_holds_the_whole_drafter_and_no_mtp(plain, drafter):
+def test_the_last_stage_holds_the_drafter_and_no_mtp(plain, drafter):
     stored = {name: value.float() for name, value in load_file(drafter / "model.safetensors").items()}
-    checkpoint, plan, ranks = load_all(plain, 2, 2, draft_model=str(drafter))
+    checkpoint, plan, ranks = load_all(plain, 1, 2, draft_model=str(drafter))
     assert not checkpoint.config.has_mtp and "mtp.fc.weight" in checkpoint.catalog.skipped
-    assert [weights.dflash is not None for weights in ranks] == [False, False, True, True]
-    assert_planned_bytes(checkpoint, plan, ranks)
+    assert [weights.dflash is not None for weights in ranks] == [False, True]
+    assert_planned_bytes(plan, ranks)
     expected = {name: stored[f"{name}.weight"] for name in ("fc", "hidden_norm", "norm")}
     expected["hidden_projection"] = stored["candidate_selector.hidden_projection.weight"]
     expected |= {
@@ -63,15 +60,14 @@ def test_every_rank_of_the_last_stage_holds_the_whole_drafter_and_no_mtp(plain, 
         for key, names in in_a_layer.items():
             expected[f"{layer}.{key}"] = torch.cat([stored[f"{layer}.{name}.weight"] for name in names])
     expected |= {name.removesuffix(".weight"): value for name, value in stored.items() if "_conv." in name}
-    for weights in ranks[2:]:
-        found = leaves(weights.dflash)
-        assert weights.mtp is None and weights.embedding is not None and found.keys() == expected.keys()
-        assert all(torch.equal(real(found[name]), value) for name, value in expected.items())
+    found = leaves(ranks[1].dflash)
+    assert ranks[1].mtp is None and ranks[1].embedding is not None and found.keys() == expected.keys()
+    assert all(torch.equal(real(found[name]), value) for name, value in expected.items())
 
 
 def test_beside_a_float16_target_it_is_bfloat16(plain, drafter):
     checkpoint, plan, [weights] = load_all(plain, dtype=torch.float16, draft_model=str(drafter))
-    assert_planned_bytes(checkpoint, plan, [weights], element=2)
+    assert_planned_bytes(plan, [weights])
     assert weights.head.data.dtype == torch.float16
     assert {tensor.dtype for tensor in tensors_of(weights.dflash) if tensor.dim() == 2} == {torch.bfloat16}
     assert weights.dflash.layers[0].mlp_conv.base_kernel.dtype == torch.float32
@@ -84,8 +80,8 @@ def test_beside_a_float16_target_it_is_bfloat16(plain, drafter):
 @pytest.mark.parametrize(("quantization", "bound"), [("int8", 0.01), ("fp8", 0.04), ("int4", 0.12)])
 def test_only_its_projections_are_quantised_on_load(plain, drafter, quantization, bound, load_format):
     flags = {"draft_model": str(drafter), "load_format": load_format}
-    checkpoint, plan, [weights] = load_all(plain, draft_quantization=quantization, **flags)
-    assert_planned_bytes(checkpoint, plan, [weights])
+    _, plan, [weights] = load_all(plain, draft_quantization=quantization, **flags)
+    assert_planned_bytes(plan, [weights])
     assert weights.layers[0].mlp.down.format == "dense"
     original = leaves(load_all(plain, **flags)[2][0].dflash)
     for name, leaf in leaves(weights.dflash).items():
@@ -100,8 +96,8 @@ def test_a_packed_drafter_stays_as_it_is(plain, drafter, tmp_path):
     path.write_bytes(
         save({name.replace("codebook", "codebook.weight"): t for name, t in load(path.read_bytes()).items()})
     )
-    checkpoint, plan, [weights] = load_all(plain, draft_model=str(folder), draft_quantization="int8")
-    assert_planned_bytes(checkpoint, plan, [weights])
+    _, plan, [weights] = load_all(plain, draft_model=str(folder), draft_quantization="int8")
+    assert_planned_bytes(plan, [weights])
     assert weights.dflash.fc.format == weights.dflash.layers[1].qkv.format == "int4"
     expected = leaves(load_all(plain, draft_model=str(twin))[2][0].dflash)
     assert all(torch.equal(real(leaf), real(expected[name])) for name, leaf in leaves(weights.dflash).items())
@@ -143,6 +139,17 @@ def test_its_tensors_are_checked_and_it_is_no_model_of_its_own(plain, drafter, t
     assert open_config(EngineSettings(str(plain), draft_model=str(folder), num_speculative_tokens=0)).draft is None
 
 
+def test_tensor_parallel_ranks_each_hold_half_of_the_layers_projections_and_state(plain, drafter):
+    flags = {"draft_model": str(drafter), "draft_quantization": "int8"}
+    (_, _, [whole]), (checkpoint, plan, halves) = (load_all(plain, tp, **flags) for tp in (1, 2))
+    assert_planned_bytes(plan, halves)
+    for name in ("out", "down"):
+        parts = [real(getattr(weights.dflash.layers[1], name)) for weights in halves]
+        assert torch.equal(torch.cat(parts, dim=1), real(getattr(whole.dflash.layers[1], name)))
+    rings = [drafter_spec(checkpoint.config, "float32", own).slot_state for own in (None, plan.shards[0].draft)]
+    assert rings[0]["dflash.layers.0.kv"].nbytes == 2 * rings[1]["dflash.layers.0.kv"].nbytes
+
+
 def test_the_plan_follows_the_block_size(tmp_path):
     def capacity(block_size, **flags):
         folder = write_config(
@@ -178,10 +185,12 @@ def test_the_real_config_gives_the_published_parameter_count_and_8_bits_on_cards
         checkpoint = open_checkpoint(settings)
         parts = [part for param in checkpoint.draft.params.values() for part in param.parts]
         assert (len(parts), sum(part.shape[0] * part.width for part in parts)) == (81, 1_924_404_480)
-        return plan_memory(checkpoint, settings, CARDS, 2, 1).ranks[1].weight_bytes
+        return plan_memory(checkpoint, settings, CARDS, 2, 1).ranks[1]
 
-    projections = 5120 * 25600 + 5 * 5120 * (2 * 4096 + 2 * 1024 + 3 * 17408)
-    assert last_stage(draft_quantization="none") - last_stage() == pytest.approx(projections, rel=0.002)
+    projections = 5120 * 25600 + 5 * 5120 * (2 * 4096 + 2 * 1024 + 3 * 17408) // 2
+    usual, dense = last_stage(), last_stage(draft_quantization="none")
+    assert dense.weight_bytes - usual.weight_bytes == pytest.approx(projections, rel=0.002)
+    assert usual.draft_bytes < 1.4e9
 
 
 @needs_shared
@@ -190,4 +199,4 @@ def test_the_trained_miniature_is_used_whole():
     config = checkpoint.config.dflash
     assert (config.taps, config.window, config.block_size, len(config.rope.axes)) == ((1, 3, 6), 128, 8, 64)
     assert not checkpoint.draft.stored_catalog.skipped and len(ranks[1].dflash.layers) == 3
-    assert_planned_bytes(checkpoint, plan, ranks)
+    assert_planned_bytes(plan, ranks)

@@ -1,16 +1,16 @@
-"""One rank in this process, driven by hand-made plans."""
+"""One stage in this process, driven by hand-made plans."""
 
 import gc
 from dataclasses import replace
 
 import torch
 
-from benchmarks.support.lone_rank import lone_rank
+from benchmarks.support.lone_rank import lone_rank, prepare_unprobed
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import PAGE_TOKENS, Admission, Chunk, Decode, PageTableUpdate, StepPlan
-from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 from tests.support.models.checkpoints import oracle, oracle_logits
+from tests.support.threaded_ranks import ThreadedRanks
 
 VOCAB, DEPTH, SLOTS, PAGES = 384, 3, 2, 8
 EXACT = {"atol": 2e-4, "rtol": 0}
@@ -22,7 +22,9 @@ class Rig:
         length = PAGES * PAGE_TOKENS
         settings = EngineSettings(str(folder), devices=("cpu",), dtype="float32", num_speculative_tokens=depth)
         settings = replace(settings, max_model_len=length, max_num_seqs=SLOTS, kv_cache_tokens=SLOTS * length, **more)
-        self.folder, self.model, self.rank = folder, oracle(folder), lone_rank(prepare(settings))
+        deployment = prepare_unprobed(settings)
+        self.folder, self.model = folder, oracle(folder)
+        self.rank = ThreadedRanks(deployment) if deployment.tp_size > 1 else lone_rank(deployment)
         self.depth = depth if self.rank.drafter else 0
         gc.unfreeze()
 

@@ -1,10 +1,12 @@
-"""The DFlash2 drafter on one rank, held to an uncached oracle, whose residual passes float16's range."""
+"""The DFlash2 drafter held to an uncached oracle, whose residual passes float16's range."""
 
 import pytest
 import torch
 
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import CacheCopy, CopyKind
+from tandem.kernels import gemm
+from tandem.kernels.gemm import Gemm
 from tandem.model.dflash import DFlashModel
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.dflash import write_dflash
@@ -65,6 +67,29 @@ def test_it_drafts_after_a_restored_snapshot_as_it_does_cold(built):
     restored.position = saved.position
     restored.prefill(29).verify()
     assert restored.drafts == oracle(restored.tokens)[1]
+
+
+@pytest.mark.parametrize(("tp", "sizes"), [(2, {}), (2, {"num_attention_heads": 1, "num_key_value_heads": 1}), (4, {})])
+def test_tensor_parallel_ranks_draft_what_one_rank_would(target, tmp_path, tp, sizes):
+    folder = write_dflash(tmp_path, target, **sizes)
+    rig = Rig(target, depth=7, draft_model=str(folder), tensor_parallel_size=tp)
+    assert all(runner.shard.draft.is_split == (not sizes) for runner in rig.rank.runners)
+    run, oracle = Run(rig, ids(41)).prefill(), DFlashOracle(folder, rig.model)
+    for _ in range(3):
+        run.verify(run.drafts)
+        assert run.drafts == oracle(run.tokens)[1]
+
+
+def test_the_low_bit_heads_of_two_ranks_find_nearly_the_exact_candidates(target, tmp_path, monkeypatch):
+    # The CPU has no fast INT4 GEMM, so the head itself would otherwise serve.
+    monkeypatch.setattr(gemm, "Gemm", lambda run, dequantizes=False: Gemm(run))
+    flags = {"draft_model": str(write_dflash(tmp_path, target)), "tensor_parallel_size": 2, "screen_head": True}
+    rig, hidden = Rig(target, depth=7, **flags), torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    assert rig.rank.drafter._head._low_bit
+    found, _ = rig.rank._on_all(lambda runner: runner.drafter._head.candidates(hidden), rig.rank.runners)
+    exact = rig.model.lm_head(hidden).detach()
+    assert 0 < (found.logits - exact.gather(1, found.tokens)).abs().max() < 0.5 * exact.std()
+    assert (found.tokens[:, :, None] == exact.topk(4).indices[:, None]).any(1).all()
 
 
 def test_a_seed_gives_the_same_text_with_no_drafts_mtp_or_dflash(built, target):

@@ -64,7 +64,8 @@ def test_a_mixture_of_experts_without_triton_has_the_graphs_of_a_dense_model(sta
 @pytest.mark.parametrize(("tp", "drafter"), [(2, "MTP"), (2, "DFlash2"), (1, "MTP")])
 def test_a_rank_captures_as_many_segments_as_predicted(start, model, tmp_path, tp, drafter):
     flags = {"draft_model": str(write_dflash(tmp_path, model))} if drafter == "DFlash2" else {}
-    deployment, _, _, captured = start(tp, limit=1200, **flags)
+    deployment, runner, ready, captured = start(tp, limit=1200, screen_head=True, **flags)
+    assert runner.decode.screened_head and all(check.passed for check in ready.checks)
     counter = SegmentCounter(deployment.config, deployment.placements[0].shard, tp > 1, attention_breaks=True)
     # Without Triton, the delta rule also breaks a prefill's graph. The plan leaves no room for that.
     assert captured == counter.total(deployment.capacity) + deployment.config.layers.count("deltanet")

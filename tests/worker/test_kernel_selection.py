@@ -1,5 +1,6 @@
 """A timing taken on a busy card must not cost the graphs, or results that are the same in any batch."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,7 @@ from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import model_context
 from tandem.worker.kernel_selection import KernelSelector
 from tests.support.models.checkpoints import write_checkpoint
+from tests.support.op_cases import SMALL
 
 
 class BusyCard(Accelerator):
@@ -82,6 +84,25 @@ def choose(deployment, tmp_path_factory, monkeypatch):
 def test_a_quicker_reference_wins_unless_it_would_break_the_graph(choose, graphs, rotation):
     choice = choose(BusyCard(), graphs)
     assert (choice.names["swiglu"], choice.names["rope_and_cache"]) == ("torch", rotation)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float8_e4m3fn])
+def test_attention_tilings_race_with_8_rows_at_a_long_context_on_the_cache_that_will_serve(choose, kv_dtype):
+    card, longest = BusyCard(), SMALL.context + SMALL.query_lens[-1]
+
+    def tiling(when_short, when_long):
+        def attend(queries, qkv, heads, cache, spans):
+            is_long = spans.start.max() > 5 * longest and spans.length.tolist() == [8]
+            card.clock += when_long if is_long and cache.pages.dtype == kv_dtype else when_short
+            return Ops().decode_attention(queries, qkv, heads, cache, spans)
+
+        return {"decode_attention": attend}
+
+    rivals = [backends.Backend("short", tiling(0.1, 0.2)), backends.Backend("long", tiling(0.2, 0.1))]
+    selector = choose(card, graphs=True)
+    selector._backends[:0] = rivals
+    selector.select_ops(replace(SMALL, kv_dtype=kv_dtype), ["decode_attention"])
+    assert selector._choices[-1].backend == "long"
 
 
 def test_known_fast_operations_are_not_benchmarked(choose):

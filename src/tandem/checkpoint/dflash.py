@@ -10,12 +10,14 @@ from msgspec import Meta, Struct
 from tandem.checkpoint.catalog import Catalog, expected_formats, parameters, take_all
 from tandem.checkpoint.files import read_json, validated
 from tandem.checkpoint.hf_config import Count, Size
-from tandem.checkpoint.params import FusedParam, FusedParams, Role, param_slice
+from tandem.checkpoint.params import FusedParam, FusedParams, ParamSlice, Role, mlp_slices, param_slice, spread
 from tandem.checkpoint.quant_config import read_quant_config
 from tandem.checkpoint.quant_format import DENSE, quantized_format
 from tandem.checkpoint.rope import RopeFields, build_rope, gather_rope_fields
 from tandem.checkpoint.safetensors_index import read_safetensors, shard_paths
+from tandem.checkpoint.sharding import draft_shard
 from tandem.contracts.model_config import DFlashConfig, ModelConfig
+from tandem.contracts.shard import DraftShard
 from tandem.errors import TandemError
 from tandem.settings import MAX_DRAFTS, EngineSettings
 
@@ -66,7 +68,7 @@ class DraftCheckpoint:
     folder: str
     config: DFlashConfig
     params: FusedParams
-    """Whole: every rank of the last stage holds them all."""
+    """The whole model's parameters. `draft_params` gives one rank's parts of them."""
     stored_catalog: Catalog
 
     def catalog(self, settings: EngineSettings, on_cpu: bool) -> Catalog:
@@ -88,7 +90,7 @@ def read_draft(folder: Path, target: ModelConfig, with_tensors: bool) -> DraftCh
     document = read_json(origin)
     config = _parse_config(document, target, origin)
     quant_config = read_quant_config(document | {"text_config": {}}, folder)
-    params = _params(config, target)
+    params = draft_params(config, target, draft_shard(config, tp_rank=0, tp=1))
     if not with_tensors:
         return DraftCheckpoint(str(folder), config, params, Catalog(expected_formats(params, quant_config)))
     if not shard_paths(folder):
@@ -171,14 +173,18 @@ def _unsupported(fields: _Fields) -> str | None:
     return next((problem for problem, found in problems.items() if found), None)
 
 
-def _params(config: DFlashConfig, target: ModelConfig) -> FusedParams:
-    """Keyed by the fields of `DFlashWeights`."""
-    hidden, width = target.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+def draft_params(config: DFlashConfig, target: ModelConfig, own: DraftShard) -> FusedParams:
+    """Return one rank's parts of the draft model's parameters, keyed by the fields of `DFlashWeights`."""
+    hidden, dim = target.hidden_size, config.head_dim
+    queries, keys = config.heads * dim, config.kv_heads * dim
+    own_queries, own_keys = spread(own.heads, dim), spread(own.kv_heads, dim)
     params: FusedParams = {}
 
-    def add(key: str, role: Role, shape: tuple[int, ...], *names: str) -> None:
-        params[key] = FusedParam(role, tuple(param_slice(name, shape) for name in names or (f"{key}.weight",)))
+    def add(key: str, role: Role, shape: tuple[int, ...], name: str | None = None) -> None:
+        params[key] = FusedParam(role, (param_slice(name or f"{key}.weight", shape),))
+
+    def add_projection(key: str, *parts: ParamSlice) -> None:
+        params[key] = FusedParam("projection", parts)
 
     add("fc", "projection", (hidden, len(config.taps) * hidden))
     add("hidden_norm", "norm", (hidden,))
@@ -190,14 +196,18 @@ def _params(config: DFlashConfig, target: ModelConfig) -> FusedParams:
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         add(f"{layer}.input_norm", "norm", (hidden,), f"{layer}.input_layernorm.weight")
         add(f"{layer}.post_attention_norm", "norm", (hidden,), f"{layer}.post_attention_layernorm.weight")
-        rows = {"q": queries, "k": keys, "v": keys}
-        qkv = tuple(param_slice(f"{attention}.{name}_proj.weight", (count, hidden)) for name, count in rows.items())
-        params[f"{layer}.qkv"] = FusedParam("projection", qkv)
-        add(f"{layer}.out", "projection", (hidden, queries), f"{attention}.o_proj.weight")
+        add_projection(
+            f"{layer}.qkv",
+            param_slice(f"{attention}.q_proj.weight", (queries, hidden), own_queries),
+            param_slice(f"{attention}.k_proj.weight", (keys, hidden), own_keys),
+            param_slice(f"{attention}.v_proj.weight", (keys, hidden), own_keys),
+        )
+        add_projection(f"{layer}.out", param_slice(f"{attention}.o_proj.weight", (hidden, queries), None, own_queries))
         for key in ("q_norm", "k_norm"):
-            add(f"{layer}.{key}", "norm", (config.head_dim,), f"{attention}.{key}.weight")
-        add(f"{layer}.gate_up", "projection", (width, hidden), f"{mlp}.gate_proj.weight", f"{mlp}.up_proj.weight")
-        add(f"{layer}.down", "projection", (hidden, width), f"{mlp}.down_proj.weight")
+            add(f"{layer}.{key}", "norm", (dim,), f"{attention}.{key}.weight")
+        gate, up, down = mlp_slices(mlp, hidden, config.intermediate_size, own.mlp).values()
+        add_projection(f"{layer}.gate_up", gate, up)
+        add_projection(f"{layer}.down", down)
         for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv"):
             add(f"{conv}.base_kernel", "float", (2, config.conv_taps, hidden), f"{conv}.base_kernel")
             add(f"{conv}.kernel_projection", "table", (2 * config.conv_taps * hidden // config.conv_group_size, hidden))

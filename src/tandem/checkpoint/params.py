@@ -136,7 +136,7 @@ def shared_expert_columns(config: ModelConfig, shard: Shard) -> Range:
     return aligned_range(config.moe.shared_intermediate_size, shard.tp_rank, shard.tp_size)
 
 
-def _mlp_slices(module: str, hidden: int, width: int, own: Range) -> dict[str, ParamSlice]:
+def mlp_slices(module: str, hidden: int, width: int, own: Range) -> dict[str, ParamSlice]:
     return {
         "gate": param_slice(f"{module}.gate_proj.weight", (width, hidden), own),
         "up": param_slice(f"{module}.up_proj.weight", (width, hidden), own),
@@ -145,7 +145,7 @@ def _mlp_slices(module: str, hidden: int, width: int, own: Range) -> dict[str, P
 
 
 def _mlp_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
-    gate, up, down = _mlp_slices(f"{layer}.mlp", config.hidden_size, config.intermediate_size, shard.mlp).values()
+    gate, up, down = mlp_slices(f"{layer}.mlp", config.hidden_size, config.intermediate_size, shard.mlp).values()
     return {"gate_up": _fused("projection", gate, up), "down": _fused("projection", down)}
 
 
@@ -157,10 +157,10 @@ def _moe_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     shared_gate = param_slice(f"{module}.shared_expert_gate.weight", (1, hidden))
     shared_width = moe.shared_intermediate_size
     params = {"router": _fused("dense", router, shared_gate if shared_width else shared_gate.as_zeros())}
-    for name, part in _mlp_slices(f"{module}.experts.*", hidden, config.intermediate_size, shard.mlp).items():
+    for name, part in mlp_slices(f"{module}.experts.*", hidden, config.intermediate_size, shard.mlp).items():
         params[f"routed.{name}"] = _fused("projection", replace(part, experts=moe.experts))
     own = shared_expert_columns(config, shard)
-    for name, part in _mlp_slices(f"{module}.shared_expert", hidden, shared_width or own.size, own).items():
+    for name, part in mlp_slices(f"{module}.shared_expert", hidden, shared_width or own.size, own).items():
         params[f"shared.{name}"] = _fused("projection", part) if shared_width else _fused("dense", part.as_zeros())
     return params
 
@@ -168,14 +168,12 @@ def _moe_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
 def _attention_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
     module, hidden, dim = f"{layer}.self_attn", config.hidden_size, config.head_dim
     query_rows = dim * (2 if config.attention_gate else 1)
-    query = param_slice(
-        f"{module}.q_proj.weight", (config.heads * query_rows, hidden), _spread(shard.heads, query_rows)
-    )
+    query = param_slice(f"{module}.q_proj.weight", (config.heads * query_rows, hidden), spread(shard.heads, query_rows))
     key, value = (
-        param_slice(f"{module}.{name}_proj.weight", (config.kv_heads * dim, hidden), _spread(shard.kv_heads, dim))
+        param_slice(f"{module}.{name}_proj.weight", (config.kv_heads * dim, hidden), spread(shard.kv_heads, dim))
         for name in "kv"
     )
-    out = param_slice(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=_spread(shard.heads, dim))
+    out = param_slice(f"{module}.o_proj.weight", (hidden, config.heads * dim), columns=spread(shard.heads, dim))
     params = {"qkv": _fused("projection", query, key, value), "out": _fused("projection", out)}
     if config.family != "llama":
         params |= {name: _norm(config, f"{module}.{name}", dim) for name in ("q_norm", "k_norm")}
@@ -187,11 +185,11 @@ def _deltanet_params(config: ModelConfig, shard: Shard, layer: str) -> FusedPara
     module, hidden, net = f"{layer}.linear_attn", config.hidden_size, config.deltanet
     keys, values = net.key_heads * net.key_dim, net.value_heads * net.value_dim
     channels, heads = 2 * keys + values, shard.value_heads
-    own_values = _spread(heads, net.value_dim)
+    own_values = spread(heads, net.value_dim)
     qkv_rows = (
-        _spread(shard.key_heads, net.key_dim),
-        _spread(shard.key_heads, net.key_dim, keys),
-        _spread(heads, net.value_dim, 2 * keys),
+        spread(shard.key_heads, net.key_dim),
+        spread(shard.key_heads, net.key_dim, keys),
+        spread(heads, net.value_dim, 2 * keys),
     )
     qkv = [param_slice(f"{module}.in_proj_qkv.weight", (channels, hidden), rows) for rows in qkv_rows]
     conv = [param_slice(f"{module}.conv1d.weight", (channels, 1, net.conv_width), rows) for rows in qkv_rows]
@@ -238,7 +236,7 @@ def _vision_params(vision: VisionConfig, model_width: int, shard: Shard) -> Fuse
 
     linear("patch_embed.proj", (hidden, 3, vision.temporal_patch_size, vision.patch_size, vision.patch_size))
     add("table", "pos_embed.weight", (vision.position_embeddings, hidden))
-    qkv_rows = [_spread(vision_heads(vision, shard), hidden // vision.heads, third * hidden) for third in range(3)]
+    qkv_rows = [spread(vision_heads(vision, shard), hidden // vision.heads, third * hidden) for third in range(3)]
     for index in range(vision.depth):
         layer_norm(f"blocks.{index}.norm1")
         linear(f"blocks.{index}.attn.qkv", (3 * hidden, hidden), *qkv_rows)
@@ -264,6 +262,6 @@ def _norm(config: ModelConfig, module: str, width: int) -> FusedParam:
     return _fused("centred_norm" if config.family == "qwen3_5" else "norm", param_slice(f"{module}.weight", (width,)))
 
 
-def _spread(heads: Range, size: int, offset: int = 0) -> Range:
+def spread(heads: Range, size: int, offset: int = 0) -> Range:
     """The rows of `heads`, which have `size` each and start at `offset`."""
     return Range(offset + heads.start * size, offset + heads.stop * size)

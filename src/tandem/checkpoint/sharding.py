@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 
 from tandem.checkpoint.params import aligned_range, even_range
 from tandem.checkpoint.quant_format import BLOCK
-from tandem.contracts.model_config import ModelConfig
-from tandem.contracts.shard import Range, Shard
+from tandem.contracts.model_config import DFlashConfig, ModelConfig
+from tandem.contracts.shard import DraftShard, Range, Shard
 from tandem.errors import TandemError
 
 
@@ -49,10 +49,19 @@ def make_shards(config: ModelConfig, tp: int, layer_counts: Sequence[int]) -> tu
             layers=Range(*layers),
             mtp=config.has_mtp and stage == pp - 1,
             vision=config.vision is not None and stage == 0,
+            draft=draft_shard(config.dflash, shard.tp_rank, tp) if config.dflash and stage == pp - 1 else None,
         )
         for stage, layers in enumerate(pairwise(accumulate(layer_counts, initial=0)))
         for shard in columns
     )
+
+
+def draft_shard(config: DFlashConfig, tp_rank: int, tp: int) -> DraftShard:
+    """Return a rank's part of a draft model. Every rank gets the whole model if its heads cannot be split `tp` ways."""
+    if not _heads_split(config.kv_heads, config.heads, tp) or config.intermediate_size < tp:
+        return draft_shard(config, tp_rank=0, tp=1)
+    kv_heads, heads = _head_ranges(config.kv_heads, config.heads, tp_rank, tp)
+    return DraftShard(heads, kv_heads, aligned_range(config.intermediate_size, tp_rank, tp), is_split=tp > 1)
 
 
 def balance_stages(layer_bytes: Sequence[int], other_bytes: Sequence[int], room: Sequence[float]) -> tuple[int, ...]:
@@ -78,13 +87,15 @@ def balance_stages(layer_bytes: Sequence[int], other_bytes: Sequence[int], room:
     return best[len(layer_bytes)][1]
 
 
-def _split_problem(config: ModelConfig, tp: int) -> str | None:
-    def splits(shared: int, followers: int) -> bool:
-        return shared >= tp or (tp % shared == 0 and followers >= tp)
+def _heads_split(shared: int, followers: int, tp: int) -> bool:
+    """Return whether `_head_ranges` can divide these heads among `tp` ranks."""
+    return shared >= tp or (tp % shared == 0 and followers >= tp)
 
-    if not splits(config.kv_heads, config.heads):
+
+def _split_problem(config: ModelConfig, tp: int) -> str | None:
+    if not _heads_split(config.kv_heads, config.heads, tp):
         return f"{config.heads} attention heads with {config.kv_heads} KV heads"
-    if (net := config.deltanet) and not splits(net.key_heads, net.value_heads):
+    if (net := config.deltanet) and not _heads_split(net.key_heads, net.value_heads, tp):
         return f"{net.value_heads} DeltaNet value heads with {net.key_heads} key heads"
     if min(config.intermediate_size, config.vocab_size) < tp:
         return f"An MLP of width {config.intermediate_size} and a vocabulary of {config.vocab_size}"

@@ -12,13 +12,15 @@ GEMM = "gemm"
 """The `op` of every multiplication by a weight matrix."""
 MOE = "moe"
 """The `op` of the experts of a mixture-of-experts block. Its key has the fields of a GEMM's key."""
+SCREENED_HEAD = "screened_head"
+"""The `op` of screening the vocabulary with a low-bit copy of the output head."""
 
 
 class KernelKey(Struct, frozen=True):
     """One job for which a rank chooses a kernel: an operation, or a GEMM of one row class, format and shape."""
 
     op: str
-    """A field name of `kernels.ops.Ops`, `GEMM` or `MOE`."""
+    """A field name of `kernels.ops.Ops`, `GEMM`, `MOE` or `SCREENED_HEAD`."""
     row_class: str | None = None
     """A GEMM's `RowClass`."""
     format: str | None = None

@@ -97,6 +97,10 @@ class Placement(Struct, frozen=True):
     """The size of the rank's weights and pools together, according to the memory plan."""
     graph_segments: int = 0
     """The most graph segments that the memory plan leaves room for."""
+    low_bit_head: bool = False
+    """Whether the rank holds an INT4 copy of its part of the output head."""
+    may_screen_head: bool = False
+    """Whether start-up tries to screen the vocabulary with that copy."""
 
 
 class Deployment(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.contracts.model_config import ModelConfig
+from tandem.contracts.shard import DraftShard
 from tandem.contracts.step import PAGE_TOKENS, pages_for
 from tandem.contracts.tensor_spec import TensorSpec
 from tandem.settings import FloatName
@@ -28,11 +29,15 @@ def dflash_dtype(dtype: FloatName) -> FloatName:
     return "float32" if dtype == "float32" else "bfloat16"
 
 
-def drafter_spec(config: ModelConfig, dtype: FloatName) -> DrafterSpec | None:
-    """Return the spec of the drafter that the config serves, or None if there is no drafter."""
+def drafter_spec(config: ModelConfig, dtype: FloatName, own: DraftShard | None = None) -> DrafterSpec | None:
+    """Return the spec of the drafter that the config serves, or None if there is no drafter.
+
+    The state is that of the whole drafter, or of the part `own`.
+    """
     if dflash := config.dflash:
+        kv_heads = own.kv_heads.size if own else dflash.kv_heads
         # A ring of pages, with room for the window and one block.
-        shape = (pages_for(dflash.window + dflash.block_size), 2, dflash.kv_heads, PAGE_TOKENS, dflash.head_dim)
+        shape = (pages_for(dflash.window + dflash.block_size), 2, kv_heads, PAGE_TOKENS, dflash.head_dim)
         rings = {f"dflash.layers.{index}.kv": TensorSpec(shape, dflash_dtype(dtype)) for index in range(dflash.layers)}
         return DrafterSpec("dflash", reads_embeddings=False, paged_layers=(), slot_state=rings, taps=dflash.taps)
     if config.has_mtp:

@@ -41,7 +41,7 @@ class PoolLayout:
     @property
     def drafter(self) -> DrafterSpec | None:
         """The drafter that this rank runs, or None. Only the last stage drafts."""
-        return drafter_spec(self.config, self.dtype) if self.shard.is_last else None
+        return drafter_spec(self.config, self.dtype, self.shard.draft) if self.shard.is_last else None
 
     @property
     def kv_dtype(self) -> str:

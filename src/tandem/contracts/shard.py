@@ -16,6 +16,17 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
+class DraftShard:
+    """The heads and MLP columns that one rank holds of each layer of a DFlash2 draft model."""
+
+    heads: Range
+    kv_heads: Range
+    mlp: Range
+    is_split: bool
+    """False if the rank holds whole layers, which then need no exchange."""
+
+
+@dataclass(frozen=True)
 class Shard:
     """The layers, heads, MLP columns and vocabulary rows that one rank holds.
 
@@ -41,6 +52,8 @@ class Shard:
     """This rank runs the MTP head (last stage, drafts on)."""
     vision: bool
     """This rank holds its tensor-parallel part of the vision tower (first stage, images on)."""
+    draft: DraftShard | None = None
+    """This rank's part of the DFlash2 draft model (last stage, with such a model)."""
 
     @property
     def rank(self) -> int:

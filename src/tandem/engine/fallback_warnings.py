@@ -28,6 +28,7 @@ _MAX_NAMED = 3
 
 _KERNEL_ADVICE = _Advice("The next fastest kernel serves; a step may take up to twice as long.", _NEW_DRIVER)
 _GEMM_ADVICE = _Advice("The next fastest GEMM serves, and may be much slower.", _NEW_DRIVER)
+_HEAD_ADVICE = _Advice("Each step may have to read the whole output head, which is a little slower.", _NEW_DRIVER)
 _LINK_ADVICE = _Advice("Exchanges between the cards are slower.", "`tandem doctor` says more.")
 _FEATURE_ADVICE: dict[Component | str, _Advice] = {
     components.GRAPHS: _Advice("Decoding is several times slower.", _NEW_DRIVER),
@@ -66,6 +67,8 @@ def fallback_warnings(checks: Iterable[CheckResult]) -> list[str]:
 def _advice(subject: Component | str) -> _Advice:
     if isinstance(subject, KernelCandidate) and subject.key.op == components.GEMM:
         return _GEMM_ADVICE
+    if isinstance(subject, KernelCandidate) and subject.key.op == components.SCREENED_HEAD:
+        return _HEAD_ADVICE
     return _FEATURE_ADVICE.get(subject, _KERNEL_ADVICE)
 
 

@@ -15,9 +15,11 @@ import torch
 from tandem.contracts import components
 from tandem.kernels import fbgemm, onednn, xpu_attention
 from tandem.kernels.gemm import REFERENCE_GEMM, GemmBackend
+from tandem.kernels.head import Rescore
 from tandem.kernels.moe import MoeBackend
 from tandem.kernels.native import attention, delta, moe, sampling
-from tandem.kernels.ops import DECODE_ATTENTION, PREFILL_ATTENTION, Ops
+from tandem.kernels.ops import DECODE_ATTENTION, LONG_DECODE_ATTENTION, PREFILL_ATTENTION, Ops
+from tandem.kernels.reference.head import rescore
 from tandem.kernels.reference.moe import REFERENCE_MOE
 from tandem.kernels.triton.tuning import Tuning, for_intel, for_nvidia
 
@@ -37,6 +39,8 @@ class Backend:
     reads_fp8_cache: bool = True
     moes: Sequence[MoeBackend] = ()
     """The kernels for the experts of a mixture-of-experts block."""
+    rescore: Rescore | None = None
+    """The kernel that makes the best screened logits exact."""
 
 
 REFERENCE = Backend(
@@ -45,6 +49,7 @@ REFERENCE = Backend(
     [REFERENCE_GEMM],
     DECODE_ATTENTION | PREFILL_ATTENTION | {"rope_and_cache", "recurrent_delta", "chunked_delta", "sample"},
     moes=[REFERENCE_MOE],
+    rescore=rescore,
 )
 NATIVE = Backend(
     "native",
@@ -96,22 +101,37 @@ def triton_tuning(kind: str) -> Tuning:
     return for_intel(card.gpu_subslice_count, "256" if grf_mode_is_number else "large")
 
 
+def triton_backends(tuning: Tuning, gemms: Sequence[GemmBackend]) -> list[Backend]:
+    """Return the Triton kernels with this tuning, and decode attention with each of the tuning's other tilings."""
+    from tandem.kernels.triton import backend
+
+    usual = Backend("triton", backend.ops(tuning), gemms, moes=backend.moes(tuning), rescore=backend.rescore(tuning))
+    rivals = [
+        Backend(f"triton {name}", {op: backend.ops(rival)[op] for op in LONG_DECODE_ATTENTION})
+        for name, rival in tuning.attention_rivals().items()
+    ]
+    return [usual, *rivals]
+
+
 def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
-    """Load the Triton backend. Intel cards also get a fallback with simpler tiles, in case the compiler fails."""
+    """Load the Triton backends. Intel cards also get a fallback with simpler tiles, in case the compiler fails."""
     from tandem.kernels.triton import backend
 
     tuning = triton_tuning(kind)
     has_fp8_arithmetic = kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
     gemms = backend.gemms(tuning, fp8_activations and has_fp8_arithmetic)
     if kind == "cuda":
-        return [Backend("triton", backend.ops(tuning), gemms, moes=backend.moes(tuning))]
+        return triton_backends(tuning, gemms)
     plain = tuning.simplified()
-    plain_gemms = [replace(gemm, name=f"plain {gemm.name}") for gemm in backend.gemms(plain, False)]
-    plain_moes = [replace(kernel, name=f"plain {kernel.name}") for kernel in backend.moes(plain)]
-    return [
-        Backend("triton", backend.ops(tuning), [backend.onednn_int8(tuning), *gemms], moes=backend.moes(tuning)),
-        Backend("plain triton", backend.ops(plain), plain_gemms, fallback=True, moes=plain_moes),
-    ]
+    fallback = Backend(
+        "plain triton",
+        backend.ops(plain),
+        [replace(gemm, name=f"plain {gemm.name}") for gemm in backend.gemms(plain, False)],
+        fallback=True,
+        moes=[replace(kernel, name=f"plain {kernel.name}") for kernel in backend.moes(plain)],
+        rescore=backend.rescore(plain),
+    )
+    return [*triton_backends(tuning, [backend.onednn_int8(tuning), *gemms]), fallback]
 
 
 def _xpu_attention() -> list[Backend]:

@@ -22,7 +22,9 @@ from tandem.kernels.metadata import (
 from tandem.kernels.moe import Routing
 from tandem.kernels.reference import attention, delta, dflash, elementwise, moe, sampling, steps
 
-DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention", "window_attention"})
+LONG_DECODE_ATTENTION = frozenset({"decode_attention", "mtp_attention"})
+"""The decode attention that reads the whole context."""
+DECODE_ATTENTION = LONG_DECODE_ATTENTION | {"window_attention"}
 """One computation. They are chosen apart, since a library's kernel may serve only the first."""
 PREFILL_ATTENTION = frozenset({"prefill_attention", "split_prefill_attention"})
 SPLIT_PREFILL_ROWS = 256

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.catalog import Catalog
-from tandem.checkpoint.dflash import read_draft
+from tandem.checkpoint.dflash import draft_params, read_draft
 from tandem.checkpoint.open import read_folder
 from tandem.checkpoint.packing import StoredWeight
 from tandem.checkpoint.params import FLOAT32_ROLES, FusedParam, ParamSlice, Role, rank_params
@@ -53,11 +53,12 @@ def load_rank(
     wanted = {key: (catalog, param, dtype) for key, param in rank_params(config, shard).items()}
     dflash = config.dflash if shard.is_last else None
     if dflash:
-        assert draft_folder is not None
+        assert draft_folder is not None and shard.draft is not None
         draft = read_draft(Path(draft_folder), config, with_tensors)
         draft_catalog = draft.catalog(settings, on_cpu=device.type == "cpu")
         draft_dtype = getattr(torch, dflash_dtype(cast(FloatName, dtype_name(dtype))))
-        wanted |= {f"dflash.{key}": (draft_catalog, param, draft_dtype) for key, param in draft.params.items()}
+        own_params = draft_params(dflash, config, shard.draft)
+        wanted |= {f"dflash.{key}": (draft_catalog, param, draft_dtype) for key, param in own_params.items()}
     sizes = {key: own.nbytes(param, dtype_name(dense)) for key, (own, param, dense) in wanted.items()}
     done, total = 0, sum(sizes.values())
     loaded: dict[str, Any] = {}

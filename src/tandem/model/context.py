@@ -59,6 +59,11 @@ class LayerContext:
     select_moe: Callable[[Experts, RowClass], MoeKernel]
     """Chooses the kernel for a layer's experts. All ranks of the stage must call this together."""
 
+    @property
+    def real_tokens(self) -> int:
+        """Return how many of this rank's rows of the output head are in the vocabulary. The rest are padding."""
+        return len(range(self.config.vocab_size)[slice(*self.shard.vocab)])
+
     def all_reduce(self, partials: Tensor) -> Tensor:
         """Sum a row-parallel GEMM's partials over the stage's ranks. The result is partials too."""
         if self.shard.tp_size == 1:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tandem.contracts.shard import DraftShard
 from tandem.kernels.metadata import AttentionHeads, PagedKV
 from tandem.model.context import Batch, LayerContext
 from tandem.model.linear import Linear
@@ -40,11 +41,12 @@ class DynamicConv:
 class DFlashLayer:
     """One layer of the draft model: sliding-window attention and an MLP, each inside a `DynamicConv`."""
 
-    def __init__(self, context: LayerContext, weights: DFlashLayerWeights, heads: int, cache: PagedKV) -> None:
+    def __init__(self, context: LayerContext, weights: DFlashLayerWeights, own: DraftShard, cache: PagedKV) -> None:
         self._context = context
         self._weights = weights
         self._cache = cache
-        self._heads = AttentionHeads(heads, False, weights.q_norm, weights.k_norm, context.config.norm_eps)
+        self._is_split = own.is_split
+        self._heads = AttentionHeads(own.heads.size, False, weights.q_norm, weights.k_norm, context.config.norm_eps)
         self._attention_conv = DynamicConv(context, weights.attention_conv)
         self._mlp_conv = DynamicConv(context, weights.mlp_conv)
         self._qkv = Linear(context, weights.qkv)
@@ -58,10 +60,10 @@ class DFlashLayer:
         x, kernels = self._attention_conv.before(context.norm(residual, update, self._weights.input_norm), block)
         queries, qkv = self.update_cache(x, batch)
         mixed = context.ops.window_attention(queries, qkv, self._heads, self._cache, batch.spans)
-        update = self._attention_conv.after(self._out(mixed, is_decode=True), kernels, block)
+        update = self._attention_conv.after(self._all_reduce(self._out(mixed, is_decode=True)), kernels, block)
         x, kernels = self._mlp_conv.before(context.norm(residual, update, self._weights.post_attention_norm), block)
         down = self._down.after_swiglu(self._gate_up.before_swiglu(x, is_decode=True), is_decode=True)
-        return self._mlp_conv.after(down, kernels, block)
+        return self._mlp_conv.after(self._all_reduce(down), kernels, block)
 
     def update_cache(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Write the keys and values of `x` to the cache. Returns the queries and the QKV projection's partials.
@@ -72,16 +74,21 @@ class DFlashLayer:
         queries = self._context.ops.rope_and_cache(qkv, batch.cos_sin, self._heads, self._cache, batch.spans, x.dtype)
         return queries, qkv
 
+    def _all_reduce(self, partials: Tensor) -> Tensor:
+        return self._context.all_reduce(partials) if self._is_split else partials
+
 
 class DFlashModel:
     """The layers of the DFlash2 draft model. The embedding and the output head are the target model's."""
 
-    def __init__(self, context: LayerContext, weights: DFlashWeights, heads: int, caches: Sequence[PagedKV]) -> None:
+    def __init__(
+        self, context: LayerContext, weights: DFlashWeights, own: DraftShard, caches: Sequence[PagedKV]
+    ) -> None:
         self._context = context
         self._weights = weights
         self._fc = Linear(context, weights.fc)
         self._layers = [
-            DFlashLayer(context, layer, heads, cache) for layer, cache in zip(weights.layers, caches, strict=True)
+            DFlashLayer(context, layer, own, cache) for layer, cache in zip(weights.layers, caches, strict=True)
         ]
 
     def __call__(self, residual: Tensor, batch: Batch) -> Tensor:

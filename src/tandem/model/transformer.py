@@ -71,8 +71,12 @@ class Transformer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits as partials [splits, rows, columns]. Columns beyond the vocabulary are padding."""
+        return self.context.all_gather(self.own_logits(hidden))
+
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits of this rank's part of the vocabulary, as partials."""
         assert self._head is not None
-        return self.context.all_gather(self._head(hidden, is_decode=True))
+        return self._head(hidden, is_decode=True)
 
     def _lookup(self, table: Matrix | None, tokens: Tensor) -> Tensor:
         """Return the rows of `table` for these tokens, whichever rank holds them.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tandem.kernels.head import LowBitHead
 from tandem.kernels.matrix import Matrix, Weight
 from tandem.kernels.moe import Experts
 
@@ -107,7 +108,7 @@ class DFlashLayerWeights:
 
 @dataclass(frozen=True)
 class DFlashWeights:
-    """The weights of the DFlash2 draft model. Every rank of the last stage holds all of them.
+    """One rank's weights of the DFlash2 draft model. The layers' projections are cut as its `DraftShard` says.
 
     Dense matrices have the type that `dflash_dtype` returns.
     """
@@ -137,5 +138,7 @@ class RankWeights:
     mtp: MtpWeights | None
     vision: dict[str, Tensor | Matrix] | None
     dflash: DFlashWeights | None = None
+    low_bit_head: LowBitHead | None = None
+    """A copy of `head`, if the memory plan has one for this rank."""
     sources: tuple[tuple[str, Weight | Tensor], ...] = ()
     """The same weights again, each with the file that it was read from."""

@@ -47,7 +47,7 @@ class Budget:
 
     @property
     def after_weights(self) -> int:
-        return self.nbytes - sum(rank.weights + rank.draft_head + rank.reserve for rank in self.ranks)
+        return self.nbytes - sum(rank.weights + rank.head_copies + rank.reserve for rank in self.ranks)
 
     def needed(self, capacity: Capacity) -> int:
         return sum(rank.total(capacity) for rank in self.ranks)
@@ -236,7 +236,7 @@ def _cpu_tokens(budgets: Sequence[Budget], capacity: Capacity) -> int:
     tokens = 2**40
     for budget in budgets:
         if budget.idle_bytes is not None and (page := sum(rank.page for rank in budget.ranks)):
-            taken = sum(rank.weights + rank.draft_head + rank.state(capacity) for rank in budget.ranks)
+            taken = sum(rank.weights + rank.head_copies + rank.state(capacity) for rank in budget.ranks)
             pool = min(_CPU_POOL_BYTES, (budget.idle_bytes - taken) // 2)
             tokens = min(tokens, max(pool // page * PAGE_TOKENS, 8 * SHORTEST_CONTEXT))
     return tokens

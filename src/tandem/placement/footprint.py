@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tandem.checkpoint.dflash import draft_params
 from tandem.checkpoint.open import Checkpoint
-from tandem.checkpoint.params import FusedParams, rank_params, shared_expert_columns, vision_heads
-from tandem.checkpoint.quant_format import DEQUANT_BYTES, draft_head_format
+from tandem.checkpoint.params import EMBEDDING, HEAD, FusedParams, rank_params, shared_expert_columns, vision_heads
+from tandem.checkpoint.quant_format import DENSE, DEQUANT_BYTES, QuantFormat, draft_head_format, quantized_format
 from tandem.contracts.deployment import Transports
 from tandem.contracts.drafter import dflash_dtype, taps_before
 from tandem.contracts.model_config import VISION_SLICE_PATCHES, ModelConfig
@@ -22,7 +23,7 @@ RUNTIME_RESERVE = int(0.6 * GIB)
 
 
 def draft_vocab_size(config: ModelConfig) -> int:
-    """Rows of the draft head. DFlash2 loses much of its acceptance to a shortlist."""
+    """Return how many tokens the drafter scores. DFlash2 loses much of its acceptance to a shortlist."""
     if config.dflash:
         return config.vocab_size
     return min(config.vocab_size, DRAFT_VOCAB_SIZE) if config.has_mtp else 0
@@ -39,6 +40,8 @@ class Footprint:
     on_cpu: bool
     link: Transports | None
     """The link for tensor-parallel exchanges, or None if the rank makes none."""
+    room_for_screening: bool = False
+    """Whether to leave room for screening the vocabulary, if this rank has an output head that can be screened."""
 
     @property
     def element(self) -> int:
@@ -60,15 +63,43 @@ class Footprint:
     def draft_model(self) -> dict[str, int]:
         """The bytes of each of a draft model's parameters."""
         draft = self.checkpoint.draft
-        if draft is None or not self.shard.is_last:
+        if draft is None or self.shard.draft is None:
             return {}
         catalog = draft.catalog(self.settings, self.on_cpu)
-        return {key: catalog.nbytes(param, dflash_dtype(self.dtype)) for key, param in draft.params.items()}
+        params = draft_params(draft.config, self.checkpoint.config, self.shard.draft)
+        return {key: catalog.nbytes(param, dflash_dtype(self.dtype)) for key, param in params.items()}
+
+    @cached_property
+    def low_bit_head(self) -> int:
+        """Return the bytes of the INT4 copy of the rank's output head, or 0. Screening and DFlash2 share that copy."""
+        config, rows = self.checkpoint.config, self.shard.vocab.size
+        quant = quantized_format("int4", rows, config.hidden_size)
+        for_screening = self.room_for_screening and self._head_format == DENSE
+        for_drafts = config.dflash is not None and not self.on_cpu and self._head_format.format != "int4"
+        if not self.shard.is_last or quant == DENSE or not (for_screening or for_drafts):
+            return 0
+        mean_and_errors = (config.hidden_size + rows) * ITEM_BYTES["float32"]
+        return quant.nbytes(rows, config.hidden_size, self.dtype) + mean_and_errors
+
+    @property
+    def may_screen_head(self) -> bool:
+        """Return whether start-up is to try screening. A head that is quantised already would gain too little."""
+        return self.low_bit_head > 0 and self._head_format == DENSE and self.settings.screen_head is not False
+
+    @property
+    def _head_format(self) -> QuantFormat:
+        return self.checkpoint.catalog.formats[EMBEDDING if self.checkpoint.config.tied_head else HEAD]
+
+    @property
+    def head_copies(self) -> int:
+        """Return the bytes of the copies of the output head that the rank makes after loading."""
+        return self.draft_head + self.low_bit_head
 
     @property
     def draft_head(self) -> int:
+        """Return the bytes of MTP's draft head."""
         config = self.checkpoint.config
-        rows = draft_vocab_size(config) if self.shard.is_last else 0
+        rows = draft_vocab_size(config) if self.shard.mtp else 0
         return draft_head_format(rows, config.hidden_size, self.on_cpu).nbytes(rows, config.hidden_size, self.dtype)
 
     @cached_property
@@ -116,7 +147,7 @@ class Footprint:
 
     def total(self, capacity: Capacity) -> int:
         pools = self.state(capacity) + self.kv(capacity)
-        return self.weights + self.draft_head + pools + self.working(capacity) + self.graphs(capacity) + self.reserve
+        return self.weights + self.head_copies + pools + self.working(capacity) + self.graphs(capacity) + self.reserve
 
     @property
     def has_graphs(self) -> bool:
@@ -192,9 +223,12 @@ class Footprint:
     @property
     def draft_bytes(self) -> int:
         """Weights read by one pass of the drafter: a draft of MTP's, or a block of DFlash2's."""
-        mtp = self._read_bytes({key: param for key, param in self.params.items() if key.startswith("mtp.")})
-        dflash = sum(size for key, size in self.draft_model.items() if not key.endswith("codebook"))
-        return self.draft_head + mtp + dflash
+        if not self.draft_model:
+            mtp = {key: param for key, param in self.params.items() if key.startswith("mtp.")}
+            return self._read_bytes(mtp) + self.draft_head
+        head = self.params["embedding" if self.checkpoint.config.tied_head else "head"]
+        layers = sum(size for key, size in self.draft_model.items() if not key.endswith("codebook"))
+        return layers + (self.low_bit_head or self.param_bytes({"head": head}))
 
     @cached_property
     def _dequantised(self) -> int:

@@ -54,9 +54,11 @@ class SegmentCounter:
     def _sampling(self, depth: int) -> int:
         # The exchange of the logits counts on every link, because `shm-polling` leaves a large part to the host.
         segments = 2 if self.shard.tp_size > 1 else 1
-        if self.config.dflash:
+        if self.config.dflash and self.shard.draft:
+            layers = self.config.dflash.layers
+            exchanges = 2 + (2 * layers if self.shard.draft.is_split else 0)  # Two are for embeddings and candidates.
             if depth:
-                segments += self._breaks(exchanges=1, attentions=self.config.dflash.layers)
+                segments += self._breaks(exchanges, attentions=layers)
         elif self.config.has_mtp:
             # Each pass of the head embeds its tokens and runs one layer. At depth 0 the head only embeds.
             segments += self._breaks(exchanges=max(3 * depth, 1), attentions=depth)

@@ -12,7 +12,7 @@ from tandem.checkpoint.open import Checkpoint, read_folder
 from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
 from tandem.contracts.deployment import Transports
-from tandem.contracts.model_config import MoeConfig
+from tandem.contracts.model_config import ModelConfig, MoeConfig
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
@@ -24,6 +24,8 @@ from tandem.settings import EngineSettings, FloatName
 FRONT_END_HOST_BYTES = GIB // 2
 RANK_HOST_BYTES = 2 * GIB
 """An allowance for a process that holds torch, a driver and the loader's pieces."""
+_SCREENING_SHARE = 0.1
+"""The largest share of the KV cache that is given up by default for the low-bit copy of the output head."""
 
 
 class Device(Protocol):
@@ -55,7 +57,7 @@ class RankMemory:
     budget_bytes: int
     """Of the whole card, which other ranks may share."""
     weight_bytes: int
-    """With the draft head."""
+    """With the copies of the output head."""
     state_bytes: int
     """Slots and snapshots."""
     kv_bytes: int
@@ -74,6 +76,9 @@ class RankMemory:
     kv_token_bytes: int
     dflash: bool
     """It holds the draft model."""
+    low_bit_head: bool
+    """As in `Placement`, like `may_screen_head`."""
+    may_screen_head: bool
 
     @property
     def planned_bytes(self) -> int:
@@ -156,6 +161,8 @@ def plan_memory(
     places = list(zip(nodes or [0] * len(cards), cards, strict=True))
     budgets = _budgets(checkpoint, settings, places, tp, link or _best_link(settings))
     capacity = choose_capacity(checkpoint.config, settings, budgets)
+    if settings.screen_head is None and settings.kernels == "auto" and cards[0].device != "cpu":
+        budgets, capacity = _with_screening(checkpoint.config, settings, budgets, capacity)
     if not fits(capacity, budgets):
         raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, budgets))
     ranks = sorted(
@@ -174,6 +181,20 @@ def plan_memory(
 
 
 _Places = Sequence[tuple[int, Device]]
+
+
+def _with_screening(
+    config: ModelConfig, settings: EngineSettings, budgets: list[Budget], capacity: Capacity
+) -> tuple[list[Budget], Capacity]:
+    """Return the plan with room for screening, or the given plan if that room would cost the KV cache too much."""
+    screening = [
+        replace(budget, ranks=tuple(replace(rank, room_for_screening=True) for rank in budget.ranks))
+        for budget in budgets
+    ]
+    smaller = choose_capacity(config, settings, screening)
+    if fits(smaller, screening) and smaller.pages >= (1 - _SCREENING_SHARE) * capacity.pages:
+        return screening, smaller
+    return budgets, capacity
 
 
 def _best_link(settings: EngineSettings) -> Transports:
@@ -195,7 +216,15 @@ def _budgets(
     def footprints(layer_counts: Sequence[int]) -> list[Footprint]:
         shards = make_shards(config, tp, layer_counts)
         return [
-            Footprint(checkpoint, settings, shard, dtype, on_cpu=device == "cpu", link=link if tp > 1 else None)
+            Footprint(
+                checkpoint,
+                settings,
+                shard,
+                dtype,
+                on_cpu=device == "cpu",
+                link=link if tp > 1 else None,
+                room_for_screening=bool(settings.screen_head),
+            )
             for shard, (_, device) in zip(shards, keys, strict=True)
         ]
 
@@ -213,7 +242,7 @@ def _budgets(
             for index, layer in enumerate(config.layers)
         ]
         others = [
-            rank.param_bytes(outer_params(config, rank.shard)) + sum(rank.draft_model.values()) + rank.draft_head
+            rank.param_bytes(outer_params(config, rank.shard)) + sum(rank.draft_model.values()) + rank.head_copies
             for rank in leaders
         ]
         room = [max(budget(card), 1) / keys.count(key) for key, (_, card) in zip(keys, places, strict=True)]
@@ -237,7 +266,7 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         shard=rank.shard,
         device=budget.device,
         budget_bytes=budget.nbytes,
-        weight_bytes=rank.weights + rank.draft_head,
+        weight_bytes=rank.weights + rank.head_copies,
         state_bytes=rank.state(capacity),
         kv_bytes=rank.kv(capacity),
         working_bytes=rank.working(capacity),
@@ -249,6 +278,8 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         draft_bytes=rank.draft_bytes,
         kv_token_bytes=rank.page // PAGE_TOKENS,
         dflash=bool(rank.draft_model),
+        low_bit_head=bool(rank.low_bit_head),
+        may_screen_head=rank.may_screen_head,
     )
 
 

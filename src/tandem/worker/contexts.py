@@ -44,7 +44,7 @@ def draft_context(deployment: Deployment, model: LayerContext, selector: KernelS
     """Return the context for the DFlash2 draft model, or None if this rank does not run one."""
     if deployment.config.dflash is None or not model.shard.is_last:
         return None
-    shapes = dflash_shapes(deployment, rank_shapes(deployment, model.shard))
+    shapes = dflash_shapes(deployment, model.shard)
     return replace(
         model,
         config=replace(deployment.config, norm_eps=deployment.config.dflash.norm_eps),
@@ -98,15 +98,16 @@ def rank_shapes(deployment: Deployment, shard: Shard) -> Shapes:
     )
 
 
-def dflash_shapes(deployment: Deployment, model: Shapes) -> Shapes:
+def dflash_shapes(deployment: Deployment, shard: Shard) -> Shapes:
     """Return the sizes and types at which the draft model's kernels are tested."""
     config, dtype = deployment.config.dflash, getattr(torch, dflash_dtype(deployment.dtype))
-    assert config is not None
+    assert config is not None and shard.draft is not None
     return replace(
-        model,
-        mlp=config.intermediate_size,
-        heads=config.heads,
-        kv_heads=config.kv_heads,
+        rank_shapes(deployment, shard),
+        mlp=shard.draft.mlp.size,
+        vocab=shard.vocab.size,
+        heads=shard.draft.heads.size,
+        kv_heads=shard.draft.kv_heads.size,
         head_dim=config.head_dim,
         rotating_pairs=len(config.rope.inverse_frequencies),
         gated=False,

@@ -19,6 +19,7 @@ from tandem.device.parallel import ParallelGroups
 from tandem.kernels import backends
 from tandem.kernels.backends import REFERENCE, Backend
 from tandem.kernels.gemm import REFERENCE_GEMM, SKINNY_ROWS, Gemm, GemmBackend, RowClass, concatenated
+from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix, Weight
 from tandem.kernels.moe import Experts, MoeBackend, MoeKernel
 from tandem.kernels.ops import PREFILL_ATTENTION, Ops
@@ -94,6 +95,12 @@ class KernelSelector:
         """Return a hash of all choices, for `Ready.arithmetic`."""
         return hashlib.sha256(msgspec.json.encode(self._choices)).hexdigest()
 
+    @property
+    def rescore_kernels(self) -> list[tuple[Backend, Rescore]]:
+        """Return the candidates for rescoring. The reference copies the whole head, so cards do not get that one."""
+        usable = self._backends[:-1] if self._accelerator.is_card else self._backends
+        return [(backend, backend.rescore) for backend in usable if backend.rescore]
+
     def select_ops(self, shapes: Shapes, used: Iterable[str], draft_model: bool = False) -> Ops:
         """Choose a kernel for each operation in `used`. The other operations keep their reference."""
         return Ops(**{op: self._select_op(KernelKey(op, draft_model=draft_model), shapes) for op in used})
@@ -125,7 +132,7 @@ class KernelSelector:
         ]
         gate = experts.routed.gate
         key = KernelKey(MOE, row_class=rows, format=gate.format, shape=(gate.outputs, gate.inputs))
-        _, winner = offers[self._select(key, f"{shapes.dtype} {shapes.moe} {experts.layout}", candidates)]
+        _, winner = offers[self.select(key, f"{shapes.dtype} {shapes.moe} {experts.layout}", candidates)]
         return self._reference_moe if winner is REFERENCE_MOE else winner.run
 
     def _load_backends(self, deployment: Deployment) -> None:
@@ -139,7 +146,8 @@ class KernelSelector:
                 self._missing_libraries.append(str(library))
                 self._autotuner.checks.append(CheckResult(library, False, describe(error)))
 
-    def _select(self, key: KernelKey, context: str, candidates: list[Candidate]) -> int:
+    def select(self, key: KernelKey, context: str, candidates: list[Candidate]) -> int:
+        """Return the index of the candidate that serves, as `Autotuner.select` does, and list the choice."""
         # Kernels may be correct but slow while a library is missing. So installing the library brings a new benchmark.
         index = self._autotuner.select(key, f"{context} without {self._missing_libraries}", candidates)
         self._choices.append(KernelCandidate(key, candidates[index].name))
@@ -160,7 +168,7 @@ class KernelSelector:
             )
             for backend in offers
         ]
-        winner = offers[self._select(key, str(shapes), candidates)]
+        winner = offers[self.select(key, str(shapes), candidates)]
         if self._capturer and op in winner.needs_host:
             return GraphBreak(self._capturer, winner.ops[op])
         return winner.ops[op]
@@ -183,7 +191,7 @@ class KernelSelector:
         ]
         key = KernelKey(GEMM, row_class=rows, format=matrix.format, shape=(matrix.outputs, matrix.inputs))
         scale_dtype = None if matrix.scales is None else matrix.scales.dtype
-        _, _, winner = bound[self._select(key, f"{dtype} {matrix.group} {scale_dtype} {mutable}", candidates)]
+        _, _, winner = bound[self.select(key, f"{dtype} {matrix.group} {scale_dtype} {mutable}", candidates)]
         return winner
 
     def _checked_rows(self, rows: RowClass) -> tuple[int, ...]:
@@ -218,8 +226,8 @@ class KernelSelector:
         needs_host = op in backend.needs_host
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
-            run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make(op).arguments)
-            seconds = self._seconds(run, replayed=not (runs_eagerly or needs_host))
+            run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make_timed(op).arguments)
+            seconds = self.seconds(run, replayed=not (runs_eagerly or needs_host))
         if self._capturer and needs_host and not runs_eagerly:
             seconds += _GRAPH_BREAK_SECONDS
         if backend is REFERENCE:
@@ -237,7 +245,7 @@ class KernelSelector:
             x = test.activations(_TIMED_ROWS.get(rows, self._prefill_rows), matrix.inputs)
             # The reference dequantises the whole matrix. Capturing that in a graph could use up the card's memory.
             replayed = rows != "prefill" and not (is_reference and matrix.format != "dense")
-            seconds = self._seconds(partial(gemm.run, x), replayed)
+            seconds = self.seconds(partial(gemm.run, x), replayed)
         loses_invariance = rows == "decode" and offer.varies_with_rows
         if not (is_reference or loses_invariance):
             return seconds
@@ -251,14 +259,14 @@ class KernelSelector:
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(offer.run, *test.arguments(_TIMED_ROWS.get(rows, self._prefill_rows)))
-            seconds = self._seconds(run, replayed=rows != "prefill" and not is_reference)
+            seconds = self.seconds(run, replayed=rows != "prefill" and not is_reference)
         if not is_reference:
             return seconds
         if self._capturer and rows != "prefill":
             seconds += _GRAPH_BREAK_SECONDS
         return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
 
-    def _seconds(self, run: Callable[[], object], replayed: bool) -> float:
+    def seconds(self, run: Callable[[], object], replayed: bool) -> float:
         """Time one call of `run`. Work that will be `replayed` is timed in a graph, so launch costs do not count."""
         if not (replayed and self._capturer):
             return self._accelerator.seconds(run)

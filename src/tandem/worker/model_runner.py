@@ -12,6 +12,7 @@ from tandem.contracts.step import SeqOutput, StepMasks, StepOutput, StepPlan
 from tandem.device.accelerator import Accelerator
 from tandem.device.parallel import ParallelGroups
 from tandem.model.context import LayerContext
+from tandem.model.screened_head import ScreenedHead
 from tandem.model.transformer import Transformer
 from tandem.model.weights import RankWeights
 from tandem.worker.cache_transfer import CacheTransfer
@@ -37,6 +38,7 @@ class ModelRunner:
         context: LayerContext,
         draft_context: LayerContext | None,
         weights: RankWeights,
+        screened_head: ScreenedHead | None,
         groups: ParallelGroups,
         accelerator: Accelerator,
     ) -> None:
@@ -53,12 +55,12 @@ class ModelRunner:
         self.model = Transformer(context, weights, self.state.layer_states, accelerator.device)
         self.drafter: Drafter | None = None
         if weights.dflash and draft_context:
-            self.drafter = DFlashDrafter(self.model, draft_context, weights.dflash, self.state, capacity, accelerator)
+            self.drafter = DFlashDrafter(self.model, draft_context, weights, self.state, capacity, accelerator)
         elif weights.mtp:
             self.drafter = MtpDrafter(self.model, weights.mtp, self.state, capacity, accelerator)
         self.images = ImageEmbedder(context, weights, self.state, accelerator)
         self.prefill = PrefillRunner(self.model, self.images, self.drafter, self.state, accelerator)
-        self.decode = DecodeRunner(self.model, self.drafter, self.state, capacity, accelerator)
+        self.decode = DecodeRunner(self.model, screened_head, self.drafter, self.state, capacity, accelerator)
 
     @property
     def allocated_bytes(self) -> int:

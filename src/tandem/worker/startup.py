@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -17,8 +18,10 @@ from tandem.host.probe_cache import ProbeCache
 from tandem.host.rendezvous import Store
 from tandem.kernels.selftest.compare import describe
 from tandem.loader.load import load_rank
+from tandem.loader.low_bit_head import make_low_bit_head
 from tandem.worker.autotune import Autotuner
 from tandem.worker.contexts import draft_context, model_context
+from tandem.worker.head_selection import select_screened_head
 from tandem.worker.kernel_selection import KernelSelector
 from tandem.worker.model_runner import ModelRunner
 from tandem.worker.step.microbatch import max_microbatch_rows
@@ -61,13 +64,17 @@ def start_rank(
         loaded,
         deployment.draft_folder,
     )
+    if placement.low_bit_head and weights.head:
+        weights = replace(weights, low_bit_head=make_low_bit_head(weights.head))
     autotuner = Autotuner(accelerator, groups, ProbeCache([placement.card]), assignment.disabled, report)
     graphs = _first_graph(assignment, accelerator, groups, autotuner, report)
     selector = KernelSelector(deployment, accelerator, groups, autotuner, capturer if graphs else None)
     context = model_context(deployment, placement.shard, selector, groups)
-    runner = ModelRunner(
-        deployment, context, draft_context(deployment, context, selector), weights, groups, accelerator
-    )
+    drafts = draft_context(deployment, context, selector)
+    screened_head = None
+    if placement.may_screen_head:
+        screened_head = select_screened_head(selector, context, weights, forced=settings.screen_head is True)
+    runner = ModelRunner(deployment, context, drafts, weights, screened_head, groups, accelerator)
 
     torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))
     accelerator.release_cache()

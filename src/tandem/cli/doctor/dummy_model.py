@@ -98,7 +98,8 @@ def _run(name: str, whole_model: EngineSettings, cards: list[DeviceInfo], save_f
 def _shortened(settings: EngineSettings, shape: dict[str, Any]) -> EngineSettings:
     """Return settings for one sequence on a model of this shape.
 
-    Drafts are off. Random weights accept no drafts, so drafting would only distort the timing.
+    Drafts are off. Random weights accept no drafts, so drafting would only distort the timing. Screening is
+    off too, since the prediction counts the whole output head.
     """
     partition = settings.layer_partition
     return replace(
@@ -109,6 +110,7 @@ def _shortened(settings: EngineSettings, shape: dict[str, Any]) -> EngineSetting
         language_model_only=True,
         num_speculative_tokens=0,
         max_copy_tokens=0,
+        screen_head=False,
         max_num_seqs=1,
         max_model_len=_CONTEXT,
         kv_cache_tokens=_CONTEXT,

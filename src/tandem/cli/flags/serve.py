@@ -112,6 +112,11 @@ ARITHMETIC = (
     ),
     Flag("--mamba-ssm-cache-dtype TYPE", _float_name("float32"), "The DeltaNet state's type", field="state_dtype"),
     Flag("--fp8-activations", help="Use FP8 activations in steps of over 64 rows, on cards that can"),
+    Flag(
+        "--screen-head",
+        help="Find the likeliest tokens with a 4-bit copy of the output head, and score those exactly. "
+        "Default: on cards, where the copy fits and is faster",
+    ),
     Flag("--kernels SET", choice("auto", "reference"), "auto (the fastest that pass their check) or reference"),
     Flag("--enforce-eager", help="Capture no graphs"),
 )

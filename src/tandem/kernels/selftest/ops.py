@@ -31,6 +31,7 @@ from tandem.kernels.metadata import (
     SlotState,
     Spans,
 )
+from tandem.kernels.ops import LONG_DECODE_ATTENTION
 from tandem.kernels.reference.steps import prepare_decode
 
 _EPS = 1e-6
@@ -41,6 +42,9 @@ REFERENCE_ON_CPU = frozenset(
 get wrong."""
 _PADDING_ROWS = 2
 """How many rows of padding follow a decode's last span."""
+_TIMED_QUERY_LEN = 8
+_TIMED_CONTEXT_FACTOR = 6
+"""Attention is timed at this many times `Shapes.context`, which makes about an agent's usual context."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,19 @@ class OpTestCases:
         self._generator.manual_seed(1)
         self._query_len = query_len or self.query_lens(operation)[-1]
         return getattr(self, operation)()
+
+    def make_timed(self, operation: str) -> OpTestCase:
+        """Return the case on which an operation's candidates race.
+
+        Decode attention races as it serves an agent: one sequence verifies drafts at a long context. At the context of
+        its self-test, the keys would fit the card's L2 cache, and the race would say nothing about memory.
+        """
+        if operation not in LONG_DECODE_ATTENTION:
+            return self.make(operation)
+        self._generator.manual_seed(1)
+        rows = min(_TIMED_QUERY_LEN, self._shapes.query_lens[-1])
+        spans = self._spans([_TIMED_CONTEXT_FACTOR * self._shapes.context], [rows], is_decode=True)
+        return self._attention(*spans, first_key=1 if operation == "mtp_attention" else 0)
 
     def sum_splits(self) -> OpTestCase:
         return OpTestCase((self._random(3, 5, self._shapes.hidden), self._shapes.dtype))

@@ -12,6 +12,7 @@ from torch import Tensor
 from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels import onednn
 from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
+from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.moe import MoeBackend
 from tandem.kernels.triton import (
@@ -22,6 +23,7 @@ from tandem.kernels.triton import (
     fp8_quant,
     gemm,
     gemm_grid,
+    head,
     int8_inputs,
     moe,
     recurrent_delta,
@@ -83,6 +85,10 @@ def moes(tuning: Tuning) -> list[MoeBackend]:
         MoeBackend("triton grouped", partial(moe.grouped, tuning), ("batched decode", "prefill"), moe.supports),
         MoeBackend("triton indexed", partial(moe.indexed, tuning), ("decode", "batched decode"), moe.supports),
     ]
+
+
+def rescore(tuning: Tuning) -> Rescore:
+    return partial(head.rescore, tuning)
 
 
 def onednn_int8(tuning: Tuning) -> GemmBackend:

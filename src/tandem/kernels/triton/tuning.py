@@ -1,6 +1,7 @@
 """Tile sizes and launch options of the Triton kernels, for each kind of card.
 
-The values are fixed. So no kernel is tuned while the server runs, and a sum is added in the same order at every start.
+The values are fixed, so no kernel is tuned while the server runs. Where several tilings are listed, they race at the
+first start, and later starts take the same winner.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +21,14 @@ class Tile:
     """The zero points are subtracted from integer weights before the multiplication, not from the sums after it."""
     tma: bool = False
     """The tensor memory accelerator (NVIDIA from Hopper on) fetches both operands. It implies `centred`."""
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    """Another way to divide decode attention's work. The fields have the meanings that they have in `Tuning`."""
+
+    decode_attention: tuple[Tile, ...]
+    attention_splits: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Tuning:
     """Keys go to the splits in turn, in runs of this many. A key's split depends only on its position."""
     attention_piece: int = 0
     """Above 0, attention works on transposed tiles and sums its scores over pieces of this many dims."""
+    other_attention: tuple[AttentionTiling, ...] = ()
+    """Tilings that race the one above at start-up, for a card on which the best tiling is not known."""
     token_warps: int = 1
     """Warps that convolve one head of one decode token."""
     head_warps: int = 4
@@ -85,6 +96,15 @@ class Tuning:
         """
         small = Tile(16, 32, warps=8)
         return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=(small,), prefill_attention=small, plain=True)
+
+    def attention_rivals(self) -> dict[str, "Tuning"]:
+        """Return this tuning with each of `other_attention`, named by its largest tile and its number of splits."""
+        rivals = {}
+        for other in self.other_attention:
+            tiles, splits = other.decode_attention, other.attention_splits
+            name = f"{tiles[-1].rows}x{tiles[-1].columns} in {splits} splits"
+            rivals[name] = replace(self, decode_attention=tiles, attention_splits=splits)
+        return rivals
 
     def gemm_tile(self, weights: str, grouped: bool, rows: int, programs: int) -> Tile:
         """Return the weight tile for a GEMM of `rows` activation rows that is launched as `programs` programs.
@@ -160,6 +180,14 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         prefill_attention=Tile(64, 32, warps=32),
         attention_piece=64,
         attention_splits=32,
+        # Eight rows of six grouped heads take two tiles of 32 rows, and each reads the keys. A tile of 64 reads once.
+        # Any larger tile than these spills registers.
+        other_attention=(
+            AttentionTiling((Tile(32, 16, warps=16), Tile(64, 16, warps=32)), attention_splits=32),
+            AttentionTiling((Tile(32, 16, warps=16), Tile(64, 16, warps=32)), attention_splits=16),
+            AttentionTiling((Tile(32, 64, warps=32),), attention_splits=32),
+            AttentionTiling((Tile(32, 32, warps=16),), attention_splits=64),
+        ),
         token_warps=4,
         head_warps=32,
         chunked=Tile(64, 32, warps=8),

@@ -10,9 +10,8 @@ from tandem.model.dflash import DFlashModel
 from tandem.model.linear import Linear
 from tandem.model.rope import Rope
 from tandem.model.transformer import Transformer
-from tandem.model.weights import DFlashWeights
-from tandem.worker.checksum import tensors_in
-from tandem.worker.spec.draft_head import DraftHead
+from tandem.model.weights import RankWeights
+from tandem.worker.spec.candidate_head import CandidateHead
 from tandem.worker.spec.drafter import PrefilledRows
 from tandem.worker.state import State
 from tandem.worker.step.decode_batch import DecodeBatch
@@ -22,21 +21,24 @@ from tandem.worker.step.spans import pack, pad_rows, positions_of, upload_spans
 class DFlashDrafter:
     """Drafts with a DFlash2 model.
 
-    Every rank of the last stage holds the whole draft model, so drafting exchanges only one embedding a sequence.
+    Tensor parallel splits the draft model's layers as it splits the model's. Each rank then finds the best candidates
+    in its own part of the vocabulary, so the ranks exchange those few candidates and no logits.
     """
+
+    allocated_bytes = 0
 
     def __init__(
         self,
         target: Transformer,
         context: LayerContext,
-        weights: DFlashWeights,
+        rank_weights: RankWeights,
         state: State,
         capacity: Capacity,
         accelerator: Accelerator,
     ) -> None:
         """`context` has the draft model's own kernels and activation type."""
-        assert context.config.dflash is not None
-        config, device = context.config.dflash, accelerator.device
+        config, weights, device = context.config.dflash, rank_weights.dflash, accelerator.device
+        assert config is not None and weights is not None and context.shard.draft is not None
         self._config, self._ops = config, context.ops
         self._target = target
         self._state = state
@@ -48,18 +50,17 @@ class DFlashDrafter:
         turns = torch.arange(pages_for(capacity.max_model_len + config.block_size), device=device) % ring_pages
         table = (torch.arange(slots, device=device)[:, None] * ring_pages + turns).int()
         caches = [PagedKV(ring.flatten(0, 1), table, window=config.window) for ring in rings]
-        self.model = DFlashModel(context, weights, config.heads, caches)
+        self.model = DFlashModel(context, weights, context.shard.draft, caches)
         self._projection = Linear(context, weights.hidden_projection, decode_only=True)
         self._codebooks = weights.predecessor_codebook.data, weights.successor_codebook.data
-        self._head = DraftHead(target, capacity.draft_vocab_size, accelerator)
-        self.allocated_bytes = sum(tensor.nbytes for tensor in tensors_in(self._head.matrix))
+        self._head = CandidateHead(target, rank_weights.low_bit_head, context.ops.top_k, config.selector_top_k)
 
         self._mask = target.embed(accelerator.upload([config.mask_token_id])).float()
         self._block_steps = torch.arange(config.block_size, device=device)
         self._block_offsets = torch.arange(capacity.max_num_seqs, device=device) * config.block_size
 
     def update_vocab(self, changes: list[tuple[int, int]]) -> None:
-        self._head.replace(changes)
+        """Do nothing. DFlash2 drafts over the whole vocabulary, which never changes."""
 
     def observe(self, rows: PrefilledRows) -> None:
         """Add only the last window of each span to the context. No draft looks further back, nor has the ring room."""
@@ -107,8 +108,7 @@ class DFlashDrafter:
         embeddings[::block] = self._target.embed(anchors)
         positions = (spans.start[:, None] + self._block_steps).flatten()
         hidden = self.model(embeddings, Batch(spans, self._rope.cos_sin(positions)))
-        logits = self._head.logits(hidden.to(self._target.context.dtype))
-        candidates = self._ops.top_k(logits, self._config.selector_top_k)
+        candidates = self._head.candidates(hidden.to(self._target.context.dtype))
         projected = self._projection(hidden, is_decode=True)
         assert self._state.sampling is not None
         batch.drafts[:, :depth] = self._ops.select_drafts(

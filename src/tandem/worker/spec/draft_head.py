@@ -1,4 +1,4 @@
-"""A small copy of the output head for drafting: low-bit, and over the draft vocabulary only."""
+"""Holds a small copy of the output head for the MTP head's drafts: low-bit, and over the draft vocabulary only."""
 
 import torch
 from torch import Tensor

@@ -11,6 +11,7 @@ from functools import partial
 
 import msgspec
 import torch
+from torch import Tensor
 
 from tandem.contracts.request import Logprobs
 from tandem.contracts.step import Capacity, Decode, DecodeShape, SeqOutput
@@ -19,6 +20,7 @@ from tandem.device.graphs import Graph, GraphCapturer
 from tandem.kernels.metadata import SamplingRows
 from tandem.model import forward_pass
 from tandem.model.context import Batch
+from tandem.model.screened_head import ScreenedHead, needs_every_logit
 from tandem.model.transformer import Transformer
 from tandem.worker.spec.drafter import Drafter
 from tandem.worker.state import State
@@ -34,10 +36,17 @@ class DecodeRunner:
     """
 
     def __init__(
-        self, model: Transformer, drafter: Drafter | None, state: State, capacity: Capacity, accelerator: Accelerator
+        self,
+        model: Transformer,
+        screened_head: ScreenedHead | None,
+        drafter: Drafter | None,
+        state: State,
+        capacity: Capacity,
+        accelerator: Accelerator,
     ) -> None:
         context = model.context
         self._model = model
+        self.screened_head = screened_head
         self._drafter = drafter
         self._state = state
         self._accelerator = accelerator
@@ -74,6 +83,11 @@ class DecodeRunner:
 
     def sample(self, batch: DecodeBatch, depth: int) -> None:
         """Sample after `forward`, accept the drafts that were right, and make `depth` new drafts."""
+        if head := self._screened_head_for(batch):
+            if batch.has_masks or any(needs_every_logit(self._state.owners[slot].sampling) for slot in batch.slots):
+                head.score_all(batch.hidden_out)
+            else:
+                head.screen(batch.hidden_out)
         if graph := self.graphs.get((batch.shape, depth)):
             graph.replay()
         else:
@@ -143,6 +157,16 @@ class DecodeRunner:
 
         return read
 
+    def _screened_head_for(self, batch: DecodeBatch) -> ScreenedHead | None:
+        """Return the screened head, if there is one and it has room for the batch. Many rows rescore many tokens."""
+        head = self.screened_head
+        return head if head and batch.shape.rows <= len(head.logits) else None
+
+    def _logits(self, batch: DecodeBatch) -> Tensor:
+        if head := self._screened_head_for(batch):
+            return self._model.context.all_gather(head.rescore(batch.hidden_out))
+        return self._model.logits(batch.hidden_out)
+
     def _forward(self, batch: DecodeBatch) -> None:
         model, slot_state, step = self._model, self._state.slot_state, batch.step
         model.context.ops.prepare_decode(slot_state, batch.inputs, step)
@@ -155,7 +179,7 @@ class DecodeRunner:
         slot_state, tables, ops = self._state.slot_state, self._state.sampling, self._model.context.ops
         assert tables is not None
         rows = SamplingRows(batch.spans(), batch.step.tokens, batch.masks, batch.masked)
-        sampled = ops.sample(self._model.logits(batch.hidden_out), tables, rows)
+        sampled = ops.sample(self._logits(batch), tables, rows)
         ops.accept_drafts(slot_state, batch.inputs, batch.step, sampled, tables.token_counts, batch.output)
         if self._drafter is None:
             return

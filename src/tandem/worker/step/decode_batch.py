@@ -78,6 +78,10 @@ class DecodeBatch:
     ) -> None:
         """`taps` [taps, at least `shape.rows`, hidden] is memory that all shapes share."""
         self.shape = shape
+        self.slots: list[int] = []
+        """The slots of the loaded decodes."""
+        self.has_masks = False
+        """Whether any loaded row has a grammar mask."""
         self._accelerator = accelerator
         device, sequences, rows, hidden = accelerator.device, shape.sequences, shape.rows, config.hidden_size
 
@@ -130,12 +134,13 @@ class DecodeBatch:
 
     def load(self, decodes: list[Decode], scratch_slot: int) -> None:
         """Write the decodes into `inputs`. The spans that are left over are empty, and aim at `scratch_slot`."""
+        self.slots, self.has_masks = [decode.slot for decode in decodes], False
         staged = self._accelerator.pinned_empty(self._input_buffer.shape, torch.int64)
         on_host = staged.numpy()
         on_host.fill(0)
         fields, count = self._input_fields.split(on_host), len(decodes)
         *offsets, used_rows = row_offsets(decodes)
-        fields["slot"][:count] = [decode.slot for decode in decodes]
+        fields["slot"][:count] = self.slots
         fields["slot"][count:] = scratch_slot
         fields["start"][:count] = [decode.start if decode.tokens else DEVICE_FED for decode in decodes]
         fields["length"][:count] = [decode.query_len for decode in decodes]
@@ -158,6 +163,7 @@ class DecodeBatch:
                 if mask is not None:
                     by_row[row] = np.frombuffer(mask, "<i4")
         if by_row:
+            self.has_masks = True
             rows = self._accelerator.upload(list(by_row))
             self.masks.index_copy_(0, rows, self._accelerator.upload(np.stack(list(by_row.values())), torch.int32))
             self.masked.index_fill_(0, rows, 1)
