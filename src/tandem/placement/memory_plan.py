@@ -24,8 +24,8 @@ from tandem.settings import EngineSettings, FloatName
 FRONT_END_HOST_BYTES = GIB // 2
 RANK_HOST_BYTES = 2 * GIB
 """An allowance for a process that holds torch, a driver and the loader's pieces."""
-_SCREENING_SHARE = 0.1
-"""The largest share of the KV cache that is given up by default for the low-bit copy of the output head."""
+_LEAST_SHARE_KEPT = 0.9
+"""How much of the KV cache and of the sequences must be left, for the plan to hold the low-bit head by default."""
 
 
 class Device(Protocol):
@@ -186,13 +186,17 @@ _Places = Sequence[tuple[int, Device]]
 def _with_screening(
     config: ModelConfig, settings: EngineSettings, budgets: list[Budget], capacity: Capacity
 ) -> tuple[list[Budget], Capacity]:
-    """Return the plan with room for screening, or the given plan if that room would cost the KV cache too much."""
+    """Return the plan with room for screening, or the given plan if that room would cost too much.
+
+    Screening may take no context away, and only a small share of the KV cache and of the sequences.
+    """
     screening = [
         replace(budget, ranks=tuple(replace(rank, room_for_screening=True) for rank in budget.ranks))
         for budget in budgets
     ]
     smaller = choose_capacity(config, settings, screening)
-    if fits(smaller, screening) and smaller.pages >= (1 - _SCREENING_SHARE) * capacity.pages:
+    share_kept = min(smaller.pages / capacity.pages, smaller.max_num_seqs / capacity.max_num_seqs)
+    if fits(smaller, screening) and smaller.max_model_len == capacity.max_model_len and share_kept >= _LEAST_SHARE_KEPT:
         return screening, smaller
     return budgets, capacity
 
