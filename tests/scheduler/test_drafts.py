@@ -124,6 +124,15 @@ def test_spare_rows_go_to_the_likeliest_drafts_and_the_measured_times_choose_the
     assert lengths({8: 4.0, 16: 4.0}) == [0, 0]
 
 
+def test_a_timing_that_other_programs_slowed_does_not_keep_drafts_off():
+    sizes = capacity(max_num_seqs=8, **MTP)
+    budget = RowBudget(sizes)
+    disturbed = lambda shape, depth: 9.0 if 1 < shape.rows <= 16 else 1 + shape.rows / 64  # noqa: E731
+    budget.set_step_times(timed(sizes, disturbed))
+    allocation = budget.allocate([Offer(1, [0.9, 0.8, 0.7])], 3)
+    assert (allocation.lengths, allocation.seconds) == ([3], 1.5)
+
+
 def test_each_sequence_verifies_as_many_of_the_drafters_drafts_as_suit_it():
     simulation = Simulation(depths=(0, 1, 3))
     simulation.rank.acceptance_by_seed = {0: 0.95, 1: 0.0}

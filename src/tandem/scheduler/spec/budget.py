@@ -8,6 +8,7 @@ Say A offers drafts with the chances 0.9, 0.8, 0.7, 0.6 and 0.5, and B offers 0.
 only if it is less than 7% slower.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from tandem.contracts.step import Capacity, DecodeShape, StepTime
@@ -52,11 +53,22 @@ class RowBudget:
         """The measured time of a step through all stages, by its shape and depth."""
 
     def set_step_times(self, stages: list[list[StepTime]]) -> None:
-        self._seconds = {}
+        """Take the times from start-up, and lower each to the time of any step that does at least as much work.
+
+        Other programs can slow a few of those timings. Uncorrected, one such timing could keep drafts off for good.
+        """
+        measured: dict[tuple[DecodeShape, int], float] = defaultdict(float)
         for stage in stages:
             for timed in stage:
-                key = timed.shape, timed.depth
-                self._seconds[key] = self._seconds.get(key, 0.0) + timed.seconds
+                measured[timed.shape, timed.depth] += timed.seconds
+        self._seconds = {
+            (shape, depth): min(
+                seconds
+                for (other, other_depth), seconds in measured.items()
+                if other.holds(shape.sequences, shape.rows, shape.max_query_len) and other_depth >= depth
+            )
+            for shape, depth in measured
+        }
 
     def required_drafts(self, available: int) -> int:
         """Return how many of a proposal's drafts are verified whatever they cost: as many as the user has fixed."""
