@@ -198,14 +198,17 @@ class _Connection(asyncio.Protocol):
 
     @property
     def idle(self) -> bool:
-        """Whether the connection has no request in progress and nothing left to send. Half a head is no request."""
+        """Return whether the connection has no request in progress and nothing left to send.
+
+        Half a head is no request.
+        """
         if self._requests:
             return False
         return self._transport is None or self._transport.get_write_buffer_size() == 0
 
     @property
     def unread_seconds(self) -> float:
-        """How long the client has left a reply waiting."""
+        """Return how long the client has left a reply waiting."""
         if self._paused_at is not None:
             return time.perf_counter() - self._paused_at
         if self._requests or self.idle:

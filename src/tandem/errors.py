@@ -28,6 +28,9 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.55) -> str:
 
 
 def misspelling(word: str, known: Iterable[str]) -> str:
-    """Like `nearest`, for places that accept unknown words. The known word must be so close that `word` is a typo."""
+    """Suggest the known word that `word` seems to be a typo of.
+
+    This is stricter than `nearest`, since unknown words are allowed.
+    """
     of_similar_length = [other for other in known if abs(len(other) - len(word)) <= 2]
     return nearest(word.lower(), of_similar_length, cutoff=0.8)

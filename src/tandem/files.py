@@ -1,4 +1,4 @@
-"""Reading a text file that a user saved, and replacing a file atomically."""
+"""Reads a text file that a user saved, and replaces a file atomically."""
 
 import json
 import os
@@ -25,12 +25,12 @@ def read_text(path: Path) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
-    """For a file that another process may be replacing. Raises OSError."""
+    """Read a file that another process may be replacing. Raises OSError."""
     return _when_free(path.read_bytes)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A kill or a frozen machine leaves the old file or the new one. Raises OSError."""
+    """Replace a file, so that a kill or a frozen machine leaves either the old file or the new one. Raises OSError."""
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as stream:

@@ -1,4 +1,4 @@
-"""What the user asked for, after every spelling of every flag has been resolved. None means "choose for me"."""
+"""Holds what the user asked for, after every spelling of every flag has been resolved. None means "choose for me"."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -79,7 +79,7 @@ class ActiveRequest:
 
     @property
     def done(self) -> bool:
-        """Whether every choice has finished, and the reply has taken all of the output."""
+        """Return whether every choice has finished, and the reply has taken all of the output."""
         return not self._unfinished and not self._waiting
 
     async def start(self, engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""The request fields that all API formats share. A null counts as absent, and unknown fields are ignored."""
+"""Reads the request fields that all API formats share. A null counts as absent, and unknown fields are ignored."""
 
 from typing import Annotated, Any, Literal, TypeVar
 

@@ -48,7 +48,7 @@ class Preprocessor:
     def __init__(
         self, config: ModelConfig, folder: str, settings: ServerSettings, max_model_len: int, default_name: str
     ) -> None:
-        """`default_name` is the model name of a request that gives none."""
+        """Load the model's tokenizer and template. `default_name` is the model name of a request that gives none."""
         self._default_name = default_name
         model = open_source(Path(folder))
         tokenizer_source = files.tokenizer_source(model, settings.tokenizer)
@@ -122,7 +122,7 @@ class Preprocessor:
 
     @property
     def default_call_format(self) -> str | None:
-        """The format of tool calls with the default template arguments, or None if the template takes no tools."""
+        """Return the format of tool calls under the default template arguments, or None if tools are not taken."""
         builder = self._builder
         if builder is None or not builder.template.takes_tools:
             return None

@@ -1,4 +1,4 @@
-"""The internal form of a request, which is the same for every API format."""
+"""Defines the internal form of a request, which is the same for every API format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

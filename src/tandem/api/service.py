@@ -1,4 +1,4 @@
-"""The path that every request takes through the HTTP layer.
+"""Takes every request through the HTTP layer, from its body to the engine.
 
 A route hands its request to `Service.answer`. The body is received on the event loop. A thread then parses it, reads it
 into a `GenerateRequest`, and tokenizes it. An `ActiveRequest` submits the choices to the engine and collects their

@@ -1,4 +1,4 @@
-"""The routes that tokenize and detokenize, in vLLM's format and in OVMS's."""
+"""Serves the routes that tokenize and detokenize, in vLLM's format and in OVMS's."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""A request's usage, speed and draft counts, in vLLM's and llama.cpp's names."""
+"""Reports a request's usage, speed and draft counts, under vLLM's and llama.cpp's names."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def usage(active: ActiveRequest, generated: int) -> dict[str, Any]:
 
 
 def timings(active: ActiveRequest) -> dict[str, Any]:
-    """The reply's `metrics` and `timings`."""
+    """Return the reply's `metrics` and `timings`."""
     choices = active.choices
     scheduled = min(choice.scheduled_at for choice in choices)
     first = min(choice.first_token_at for choice in choices)

@@ -1,4 +1,4 @@
-"""One limit on the host memory of all requests (`--request-memory-gb`).
+"""Keeps the host memory of all requests within one limit (`--request-memory-gb`).
 
 Each request has a `Charge`, which is passed to the code that prepares the request. The body is charged from its length.
 A few things can be far larger than the body that asks for them: images, PDFs, tokens and stored responses. Each of

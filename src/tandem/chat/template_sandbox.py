@@ -1,4 +1,4 @@
-"""A Jinja sandbox in which a template can compare, search and split escaped text as if it were not escaped.
+"""Runs templates in a Jinja sandbox, where they can compare, search and split escaped text as if it were plain.
 
 To keep a user's text from becoming a control token, the `<` of `</think>` in a message is replaced by a stand-in
 character. A template that looks for `</think>` must still find it. So each string operation runs on the original text,

@@ -1,4 +1,4 @@
-"""`tandem chat URL`: a conversation with any OpenAI-compatible server, in the terminal."""
+"""Runs `tandem chat URL`, a conversation with any OpenAI-compatible server in the terminal."""
 
 import base64
 import contextlib
@@ -108,7 +108,7 @@ class _Chat:
                 self._aside(f"{error}\n", "red")
 
     def command(self, line: str) -> bool:
-        """Whether the line was a command."""
+        """Return whether the line was a command."""
         match line.strip().split(maxsplit=1):
             case ["/clear"]:
                 self._messages, self._images = list(self._opening), []

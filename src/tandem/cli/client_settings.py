@@ -1,4 +1,4 @@
-"""Each client's settings, in its own format. A key is named by its variable and never written out."""
+"""Writes each client's settings in its own format. A key is named by its variable and never written out."""
 
 import json
 import sys
@@ -40,12 +40,12 @@ class Served:
 
     @property
     def offered(self) -> list[str]:
-        """The names for a client's list of models: the chosen name, and then the presets."""
+        """Return the names for a client's list of models: the chosen name, and then the presets."""
         return list(dict.fromkeys([self.model, *self.presets]))
 
     @property
     def quick_model(self) -> str:
-        """The name for titles and summaries. Their token limit is small, and thinking would use all of it."""
+        """Return the name for titles and summaries. Their token limit is small, and thinking would use all of it."""
         return next((name for name, thinks in self.presets.items() if not thinks), self.model)
 
     @property
@@ -79,7 +79,10 @@ def _yaml(value: Any) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A string of TOML, which has no surrogate escapes."""
+    """Write the text as a TOML string.
+
+    TOML has no surrogate escapes, so other characters than ASCII stay as they are.
+    """
     return json.dumps(text, ensure_ascii=False)
 
 

@@ -1,4 +1,4 @@
-"""`tandem connect CLIENT [URL]`: a client's settings, filled in from the running server."""
+"""Runs `tandem connect CLIENT [URL]`, which fills in a client's settings from the running server."""
 
 import asyncio
 import math

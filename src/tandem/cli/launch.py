@@ -1,4 +1,4 @@
-"""From a launch line, its config file and its environment to settings.
+"""Turns a command line, its config file and its environment into settings.
 
 A command that takes serve's flags does this:
 
@@ -60,7 +60,7 @@ class Launch:
 
 
 def shown_defaults() -> dict[str, str]:
-    """Each flag's default as the help shows it, where that is a plain value."""
+    """Return each flag's default as the help shows it, where that is a plain value."""
     kinds = (EngineSettings, ServerSettings, ProcessSettings)
     defaults = {item.name: item.default for kind in kinds for item in dataclasses.fields(kind)}
     shown = {}
@@ -89,7 +89,10 @@ def launch_parser(prog: str, description: str) -> FlagParser:
 def parse_launch(
     parser: FlagParser, argv: list[str], environment: Mapping[str, str] = os.environ, *, needs_model: bool = True
 ) -> Launch:
-    """The command line wins over the config file, and that over the environment. With no model, its name is empty."""
+    """Read the settings from the command line, the config file and the environment, in that order of priority.
+
+    With no model, the model's name is empty.
+    """
     typed, options = parser.parse(argv)
     if options.model is not None and typed.setdefault("--model", options.model) != options.model:
         parser.error(f"Two models are given: {options.model!r} and --model {typed['--model']!r}")
@@ -149,7 +152,7 @@ def apply_launch(launch: Launch) -> None:
 
 
 def read_value(flag: Flag, typed: Any) -> Any:
-    """What `flag` makes of its typed value. Raises UsageError, which never quotes a secret."""
+    """Convert a flag's typed value. Raises UsageError, which never quotes a secret."""
     parts = []
     for text in typed if flag.kind == "several" else [typed]:
         try:
@@ -168,7 +171,7 @@ def unneeded_notes(names_by_reason: dict[str, list[str]]) -> list[str]:
 
 
 def spell(parser: FlagParser, given: Given) -> list[str]:
-    """A command line that gives the same flags, without the secret ones."""
+    """Return a command line that gives the same flags, without the secret ones."""
     words = []
     for name, typed in sorted(given.items(), key=lambda item: item[0] != "--model"):
         flag = parser.flags[name]
@@ -197,7 +200,7 @@ def _from_environment(environment: Mapping[str, str]) -> Given:
 
 
 def _read_layer(parser: FlagParser, given: Given, unneeded: dict[str, list[str]]) -> tuple[Sets, dict[str, str]]:
-    """The settings that one source fills, and the flag that filled each."""
+    """Return the settings that one source fills, and the flag that filled each."""
     values, sources = Sets(), dict[str, str]()
     # Translated flags come first, so that a JSON value of Tandem's own flag is merged over theirs.
     for name in sorted(given, key=lambda name: parser.flags[name] not in vllm_flags.TRANSLATED):

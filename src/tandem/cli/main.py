@@ -1,4 +1,4 @@
-"""The `tandem` command. Each subcommand is imported only when it is run, so the clients start quickly."""
+"""Runs the `tandem` command. Each subcommand is imported only when it is run, so the clients start quickly."""
 
 import importlib
 import io

@@ -1,4 +1,4 @@
-"""`tandem serve`: start the engine, answer HTTP until told to stop, and leave no worker behind."""
+"""Runs `tandem serve`: starts the engine, answers HTTP until told to stop, and leaves no worker behind."""
 
 import contextlib
 import dataclasses
@@ -78,7 +78,10 @@ def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int
 
 
 def _raise_file_limit() -> None:
-    """The usual soft limit of 1,024 is less than the requests that may wait. Workers inherit the new one."""
+    """Raise the limit on open files, for the workers too.
+
+    The usual soft limit of 1,024 is less than the requests that may wait.
+    """
     if sys.platform != "win32":
         import resource
 

@@ -1,4 +1,4 @@
-"""What `tandem doctor` asks of the process that times attention, and what that process reports."""
+"""Defines what `tandem doctor` asks of the process that times attention, and what that process reports."""
 
 from msgspec import Struct
 

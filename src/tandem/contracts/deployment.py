@@ -63,12 +63,14 @@ class Transports(Struct, frozen=True):
 
     @property
     def link(self) -> str:
-        """The kind of link, as --link and `/status` name it: `device` (NCCL or XCCL), or `host` for all the others."""
+        """Return the kind of link, as --link and `/status` name it: `device` (NCCL or XCCL), or `host` for all the
+        others.
+        """
         return "device" if self.decode == "device" else "host"
 
     @property
     def segmented(self) -> bool:
-        """Whether a decode step's graphs are cut into segments at each exchange."""
+        """Return whether a decode step's graphs are cut into segments at each exchange."""
         return not (self.in_graphs or self.decode == "shm-polling")
 
 

@@ -1,4 +1,4 @@
-"""The disk cache's file format, and the jobs that write and read the files.
+"""Defines the disk cache's file format, and the jobs that write and read the files.
 
 An entry is one page or one snapshot, and has one file for each rank. A file holds HEADER, the tensors in the order of
 `PoolLayout`, and a CRC-32 of the file's name and those tensors.

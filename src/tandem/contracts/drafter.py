@@ -1,4 +1,4 @@
-"""What the planner, the cache and the pipeline need to know of a drafter, whichever it is."""
+"""Describes either kind of drafter to the planner, the cache and the pipeline."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The messages between the front end and a worker.
+"""Defines the messages between the front end and a worker.
 
 A worker starts as `python -m tandem.worker HOST PORT RANK`. Its environment holds its card's mask and a one-time
 secret. The worker connects, sends `Hello`, and receives its `Assignment`. It sends `Progress` while it starts, then

@@ -1,4 +1,4 @@
-"""The tensors that a rank keeps for each page, slot and snapshot.
+"""Lists the tensors that a rank keeps for each page, slot and snapshot.
 
 The rank allocates from these tables and the memory plan sums them, so the two cannot disagree.
 """
@@ -40,7 +40,7 @@ class PoolLayout:
 
     @property
     def drafter(self) -> DrafterSpec | None:
-        """The drafter that this rank runs, or None. Only the last stage drafts."""
+        """Return the drafter that this rank runs, or None. Only the last stage drafts."""
         return drafter_spec(self.config, self.dtype, self.shard.draft) if self.shard.is_last else None
 
     @property
@@ -49,7 +49,7 @@ class PoolLayout:
 
     @property
     def conv_channels(self) -> int:
-        """How many channels DeltaNet's q | k | v have on this rank."""
+        """Return how many channels DeltaNet's q | k | v have on this rank."""
         gdn = self.config.deltanet
         return 2 * self.shard.key_heads.size * gdn.key_dim + self.shard.value_heads.size * gdn.value_dim if gdn else 0
 

@@ -1,4 +1,4 @@
-"""What a caller asks of the engine, and what comes back."""
+"""Defines what a caller asks of the engine, and what comes back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -160,5 +160,5 @@ class Update:
 
     @property
     def accepted(self) -> int:
-        """How many of the first `tokens` were drafts."""
+        """Return how many of the first `tokens` were drafts."""
         return sum(count.accepted for count in self.draft_counts)

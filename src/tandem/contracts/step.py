@@ -1,4 +1,4 @@
-"""The plan that the scheduler sends to every rank for one step, and the output that comes back.
+"""Defines the plan that the scheduler sends to every rank for one step, and the output that comes back.
 
 Ranks carry out plans strictly in order, and each plan in the order of its fields. So the very next plan may hand out a
 page, slot or snapshot that was just freed, even while earlier plans are in flight.
@@ -83,12 +83,12 @@ class Capacity(Struct, frozen=True):
 
     @property
     def max_query_len(self) -> int:
-        """The most rows that one sequence can have in any decode step."""
+        """Return the most rows that one sequence can have in any decode step."""
         return max(shape.max_query_len for shape in self.decode_shapes)
 
     @property
     def speculates(self) -> bool:
-        """Whether any source of drafts is on."""
+        """Return whether any source of drafts is on."""
         return self.depths[-1] > 0 or self.max_copy_tokens > 0
 
     def shape_for(self, query_lens: list[int]) -> DecodeShape | None:
@@ -196,12 +196,12 @@ class Decode(Struct, frozen=True, array_like=True):
 
     @property
     def query_len(self) -> int:
-        """How many rows the decode has."""
+        """Return how many rows the decode has."""
         return len(self.tokens) or self.num_drafts + 1
 
     @property
     def num_known(self) -> int:
-        """How many of the rows are not drafts."""
+        """Return how many of the rows are not drafts."""
         return self.query_len - self.num_drafts
 
 

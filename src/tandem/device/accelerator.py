@@ -1,4 +1,4 @@
-"""The one place in a rank that tells CUDA from XPU from CPU. A rank sees only its own card, as device 0."""
+"""Hides the differences between CUDA, XPU and the CPU from a rank. A rank sees only its own card, as device 0."""
 
 import mmap
 import time
@@ -33,16 +33,22 @@ class Accelerator:
 
     @property
     def replays_before_renewal(self) -> int | None:
-        """An XPU graph leaks command-list space at every replay, until it is instantiated again."""
+        """Return after how many replays a graph is instantiated again, or None for never.
+
+        An XPU graph leaks command-list space at every replay.
+        """
         return 1000 if self.kind == "xpu" else None
 
     @property
     def skips_timing(self) -> bool:
-        """Whether kernels keep their order untimed. On NVIDIA a benchmark could only make a wrong choice."""
+        """Return whether kernels keep their order untimed.
+
+        On NVIDIA that order is known, so a benchmark could only make a wrong choice.
+        """
         return self.kind == "cuda"
 
     def new_graph(self) -> Any:
-        """None where there are no graphs."""
+        """Return an empty graph, or None on a device that has no graphs."""
         if self.kind == "cuda":
             return torch.cuda.CUDAGraph()
         if self.kind == "xpu" and hasattr(torch.xpu, "XPUGraph"):
@@ -79,7 +85,7 @@ class Accelerator:
             level_zero.import_host_memory(address, len(memory))
 
     def record_event(self) -> Callable[[], None]:
-        """A function that waits, on any thread, for the work queued so far."""
+        """Return a function that waits, on any thread, for the work queued so far."""
         if not self.is_card:
             return lambda: None
         event = self.module.Event()
@@ -97,7 +103,10 @@ class Accelerator:
         return self.pinned(torch.as_tensor(values, dtype=dtype)).to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A host copy, which is whole after the next `record_event`."""
+        """Start copying a tensor to the host, and return the copy.
+
+        The copy is complete after the next `record_event`.
+        """
         return self.pinned_empty(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
     def reserved_bytes(self) -> int:
@@ -108,7 +117,7 @@ class Accelerator:
             self.module.empty_cache()
 
     def seconds(self, work: Callable[[], object], repeats: int = 5) -> float:
-        """The card's best time for `work`, after a warm-up."""
+        """Return the card's best time for `work`, after a warm-up."""
         work()
         best = float("inf")
         for _ in range(repeats):

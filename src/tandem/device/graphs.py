@@ -1,4 +1,4 @@
-"""Capturing device work once and replaying it, as piecewise graphs.
+"""Captures device work once as piecewise graphs, and replays those graphs.
 
 Work that cannot be captured, such as an exchange that waits on the host, is a graph break: the graph becomes segments
 with that work between them. So tensor parallel keeps its graphs on any link.
@@ -71,11 +71,14 @@ class GraphCapturer:
 
     @property
     def num_segments(self) -> int:
-        """The number of segments in all graphs that are still in use."""
+        """Return the number of segments in all graphs that are still in use."""
         return sum(graph.num_segments for graph in self._graphs)
 
     def capture(self, work: Callable[[], object]) -> Graph:
-        """`work` must have run once already, so that nothing compiles now. It does not take effect."""
+        """Record `work` as a graph, without carrying the work out.
+
+        `work` must have run once already, so that nothing compiles now.
+        """
         module = self._accelerator.module
         alive = set(self._graphs)
         if not alive:  # a pool goes with its last graph, and cannot be used again

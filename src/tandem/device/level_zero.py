@@ -41,7 +41,10 @@ LOADER = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"
 
 
 def import_host_memory(address: int, size: int) -> None:
-    """Both are multiples of the page size. It lasts as long as the process. Needs compute runtime 25.40 or later."""
+    """Let the card reach this host memory for as long as the process lives.
+
+    The address and the size are multiples of the page size. Needs compute runtime 25.40 or later.
+    """
     loader = ctypes.CDLL(LOADER)
 
     def call(name: str, *arguments: object) -> None:

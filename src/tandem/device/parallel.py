@@ -1,4 +1,4 @@
-"""A rank's place among the others. With one rank, nothing is ever exchanged."""
+"""Connects a rank to the other ranks of its stage and of its pipeline. With one rank, nothing is ever exchanged."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,16 +48,19 @@ class ParallelGroups:
         return self._prefill_link is not None
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """[rows, width] to partials [any, rows, width] that add up to the sum over the stage's ranks."""
+        """Sum `x` [rows, width] over the stage's ranks. Returns partials [any, rows, width]."""
         return self._link.all_reduce(x) if self._link else x[None]
 
     def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
-        """`all_reduce` beside other work, if `overlaps`. Call the results in order."""
+        """Start an `all_reduce` that runs beside other work.
+
+        This needs `overlaps`. Call the returned functions in order.
+        """
         assert self._prefill_link is not None
         return self._prefill_link.start_all_reduce(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[rows, width] to [rows, ranks * width]."""
+        """Join the ranks' `x` [rows, width] side by side. Returns [rows, ranks * width]."""
         return self._link.all_gather(x).transpose(0, 1).flatten(1) if self._link else x
 
     def check(self) -> None:
@@ -66,11 +69,14 @@ class ParallelGroups:
             self._link.check()
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Anything that JSON can hold, from each of the stage's ranks. For decisions at start-up."""
+        """Return every rank's `value`, which JSON must be able to hold.
+
+        The stage's ranks use this to decide together at start-up.
+        """
         return self._stage.all_gather(value) if self._stage else [value]
 
     def all_max(self, figures: list[float]) -> list[float]:
-        """The largest of each figure among the stage's ranks, so that they all decide alike."""
+        """Return the largest of each figure among the stage's ranks, so that they all decide alike."""
         return [max(column) for column in zip(*self.all_gather_object(figures), strict=True)]
 
     def send(self, host: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Between torch and the torch-free `TensorSpec`."""
+"""Converts between torch's tensors and the torch-free `TensorSpec`."""
 
 import torch
 from torch import Tensor

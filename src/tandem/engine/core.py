@@ -1,4 +1,4 @@
-"""The step loop of one replica, and its way through the states in `replica_state.py`.
+"""Runs the step loop of one replica, and moves the replica through the states in `replica_state.py`.
 
 The engine's thread calls `advance` after every event and at every deadline. `advance` asks the scheduler for plans and
 sends them to the workers. Each output comes back as an event, and goes to the scheduler or to the canary.
@@ -89,19 +89,19 @@ class EngineCore:
 
     @property
     def load(self) -> int:
-        """The number of requests that run or wait on this replica."""
+        """Return the number of requests that run or wait on this replica."""
         return len(self.scheduler.queue.running) + len(self.scheduler.queue.waiting)
 
     @property
     def idle(self) -> bool:
-        """Whether the replica has no work that sleep would interrupt."""
+        """Return whether the replica has no work that sleep would interrupt."""
         if self._channel and self._channel.busy:
             return False
         return not (self.state.is_coming_up or self.load or self.writing_to_disk)
 
     @property
     def writing_to_disk(self) -> bool:
-        """Whether the disk cache has entries left to write, or entries for which the canary is about to run."""
+        """Return whether the disk cache has entries left to write, or entries for which the canary is about to run."""
         if not self.disk or not self.state.is_up:
             return False
         if self.disk.writing:
@@ -110,13 +110,13 @@ class EngineCore:
 
     @property
     def unhealthy_reason(self) -> str | None:
-        """The first line of `error`. Any thread may read this."""
+        """Return the first line of `error`. Any thread may read this."""
         error = self.error
         return error.partition("\n")[0] if error else None
 
     @property
     def deadline(self) -> float:
-        """The time at which `advance` must be called, even if no event comes."""
+        """Return the time at which `advance` must be called, even if no event comes."""
         if not self._channel:
             return math.inf
         deadlines = [self._channel.deadline, self._canary_deadline, self.scheduler.masks_deadline]
@@ -248,7 +248,10 @@ class EngineCore:
 
     @property
     def _canary_deadline(self) -> float:
-        """The time at which the canary must start. An idle replica runs it only to verify new disk cache entries."""
+        """Return the time at which the canary must start.
+
+        An idle replica runs it only to verify new disk cache entries.
+        """
         if self.canary.running:
             return math.inf
         deadline = self.canary.due if self.load else math.inf

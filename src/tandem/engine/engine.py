@@ -1,4 +1,4 @@
-"""The engine that the HTTP layer uses.
+"""Runs the replicas on one thread, behind the interface that the HTTP layer uses.
 
 All scheduling happens on one thread, the engine's thread, so the schedulers need no locks. Other threads reach that
 thread by putting a function in its queue of events. Each iteration of its loop runs the queued events, advances every
@@ -48,7 +48,10 @@ class AsyncEngine:
     """
 
     def __init__(self, *deployments: Deployment, save_fault: SaveFault | None = None) -> None:
-        """`save_fault` receives a record of each fault. Without it, no records are made."""
+        """Set up one replica for each deployment.
+
+        `save_fault` receives a record of each fault. Without it, no records are made.
+        """
         self.deployments = deployments
         self.failure: Future[str] = Future()
         """Receives the error output if the engine stops because of a failure."""

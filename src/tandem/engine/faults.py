@@ -60,7 +60,7 @@ class RankStatus:
 
     @property
     def under_test(self) -> Component | None:
-        """The component that the rank is testing, if the rank is still starting."""
+        """Return the component that the rank is testing, if the rank is still starting."""
         return self.progress.under_test if self.progress and not self.ready else None
 
 

@@ -1,4 +1,4 @@
-"""The interface that the HTTP layer uses to reach the engine. No method blocks."""
+"""Defines the interface through which the HTTP layer reaches the engine. No method blocks."""
 
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -51,7 +51,7 @@ class Engine(Protocol):
 
     @property
     def max_requests(self) -> int:
-        """The most requests that may be open at once, running or waiting."""
+        """Return the most requests that may be open at once, running or waiting."""
 
     def submit(self, request: Request) -> Generation:
         """Queue a request. Call this from the event loop that will read the updates.

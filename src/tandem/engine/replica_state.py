@@ -1,4 +1,4 @@
-"""The states of a replica, and every transition between them.
+"""Names the states of a replica, and every transition between them.
 
 The usual way is STARTING -> CHECKING -> SERVING. A fault in any state that has workers leads back to STARTING. Sleep
 goes SERVING -> STOPPING -> SLEEPING -> WAKING -> CHECKING. Requests can be queued in every state, but only SERVING
@@ -30,22 +30,22 @@ class ReplicaState(Enum):
 
     @property
     def is_up(self) -> bool:
-        """Whether the replica has workers that passed their first canary."""
+        """Return whether the replica has workers that passed their first canary."""
         return self in (ReplicaState.SERVING, ReplicaState.RECHECKING)
 
     @property
     def is_coming_up(self) -> bool:
-        """Whether the replica is starting workers, or running their first canary."""
+        """Return whether the replica is starting workers, or running their first canary."""
         return self in (ReplicaState.STARTING, ReplicaState.WAKING, ReplicaState.CHECKING)
 
     @property
     def is_asleep(self) -> bool:
-        """Whether the replica sleeps or is going to sleep, so that a request must wake it."""
+        """Return whether the replica sleeps or is going to sleep, so that a request must wake it."""
         return self in (ReplicaState.STOPPING, ReplicaState.SLEEPING)
 
     @property
     def uses_cards(self) -> bool:
-        """Whether worker processes exist, or are about to be started."""
+        """Return whether worker processes exist, or are about to be started."""
         return self not in (ReplicaState.SLEEPING, ReplicaState.FAILED)
 
     def can_become(self, other: "ReplicaState") -> bool:

@@ -32,7 +32,7 @@ class Sleep:
 
     @property
     def asleep(self) -> bool:
-        """Whether the server sleeps, and every worker has exited."""
+        """Return whether the server sleeps, and every worker has exited."""
         states = [core.state for core in self._cores]
         return not any(state.uses_cards for state in states) and ReplicaState.SLEEPING in states
 

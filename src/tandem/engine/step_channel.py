@@ -32,7 +32,7 @@ class StepChannel:
 
     @property
     def deadline(self) -> float:
-        """The time at which the oldest step in flight counts as hung."""
+        """Return the time at which the oldest step in flight counts as hung."""
         return self._oldest_began_at + self._timeout if self._in_flight else math.inf
 
     def send(self, plan: StepPlan, on_output: OnOutput) -> None:

@@ -1,4 +1,4 @@
-"""The worker processes of one start, and the front end's connections to them.
+"""Starts one set of worker processes, and holds the front end's connections to them.
 
 A group is never repaired. After any fault, the whole group is stopped and a new one is started. Each connection has a
 thread that receives its messages.
@@ -80,7 +80,7 @@ class WorkerGroup:
 
     @property
     def missing_nodes(self) -> list[int]:
-        """The other nodes that have ranks in this group, and have not joined yet."""
+        """Return the other nodes that have ranks in this group, and have not joined yet."""
         return sorted({placement.node for placement in self._deployment.placements} - {0, *self._nodes.copy()})
 
     def launch(self, host: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""How the front end meets the other machines.
+"""Connects the front end with the other machines.
 
 A node connects to the master's port and says Join. The master hangs up if it only wanted the cards, or sends
 StartWorkers. The node's workers then live exactly as long as that connection; once it closes, the node connects again.
@@ -101,7 +101,7 @@ def remote_cards(settings: EngineSettings) -> list[list[DeviceInfo]]:
 
 
 def welcome(wire: Wire, join: Join, settings: EngineSettings) -> bool:
-    """Whether a node belongs here. One that does not is told why."""
+    """Return whether a node belongs to this server. A node that does not is told why."""
     if join.version != __version__:
         error = (
             f"The master runs Tandem {__version__}, and node {join.node} runs {join.version}. "

@@ -1,4 +1,6 @@
-"""The environment of a process that holds a card. Drivers read it once, so it is made before the process starts.
+"""Builds the environment of a process that holds a card.
+
+Drivers read the environment once, so it must be ready before the process starts.
 
 Apart from the mask and a oneAPI toolkit's settings, every value here is only a default: what the user has set wins.
 """
@@ -37,7 +39,7 @@ _HOST_THREADS = 4
 
 
 def worker_environment(deployment: Deployment, placement: Placement) -> dict[str, str]:
-    """The whole environment of a rank. Call it on the machine where the rank will run."""
+    """Return the whole environment of a rank. Call it on the machine where the rank will run."""
     neighbours = [other for other in deployment.placements if other.node == placement.node]
     local_rank, one_machine = neighbours.index(placement), deployment.settings.nnodes == 1
     environment = rank_environment(placement.card, local_rank, len(neighbours), one_machine=one_machine)
@@ -105,7 +107,7 @@ def without_oneapi(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def masked(mask: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
-    """`environment` with one card's mask in place of the user's choice of cards."""
+    """Return `environment` with one card's mask in place of the user's choice of cards."""
     result = {**environment, **mask}
     if "ZE_AFFINITY_MASK" in mask:
         result.pop("ONEAPI_DEVICE_SELECTOR", None)  # It counts among the cards that the mask leaves.
@@ -122,7 +124,7 @@ def rank_threads(card: DeviceInfo, local_ranks: int) -> int:
 
 
 def link_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that can change how a link behaves."""
+    """Return the variables that can change how a link behaves."""
     return {name: value for name, value in sorted(environment.items()) if name.startswith(_LINK_PREFIXES)}
 
 

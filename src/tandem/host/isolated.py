@@ -1,4 +1,4 @@
-"""Short-lived processes for work that may crash or hang in a driver, where no exception could be caught."""
+"""Runs work in a short-lived process, because a crash or a hang in a driver raises no exception."""
 
 import contextlib
 import json
@@ -70,7 +70,7 @@ def run_jobs(jobs: Sequence[IsolatedJob], timeout: float, *, together: bool = Fa
 
 
 def job_main(work: Callable[[Any, Report], None]) -> None:
-    """The job's side: call `work(arguments, report)` and exit."""
+    """Call `work(arguments, report)` inside the job's process, and then exit."""
     folder = Path(sys.argv[1])
     threading.Thread(target=_exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
     with (folder / "reports").open("a", encoding="utf-8") as reports:

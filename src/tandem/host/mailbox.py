@@ -1,4 +1,4 @@
-"""Passing bytes between ranks through shared memory, with the CPU doing the waiting.
+"""Passes bytes between ranks through shared memory, with the CPU doing the waiting.
 
 Each rank has a counter that only it writes. It raises the counter after writing its data, and x86 makes stores visible
 in that order. Counters are 32 bits wide and wrap.
@@ -80,7 +80,7 @@ class Mailbox:
         return _header_bytes(ranks, slots) + slots * ranks * part_bytes
 
     def publish_and_wait(self, nbytes: int) -> None:
-        """This rank's part of the next slot is written. Returns once everyone's is."""
+        """Announce that this rank has written its part of the next slot, and wait until all ranks have."""
         self.count += 1
         sizes = self._sizes[self.count % len(self._sizes)]
         sizes[self.rank] = nbytes
@@ -94,7 +94,10 @@ class Mailbox:
         self.publish_and_wait(0)
 
     def all_gather(self, parts: Bytes) -> None:
-        """[ranks, bytes] of any size, with this rank's row filled in: fills in the others."""
+        """Fill in the other ranks' rows of `parts` [ranks, bytes], and send this rank's row.
+
+        The rows may have any size.
+        """
         for start in range(0, parts.shape[1], self.part_bytes):
             piece = parts[:, start : start + self.part_bytes]
             slot = self.parts[(self.count + 1) % len(self.parts), :, : piece.shape[1]]

@@ -1,4 +1,4 @@
-"""How the ranks of one start tell each other things before they have a link: addresses, names and votes."""
+"""Lets ranks exchange addresses, names and votes before they have a link."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ class Store(Protocol):
     """A key-value store through which ranks find each other at start-up."""
 
     def put(self, key: str, text: str) -> None:
-        """Each key is put once."""
+        """Store a text under a new key."""
 
     def get(self, key: str) -> str:
         """Blocks until the key is there. Whoever started the ranks ends them if one never comes."""
@@ -74,7 +74,7 @@ class Rendezvous:
         self._round = 0
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Anything that JSON can hold, from each rank."""
+        """Return every rank's `value`, which JSON must be able to hold."""
         if self.size == 1:
             return [value]
         self._round += 1

@@ -1,4 +1,6 @@
-"""Memory that the ranks of one machine share. It is private to the user, and goes with its last process.
+"""Maps memory that the ranks of one machine share.
+
+The memory is private to the user, and is freed with its last process.
 
 On Linux it is an anonymous file, so it takes nothing of /dev/shm, which Docker keeps to 64 MB, and no crash can leave
 a name behind. On Windows it is a named section of the paging file, which the system removes with its last handle.
@@ -29,7 +31,7 @@ def shared_memory_obstacle() -> str | None:
 
 
 def share(group: Rendezvous, size: int) -> mmap.mmap:
-    """One fresh, zeroed mapping for the group, whose ranks call this together."""
+    """Return one fresh, zeroed mapping that the group's ranks share. All of them must call this together."""
     size = -(-size // _ALIGNMENT) * _ALIGNMENT
     memory, name, error = None, None, None
     if group.rank == 0:

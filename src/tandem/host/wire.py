@@ -1,4 +1,4 @@
-"""Typed, length-prefixed MessagePack over TCP. Nothing received is ever executed."""
+"""Sends typed, length-prefixed MessagePack over TCP. Nothing received is ever executed."""
 
 import contextlib
 import socket
@@ -33,7 +33,7 @@ class Wire:
             self.connection.sendall(data)
 
     def receive(self, max_bytes: int = 2**32) -> Any:
-        """The next message. Raises OSError when the other end has gone or speaks nonsense."""
+        """Return the next message. Raises OSError when the other end has gone or speaks nonsense."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if length > max_bytes:
             raise ConnectionError(f"a message of {length} bytes is too long")

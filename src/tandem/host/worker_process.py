@@ -1,4 +1,4 @@
-"""One worker process on this machine: started so that it cannot outlive us, and watched for its error output."""
+"""Starts one worker process on this machine and watches its error output. The worker cannot outlive its parent."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ class WorkerProcess:
     def __init__(
         self, host: str, port: int, rank: int, environment: dict[str, str], on_exit: Callable[[int, str], None]
     ) -> None:
-        """`on_exit` gets the exit code and the end of the output, on another thread."""
+        """Start the worker. `on_exit` gets the exit code and the end of the output, on another thread."""
         self.rank = rank
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._exited = threading.Event()
@@ -46,7 +46,7 @@ class WorkerProcess:
 
     @property
     def output(self) -> str:
-        """The last lines that the worker has printed."""
+        """Return the last lines that the worker has printed."""
         return "\n".join(self._tail.copy())
 
     def read_stacks(self) -> WorkerStacks | None:
@@ -130,7 +130,9 @@ def stacks_by_rank(workers: list[WorkerProcess]) -> dict[int, WorkerStacks]:
 
 
 def _interpreter() -> tuple[str, dict[str, str]]:
-    """A venv's python.exe only launches the real one, and ends before that has freed its card.
+    """Return the Python program to start, and its variables.
+
+    A venv's python.exe only launches the real program, and ends before that program has freed its card.
 
     So start the real one and tell it of the venv, as multiprocessing does.
     """

@@ -1,4 +1,4 @@
-"""The groups of tensors that kernels take as arguments.
+"""Defines the groups of tensors that kernels take as arguments.
 
 A GEMM's result is its split-K *partials*: [splits, rows, outputs], still to be summed over its first dimension. The
 kernel that reads it adds the parts in a fixed order, which saves a launch and keeps the sum independent of timing.
@@ -93,7 +93,10 @@ class Spans:
 
     @property
     def on_host(self) -> list[Span]:
-        """The spans as Python numbers. Reading them waits for the device, so it cannot be captured in a graph."""
+        """Return the spans as Python numbers.
+
+        Reading them waits for the device, so it cannot be captured in a graph.
+        """
         return self.derive(_download)
 
 

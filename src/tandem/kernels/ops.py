@@ -1,4 +1,4 @@
-"""The kernels that a rank computes with. Each default is the reference, which defines the operation."""
+"""Lists the operations that a rank computes with. Each default is the reference, which defines the operation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""DFlash2, a small transformer that drafts a whole block of tokens in one pass.
+"""Implements DFlash2, a small transformer that drafts a whole block of tokens in one pass.
 
 The draft model does not read the earlier tokens. It reads their taps (see `DFlashConfig.taps`), from which each draft
 layer makes its keys and values. A block is the last sampled token followed by mask tokens. The rows of a block attend

@@ -1,4 +1,4 @@
-"""One decoder layer: a mixer (attention or Gated DeltaNet), then the MLP or a mixture of experts.
+"""Implements one decoder layer: a mixer (attention or Gated DeltaNet), then the MLP or a mixture of experts.
 
 Each block takes the residual stream and the previous block's `update`, and returns its own update. The block's norm
 adds `update` to `residual` in place, so the addition needs no kernel of its own. `update` is None for the first block.

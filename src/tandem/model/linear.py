@@ -1,4 +1,4 @@
-"""A linear layer, and its fusions with the operations around it.
+"""Implements a linear layer, and its fusions with the operations around it.
 
 Each method computes the layer together with a neighbouring operation, such as the norm before it. If the chosen GEMM
 has a fused kernel for the pair, that kernel runs. Otherwise the two operations run one after the other. Results are

@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head, which drafts the tokens that follow the next token.
+"""Implements the multi-token prediction (MTP) head, which drafts the tokens that follow the next token.
 
 The head's input at position p is the embedding of token p and the model's hidden state at position p - 1. The pair is
 cached under position p, not p - 1. So a cached page depends only on the tokens up to its end, and the prefix cache can

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with M-RoPE's three axes where a prompt has images."""
+"""Computes rotary position embeddings, with M-RoPE's three axes where a prompt has images."""
 
 import torch
 from torch import Tensor

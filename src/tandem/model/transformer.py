@@ -1,4 +1,4 @@
-"""One rank's part of the language model."""
+"""Runs one rank's part of the language model."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The vision tower, which turns an image into embeddings for the language model.
+"""Implements the vision tower, which turns an image into embeddings for the language model.
 
 The image is cut into patches. The patches pass through transformer blocks with full attention and 2-D rotary
 embeddings. Then each square of neighbouring patches is merged into one token.

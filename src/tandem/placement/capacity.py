@@ -54,7 +54,10 @@ class Budget:
 
 
 def choose_capacity(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> Capacity:
-    """The result may not fit (see `fits`); it is then the least that the settings allow."""
+    """Choose the sizes of all pools.
+
+    The result may not fit (see `fits`), and is then the least that the settings allow.
+    """
     fixed_pages = _fixed_pages(settings, budgets)
     capacity = _without_pages(config, settings, budgets, _fitting_sequences(config, settings, budgets, fixed_pages))
 
@@ -113,7 +116,10 @@ def _fitting_sequences(
 
 
 def _default_sequences(config: ModelConfig, settings: EngineSettings, budgets: Sequence[Budget]) -> int:
-    """On cards, no more than could each hold a long context: state for others would only take KV cache away."""
+    """Return the default number of sequences.
+
+    On cards each must have room for a long context, since state for further sequences would only take KV cache away.
+    """
     length = settings.max_model_len or config.max_positions
     query_len = max(shape.max_query_len for shape in decode_shapes(1, *_draft_lengths(config, settings)))
     sequences = _affordable(budgets, _SLOT_SHARE, lambda rank: rank.slot(query_len, length))
@@ -125,7 +131,7 @@ def _default_sequences(config: ModelConfig, settings: EngineSettings, budgets: S
 
 
 def _affordable(budgets: Sequence[Budget], share: float, size: Callable[[Footprint], int]) -> int:
-    """How many things of `size` fit in `share` of the free memory on every card."""
+    """Return how many things of `size` fit in `share` of the free memory on every card."""
     costs = [(budget.after_weights, sum(map(size, budget.ranks))) for budget in budgets]
     return min((max(int(share * free / cost), 0) for free, cost in costs if cost), default=2**30)
 
@@ -197,7 +203,7 @@ def _prefill_graph_rows(settings: EngineSettings, budgets: Sequence[Budget], lon
 
 
 def _draft_lengths(config: ModelConfig, settings: EngineSettings) -> tuple[tuple[int, ...], int]:
-    """The drafter's depths, and the longest draft copied from the context."""
+    """Return the drafter's depths, and the longest draft copied from the context."""
     drafts, fixed = drafter_spec(config, "float32") is not None, settings.num_speculative_tokens
     copied = settings.max_copy_tokens
     if copied is None:
@@ -232,7 +238,10 @@ def _fixed_pages(settings: EngineSettings, budgets: Sequence[Budget]) -> int | N
 
 
 def _cpu_tokens(budgets: Sequence[Budget], capacity: Capacity) -> int:
-    """The default pool where ranks share RAM with everything else; no bound on cards."""
+    """Return the default size of the KV cache in tokens, where ranks share RAM with everything else.
+
+    On cards the result is huge.
+    """
     tokens = 2**40
     for budget in budgets:
         if budget.idle_bytes is not None and (page := sum(rank.page for rank in budget.ranks)):
@@ -243,7 +252,7 @@ def _cpu_tokens(budgets: Sequence[Budget], capacity: Capacity) -> int:
 
 
 def _spare_pages(capacity: Capacity, budgets: Sequence[Budget]) -> int:
-    """How many pages to add to a pool that holds one sequence."""
+    """Return how many pages to add to a pool that holds one sequence."""
     pages = [(budget, sum(rank.page for rank in budget.ranks)) for budget in budgets]
     limits = [(budget.nbytes - budget.needed(capacity)) // page for budget, page in pages if page]
     if not limits or any(budget.idle_bytes is not None for budget in budgets):
@@ -265,5 +274,8 @@ def _with_host_pools(capacity: Capacity, settings: EngineSettings, budgets: Sequ
 
 
 def _largest(most: int, holds: Callable[[int], bool]) -> int:
-    """The largest of 1..most for which `holds`, or 0. It must hold for everything below that too."""
+    """Return the largest of 1 to `most` for which `holds` is true, or 0.
+
+    `holds` must be true for every smaller number too.
+    """
     return bisect_left(range(1, most + 1), True, key=lambda n: not holds(n))

@@ -39,12 +39,12 @@ class ScannedDevice(Struct):
 
 
 def local_cards(settings: EngineSettings) -> list[DeviceInfo]:
-    """This machine's cards: those of --devices, else all that it has, else its CPU."""
+    """Return this machine's cards: those of --devices, else all that it has, else its CPU."""
     return named_cards(settings.devices) if settings.devices else find_cards() or [cpu_card()]
 
 
 def find_cards() -> list[DeviceInfo]:
-    """The cards to use when the user names none. An integrated GPU counts only if a mask of theirs picks it."""
+    """Return the cards to use when the user names none. An integrated GPU counts only if a mask of theirs picks it."""
     kind = accelerator_kind()
     if kind is None:
         return []
@@ -62,7 +62,10 @@ def find_cards() -> list[DeviceInfo]:
 
 
 def named_cards(devices: Sequence[str]) -> list[DeviceInfo]:
-    """One Card for each of `cpu`, `xpu:N` or `cuda:N`. N counts among the cards that the user's masks leave."""
+    """Return the card for each name: `cpu`, `xpu:N` or `cuda:N`.
+
+    N counts among the cards that the user's masks leave.
+    """
     parsed = [_parse(device) for device in devices]
     kinds = sorted({kind for kind, _ in parsed})
     if len(kinds) != 1:
@@ -93,7 +96,7 @@ def cpu_card() -> DeviceInfo:
 
 
 def accelerator_kind() -> str | None:
-    """What the installed PyTorch is built for, read from its files: importing it takes seconds."""
+    """Return what the installed PyTorch is built for, read from its files: importing it takes seconds."""
     package = importlib.util.find_spec("torch")
     if package is None or package.origin is None:
         raise TandemError("PyTorch is not installed. The README's first command installs the build for this machine.")
@@ -123,7 +126,7 @@ def _mask_note(kind: str) -> str:
 
 
 def _scan(kind: str) -> list[ScannedDevice]:
-    """What a process sees under the user's own masks."""
+    """Return the devices that a process sees under the user's own masks."""
     (result,) = _scan_under(kind, [{}])
     if result.reports:
         return convert(result.reports[0], list[ScannedDevice])
@@ -203,7 +206,7 @@ def _cards(kind: str, seen: list[ScannedDevice], indices: list[int]) -> dict[int
 
 
 def _intel_masks(seen: list[ScannedDevice], indices: list[int], candidates: list[str]) -> dict[int, str]:
-    """The ZE_AFFINITY_MASK that shows each card alone, found by trying masks and comparing UUIDs.
+    """Return the ZE_AFFINITY_MASK that shows each card alone, found by trying masks and comparing UUIDs.
 
     Level Zero's numbers are not PyTorch's: PyTorch skips an integrated GPU when there is a discrete one, and counts
     only what ONEAPI_DEVICE_SELECTOR leaves.

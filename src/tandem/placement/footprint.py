@@ -1,4 +1,4 @@
-"""How many bytes each thing takes on one rank. The runtime allocates exactly these weights and pools."""
+"""Counts the bytes that each thing takes on one rank. The rank allocates exactly these weights and pools."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,12 +56,12 @@ class Footprint:
 
     @cached_property
     def weights(self) -> int:
-        """What the loader puts on the device."""
+        """Return the bytes that the loader puts on the device."""
         return self.param_bytes(self.params) + sum(self.draft_model.values())
 
     @cached_property
     def draft_model(self) -> dict[str, int]:
-        """The bytes of each of a draft model's parameters."""
+        """Return the bytes of each of a draft model's parameters."""
         draft = self.checkpoint.draft
         if draft is None or self.shard.draft is None:
             return {}
@@ -136,7 +136,7 @@ class Footprint:
         return own + tokens * taps * config.hidden_size * 4
 
     def working(self, capacity: Capacity) -> int:
-        """An estimate of the most that a step holds for a moment."""
+        """Return an estimate of the most that a step holds for a moment."""
         config = self.checkpoint.config
         gathered = 2 * capacity.max_model_len * config.head_dim * self.element if self.page else 0
         prefill = self.chunk_activations(capacity.max_chunk_tokens) + gathered
@@ -155,7 +155,7 @@ class Footprint:
 
     @property
     def segmented_link(self) -> bool:
-        """Whether the rank has graphs that are cut at each exchange."""
+        """Return whether the rank has graphs that are cut at each exchange."""
         return self.has_graphs and self.link is not None and self.link.segmented
 
     def segment_counter(self, attention_breaks: bool) -> SegmentCounter:
@@ -241,7 +241,9 @@ class Footprint:
         return min(max(sizes, default=0), DEQUANT_BYTES)
 
     def _vision_activations(self, max_model_len: int) -> int:
-        """For the largest image: a float32 residual, queries, keys, values and their mix, and one slice's MLP."""
+        """Return the working memory of the largest image: a float32 residual, queries, keys, values and their mix, and
+        one slice's MLP.
+        """
         vision = self.checkpoint.config.vision
         if vision is None or not self.shard.vision:
             return 0

@@ -88,7 +88,7 @@ class LinkResult(Struct, frozen=True):
 
     @property
     def lacks_software(self) -> bool:
-        """Whether the test failed only because a compiler or a library is not installed."""
+        """Return whether the test failed only because a compiler or a library is not installed."""
         return _NOT_INSTALLED.search(self.error or "") is not None
 
     def check_result(self, subject: str) -> CheckResult:

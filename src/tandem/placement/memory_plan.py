@@ -1,4 +1,4 @@
-"""The memory plan: shards, pools and the bytes on each card, decided before any weight is read."""
+"""Makes the memory plan: the shards, the pools and the bytes on each card, before any weight is read."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,11 +33,11 @@ class Device(Protocol):
 
     @property
     def device(self) -> str:
-        """`xpu:1`, `cuda:0` or `cpu`. Ranks of one node that name the same device share its memory."""
+        """Return the name: `xpu:1`, `cuda:0` or `cpu`. Ranks of one node that name the same device share its memory."""
 
     @property
     def memory_bytes(self) -> int:
-        """All of it. For the CPU, 0 stands for this machine's RAM."""
+        """Return the device's whole memory. For the CPU, 0 stands for this machine's RAM."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class RankMemory:
 
     @property
     def planned_bytes(self) -> int:
-        """What stays allocated: weights and pools."""
+        """Return the bytes that stay allocated: the weights and the pools."""
         return self.weight_bytes + self.state_bytes + self.kv_bytes
 
     @property
@@ -113,7 +113,10 @@ class MemoryPlan:
 
     @property
     def step_bytes(self) -> int:
-        """Bytes read one after another for a token of one stream: bandwidth over this is the speed limit."""
+        """Return the bytes that are read one after another for one stream's token.
+
+        The bandwidth divided by this is the speed limit.
+        """
         return self._bytes_read(rows=1)
 
     @property

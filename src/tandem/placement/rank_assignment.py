@@ -19,7 +19,10 @@ class RankAssignment:
 
 
 def assign_ranks(settings: EngineSettings, devices_by_node: list[list[DeviceInfo]]) -> RankAssignment:
-    """`devices_by_node` holds each machine's cards: those that it names in --devices, else all that it found."""
+    """Give each rank a card.
+
+    `devices_by_node` holds each machine's cards: those that it names in --devices, else all that it found.
+    """
     tp, pp = _asked_sizes(settings)
     if tp is None and pp is None:
         count = sum(map(len, devices_by_node))

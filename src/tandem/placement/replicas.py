@@ -1,4 +1,4 @@
-"""Data parallel: cuts the devices into one subset for each replica, and prepares a Deployment on each."""
+"""Cuts the devices into one subset for each data-parallel replica, and prepares a Deployment on each subset."""
 
 import logging
 from dataclasses import replace
@@ -45,7 +45,7 @@ def _prepare_each(settings: EngineSettings) -> list[Deployment]:
 def replica_settings(
     settings: EngineSettings, cards: list[DeviceInfo]
 ) -> list[tuple[EngineSettings, list[DeviceInfo]]]:
-    """Each replica's own settings and devices."""
+    """Return each replica's own settings and devices."""
     if settings.nnodes > 1:
         raise TandemError("Replicas share one machine. Leave out -dp or --nnodes, or run a server on each machine.")
     subsets = split_devices(settings, cards)

@@ -1,4 +1,4 @@
-"""The isolated process that times decode attention at long contexts, with the kernel that start-up chose."""
+"""Times decode attention at long contexts in an isolated process, with the kernel that start-up chose."""
 
 from collections.abc import Callable
 

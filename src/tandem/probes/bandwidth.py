@@ -1,4 +1,4 @@
-"""The isolated process that measures how fast a card reads its memory, and how fast the host reaches it."""
+"""Measures in an isolated process how fast a card reads its memory, and how fast the host reaches that memory."""
 
 import torch
 
@@ -10,7 +10,10 @@ _PIECE_BYTES = 128 << 20
 
 
 def read_bandwidth(accelerator: Accelerator) -> float:
-    """Bytes a second. A GEMV reads memory the way a decode step does."""
+    """Measure how many bytes the card reads in a second.
+
+    The test is a GEMV, which reads memory as a decode step does.
+    """
     dtype, size = (torch.float16, 8 * _PIECE_BYTES) if accelerator.is_card else (torch.float32, 2 * _PIECE_BYTES)
     # Random values, since a card may compress memory that holds a pattern.
     weights = torch.rand((size // dtype.itemsize // _ROW, _ROW), dtype=dtype, device=accelerator.device)

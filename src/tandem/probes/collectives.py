@@ -1,4 +1,4 @@
-"""One isolated rank of a link probe. It uses the server's own links and graphs.
+"""Runs one rank of a link probe in an isolated process, with the server's own links and graphs.
 
 Every rank can work out what every other one sends, so each checks its results without trusting any link. The values
 are small integers, whose sums are exact in every float type, and they change with every exchange.
@@ -121,7 +121,10 @@ class Tester:
         return torch.zeros((rows, self._width), dtype=dtype, device=self.accelerator.device)
 
     def fresh_values(self, rows: int) -> Tensor:
-        """What each rank of the stage sends next: int16 [ranks, rows, width], the same on all of them."""
+        """Return what each rank of the stage sends next, as int16 [ranks, rows, width].
+
+        All ranks compute the same values.
+        """
         bound = max(2, 128 // self.shard.tp_size)  # bfloat16 holds every integer up to 256.
         shape = (self.shard.tp_size, rows, self._width)
         return torch.randint(-bound, bound, shape, generator=self._random, dtype=torch.int16)

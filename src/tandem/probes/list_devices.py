@@ -1,4 +1,4 @@
-"""The isolated process that asks the drivers which cards there are."""
+"""Asks the drivers which cards there are, in an isolated process."""
 
 import ctypes
 import sys

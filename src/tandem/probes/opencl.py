@@ -1,4 +1,4 @@
-"""The isolated process that asks the OpenCL loader for Intel GPUs. Some of oneDNN's GEMMs are built through OpenCL."""
+"""Asks the OpenCL loader for Intel GPUs, in an isolated process. Some of oneDNN's GEMMs are built through OpenCL."""
 
 import ctypes
 import sys

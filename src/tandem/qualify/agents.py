@@ -1,4 +1,4 @@
-"""Load as agents make it: conversations that grow by a turn at a time, and depend on the prefix cache."""
+"""Makes load as agents do: conversations that grow by a turn at a time, and depend on the prefix cache."""
 
 import asyncio
 import random

@@ -109,7 +109,7 @@ class Point(msgspec.Struct):
         return [sample for run in self.runs for sample in run.samples]
 
     def figures(self) -> dict[str, list[float]]:
-        """Each figure's value in each run that has one."""
+        """Return each figure's value in each run that has one."""
         per_run = [_figures(run, self.concurrency) for run in self.runs]
         return {name: [v for run in per_run if (v := run[name]) is not None] for name in FIGURES}
 
@@ -126,7 +126,7 @@ class BenchResult(Result):
 
     @property
     def conditions(self) -> list[Condition]:
-        """Each condition at its worst."""
+        """Return each condition at its worst."""
         order = ("violated", "unverifiable", "verified")
         every = [condition for point in self.points for run in point.runs for condition in run.conditions]
         names = dict.fromkeys(condition.name for condition in every)
@@ -166,7 +166,10 @@ def _figures(run: Run, streams: int) -> dict[str, float | None]:
 
 
 def bench_call(protocol: Protocol, prompt_tokens: int, stream: int = 0) -> Call:
-    """The same bytes on every machine. Each stream has its own, so that none can reuse another's."""
+    """Build a benchmark request, which has the same bytes on every machine.
+
+    Each stream has its own prompt, so that no stream can reuse another's.
+    """
     text = " ".join(prompts.prose(prompt_tokens - _FRAME_TOKENS, random.Random(1000 * prompt_tokens + stream)))
     messages = [prompts.user(text + "\n\nTell me a long story about the people and animals above.")]
     return Call("benchmark", CHAT, {"messages": messages} | protocol.request_fields())
@@ -316,7 +319,7 @@ async def metrics_after(endpoint: Endpoint, before: Metrics, requests: int) -> M
 
 
 async def _settled_metrics(endpoint: Endpoint, settled: Callable[[Metrics], bool]) -> Metrics:
-    """A server's counters can lag a moment behind its last byte."""
+    """Read the metrics until they are `settled`. A server's counters can lag a moment behind its last byte."""
     for _ in range(8):
         if settled(metrics := await endpoint.metrics()):
             break

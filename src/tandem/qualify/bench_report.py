@@ -1,4 +1,4 @@
-"""A benchmark's tables and plots."""
+"""Builds a benchmark's tables and plots."""
 
 import statistics
 

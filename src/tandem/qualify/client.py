@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server as a client sees it: requests, health, metrics and what it says of itself."""
+"""Talks to an OpenAI-compatible server: sends requests, and reads its health, metrics and description."""
 
 import asyncio
 import contextlib
@@ -47,7 +47,7 @@ class Metrics:
         return bool(self._samples)
 
     def total(self, *names: str) -> float | None:
-        """The sum over the labels of the first of these series that the server has."""
+        """Return the sum over the labels of the first of these series that the server has."""
         for name in names:
             if values := [sample.value for sample in self._samples if sample.name == name]:
                 return sum(values)
@@ -145,7 +145,7 @@ class Endpoint:
         return Metrics()
 
     def uncached(self, call: Call, salt: str) -> Call:
-        """The call, asking the server to reuse nothing but what was computed under this salt."""
+        """Return the call, amended so that the server reuses only what was computed under this salt."""
         if self.entry.get("owned_by") == "llamacpp":
             call = call.amended(cache_prompt=False)
         return call.amended(cache_salt=salt)
@@ -214,7 +214,7 @@ def base_url(text: str) -> str:
 
 
 def json_object(response: httpx.Response) -> dict[str, Any]:
-    """The response's JSON object, or an empty one."""
+    """Return the response's JSON object, or an empty one."""
     try:
         value = response.json() if response.is_success else None
     except ValueError:

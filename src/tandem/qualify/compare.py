@@ -62,7 +62,7 @@ def compare(a: BenchResult, b: BenchResult, threshold_percent: float) -> Compari
 
 
 def in_doubt(a: Point, b: Point, threshold_percent: float) -> bool:
-    """Whether some medians are far enough apart to matter. Three runs are too few to tell that from chance."""
+    """Return whether some medians are far enough apart to matter. Three runs are too few to tell that from chance."""
     found = (_difference(a, b, figure, threshold_percent) for figure in FIGURES)
     return any(difference and abs(difference.change_percent) > threshold_percent for difference in found)
 
@@ -107,7 +107,10 @@ def _difference(p: Point, q: Point, figure: str, threshold_percent: float) -> Di
 
 
 def _range(values: list[float]) -> float:
-    """From seven runs on, the extremes are left out, so that more runs sharpen the test."""
+    """Return the range of the values.
+
+    From seven runs on, the extremes are left out, so that more runs sharpen the test.
+    """
     ordered = sorted(values)
     trim = len(ordered) // 7
     return ordered[-1 - trim] - ordered[trim]

@@ -1,4 +1,4 @@
-"""The conditions of a benchmark, each verified from the replies and the metrics where the server allows."""
+"""Verifies a benchmark's conditions from the replies and the metrics, where the server allows."""
 
 from collections.abc import Sequence
 from typing import Literal

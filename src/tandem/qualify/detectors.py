@@ -1,4 +1,4 @@
-"""What corrupted output looks like. The limits leave room for code, tables and rules of dashes."""
+"""Detects corrupted output. The limits leave room for code, tables and rules of dashes."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ _EAST_ASIAN = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "HALFWIDTH", "FULLW
 
 
 def examine(call: Call, reply: Reply, prompt: str = "") -> Fault | None:
-    """The first thing wrong with a reply. What the `prompt` itself holds may be quoted without alarm."""
+    """Return the first thing wrong with a reply. What the `prompt` itself holds may be quoted without alarm."""
     cut_short = reply.finish_reason in ("length", None)
     texts = [reply.reasoning, reply.text, *(tool["arguments"] for tool in reply.tool_calls.values())]
     for text in texts:
@@ -35,7 +35,7 @@ def examine(call: Call, reply: Reply, prompt: str = "") -> Fault | None:
 
 
 def find_wall(text: str, cut_short: bool = False, prompt: str = "") -> Fault | None:
-    """One character over and over."""
+    """Find one character that is repeated over and over."""
     solid = len("".join(text.split()))
     for run in _RUN.finditer(text):
         character, length = run[1], len(run[0])
@@ -55,7 +55,7 @@ def find_wall(text: str, cut_short: bool = False, prompt: str = "") -> Fault | N
 
 
 def find_loop(text: str, cut_short: bool = False, prompt: str = "") -> Fault | None:
-    """A phrase over and over, which fills the answer or runs to its end."""
+    """Find a repeated phrase that fills the answer or runs to its end."""
     for start, end, period in _repeats(text):
         unit, length = text[start : start + period], end - start
         if len(set(unit)) == 1 or text[start:end] in prompt:
@@ -75,7 +75,7 @@ def find_loop(text: str, cut_short: bool = False, prompt: str = "") -> Fault | N
 
 
 def _repeats(text: str) -> Iterator[tuple[int, int, int]]:
-    """(start, end, period) of each stretch that holds one phrase four times or more."""
+    """Yield the (start, end, period) of each stretch that holds one phrase four times or more."""
     codes = numpy.frombuffer(text.encode("utf-32-le", "surrogatepass"), numpy.uint32)
     for period in range(2, min(_LONGEST_PHRASE, len(text) // 4) + 1):
         same = (codes[period:] == codes[:-period]).tobytes() + b"\0"
@@ -98,7 +98,10 @@ def find_broken_text(text: str, cut_short: bool = False, prompt: str = "") -> Fa
 
 
 def _jumbled_scripts(text: str) -> int:
-    """How many scripts alternate, if they do so at nearly every word. Translations have punctuation between them."""
+    """Return how many scripts alternate, if they do so at nearly every word.
+
+    Translations have punctuation between them.
+    """
     seen: set[str] = set()
     switches = 0
     for phrase in re.findall(r"[\w ]+", text):

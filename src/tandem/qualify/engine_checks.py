@@ -57,7 +57,10 @@ async def known_again(session: Session) -> Outcome:
 
 
 async def short_prompts(session: Session) -> Outcome:
-    """A prompt that is shaped like a decode step, or that inherits a slot's old state, goes wrong here."""
+    """Check very short prompts.
+
+    They go wrong if a server takes them for a decode step, or lets them inherit a slot's old state.
+    """
     first = {}
     for characters in range(1, 61):
         call = prompts.raw(f"prompt of {characters} characters", _COUNTING[:characters], 8)
@@ -128,7 +131,10 @@ async def chunk_tails(session: Session) -> Outcome:
 
 
 async def _require_known(session: Session, call: Call, reply: Reply) -> None:
-    """A small model misses now and then. The fault is the length's if the text is read rightly one sentence longer."""
+    """Fail the check if the prompt's length has made the answer wrong.
+
+    A small model misses now and then, so the length is blamed only if a slightly longer text is read rightly.
+    """
     if prompts.is_right(call, reply):
         return
     for filler in ("The quiet owl watched the river. ", "The old horse crossed the bridge. " * 2):

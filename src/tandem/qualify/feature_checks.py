@@ -111,7 +111,10 @@ def _picture(colours: tuple[str, ...], size: tuple[int, int], question: str) -> 
 
 
 async def vision(session: Session) -> Outcome:
-    """Two images of one size come first: a cache keyed on the tokens alone would confuse them."""
+    """Check that the model sees images.
+
+    Two images of one size come first, since a cache keyed on the tokens alone would confuse them.
+    """
     question = "What color is this image?"
     calls = [
         _picture(("red",), (256, 256), question),

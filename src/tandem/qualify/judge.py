@@ -47,11 +47,17 @@ class Judge:
 
     @property
     def stall(self) -> float:
-        """Seconds of silence that make a stall. A request may have to wait for every other stream's prompt."""
+        """Return the seconds of silence that count as a stall.
+
+        A request may have to wait for every other stream's prompt.
+        """
         return self._fixed_stall or self._stall + 4 * max(1, self._streams) * self.baseline.slowest_first_token
 
     async def warm_up(self) -> None:
-        """The first request may compile or load things, so it gets longer and is not judged."""
+        """Send a first request, which gets more time and is not judged.
+
+        The server may compile or load things for that request.
+        """
         reply = await self.endpoint.send(prompts.capital("Italy"), self.stall, self._fixed_stall or WARM_UP_SECONDS)
         if reply.failure and (reply.refused or reply.status == 503 or reply.failure.kind == "unreachable"):
             raise TandemError(
@@ -85,7 +91,7 @@ class Judge:
         return exchanges
 
     async def verdict(self, call: Call, reply: Reply, known: bool = False) -> Fault | None:
-        """What the server did wrong. A `known` answer is one that this model has given before."""
+        """Return what the server did wrong, or None. A `known` answer is one that this model has given before."""
         fault = examine(call, reply)
         if fault and fault.kind in HABITS and await self._is_habit(call, fault):
             self.excused += 1
@@ -95,7 +101,10 @@ class Judge:
         return fault
 
     async def _is_habit(self, call: Call, fault: Fault) -> bool:
-        """The model's own doing repeats without the cache, while a story that was clean at the start stays clean."""
+        """Return whether the model causes this fault, and not the server.
+
+        Such a fault repeats without the cache, while a story that was clean at the start stays clean.
+        """
         if not self.baseline.witnesses:
             return False
         witness = WITNESSES[self.baseline.witnesses[0]]

@@ -1,4 +1,4 @@
-"""What the commands ask: plain questions that very small models can answer too, and prose of any length."""
+"""Builds the commands' prompts: plain questions that very small models can answer too, and prose of any length."""
 
 import random
 import re
@@ -81,7 +81,10 @@ def story(seed: int, limit: int = 256) -> Call:
 
 
 def recall(tokens: int, rng: random.Random, depth: float = 0.5, padding: int = 0) -> Call:
-    """A code hidden at `depth` in about `tokens` tokens. Each unit of `padding` lengthens the text by one word."""
+    """Build a question about a code that is hidden at `depth` in about `tokens` tokens.
+
+    Each unit of `padding` lengthens the text by one word.
+    """
     code = rng.randrange(10_000, 100_000)
     sentences = prose(tokens - 40, rng)
     for index in range(padding):

@@ -1,4 +1,4 @@
-"""One request and what came back, assembled from a stream's events or from a whole response."""
+"""Assembles one request's reply from a stream's events or from a whole response."""
 
 import hashlib
 import itertools
@@ -81,7 +81,7 @@ class Reply:
 
     @property
     def output(self) -> str:
-        """All that the model wrote."""
+        """Return all that the model wrote."""
         return self.reasoning + self.text + "".join(c["name"] + c["arguments"] for c in self.tool_calls.values())
 
     @property
@@ -119,7 +119,10 @@ class Assembler:
         self._pending = b""
 
     def feed(self, data: bytes, now: float) -> bool:
-        """Whether these bytes carried output. Heartbeats and empty deltas do not."""
+        """Read more of the response, and return whether these bytes carried output.
+
+        Heartbeats and empty deltas do not.
+        """
         before = self.size
         self._pending += data
         if self.streamed:
@@ -239,7 +242,7 @@ class Assembler:
 
 
 def error_message(body: bytes) -> str:
-    """The message in an error response, on one line."""
+    """Return the message in an error response, on one line."""
     message: Any = body.decode("utf-8", "replace")
     try:
         message = json.loads(message)

@@ -1,4 +1,4 @@
-"""What a server says of itself, and which part of that makes it the same server as before."""
+"""Reads what a server says of itself, and picks the part that identifies the server."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ class ServerFacts(msgspec.Struct):
         return restarts if isinstance(restarts, int) else 0
 
     def usable_context(self, wanted: int) -> int:
-        """A prompt length to aim for, leaving room for the answer and for a vocabulary that needs more tokens."""
+        """Return a prompt length to aim for.
+
+        The length leaves room for the answer, and for a vocabulary that needs more tokens.
+        """
         return min(wanted, max(48, int(0.9 * self.max_context) - 128)) if self.max_context else wanted
 
 

@@ -1,4 +1,4 @@
-"""What the checks of `tandem qualify` share: a way to ask that watches every reply, and a way to compare two."""
+"""Sends the requests of `tandem qualify`'s checks, watches every reply, and compares pairs of replies."""
 
 import asyncio
 import secrets
@@ -79,7 +79,10 @@ class Session:
         return self.endpoint.uncached(call, secrets.token_hex(16))
 
     async def ask(self, call: Call, known: bool = False, optional: str | None = None) -> Reply:
-        """A fault fails the check. If the server refuses an `optional` feature, the check is not run."""
+        """Send a request, and fail the check on any fault.
+
+        If the server refuses an `optional` feature, the check is not run.
+        """
         reply = await self.judge.first(call)
         if optional and reply.failure and (reply.refused or _says_unsupported(reply)):
             raise CheckEnded("NOT RUN", f"the server does not take {optional} ({reply.failure.detail})")
@@ -102,7 +105,7 @@ class Session:
         return CheckEnded("FAIL", f"{fault} ({call.name}{quote})")
 
     async def require_same(self, call: Call, first: Reply, second: Reply, when: str, strict: bool = True) -> Match:
-        """Two greedy replies may part only at a near-tie.
+        """Fail the check unless two greedy replies are equal, or part only at a near tie.
 
         Without log-probabilities to show one, parting fails a `strict` check, and any other if it changes the answer.
         """
@@ -118,7 +121,7 @@ class Session:
         raise self.failure(Fault("wrong answer", detail), call, second)
 
     async def _margin(self, call: Call, position: int) -> float | None:
-        """The smallest lead of the model's choice over its second, among the tokens around a character."""
+        """Return the smallest lead of the model's choice over its second, among the tokens around a character."""
         fields = {"logprobs": True, "top_logprobs": 2} if call.route == CHAT else {"logprobs": 2}
         reply = await self.judge.first(self.fresh(call).amended(**fields))
         nearby, start = [], 0
@@ -130,5 +133,5 @@ class Session:
 
 
 def _says_unsupported(reply: Reply) -> bool:
-    """llama.cpp refuses what it lacks with HTTP 500."""
+    """Return whether the server says that it lacks a feature. llama.cpp says so with HTTP 500."""
     return reply.failure is not None and reply.status == 500 and "support" in reply.failure.detail

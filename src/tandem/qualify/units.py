@@ -7,7 +7,7 @@ _PART = r"(\d+(?:\.\d+)?|\.\d+)\s*(sec|min|hr|[smhdw]|$)\s*"
 
 
 def parse_span(text: str) -> float:
-    """Seconds in `168h`, `1h30m` or `25`. Raises ValueError."""
+    """Return the seconds in a text such as `168h`, `1h30m` or `25`. Raises ValueError."""
     text = text.strip().lower()
     if not re.fullmatch(f"(?:{_PART})+", text):
         raise ValueError(f"{text!r} is not a length of time; write it like 25s, 90m, 168h or 7d")

@@ -40,7 +40,7 @@ class DiskCache(Protocol):
 
     @property
     def holds_pages(self) -> bool:
-        """Whether a load is under way. Its pages become available to requests when it ends."""
+        """Return whether a load is under way. Its pages become available to requests when it ends."""
 
     def restore(self, sequence: Sequence, cached: int, limit: int) -> bool:
         """Start loading the sequence's first `limit` tokens, if the disk has more than `cached` of them.

@@ -54,7 +54,7 @@ class GrammarRunner:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a step may start before this grammar's masks are known."""
+        """Return whether a step may start before this grammar's masks are known."""
         return self._quick and not self.timed_out
 
     def masks(self, tokens: list[int], proposal: Proposal, run: Executor, max_forced: int = 0) -> GrammarMasks | None:

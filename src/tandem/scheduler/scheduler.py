@@ -65,7 +65,7 @@ class InFlightStep:
 
     @property
     def work(self) -> list[ScheduledChunk | ScheduledDecode]:
-        """The chunks or the decodes, in the order of the step's outputs."""
+        """Return the chunks or the decodes, in the order of the step's outputs."""
         return [*self.chunks, *self.decodes]
 
 
@@ -108,17 +108,17 @@ class Scheduler:
 
     @property
     def sequences(self) -> list[Sequence]:
-        """Every unfinished request, the running ones first."""
+        """Return every unfinished request, the running ones first."""
         return [running.sequence for running in self.queue.running] + self.queue.waiting
 
     @property
     def plan_deadline(self) -> float:
-        """When to call `next_plan` again, if a step waits for a grammar's masks or a request for reserved pages."""
+        """Return when to call `next_plan` again, if a step waits for masks or a request for reserved pages."""
         return min(self._masks.plan_deadline, self.queue.retry_at)
 
     @property
     def masks_deadline(self) -> float:
-        """When to call `next_masks` again, if the last call found masks that were not ready."""
+        """Return when to call `next_masks` again, if the last call found masks that were not ready."""
         return self._masks.step_deadline
 
     @property
@@ -127,7 +127,7 @@ class Scheduler:
 
     @property
     def recomputed_tokens(self) -> int:
-        """How many tokens of earlier turns were computed again since the workers started, for lack of cache."""
+        """Return how many tokens of earlier turns were computed again since the workers started, for lack of cache."""
         return self.queue.conversations.recomputed_tokens
 
     @property
@@ -300,7 +300,10 @@ class Scheduler:
         return InFlightStep(chunks=self._chunks.plan(self.queue.running))
 
     def _may_add_decode_step(self) -> bool:
-        """A pipeline keeps one decode step in flight for each stage. More would only add passes over the weights."""
+        """Return whether another decode step may start.
+
+        A pipeline keeps one in flight for each stage, since more would only add passes over the weights.
+        """
         return self._stages == 1 or len([step for step in self._in_flight if step.decodes]) < self._stages
 
     def _late_masks(self, scheduled: ScheduledDecode) -> list[bytes | None]:

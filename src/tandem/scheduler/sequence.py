@@ -1,4 +1,4 @@
-"""The scheduler's state for one request.
+"""Holds the scheduler's state for one request.
 
 A `Sequence` lasts as long as the request, through preemptions and restarts. A `RunningSequence` lasts for one stay in
 a slot. They are separate because a step in flight can outlast the stay for which it was planned.
@@ -62,7 +62,7 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether the prompt's log-probabilities are still to be computed."""
+        """Return whether the prompt's log-probabilities are still to be computed."""
         return self.request.prompt_logprobs is not None and not self.has_output
 
     def extend(self, tokens: list[int]) -> None:
@@ -143,7 +143,7 @@ class RunningSequence:
 
     @property
     def prefilling(self) -> bool:
-        """Whether chunks remain to be planned."""
+        """Return whether chunks remain to be planned."""
         return self.num_scheduled < self.tail_start
 
 

@@ -1,4 +1,4 @@
-"""The process of one rank: `python -m tandem.worker HOST PORT RANK`.
+"""Runs the process of one rank: `python -m tandem.worker HOST PORT RANK`.
 
 The process has three threads, and the disk cache adds one for reads and one for writes:
 

@@ -64,7 +64,7 @@ class ModelRunner:
 
     @property
     def allocated_bytes(self) -> int:
-        """The size of the weights and the pools."""
+        """Return the size of the weights and the pools."""
         drafter = self.drafter.allocated_bytes if self.drafter else 0
         return self.checksum.weight_bytes + drafter + self.state.allocated_bytes
 

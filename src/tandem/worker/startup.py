@@ -1,4 +1,4 @@
-"""From an assignment to a checked, warm rank."""
+"""Starts a rank from its assignment: loads the weights, tests the kernels, and warms up."""
 
 import gc
 import os
@@ -37,7 +37,10 @@ _BYTES_PER_THREAD = 128 << 20
 def start_rank(
     assignment: Assignment, index: int, store: Store, address: str, report: Callable[[Progress], None]
 ) -> tuple[ModelRunner, Ready]:
-    """The other ranks reach this one at `address`, by which it reaches the front end."""
+    """Load, test and warm up one rank.
+
+    The other ranks reach this rank at `address`, by which this rank reaches the front end.
+    """
     deployment = assignment.deployment
     placement, settings, dtype = deployment.placements[index], deployment.settings, getattr(torch, deployment.dtype)
     torch.set_num_threads(placement.threads)
@@ -118,7 +121,10 @@ def _first_graph(
     autotuner: Autotuner,
     report: Callable[[Progress], None],
 ) -> bool:
-    """Whether to use graphs at all. Kernels are timed inside them, and must not take the blame for a broken capture."""
+    """Capture a tiny graph, and return whether to use graphs at all.
+
+    Kernels are timed inside graphs, and must not be blamed for a broken capture.
+    """
     capturer = GraphCapturer(accelerator)
     if assignment.deployment.settings.enforce_eager or not capturer.available:
         return False

@@ -1,4 +1,4 @@
-"""Everything that a rank keeps on its device for the sequences it serves, by slot and by page."""
+"""Holds everything that a rank keeps on its device for its sequences, by slot and by page."""
 
 from dataclasses import fields
 from functools import partial

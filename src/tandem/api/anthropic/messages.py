@@ -1,4 +1,4 @@
-"""The routes of Anthropic's Messages API, and the writer of their replies."""
+"""Serves Anthropic's Messages API, and writes its replies."""
 
 import secrets
 from itertools import groupby

@@ -49,7 +49,10 @@ class SamplingPolicy:
     """Holds the server's sampling defaults, and resolves each request's fields into the engine's `Sampling`."""
 
     def __init__(self, stored: dict[str, Any], config: ModelConfig, settings: ServerSettings) -> None:
-        """`stored` holds the model's own defaults, in the form of generation_config.json."""
+        """Combine the model's defaults with the owner's.
+
+        `stored` holds the model's own defaults, in the form of generation_config.json.
+        """
         overrides = settings.override_generation_config
         self.defaults = _with_overrides(stored, overrides)
         self._without_thinking = _with_overrides(stored | _WITHOUT_THINKING.get(config.family, {}), overrides)

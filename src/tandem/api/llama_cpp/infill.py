@@ -1,4 +1,4 @@
-"""The route `/infill`, from which llama.vscode and llama.vim get the text at the cursor."""
+"""Serves `/infill`, from which llama.vscode and llama.vim get the text at the cursor."""
 
 from functools import partial
 from typing import Annotated, Any

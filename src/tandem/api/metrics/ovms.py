@@ -1,4 +1,4 @@
-"""The series of OpenVINO Model Server, in which a request is one run of a graph."""
+"""Exports the series of OpenVINO Model Server, in which a request is one run of a graph."""
 
 import time
 

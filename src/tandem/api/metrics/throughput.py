@@ -1,4 +1,4 @@
-"""The periodic log lines, among them the one that people compare with vLLM's."""
+"""Writes the periodic log lines, among them the one that people compare with vLLM's."""
 
 import asyncio
 import logging
@@ -16,7 +16,10 @@ INTERVAL_SECONDS = 10.0
 
 
 def throughput_line(before: Totals, now: Totals, computed: int, stats: EngineStats, seconds: float) -> str | None:
-    """None for an interval in which nothing happened. `computed` prompt tokens were prefilled in it."""
+    """Return the log line for one interval, or None if nothing happened.
+
+    `computed` prompt tokens were prefilled in the interval.
+    """
     generated = now.generated_tokens - before.generated_tokens
     if not (computed or generated or stats.running or stats.waiting):
         return None

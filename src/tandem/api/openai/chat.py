@@ -1,4 +1,4 @@
-"""The routes of OpenAI's chat completions, and the writer of their replies."""
+"""Serves OpenAI's chat completions, and writes their replies."""
 
 import secrets
 from functools import partial

@@ -1,4 +1,4 @@
-"""The code that chat and plain completions share: their common fields, and the envelope around their choices."""
+"""Reads the fields that chat and plain completions share, and writes the envelope around their choices."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any

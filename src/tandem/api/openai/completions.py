@@ -1,4 +1,4 @@
-"""The route of OpenAI's plain completions: it reads the body and writes the reply."""
+"""Serves OpenAI's plain completions: reads the body and writes the reply."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The output items of the Responses API, each with the events that stream it."""
+"""Builds the output items of the Responses API, each with the events that stream it."""
 
 import json
 import re

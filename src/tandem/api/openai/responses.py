@@ -1,4 +1,4 @@
-"""The routes of OpenAI's Responses API, and the writer of their replies."""
+"""Serves OpenAI's Responses API, and writes its replies."""
 
 import time
 from functools import partial

@@ -1,4 +1,4 @@
-"""`--config FILE.yaml`: flags as keys. Values are read as typed, so `1.10` and `no` stay as they are."""
+"""Reads `--config FILE.yaml`, whose keys are flags. Values are read as typed, so `1.10` and `no` stay as they are."""
 
 import json
 from pathlib import Path
@@ -90,7 +90,7 @@ def _text(name: str, node: yaml.Node) -> str:
 
 
 def _json(name: str, node: yaml.Node) -> str:
-    """The budget stops aliases that refer to themselves or multiply."""
+    """Write a YAML node as JSON. A limit on the number of nodes stops aliases that refer to themselves or multiply."""
     budget = iter(range(10_000))
 
     def convert(item: yaml.Node) -> Any:

@@ -1,4 +1,4 @@
-"""What a flag is: its spellings, how its value is read, and which setting it fills."""
+"""Defines a flag: its spellings, how its value is read, and which setting it fills."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What to write in place of llama.cpp's common flags. They are not accepted, since few mean quite the same."""
+"""Says what to write in place of llama.cpp's common flags. They are not accepted, since few mean quite the same."""
 
 from tandem.errors import LOSSY_FIGURES
 

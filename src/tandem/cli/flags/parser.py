@@ -1,4 +1,4 @@
-"""An argparse parser that takes every spelling of a flag that vLLM takes."""
+"""Parses a command line, and takes every spelling of a flag that vLLM takes."""
 
 import argparse
 import json
@@ -63,7 +63,7 @@ class FlagParser(argparse.ArgumentParser):
         raise UsageError(f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`.")
 
     def parse(self, argv: list[str]) -> tuple[Given, argparse.Namespace]:
-        """The flags of `add_flags` that were given, and a namespace with every other argument."""
+        """Return the flags of `add_flags` that were given, and a namespace with every other argument."""
         dotted: list[tuple[str, list[str], str]] = []
         options, extra = self.parse_known_args(list(self._respell(argv, dotted)))
         if extra:
@@ -77,7 +77,7 @@ class FlagParser(argparse.ArgumentParser):
         return given, options
 
     def resolve(self, typed: str, *, prefixes: bool = True) -> str:
-        """The flag that `typed` stands for. Raises ValueError with the nearest match."""
+        """Return the flag that `typed` stands for. Raises ValueError with the nearest match."""
         known = {name.replace("_", "-"): name for name in self._option_string_actions}
         wanted = typed.replace("_", "-")
         if wanted in known:

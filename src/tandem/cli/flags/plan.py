@@ -1,4 +1,4 @@
-"""The flags that `tandem plan` adds to those of `tandem serve`."""
+"""Lists the flags that `tandem plan` adds to those of `tandem serve`."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The flags of bench, compare, quality, soak and qualify, and those that tune adds to serve's."""
+"""Lists the flags of bench, compare, quality, soak and qualify, and those that tune adds to serve's."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""The flags of `tandem serve`, in the groups that `--help` and docs/flags.md show."""
+"""Lists the flags of `tandem serve`, in the groups that `--help` and docs/flags.md show."""
 
 from collections.abc import Callable
 from typing import Any

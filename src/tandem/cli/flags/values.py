@@ -23,7 +23,7 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
 
 
 def size(text: str) -> int:
-    """A count with vLLM's suffixes: 32k is 32,000 and 32K is 32,768."""
+    """Read a count with vLLM's suffixes: 32k is 32,000 and 32K is 32,768."""
     match = re.fullmatch(r"([0-9]+(?:_[0-9]+)*)(\.[0-9]+)?([kmgKMG]?)", text.strip())
     if not match or (match[2] and not match[3]):
         raise ValueError("is not a whole number such as 32768, 32K (x1024) or 32k (x1000)")
@@ -85,7 +85,7 @@ def optional_path(text: str) -> str | None:
 
 
 def choice(*names: str, **meanings: Any) -> Callable[[str], Any]:
-    """One of `names`, or a key of `meanings`, which stands for its value."""
+    """Return a reader that accepts one of `names`, or a key of `meanings`, which stands for its value."""
     options: Mapping[str, Any] = {name: name for name in names} | meanings
 
     def read(text: str) -> Any:
@@ -121,7 +121,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def items(text: str) -> tuple[str, ...]:
-    """A list written with commas, or as a JSON array."""
+    """Read a list that is written with commas, or as a JSON array."""
     if text.lstrip().startswith("["):
         try:
             parts = [str(part) for part in json.loads(text)]

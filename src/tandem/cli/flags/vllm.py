@@ -33,7 +33,7 @@ def unneeded(reason: str, *spellings: str) -> tuple[Flag, ...]:
 
 
 def only(spelling: str, harmless: tuple[str, ...], reason: str, otherwise: str) -> Flag:
-    """A flag that changes nothing with one of the `harmless` values, and cannot be honoured with any other."""
+    """Return a flag that changes nothing with one of the `harmless` values, and is refused with any other."""
 
     def read(text: str) -> Unneeded:
         if re.sub(r"\.0+$", "", text.strip().lower()) not in harmless:

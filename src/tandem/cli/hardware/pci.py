@@ -35,7 +35,7 @@ class PcieLink:
 
     @property
     def gigabytes_per_second(self) -> float:
-        """The link's approximate bandwidth in each direction."""
+        """Return the link's approximate bandwidth in each direction."""
         return self.lanes * 2**self.generation / 8
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""`tandem ovms`: an OpenVINO Model Server launch line, turned into one for `tandem serve`."""
+"""Runs `tandem ovms`, which turns an OpenVINO Model Server command line into one for `tandem serve`."""
 
 import dataclasses
 import logging
@@ -70,7 +70,7 @@ def ovms_parser() -> FlagParser:
 
 
 def parse_ovms(argv: list[str], environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """The launch, or None when the line only saves settings."""
+    """Return the launch, or None when the line only saves settings."""
     parser = ovms_parser()
     given, _ = parser.parse(argv)
     for name, typed in given.items():
@@ -171,7 +171,7 @@ def _save(given: Given, model: _Model) -> None:
 
 
 def _stored(parser: FlagParser, model: _Model) -> tuple[Given, _Model, list[str]]:
-    """The flags kept beside the model, the model as its graph places it, and lines for the log."""
+    """Return the flags kept beside the model, the model as its graph places it, and lines for the log."""
     if model.graph is None:
         return {}, model, []
     path, notes = Path(model.location) / SAVED_NAME, []

@@ -1,4 +1,4 @@
-"""The files of an OVMS set-up: its graph.pbtxt and config.json, which are only read, and Tandem's saved flags."""
+"""Reads an OVMS set-up's graph.pbtxt and config.json, and reads and writes Tandem's saved flags."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _TOKEN = re.compile(r"""\#[^\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[{}\[\]
 
 
 def read_graph(path: Path) -> dict[str, str]:
-    """The fields of the graph's LLMCalculatorOptions, as text. A nested message gives an empty value."""
+    """Return the fields of the graph's LLMCalculatorOptions, as text. A nested message gives an empty value."""
     tokens = [token for token in _TOKEN.findall(read_text(path)) if not token.startswith("#")]
     starts = [at for at, token in enumerate(tokens) if re.search(r"\bLLMCalculatorOptions(\.ext)?$", token)]
     if len(starts) != 1 or "{" not in tokens[starts[0] :]:
@@ -42,7 +42,7 @@ def _unquote(token: str) -> str:
 
 
 def read_model_list(path: Path) -> dict[str, tuple[Path, Path]]:
-    """Each model of a config.json by name: its folder and its graph."""
+    """Return the folder and the graph of each model in a config.json, by the model's name."""
     document = _read_json(path)
     models = {}
     try:

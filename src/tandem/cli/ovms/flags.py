@@ -1,4 +1,4 @@
-"""OpenVINO Model Server's flags. Each is read into flags of `tandem serve`, or into a value that `ovms.py` resolves."""
+"""Translates OpenVINO Model Server's flags into those of `tandem serve`, or into values that `command.py` resolves."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,10 @@ _NO_GRPC = "there is no gRPC; HTTP is on --rest_port"
 
 
 def _to(flag: str, read: Callable[[str], Any], *, unless: Any = None) -> Callable[[str], Sets]:
-    """The value `unless` is OVMS's way of saying "choose for me"."""
+    """Return a reader that translates a value into a flag of `tandem serve`.
+
+    The value `unless` is OVMS's way of saying "choose for me", and sets nothing.
+    """
 
     def translate(text: str) -> Sets:
         value = read(text)
@@ -29,7 +32,7 @@ def _list(text: str) -> list[str]:
 
 
 def _target_device(text: str) -> tuple[str, ...]:
-    """Each rank's device in OpenVINO's words, or nothing to let Tandem choose."""
+    """Return each rank's device in OpenVINO's words, or nothing to let Tandem choose."""
     name = text.strip().upper()
     if name in ("AUTO", "HETERO", "HETERO:GPU"):
         return ()

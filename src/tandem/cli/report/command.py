@@ -1,4 +1,4 @@
-"""`tandem report`: bundle the saved runs and a description of this machine into a zip file for a bug report.
+"""Runs `tandem report`, which bundles the saved runs and a description of this machine into a zip file.
 
 The command reads only files and the operating system. So it works whether the server runs, hangs or has died.
 """

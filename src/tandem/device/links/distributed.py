@@ -1,4 +1,4 @@
-"""The links that use torch.distributed: NCCL or XCCL between cards, and gloo between host buffers."""
+"""Exchanges tensors through torch.distributed: NCCL or XCCL between cards, and gloo between host buffers."""
 
 import datetime
 import socket

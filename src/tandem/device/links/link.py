@@ -1,4 +1,4 @@
-"""The interface of a tensor-parallel link."""
+"""Defines the interface of a tensor-parallel link."""
 
 from typing import Protocol
 

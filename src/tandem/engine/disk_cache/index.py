@@ -212,7 +212,7 @@ class DiskIndex:
 
     @property
     def refreshing_since(self) -> float:
-        """When the oldest unfinished refresh began, or infinity if there is none."""
+        """Return when the oldest unfinished refresh began, or infinity if there is none."""
         return self._refreshes[0].began if self._refreshes else math.inf
 
     def refresh(self) -> None:

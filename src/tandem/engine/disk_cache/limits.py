@@ -1,4 +1,4 @@
-"""The limits that protect the disk: how much space the cache takes, and how much it writes in a day."""
+"""Limits how much space the disk cache takes, and how much it writes in a day."""
 
 import datetime
 import logging
@@ -53,7 +53,7 @@ class DailyLimit:
 
     @property
     def written_today(self) -> int:
-        """Any thread may read this."""
+        """Return the bytes that were written today. Any thread may read this."""
         day, nbytes = self._written
         return nbytes if day == today() else 0
 

@@ -103,7 +103,7 @@ class DiskTier:
 
     @property
     def holds_pages(self) -> bool:
-        """Whether a read holds pages that it will later give to the prefix cache."""
+        """Return whether a read holds pages that it will later give to the prefix cache."""
         return self._read is not None
 
     def restore(self, sequence: Sequence, cached: int, limit: int) -> bool:
@@ -157,7 +157,7 @@ class DiskTier:
 
     @property
     def deadline(self) -> float:
-        """The time at which a job or a refresh times out, or the next conversation is due to be written."""
+        """Return the time at which a job or a refresh times out, or the next conversation is due to be written."""
         deadlines = [pending.deadline for pending in self._pending_jobs if not pending.timed_out]
         if not self._refresh_timed_out:
             deadlines.append(self.index.refreshing_since + self._timeout)
@@ -167,7 +167,10 @@ class DiskTier:
 
     @property
     def writing(self) -> bool:
-        """Whether there are writes or renames to wait for. Nothing is waited for while the disk seems to hang."""
+        """Return whether there are writes or renames to wait for.
+
+        Nothing is waited for while the disk seems to hang.
+        """
         if self._write:
             return not self._write.timed_out
         if not self._writer or self._refresh_timed_out:
@@ -176,12 +179,12 @@ class DiskTier:
 
     @property
     def has_unverified(self) -> bool:
-        """Whether the workers have written entries that wait for a canary."""
+        """Return whether the workers have written entries that wait for a canary."""
         return bool(self._writer and self._writer.staging.unverified)
 
     @property
     def canary_deadline(self) -> float:
-        """The latest time at which a canary must start, so that the unverified entries become durable."""
+        """Return the latest time at which a canary must start, so that the unverified entries become durable."""
         return self._verify_at if self.has_unverified else math.inf
 
     def on_canary_started(self) -> None:

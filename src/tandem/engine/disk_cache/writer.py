@@ -64,7 +64,10 @@ class Writer:
 
     @property
     def deadline(self) -> float:
-        """When to call `next_job`, if no job is under way. The end of a refresh needs no deadline: it is an event."""
+        """Return when to call `next_job`, if no job is under way.
+
+        The end of a refresh needs no deadline: it is an event.
+        """
         if not self._backlog:
             return math.inf
         queued_at = self._backlog[0].queued_at

@@ -1,4 +1,4 @@
-"""The paged cache and attention."""
+"""Writes the paged cache and attends over it, in batched PyTorch."""
 
 import math
 from typing import NamedTuple
@@ -44,7 +44,10 @@ def prefill_attention(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache
 
 
 def decode_attention(queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans) -> Tensor:
-    """A batch of small GEMMs, one for each page. The library's attention would walk the keys with a few threads."""
+    """Attend with a batch of small GEMMs, one for each page.
+
+    The library's attention would walk the keys with a few threads.
+    """
     out = torch.empty_like(queries)
     for span, table, unseen, unwritten in spans.derive(_key_masks, cache):
         kv_heads, dim = cache.pages.shape[2], queries.shape[2]
@@ -72,7 +75,10 @@ def _pages(cache: PagedKV, keys_or_values: int, pages: Tensor) -> Tensor:
 
 
 def _key_masks(spans: Spans, cache: PagedKV) -> list[tuple[Span, Tensor, Tensor, Tensor]]:
-    """For each span its pages, what each row cannot see [tokens, 1, keys], and what is stale [pages, 1, page, 1]."""
+    """Return each span with its pages and two masks.
+
+    The masks mark what each row cannot see [tokens, 1, keys], and what is stale [pages, 1, page, 1].
+    """
     page_tokens, device, found = cache.pages.shape[3], cache.pages.device, []
     for span in spans.on_host:
         first, stop = attention.first_visible_key(cache, span), span.start + span.length

@@ -1,4 +1,4 @@
-"""A decode step's delta rule, as one small chunk for each sequence."""
+"""Computes a decode step's delta rule as one small chunk for each sequence."""
 
 import math
 from typing import NamedTuple

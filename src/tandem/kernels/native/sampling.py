@@ -1,4 +1,4 @@
-"""Sampling with every setting applied to every row, so that nothing is decided on the host."""
+"""Samples with every setting applied to every row, so that nothing is decided on the host."""
 
 import math
 
@@ -56,7 +56,7 @@ def _sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows, index: R
 
 
 def _floor(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """[rows, 1]: the least score that top-k, then top-p, then min-p keep."""
+    """Return the least score [rows, 1] that top-k, then top-p, then min-p keep."""
     ordered, count = scores.sort(1, descending=True).values, scores.shape[1]
     floor = ordered.gather(1, torch.where(top_k > 0, top_k.clamp(max=count), count) - 1)
     shares = ordered.masked_fill(ordered < floor, -math.inf).softmax(1)

@@ -1,4 +1,4 @@
-"""Rotary positions, the paged cache and attention."""
+"""Defines rotary positions, the paged cache and attention."""
 
 from collections.abc import Iterator
 
@@ -31,7 +31,7 @@ def rope_and_cache(
 def rope(
     qkv: Tensor, cos_sin: Tensor, shape: AttentionHeads, cache: PagedKV, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The queries, and the cache's entries [rows, 2, kv_heads, dim]."""
+    """Return the queries, and the cache's entries [rows, 2, kv_heads, dim]."""
     _, _, kv_heads, _, dim = cache.pages.shape
     by_head = sum_splits(qkv).unflatten(1, (-1, dim))
     queries = by_head[:, : -2 * kv_heads : 2 if shape.gated else 1]
@@ -49,7 +49,8 @@ def rope(
 def attend(
     queries: Tensor, qkv: Tensor, shape: AttentionHeads, cache: PagedKV, spans: Spans, fused_rows: int = 0
 ) -> Tensor:
-    """[rows, heads * dim], times the sigmoid of each head's gate in `qkv` where the model has one.
+    """Return attention's result [rows, heads * dim], times the sigmoid of each head's gate in `qkv` where the model has
+    one.
 
     `fused_rows`: the caller has made sure that the library keeps no scores, so this many queries go at a time.
     """
@@ -74,7 +75,7 @@ def attend(
 
 
 def gate(mixed: Tensor, qkv: Tensor, shape: AttentionHeads) -> Tensor:
-    """[rows, heads, dim] to attention's result."""
+    """Apply the gates, if the model has them, to `mixed` [rows, heads, dim]. Returns [rows, heads * dim]."""
     if shape.gated:
         gates = sum_splits(qkv[..., : 2 * mixed[0].numel()]).unflatten(1, (shape.heads, 2, -1))[:, :, 1]
         mixed = torch.mul(mixed, gates.sigmoid(), out=torch.empty_like(mixed))
@@ -86,12 +87,15 @@ def first_visible_key(cache: PagedKV, span: Span) -> int:
 
 
 def indexable(x: Tensor) -> Tensor:
-    """Not every device can index FP8 tensors."""
+    """View an FP8 tensor as bytes, since not every device can index FP8 tensors."""
     return x.view(torch.uint8) if x.element_size() == 1 else x
 
 
 def _gather(cache: PagedKV, span: Span, dtype: torch.dtype, one_head: bool) -> Iterator[tuple[int, Tensor]]:
-    """(first KV head, [2, heads, keys, dim]). A long context goes one head at a time, to bound the copy."""
+    """Yield a span's keys and values as (first KV head, [2, heads, keys, dim]).
+
+    A long context goes one head at a time, to bound the copy.
+    """
     _, _, kv_heads, page_tokens, dim = cache.pages.shape
     first, stop = first_visible_key(cache, span), span.start + span.length
     pages = cache.page_table[span.slot, first // page_tokens : -(-stop // page_tokens)]
@@ -105,7 +109,10 @@ def _gather(cache: PagedKV, span: Span, dtype: torch.dtype, one_head: bool) -> I
 
 
 def _causal(queries: Tensor, entries: Tensor) -> Tensor:
-    """`queries` [rows, heads, dim] belong to the last positions of `entries` [2, kv_heads, keys, dim]."""
+    """Attend causally.
+
+    `queries` [rows, heads, dim] belong to the last positions of `entries` [2, kv_heads, keys, dim].
+    """
     rows, keys = queries.shape[0], entries.shape[2]
     visible = None
     if 1 < rows < keys:

@@ -1,4 +1,4 @@
-"""The gated delta rule with its convolution: token by token for decode, in chunks for prefill."""
+"""Defines the gated delta rule with its convolution: token by token for decode, and in chunks for prefill."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,10 @@ from tandem.kernels.reference.elementwise import gated_norm, sum_splits
 
 
 def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm: Tensor, eps: float) -> Tensor:
-    """The layer's output after `gated_norm`. First replays the drafts that were accepted since the last step."""
+    """Run the delta rule for a decode, and return its output after `gated_norm`.
+
+    The drafts that were accepted since the last step are replayed first.
+    """
     inputs, gates, out = _unpack(qkvz, ba, gdn)
     ring, conv_width = gdn.input_ring.shape[1], gdn.conv.shape[0]
     state_lens = gdn.state_len.tolist()
@@ -38,7 +41,10 @@ def recurrent_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans, norm:
 
 
 def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tensor:
-    """float32 [rows, value_heads, value_dim], for spans without drafts whose slots hold the state up to their start."""
+    """Run the delta rule for a prefill, and return float32 [rows, value_heads, value_dim].
+
+    The spans have no drafts, and their slots hold the state up to their start.
+    """
     inputs, gates, out = _unpack(qkvz, ba, gdn)
     history = gdn.conv.shape[0] - 1
     for span in spans.on_host:
@@ -56,7 +62,11 @@ def chunked_delta(qkvz: Tensor, ba: Tensor, gdn: GdnState, spans: Spans) -> Tens
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """[heads, tokens, ...] each. Every token's update depends on the earlier ones through a triangular system."""
+    """Return one chunk's outputs and the state after the chunk.
+
+    The inputs are [heads, tokens, ...]. Every token's update depends on the earlier updates through a triangular
+    system.
+    """
     elapsed = log_decay.cumsum(-1)[..., None]
     between = (elapsed - elapsed.mT).tril().exp().tril()
     errors = beta[..., None] * (v - elapsed.exp() * (k @ state.mT))
@@ -74,7 +84,7 @@ def _unpack(qkvz: Tensor, ba: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Te
 
 
 def prepare_tokens(window: Tensor, gates: Tensor, gdn: GdnState) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """q, k, v [..., tokens, value_heads, dim], then beta and the log of the decay [..., tokens, value_heads]."""
+    """Return q, k and v [..., tokens, value_heads, dim], then beta and the log decay [..., tokens, value_heads]."""
     _, value_heads, value_dim, key_dim = gdn.state.shape
     tokens, key_heads = gates.shape[-2], gdn.key_heads
     mixed = window[..., :tokens, :] * gdn.conv[0]

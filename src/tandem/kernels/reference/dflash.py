@@ -1,4 +1,4 @@
-"""What DFlash2 adds to a transformer: its dynamic convolution, and the selector that picks a chain of drafts."""
+"""Defines DFlash2's dynamic convolution, and the selector that picks a chain of drafts."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from tandem.kernels.reference.sampling import gumbel_noise, largest
 
 
 def dynamic_conv(x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int, dtype: torch.dtype) -> Tensor:
-    """A causal convolution within each block of rows: partials `x` to [rows, hidden].
+    """Convolve the partials `x` causally within each block of rows. Returns [rows, hidden].
 
     A row's weights are `base` [side, shift, hidden] plus its own partials `kernels`, [side, shift, group of channels].
     """
@@ -26,7 +26,7 @@ def dynamic_conv(x: Tensor, kernels: Tensor, base: Tensor, side: int, block: int
 
 
 def top_k(logits: Tensor, count: int) -> Candidates:
-    """From partials [splits, rows, vocab]."""
+    """Return each row's `count` best tokens, from partials [splits, rows, vocab]."""
     return largest(sum_splits(logits), count)
 
 
@@ -40,7 +40,9 @@ def select_drafts(
     spans: Spans,
     depth: int,
 ) -> Tensor:
-    """int64 [sequences, depth]: for each of a block's rows after the first, the best candidate to follow the last.
+    """Pick a chain of drafts, int64 [sequences, depth].
+
+    Each row of a block after the first gives the candidate that best follows the previous pick.
 
     A candidate gains the sum of predecessor * `projected` * successor over the codebooks' rank. With a temperature it
     also gets the noise that the sampler will use at its position, so that the two tend to pick alike.

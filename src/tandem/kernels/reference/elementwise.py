@@ -1,4 +1,4 @@
-"""Norms and gates."""
+"""Defines the norms and the gates."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def sum_splits(partial: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A GEMM's split-K partials [splits, rows, outputs], added in float32: [rows, outputs]."""
+    """Add a GEMM's split-K partials [splits, rows, outputs] in float32. Returns [rows, outputs]."""
     return (partial[0] if partial.shape[0] == 1 else partial.sum(0, dtype=torch.float32)).to(dtype)
 
 
@@ -17,7 +17,7 @@ def rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
 def fused_add_rms_norm(
     residual: Tensor, update: Tensor | None, scale: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
-    """`residual` normalised, after adding the partial `update` to it in place (it is float32 then)."""
+    """Add the partials `update` to the float32 `residual` in place, and return the RMS norm of the sum."""
     if update is not None:
         residual += sum_splits(update)
     return rms_norm(residual.float(), scale, eps).to(dtype)
@@ -29,6 +29,6 @@ def swiglu(gate_up: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def gated_norm(mixed: Tensor, qkvz: Tensor, scale: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """float32 [rows, heads, dim], normalised by head and gated by the z at the end of `qkvz`."""
+    """Normalise float32 [rows, heads, dim] by head, and gate the result with the z at the end of `qkvz`."""
     gate = sum_splits(qkvz[..., -mixed[0].numel() :])
     return (rms_norm(mixed, scale, eps).flatten(1) * F.silu(gate)).to(dtype)

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling whose noise depends on the seed, the position and the token alone."""
+"""Defines Gumbel-max sampling, whose noise depends on the seed, the position and the token alone."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _Words = TypeVar("_Words", int, Tensor)
 
 
 def sample(logits: Tensor, tables: SamplingTables, rows: SamplingRows) -> Tensor:
-    """int64 [rows]: a token for each row of the partial `logits`, or -1 where they are not finite. Padding gets 0."""
+    """Sample a token for each row of the partials `logits`.
+
+    Returns int64 [rows], with -1 where the logits are not finite and 0 for padding.
+    """
     scores = logits.sum(0, dtype=torch.float32)
     picked = torch.zeros(scores.shape[0], dtype=torch.int64, device=scores.device)
     columns = torch.arange(tables.token_counts.shape[1], device=scores.device) if rows.columns is None else rows.columns
@@ -79,7 +82,7 @@ def gumbel_noise(seed_low: _Words, seed_high: _Words, position: _Words, tokens: 
 
 
 def _mix(word: _Words) -> _Words:
-    """A bijection of 32-bit words. Both factors are below 2^31, so int64 tensors cannot overflow."""
+    """Scramble a 32-bit word, one to one. Both factors are below 2^31, so int64 tensors cannot overflow."""
     word = (word ^ word >> 16) * 0x21F0AAAD & _WORD
     word = (word ^ word >> 15) * 0x735A2D97 & _WORD
     return word ^ word >> 15

@@ -1,4 +1,4 @@
-"""The bookkeeping before and after a decode step's layers. Neither function waits for the device."""
+"""Defines the bookkeeping before and after a decode step's layers. Neither function waits for the device."""
 
 import torch
 from torch import Tensor

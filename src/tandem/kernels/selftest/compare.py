@@ -1,4 +1,4 @@
-"""How near a result must be to its reference, and the words for one that is not."""
+"""Measures how near a result is to its reference, and describes a result that is too far off."""
 
 import math
 
@@ -11,7 +11,10 @@ class WrongResultError(Exception):
 
 
 def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The worst of the tensors' errors in the 2-norm; for tokens, the share that differ. NaN counts as infinite."""
+    """Return the worst of the tensors' errors in the 2-norm; for tokens, the share that differ.
+
+    NaN counts as infinite.
+    """
     errors = []
     for mine, right in zip(found, expected, strict=True):
         if mine.shape != right.shape:
@@ -37,7 +40,10 @@ def require_within(error: float, allowed: float) -> str:
 
 
 def describe(error: Exception) -> str:
-    """One line. A compiler's message ends with the cause."""
+    """Describe an error in one line.
+
+    The message's last line is taken, since a compiler's message ends with the cause.
+    """
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     cause = lines[-1][:300] if lines else ""
     return cause if isinstance(error, WrongResultError) else f"{type(error).__name__}: {cause}"

@@ -1,4 +1,4 @@
-"""Holding a GEMM, and each of its fused forms, to the real weights."""
+"""Tests a GEMM, and each of its fused forms, on the model's real weights."""
 
 from collections.abc import Iterator
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The inputs on which a kernel is compared with its reference at start-up, at one rank's shapes.
+"""Builds the inputs on which a kernel is compared with its reference at start-up, at one rank's shapes.
 
 The inputs are difficult on purpose. They have ragged spans, shuffled pages, accepted drafts to replay, and NaN wherever
 a kernel must not read.
@@ -169,7 +169,7 @@ class OpTestCases:
         return self._attention(*self._spans([0, 63, self._shapes.context, 0], [69, 1, 43, 0], is_decode=False))
 
     def recurrent_delta(self) -> OpTestCase:
-        """The last span is the longest, and replays the most drafts, so it uses the whole ring."""
+        """Return a case whose last span is the longest and replays the most drafts, so that it uses the whole ring."""
         first_length, most_replayed = min(self._query_len, 3), self._shapes.query_lens[-1] - 1
         spans, rows = self._spans([0, 2, 9, 40], [first_length, 1, 0, self._query_len], is_decode=True)
         spans = replace(spans, num_known=self._integers([min(first_length, 2), 1, 0, 1]))

@@ -1,4 +1,4 @@
-"""A one-shot all-gather through host memory that every card has mapped: write, raise a flag, poll the others', read.
+"""Gathers through host memory that every card has mapped: writes, raises a flag, polls the other flags, and reads.
 
 Program p owns blocks p, p + PROGRAMS, ... of every part, and has a flag and a counter of its own, so programs never
 wait for each other. Counters live on the card, which lets a graph replay the kernel. Two slots take turns.
@@ -44,7 +44,10 @@ class PollingBuffers(NamedTuple):
 
 
 def buffer_words(ranks: int, part_words: int) -> int:
-    """`part_words` is a multiple of BLOCK, since accesses to host memory are not masked."""
+    """Return the size of the shared buffers in words.
+
+    `part_words` is a multiple of BLOCK, since accesses to host memory are not masked.
+    """
     return ranks * ((PROGRAMS + 1) * _LINE + 2 * part_words)
 
 
@@ -124,7 +127,10 @@ def all_gather_kernel(
 
 
 def all_gather(tuning: Tuning, x: Tensor, buffers: PollingBuffers, max_polls: int) -> Tensor:
-    """int32 [words] to [ranks, words]. A timeout gives NaN, now and ever after, and sets `buffers.errors`."""
+    """Gather int32 [words] from all ranks as [ranks, words].
+
+    A timeout sets `buffers.errors`, and gives NaN in this and every later call.
+    """
     _, ranks, part_words = buffers.slots.shape
     out = x.new_empty((ranks, len(x)))
     # Intel's instructions move one word for each thread, and neighbouring threads must take neighbouring words.

@@ -1,4 +1,4 @@
-"""Paged attention. A tile's rows are tokens times grouped heads, so they all share each read of the cache.
+"""Computes paged attention. A tile's rows are tokens times grouped heads, so they all share each read of the cache.
 
 Decode splits the keys over many programs (flash-decoding). Keys go to splits by position alone, and a key that a row
 cannot see changes nothing, so a row's result does not depend on the drafts after it or on the other sequences.
@@ -44,7 +44,7 @@ def _sees(positions: Value, keys: Value, WINDOW: tl.constexpr) -> Value:
 
 @triton.jit
 def _first_run(start: Value, WINDOW: tl.constexpr, RUN: tl.constexpr) -> Value:
-    """The position from which a span's keys are dealt to the splits."""
+    """Return the position from which a span's keys are dealt to the splits."""
     if WINDOW > 0:
         return tl.maximum(start - WINDOW + 1, 0) // RUN * RUN
     else:
@@ -62,7 +62,10 @@ def _load_tile(pointers: Pointer, written: Value, MASKED: tl.constexpr) -> Value
 
 @triton.jit
 def _pairwise_sum(x: Value) -> Value:
-    """[rows, columns] to [rows]. `tl.sum` adds in an order that depends on the tile's layout, and so on its rows."""
+    """Sum each row in a fixed order.
+
+    `tl.sum` adds in an order that depends on the tile's layout, and so on its number of rows.
+    """
     for _ in tl.static_range(8):  # enough for 256 columns; Intel's Triton allows no recursion
         if x.shape[1] > 1:
             x = tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2)
@@ -76,7 +79,9 @@ def _attend_block(
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """One step of the online softmax, over keys [first, first + KEYS). Unless MASKED, every row sees all of them.
+    """Do one step of the online softmax, over keys [first, first + KEYS).
+
+    Unless MASKED, every row sees all of those keys.
 
     `l_i` is [rows], or [rows, KEYS] if the caller sums it at the end.
     """
@@ -109,7 +114,7 @@ def _attend_block_transposed(
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     PIECE: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """`_attend_block` with `acc` as [dims, rows], and the queries read PIECE dims at a time.
+    """Do the same as `_attend_block`, with `acc` as [dims, rows] and the queries read PIECE dims at a time.
 
     Intel's compiler deals only the rows of chained GEMMs to its warps, and a whole head does not fit in one
     warp's registers. This way round it deals keys and dims. Padding rows of `q_rows` point at a real row.
@@ -327,5 +332,5 @@ def prefill_attention(
 
 
 def _scale(dim: int) -> float:
-    """The kernels work in powers of two."""
+    """Return the factor on the scores. The factor includes log2(e), since the kernels work in powers of two."""
     return dim**-0.5 * math.log2(math.e)

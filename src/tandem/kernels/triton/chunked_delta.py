@@ -1,4 +1,4 @@
-"""The delta rule for prefill: convolve, solve each chunk's triangular system, then walk the chunks in order."""
+"""Computes a prefill's delta rule: convolves, solves each chunk's triangular system, and walks the chunks in order."""
 
 import torch
 import triton
@@ -62,7 +62,7 @@ def convolve_kernel(
 
 @triton.jit
 def _first_chunk(offset: Value, CHUNK: tl.constexpr) -> Value:
-    """Where a span's chunks are filed. Each span before it may have ended in a part of one."""
+    """Return the index at which a span's chunks are stored. Each earlier span may have ended in a part of a chunk."""
     return offset // CHUNK + tl.program_id(2)
 
 

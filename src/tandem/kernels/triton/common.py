@@ -1,4 +1,4 @@
-"""Device functions that the Triton kernels share.
+"""Holds the device functions that the Triton kernels share.
 
 PDL is NVIDIA's programmatic dependent launch. With PDL, a kernel starts while the previous kernel still runs. The new
 kernel must call `pdl_wait` before it reads anything that the previous kernel writes.

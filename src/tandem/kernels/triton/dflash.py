@@ -1,4 +1,4 @@
-"""DFlash2's dynamic convolution and selector."""
+"""Computes DFlash2's dynamic convolution, finds each row's best tokens, and selects the drafts."""
 
 import torch
 import triton
@@ -68,7 +68,10 @@ def group_max_kernel(
 
 @triton.jit
 def _largest(scores: Value, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """The first COUNT of [BLOCK] are the largest scores in order, and their indices. Other indices lie outside."""
+    """Return the COUNT largest scores in order, and their indices, as [BLOCK] each.
+
+    The remaining indices lie outside `scores`.
+    """
     indices, lanes = tl.arange(0, scores.shape[0]), tl.arange(0, BLOCK)
     values, places = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), scores.shape[0], tl.int32)
     for turn in range(COUNT):
@@ -84,7 +87,10 @@ def top_k_kernel(
     VOCAB: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, COUNT: tl.constexpr,
     BEST_GROUPS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The best COUNT tokens lie in the best COUNT groups."""
+    """Find a row's COUNT best tokens.
+
+    Those lie in the COUNT groups with the highest peaks, so only these groups are read.
+    """
     pdl_begin(PDL)
     row, groups, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_BLOCK), tl.arange(0, BLOCK)
     peak = tl.load(peaks + row * GROUPS + groups, mask=groups < GROUPS, other=_LOWEST)

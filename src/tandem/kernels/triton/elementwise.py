@@ -1,4 +1,4 @@
-"""Triton kernels for the norms, SwiGLU and the sum of partials. `reference/elementwise.py` defines each operation."""
+"""Computes the norms, SwiGLU and the sum of partials. `reference/elementwise.py` defines each operation."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Triton kernels that round activations to FP8, as the input of PyTorch's FP8 GEMM.
+"""Rounds activations to FP8, as the input of PyTorch's FP8 GEMM.
 
 Where a norm or SwiGLU makes the activations, one kernel computes and rounds them. That saves a pass over memory.
 """

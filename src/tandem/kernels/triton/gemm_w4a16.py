@@ -26,13 +26,16 @@ _MASKS = tl.constexpr(
 
 @triton.jit
 def _first_output(lane: Value, tile: Value, N: tl.constexpr, SWIGLU: tl.constexpr) -> Value:
-    """The matrix unit gives rows lane, lane + 8, ... to one thread. They are made four neighbouring outputs."""
+    """Return the first of a thread's four neighbouring outputs.
+
+    The matrix unit gives rows lane, lane + 8, ... to one thread.
+    """
     return tile * (_OUTPUTS // 2) + lane % 4 * 4 + lane // 4 * (N // 2) if SWIGLU else tile * _OUTPUTS + lane * 4
 
 
 @triton.jit
 def _spread(fours: Value, BITS: tl.constexpr, BATCH: tl.constexpr) -> Value:
-    """Each thread's word of four scales or zeros, as [warp, output, batch]. No value has to leave its thread."""
+    """Lay out each thread's word of four scales or zeros as [warp, output, batch]. No value has to leave its thread."""
     fours = fours.reshape(_WARPS, 8, 4)
     scales_zeros = tl.join(tl.join(fours, fours >> 2 * BITS), tl.join(fours >> BITS, fours >> 3 * BITS))
     scales_zeros = scales_zeros.to(tl.uint16 if BITS == 16 else tl.uint8).permute(0, 3, 4, 1, 2)
@@ -42,7 +45,7 @@ def _spread(fours: Value, BITS: tl.constexpr, BATCH: tl.constexpr) -> Value:
 
 @triton.jit
 def _nibble(words: Value, INDEX: tl.constexpr, PTX: tl.constexpr) -> Value:
-    """Its value times 2^-24 if INDEX is even, else times 2^-20."""
+    """Return one nibble of each word as float16: its value times 2^-24 if INDEX is even, else times 2^-20."""
     if PTX:  # two words to an instruction
         return tl.inline_asm_elementwise(_MASKS[INDEX], "=r,r", [words], tl.float16, True, 2)
     else:

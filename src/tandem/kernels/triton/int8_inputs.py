@@ -1,4 +1,4 @@
-"""Triton kernels that write activations as `onednn.int8_gemm` takes them: pairs (x / 16, x), and each row's mean.
+"""Writes activations as `onednn.int8_gemm` takes them: pairs (x / 16, x), and each row's mean.
 
 Where a norm or SwiGLU makes the activations, one kernel computes and encodes them. That saves several launches.
 """

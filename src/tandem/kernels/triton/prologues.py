@@ -1,4 +1,4 @@
-"""The arithmetic of the residual add and the RMS norms, as device functions.
+"""Holds the arithmetic of the residual add and the RMS norms, as device functions.
 
 These operations come just before a GEMM, and each GEMM wants its input in its own encoding: plain floats
 (`elementwise`), FP8 with scales (`fp8_quant`), or oneDNN's pairs (`int8_inputs`). Those three modules choose the tiles

@@ -1,4 +1,4 @@
-"""The delta rule token by token: one read and one write of the state for a whole step.
+"""Computes the delta rule token by token, with one read and one write of the state for a whole step.
 
 The first kernel convolves and gates every position that the step touches, all at once. The second walks them in
 order and applies the gated norm. Accepted drafts of the last step go through the same code as new tokens, from their
@@ -29,7 +29,7 @@ def _raw(
     ring: Pointer, fresh: Pointer, position: Value, start: Value, size: Value, split_stride: Value,
     RING_PITCH: tl.constexpr, FRESH_PITCH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """A position's input, from the ring or from this step's GEMM, rounded as the ring holds it."""
+    """Return a position's input, from the ring or from this step's GEMM, rounded as the ring holds it."""
     old = tl.load(ring + (position + size) % size * RING_PITCH, mask=(position >= 0) & (position < start), other=0.0)
     new = load_split_sum(fresh + (position - start) * FRESH_PITCH, position >= start, split_stride, SPLITS)
     return tl.where(position < start, old, new.to(old.dtype)).to(tl.float32)
@@ -45,7 +45,7 @@ def prepare_tokens_kernel(
     CONV_BLOCK: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     GATE_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of `prepared` is q | k | v | the output's gate | beta | decay."""
+    """Convolve and gate the step's positions. A row of `prepared` is q | k | v | the output's gate | beta | decay."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
     QKVZ: tl.constexpr = CHANNELS + HEADS * DIM
     span, head, lanes = tl.program_id(2), tl.program_id(0) - 2 * KEY_HEADS, tl.arange(0, BLOCK)
@@ -102,7 +102,10 @@ def walk_tokens_kernel(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The state is held as four quarters of the key dims, so that few lanes share each sum over them."""
+    """Run one head's recurrence over a span.
+
+    The state is held as four quarters of the key dims, so that few lanes share each sum over them.
+    """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
     head, span = tl.program_id(0), tl.program_id(1)
     dims, quarter = tl.arange(0, DIM), tl.arange(0, KEY_DIM // 4)[None, :]

@@ -1,4 +1,4 @@
-"""The query and key norms, the rotation and the write to the cache, in one launch."""
+"""Applies the query and key norms and the rotation, and writes the cache, in one launch."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Exact top-k, top-p and min-p sampling in two launches, with no sort.
+"""Samples with exact top-k, top-p and min-p in two launches, with no sort.
 
 The first adjusts the logits and notes the largest of each group of 128. The best k tokens lie in the best k groups,
 so the second nearly always looks at those alone; otherwise it bisects for the cut-off over the whole row.
@@ -105,7 +105,7 @@ def _mix(word: Value) -> Value:
 
 @triton.jit
 def noise_keys(integers: Pointer, position: Value) -> tuple:
-    """From a slot's seed, for the token at `position`."""
+    """Derive the two keys of the noise at `position` from a slot's seed."""
     first = _mix(tl.load(integers + _SEED_LOW).to(tl.uint32) ^ _mix(position.to(tl.uint32) + 1))
     return first, _mix(tl.load(integers + _SEED_HIGH).to(tl.uint32) ^ _mix(first + 1))
 
@@ -121,7 +121,7 @@ def _best(
     score: Value, kept: Value, columns: Value, draft_vocab: Pointer, first: Value, second: Value, noisy: Value,
     DRAFT_VOCAB: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The largest score plus noise among those kept, and its token."""
+    """Return the largest score plus noise among those kept, and its token."""
     tokens = tl.load(draft_vocab + columns, mask=kept, other=0).to(tl.int32) if DRAFT_VOCAB else columns
     score = tl.where(kept, score + tl.where(noisy, gumbel_noise(tokens, first, second), 0.0), -_INFINITY)
     best = tl.max(score)
@@ -139,7 +139,7 @@ def _rank_bits(score: Value) -> Value:
 def _reaching(
     scores: Pointer, level: Value, top: Value, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASS: tl.constexpr
 ) -> Value:
-    """How many scores, or how much of their mass, reach `level`."""
+    """Return how many scores, or how much of their mass, reach `level`."""
     acc = tl.zeros((BLOCK,), tl.float32)
     for block_start in range(0, SIZE, BLOCK):
         columns = block_start + tl.arange(0, BLOCK)

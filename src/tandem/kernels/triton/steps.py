@@ -1,4 +1,4 @@
-"""A decode step's bookkeeping in one launch before the layers and one after, where PyTorch takes about fifty."""
+"""Does a decode step's bookkeeping in one launch before the layers and one after. PyTorch takes about fifty."""
 
 import triton
 import triton.language as tl

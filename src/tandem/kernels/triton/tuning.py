@@ -1,4 +1,4 @@
-"""Tile sizes and launch options of the Triton kernels, for each kind of card.
+"""Sets the tile sizes and launch options of the Triton kernels, for each kind of card.
 
 The values are fixed, so no kernel is tuned while the server runs. Where several tilings are listed, they race at the
 first start, and later starts take the same winner.

@@ -112,7 +112,10 @@ def _perplexity(positions: Sequence[Position]) -> float:
 
 
 def _bounded_exp(value: float) -> float:
-    """A broken server gives log-probabilities near -9999, whose exponential no float can hold."""
+    """Return the exponential of a capped value.
+
+    A broken server gives log-probabilities near -9999, whose perplexity no float can hold.
+    """
     return math.exp(min(value, 50))
 
 

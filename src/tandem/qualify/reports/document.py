@@ -1,4 +1,4 @@
-"""A report's blocks, and their renderings. Every string is data: each renderer escapes all of them."""
+"""Defines a report's blocks, and renders them. Every string is data, so each renderer escapes all strings."""
 
 import html
 import re

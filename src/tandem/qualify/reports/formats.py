@@ -1,4 +1,4 @@
-"""Stored files. Each names its format and version, and one from a newer Tandem is refused."""
+"""Reads and writes stored files. Each file names its format and version, and a file from a newer Tandem is refused."""
 
 import json
 from datetime import UTC, datetime

@@ -15,7 +15,7 @@ _ASK_FOR_ADDRESS = "set it to the address that was removed"
 
 
 def launcher_scripts(status: dict[str, Any]) -> dict[str, str]:
-    """By file name. A server on Windows also gets one for cmd."""
+    """Return scripts that start the same server, by file name. A server on Windows also gets a script for cmd."""
     given, environment, versions = (status.get(key) for key in ("launch_arguments", "environment", "versions"))
     if not isinstance(given, list) or not given:
         return {}
@@ -74,12 +74,18 @@ def _cmd_text(value: str) -> str:
 
 
 def _cmd_word(value: str) -> str:
-    """A quote is doubled, since cmd would take \\" for the end of the quoting. Backslashes before one are too."""
+    """Quote one argument for cmd.
+
+    Quotes are doubled, and so are the backslashes before them, since cmd has no escape for a quote.
+    """
     return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", _cmd_text(value)).replace('"', '""') + '"'
 
 
 def _cmd_variable(value: str) -> str:
-    """`set` keeps inner quotes as they are, so every other piece lies outside the quoting."""
+    """Escape a value for cmd's `set`.
+
+    That command keeps inner quotes as they are, so every other piece lies outside the quoting.
+    """
     pieces = _cmd_text(value).split('"')
     pieces[1::2] = [re.sub(r"[\^&|<>()]", r"^\g<0>", piece) for piece in pieces[1::2]]
     return '"'.join(pieces)

@@ -1,4 +1,4 @@
-"""Line plots as inline SVG."""
+"""Draws line plots as inline SVG."""
 
 import html
 import math

@@ -49,7 +49,7 @@ def publish(folder: Path, kind: str, result: R, layout: Callable[[R], Document],
 
 
 def setup(server: ServerFacts) -> dict[str, str]:
-    """What readers of a figure ask first. Only a Tandem server tells all of it."""
+    """Return the hardware and settings that a reader needs beside a figure. Only a Tandem server tells all of them."""
     status, identity = server.status, server.identity
     cards = (rank.get("card") for rank in status.get("ranks") or [] if isinstance(rank, dict))
     names = Counter(_cell(card.get("name") if isinstance(card, dict) else card) for card in cards if card)
@@ -87,7 +87,7 @@ def server_blocks(server: ServerFacts, title: str = "Server") -> list[Block]:
 
 
 def _tabulate(value: Any, across: bool) -> Table | None:
-    """A list's items are rows, or columns if `across`."""
+    """Turn JSON data into a table, or return None. A list's items become rows, or columns if `across`."""
     if isinstance(value, dict) and value:
         return Table(["Name", "Value"], [[name, _cell(item)] for name, item in value.items()])
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):

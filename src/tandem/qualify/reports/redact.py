@@ -28,7 +28,7 @@ _HARMLESS_HOSTS = ("localhost", "127.0.0.1", "0.0.0.0", "::", "::1", "[::1]", "[
 
 
 def redact(value: Any, secrets: Sequence[str] = ()) -> Any:
-    """A copy of JSON data, cleaned."""
+    """Return a copy of JSON data without its secrets and private details."""
     if isinstance(value, str):
         return _redact_text(value, secrets)
     if isinstance(value, list | tuple):
@@ -76,7 +76,10 @@ def _redact_text(text: str, secrets: Sequence[str]) -> str:
 
 
 def _is_private(text: str) -> bool:
-    """A public IPv4 address cannot be told from a driver's version, so only a URL's or a flag's is removed."""
+    """Return whether the text is an address to remove.
+
+    A public IPv4 address cannot be told from a driver's version, so it is removed only from a URL or a flag.
+    """
     try:
         address = ipaddress.ip_address(text)
     except ValueError:

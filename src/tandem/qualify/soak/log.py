@@ -1,4 +1,4 @@
-"""The soak's record: one JSON event a line, only ever appended to, from which every total is worked out.
+"""Appends the soak's events to a log, one JSON object a line. Every total is worked out from that log.
 
 Each line ends in `crc`, the CRC-32 of the whole log up to there, so that a changed or missing line shows. A kill can
 tear the last line. That one is forgiven, and the checksum of the line after it shows that it was the last.
@@ -140,7 +140,7 @@ class SoakLog:
         return sum(len(count.incidents) for count in self.counts)
 
     def _read(self, lines: list[bytes]) -> None:
-        """The last of `lines` is empty unless it was torn."""
+        """Apply the log's events. The last of `lines` is empty unless that line was torn."""
         formats.check_header(_parsed(lines[0]), "soak-log", self.path)
         unreadable: tuple[int, bytes] | None = None
         for number, line in enumerate(lines[1:], 2):
@@ -168,7 +168,7 @@ class SoakLog:
         self._forgive(unreadable)
 
     def _forgive(self, torn: tuple[int, bytes] | None) -> None:
-        """The beginning of an incident is still an incident."""
+        """Accept a torn last line. If that line began an incident, the incident still counts."""
         if torn and torn[1].startswith(b'{"event": "in') and self.counts:
             self._apply(Incident("torn record", f"line {torn[0]} of the log", "unknown", self.count.seconds))
 
@@ -255,7 +255,10 @@ def _parsed(line: bytes) -> Any:
 
 
 def _resumes(data: Any, torn: bytes) -> bool:
-    """Without checksums, a tear is known by its shape and by the start that follows it."""
+    """Return whether a torn line from before checksums is followed by a new start.
+
+    Such a tear is known only by its shape and by that start.
+    """
     starts = isinstance(data, dict) and data.get("event") in ("start", "identity")
     return starts and _TORN_BEFORE_CHECKSUMS.fullmatch(torn) is not None and b"incident" not in torn
 

@@ -61,7 +61,7 @@ async def serving(endpoint: Endpoint, port: int, observe: Observer) -> AsyncIter
 
 
 def prompt_text(value: Any) -> str:
-    """Every string in a request."""
+    """Return every string in a request."""
     if isinstance(value, dict | list):
         return "\n".join(prompt_text(item) for item in (value.values() if isinstance(value, dict) else value))
     return value if isinstance(value, str) else ""

@@ -1,4 +1,4 @@
-"""A soak's log, summed up."""
+"""Sums up a soak's log."""
 
 import itertools
 import statistics

@@ -159,7 +159,7 @@ class Soak:
                     call = turns.send(reply)
 
     async def _probe(self) -> None:
-        """One round at the start, one each interval and one at the end."""
+        """Run a round of probes at the start, at every interval and at the end."""
         while True:
             last = self._stop.is_set()
             await self._look_at_server()
@@ -219,7 +219,10 @@ class Soak:
             self._record(fault, call, reply, keep_text=True)
 
     def _observe_live(self, call: Call, reply: Reply) -> None:
-        """The user's requests are never sent again, and a slow first token may be a long prompt's."""
+        """Judge a reply to the user's own request.
+
+        Such a request is never sent again, and a slow first token may be due to a long prompt.
+        """
         if reply.refused or not self.began:
             return
         silence = max([*reply.gaps, reply.ended - reply.arrivals[-1]]) if reply.arrivals else 0.0

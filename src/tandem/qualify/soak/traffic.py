@@ -1,4 +1,4 @@
-"""The soak's own load: conversations of mixed lengths and turns."""
+"""Makes the soak's own load: conversations of mixed lengths and turns."""
 
 import math
 import random
@@ -39,7 +39,7 @@ def _question(rng: random.Random) -> Call:
 
 
 def _turns(rng: random.Random, context: int) -> Conversation:
-    """Each turn extends the last, as an agent's do."""
+    """Yield the turns of one conversation. Each turn extends the last, as an agent's turns do."""
     messages = [prompts.user(f"My number is {rng.randrange(1000, 10_000)}.")]
     reply = yield prompts.chat("first turn", messages, 48)
     for _ in range(rng.randint(1, 5)):

@@ -74,12 +74,12 @@ class PrefixCache:
 
     @property
     def available(self) -> int:
-        """The number of pages that `take` can return: the free pages and the idle pages."""
+        """Return the number of pages that `take` can return: the free pages and the idle pages."""
         return len(self._free) + len(self._idle)
 
     @property
     def cached(self) -> int:
-        """The number of idle pages, which only the cache holds."""
+        """Return the number of idle pages, which only the cache holds."""
         return len(self._idle)
 
     def take(self) -> int:

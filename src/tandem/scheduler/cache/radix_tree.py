@@ -1,4 +1,4 @@
-"""The radix tree that finds cached pages by their tokens.
+"""Finds cached pages by their tokens, in a radix tree.
 
 The tree has one root for each cache salt, and one node for each cached page. The path from a root to a node spells a
 prefix. Tokens are compared by their 64-bit keys: a text token's key is its id, and an image token's key depends on the

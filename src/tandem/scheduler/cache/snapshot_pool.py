@@ -63,7 +63,10 @@ class SnapshotPool:
 
     @property
     def has_room(self) -> bool:
-        """Whether an index on the card is free or evictable. False while all are reserved for steps in flight."""
+        """Return whether an index on the card is free or evictable.
+
+        False while all are reserved for steps in flight.
+        """
         return bool(self._free) or any(not snapshot.on_host for snapshot in self.kept.values())
 
     def reserve(self, retention: Retention) -> Snapshot | None:

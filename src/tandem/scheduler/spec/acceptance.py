@@ -1,4 +1,4 @@
-"""Estimates of acceptance: the chance that a draft is right when the drafts before it were right."""
+"""Estimates acceptance: the chance that a draft is right when the drafts before it were right."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Each sequence's own policy for drafts: which source to use, and how likely each draft is to be accepted."""
+"""Chooses one sequence's source of drafts, and says how likely each draft is to be accepted."""
 
 from array import array
 

@@ -1,4 +1,4 @@
-"""The drafts that one source offers for a sequence's next decode."""
+"""Defines a proposal: the drafts that one source offers for a sequence's next decode."""
 
 from dataclasses import dataclass, field, replace
 

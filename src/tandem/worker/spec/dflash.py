@@ -1,4 +1,4 @@
-"""Drafting with a DFlash2 draft model, a whole block for each pass."""
+"""Drafts with a DFlash2 draft model, a whole block for each pass."""
 
 import torch
 

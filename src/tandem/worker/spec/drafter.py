@@ -1,4 +1,4 @@
-"""What a step asks of a drafter. `contracts/drafter.py` describes a drafter to the planner and the cache."""
+"""Defines what a step asks of a drafter. `contracts/drafter.py` describes a drafter to the planner and the cache."""
 
 from typing import NamedTuple, Protocol
 
@@ -31,7 +31,7 @@ class Drafter(Protocol):
 
     @property
     def allocated_bytes(self) -> int:
-        """The memory that the drafter holds beyond the checkpoint's weights and the pools."""
+        """Return the memory that the drafter holds beyond the checkpoint's weights and the pools."""
 
     def observe(self, rows: PrefilledRows) -> None:
         """Update the drafter's state with the rows of a prefill."""

@@ -1,4 +1,4 @@
-"""Drafting with the checkpoint's own multi-token prediction (MTP) head, one token for each pass."""
+"""Drafts with the checkpoint's own multi-token prediction (MTP) head, one token for each pass."""
 
 import torch
 from torch import Tensor
