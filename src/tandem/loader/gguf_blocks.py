@@ -1,11 +1,11 @@
 """Takes GGUF's quantised blocks apart into codes, scales and offsets, without changing any weight's level.
 
-The common types are decoded with PyTorch on the rank's device, because a large model has billions of weights. The
-types with a codebook are decoded by the gguf package on the CPU, which is slower.
+The blocks are decoded with PyTorch on the rank's device, because a large model has billions of weights. The gguf
+package supplies the codebooks of the types IQ1 to IQ3, and the tests compare every type with that package's result.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import NamedTuple
 
 import gguf
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tandem.checkpoint.gguf.block_types import BLOCK_TYPES
-from tandem.checkpoint.quant_format import GRIDS
+from tandem.checkpoint.quant_format import GRIDS, Grid
 from tandem.kernels.grid import nearest_codes
 
 
@@ -119,37 +119,107 @@ def _iq4_xs(blocks: Tensor) -> Decoded:
     return Decoded(_fields(low, 4, 16), _half(unit) * (scales.float() - 32))
 
 
-def _odd_multiples(blocks: Tensor, steps: Tensor) -> Tensor:
-    """Return the scales of a codebook type. Each is an odd multiple of the float16 at the start of its block."""
-    return _half(blocks[:, :2]) * (2 * steps + 1)
+def _mxfp4(blocks: Tensor) -> Decoded:
+    """Decode nibbles of a sign and a size. The level 0 is the code 7, and the sizes lie on both sides of it."""
+    nibbles = _fields(blocks[:, 1:], 4, 16)
+    return Decoded(torch.where(nibbles < 8, 7 + nibbles, 15 - nibbles), torch.exp2(blocks[:, :1].float() - 128))
 
 
-def _iq1_m_scales(blocks: Tensor) -> Tensor:
-    """Return the scales of IQ1_M, whose float16 is spread over the top nibbles of the four words of steps."""
-    nibbles = blocks[:, 49::2] >> 4
-    words = blocks[:, 48::2].int() | blocks[:, 49::2].int() << 8
-    steps = words[..., None] >> torch.arange(0, 12, 3, device=blocks.device) & 7
-    return _odd_multiples(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, steps.flatten(1))
+@cache
+def _codebook(type_name: str, device: torch.device) -> Tensor:
+    """Return uint8 [entries, 4 or 8]: the codes of each run of weights that an index of this type can stand for."""
+    kind, grid = getattr(gguf.quants, type_name), _grid(type_name)
+    kind.init_grid()
+    entries = torch.from_numpy(kind.grid[0, 0])
+    levels = entries + float(kind.delta) if type_name.startswith("IQ1") else entries * grid.table_unit
+    return nearest_codes(grid, levels).to(device)
 
 
-_CODEBOOK_SCALES: dict[str, Callable[[Tensor], Tensor]] = {
-    "IQ3_S": lambda blocks: _odd_multiples(blocks, _fields(blocks[:, 106:], 4, 1)),
-    "IQ3_XXS": lambda blocks: _odd_multiples(blocks, blocks[:, 69::4] >> 4),
-    "IQ2_S": lambda blocks: _odd_multiples(blocks, _fields(blocks[:, 74:], 4, 1)),
-    "IQ2_XS": lambda blocks: _odd_multiples(blocks, _fields(blocks[:, 66:], 4, 1)),
-    "IQ2_XXS": lambda blocks: _odd_multiples(blocks, blocks[:, 9::8] >> 4),
-    "IQ1_S": lambda blocks: _odd_multiples(blocks, blocks[:, 35::2] >> 4 & 7),
-    "IQ1_M": _iq1_m_scales,
-    "MXFP4": lambda blocks: torch.exp2(blocks[:, :1].float() - 128),
-}
+@cache
+def _parity_bytes(device: torch.device) -> Tensor:
+    """Return uint8 [128]: each set of seven signs, with the eighth sign that makes their parity even."""
+    return torch.tensor([signs | signs.bit_count() % 2 << 7 for signs in range(128)], dtype=torch.uint8, device=device)
 
 
-def _by_codebook(type_name: str, blocks: Tensor) -> Decoded:
-    """Let the gguf package compute the weights, and find each weight's level by dividing by its scale."""
-    values = torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[type_name]))
-    scales = _CODEBOOK_SCALES[type_name](blocks)
-    levels = values.to(blocks.device).view(*scales.shape, -1) / torch.where(scales == 0, 1, scales)[..., None]
-    return Decoded(nearest_codes(GRIDS[BLOCK_TYPES[type_name].format], levels), scales)
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Return each block's entries of `table`, one after another."""
+    return table.index_select(0, indices.flatten().int()).view(len(indices), -1)
+
+
+def _signed_codes(type_name: str, indices: Tensor, signs: Tensor) -> Tensor:
+    """Look up runs of positive weights, and negate those whose bit in `signs` is set. The levels are symmetric."""
+    codes, last_code = _look_up(_codebook(type_name, indices.device), indices), len(_grid(type_name).levels) - 1
+    return torch.where(_fields(signs, 1, 1).bool(), last_code - codes, codes)
+
+
+def _grid(type_name: str) -> Grid:
+    return GRIDS[BLOCK_TYPES[type_name].format]
+
+
+def _word_fields(packed: Tensor, word_bytes: int, bits: int) -> Tensor:
+    """Read bytes [blocks, n] as little-endian words, and return the four lowest fields of each word as int32."""
+    words = packed.flatten().clone().view(torch.int32 if word_bytes == 4 else torch.int16).int()
+    shifts = torch.arange(0, 4 * bits, bits, dtype=torch.int32, device=packed.device)
+    return (words[:, None] >> shifts & (1 << bits) - 1).view(len(packed), -1)
+
+
+def _odd_multiples(unit: Tensor, steps: Tensor) -> Tensor:
+    """Return the scales of a codebook type. Each is an odd multiple of its block's float16 `unit`."""
+    return _half(unit) * (2 * steps + 1)
+
+
+def _with_sign_words(type_name: str, unit: Tensor, indices: Tensor, words: Tensor) -> Decoded:
+    """Decode a type with a 32-bit word for each group: four times seven signs, and then the scale's four bits."""
+    signs = _look_up(_parity_bytes(words.device), _word_fields(words, 4, 7))
+    return Decoded(_signed_codes(type_name, indices, signs), _odd_multiples(unit, words[:, 3::4] >> 4))
+
+
+def _iq3_s(blocks: Tensor) -> Decoded:
+    unit, low, high, signs, steps = blocks.split([2, 64, 8, 32, 4], 1)
+    indices = low.int() | _fields(high, 1, 1).int() << 8
+    return Decoded(_signed_codes("IQ3_S", indices, signs), _odd_multiples(unit, _fields(steps, 4, 1)))
+
+
+def _iq3_xxs(blocks: Tensor) -> Decoded:
+    return _with_sign_words("IQ3_XXS", *blocks.split([2, 64, 32], 1))
+
+
+def _iq2_s(blocks: Tensor) -> Decoded:
+    unit, low, signs, high, steps = blocks.split([2, 32, 32, 8, 8], 1)
+    indices = low.int() | _fields(high, 2, 1).int() << 8
+    return Decoded(_signed_codes("IQ2_S", indices, signs), _odd_multiples(unit, _fields(steps, 4, 1)))
+
+
+def _iq2_xs(blocks: Tensor) -> Decoded:
+    unit, pairs, steps = blocks.split([2, 64, 8], 1)
+    low, high = pairs[:, 0::2].int(), pairs[:, 1::2].int()  # Nine bits of index, and then seven signs.
+    codes = _signed_codes("IQ2_XS", low | (high & 1) << 8, _look_up(_parity_bytes(blocks.device), high >> 1))
+    return Decoded(codes, _odd_multiples(unit, _fields(steps, 4, 1)))
+
+
+def _iq2_xxs(blocks: Tensor) -> Decoded:
+    indices, words = blocks[:, 2:].unflatten(1, (-1, 2, 4)).unbind(2)
+    return _with_sign_words("IQ2_XXS", blocks[:, :2], indices.flatten(1), words.flatten(1))
+
+
+def _iq1_codes(type_name: str, low: Tensor, high: Tensor, is_lowered: Tensor) -> Tensor:
+    """Look up runs of -1, 0 and 1, each raised by 1/8. Where `is_lowered` is 1, they are lowered by 1/8 instead."""
+    codes = _look_up(_codebook(type_name, low.device), low.int() | high.int() << 8)
+    return codes.view(*is_lowered.shape, -1) - is_lowered[..., None]
+
+
+def _iq1_s(blocks: Tensor) -> Decoded:
+    unit, low, words = blocks.split([2, 32, 16], 1)
+    tops = words[:, 1::2] >> 4
+    return Decoded(_iq1_codes("IQ1_S", low, _word_fields(words, 2, 3), tops >> 3), _odd_multiples(unit, tops & 7))
+
+
+def _iq1_m(blocks: Tensor) -> Decoded:
+    """Decode IQ1_M, whose float16 is spread over the top nibbles of the four words of steps."""
+    low, extras, words = blocks.split([32, 16, 8], 1)
+    nibbles, tops = _fields(extras, 4, 1), words[:, 1::2] >> 4
+    scales = _odd_multiples(tops[:, 0::2] | tops[:, 1::2] << 4, _word_fields(words, 2, 3))
+    return Decoded(_iq1_codes("IQ1_M", low, nibbles & 7, nibbles >> 3), scales)
 
 
 _DECODERS: dict[str, Callable[[Tensor], Decoded]] = {
@@ -165,5 +235,12 @@ _DECODERS: dict[str, Callable[[Tensor], Decoded]] = {
     "IQ4_XS": _iq4_xs,
     "Q3_K": _q3_k,
     "Q2_K": _q2_k,
-    **{name: partial(_by_codebook, name) for name in _CODEBOOK_SCALES},
+    "MXFP4": _mxfp4,
+    "IQ3_S": _iq3_s,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ2_S": _iq2_s,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
 }

@@ -13,7 +13,7 @@ _PART = re.compile(r"(?i)-(\d{5})-of-(\d{5})(\.gguf)$")
 _SUBFOLDER_FILES = ("[!.]*/[!.]*", "snapshots/*/[!.]*", "snapshots/*/*/[!.]*")
 _MOST_LISTED = 40
 _HEADER_BYTES = 24 << 20
-"""How much of a file is downloaded to plan its model. A header with 248,320 tokens and their merges takes 11 MB."""
+"""How much of a file is downloaded to plan its model. A header with 248,320 tokens takes about 16 MB."""
 OLLAMA_ADVICE = "For a model of Ollama's, name the file that `ollama show --modelfile NAME` prints after FROM."
 
 
