@@ -72,7 +72,9 @@ def test_quantised_experts_stay_packed_when_halved_and_the_config_predicts_it(fu
 def test_each_tensor_has_its_own_format(fused, tmp_path):
     """The router is packed, and the shared expert and one projection of one routed expert are not."""
     quantized = r"(?!.*experts\.1\.up).*mlp\.(experts\..*|gate\.weight)"
-    experts = assert_holds(*convert_checkpoint(fused, tmp_path / "model", "gptq", quantized=quantized), tp=1)
+    folder, twin = convert_checkpoint(fused, tmp_path / "model", "gptq", quantized=quantized)
+    experts = assert_holds(folder, twin, tp=1)
+    assert "layers.0.mlp.experts.*.up_proj" in open_config(EngineSettings(str(folder))).catalog.notes[0]
     assert [matrix.format for matrix in experts.matrices] == ["int4", "dense", "int4", "dense", "dense", "dense"]
 
 
@@ -99,12 +101,22 @@ def test_quantising_at_load_gives_the_same_experts_in_every_split(fused, quantiz
         assert torch.equal(one, two) and (one - original).norm() < error * original.norm()
 
 
-@pytest.mark.parametrize("name", ["experts.2.up_proj", "shared_expert.down_proj", "shared_expert_gate", "gate"])
+@pytest.mark.parametrize(
+    "name", ["experts.0.up_proj", "experts.2.up_proj", "shared_expert.down_proj", "shared_expert_gate", "gate"]
+)
 def test_a_missing_tensor_is_named(fused, tmp_path, name):
     def drop(tensors):
         return {key: value for key, value in separate_experts(tensors).items() if key != f"{MLP}.{name}.weight"}
 
     with pytest.raises(TandemError, match=rf"layers\.0\.mlp\.{name}\.weight is missing"):
+        open_checkpoint(EngineSettings(str(changed_copy(fused, tmp_path / "model", drop))))
+
+
+def test_a_missing_fused_tensor_is_named(fused, tmp_path):
+    def drop(tensors):
+        return {key: value for key, value in tensors.items() if key != f"{MLP}.experts.gate_up_proj"}
+
+    with pytest.raises(TandemError, match=r"layers\.0\.mlp\.experts\.gate_up_proj \(or.* is missing"):
         open_checkpoint(EngineSettings(str(changed_copy(fused, tmp_path / "model", drop))))
 
 

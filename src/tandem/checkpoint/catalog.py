@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tandem.checkpoint import openvino
-from tandem.checkpoint.experts import common_format, is_fused, split_fused
+from tandem.checkpoint.experts import common_format, is_fused, missing_name, split_fused
 from tandem.checkpoint.files import IncompleteError, StoredTensor
 from tandem.checkpoint.packing import StoredWeight, Tensors, take_weight
 from tandem.checkpoint.params import (
@@ -181,17 +181,20 @@ def take_all(
 ) -> Catalog:
     """Every parameter must be there, and every other tensor harmless. `unwanted` has reasons to skip, by prefix."""
     stored, formats = {}, {}
+    notes: list[str] = []
     for _, part in parameters(params):
         split_fused(tensors, part)
         names = [one.name for one in part.each_expert()]
         for name in names:
             weight = take_weight(tensors, name, part.shape, quant_config)
             if weight is None:
-                raise _missing(folder, name)
+                raise _missing(folder, name, missing_name(part, name, tensors))
             stored[name] = weight
         formats[part.name] = common_format(stored[name].quant for name in names)
+        if not notes and any(stored[name].quant != formats[part.name] for name in names):
+            notes.append(f"Experts that differ in format are held unpacked, which takes more memory. See {part.name}.")
     skipped = {name: _reason_to_skip(name, tensor, unwanted) for name, tensor in tensors.items()}
-    return Catalog(formats, stored, skipped)
+    return Catalog(formats, stored, skipped, notes=tuple(notes))
 
 
 def _projection_formats(params: FusedParams, quantization: Quantization) -> Formats:
@@ -225,7 +228,7 @@ def _reason_to_skip(name: str, tensor: StoredTensor, unwanted: dict[str, str]) -
     )
 
 
-def _missing(folder: Path, name: str) -> TandemError:
+def _missing(folder: Path, name: str, called: str) -> TandemError:
     error = TandemError
     if not shard_paths(folder):
         files = [file for file, prefix in openvino.PREFIXES.items() if prefix and name.startswith(prefix)]
@@ -238,7 +241,7 @@ def _missing(folder: Path, name: str) -> TandemError:
     cure = "Download the checkpoint again"
     if name.startswith(("mtp.", "visual.")):
         cure += ", or pass " + ("--num-speculative-tokens 0" if name.startswith("mtp.") else "--language-model-only")
-    return error(f"{folder / files[0] if files else folder}: tensor {name} is missing. {cure}.")
+    return error(f"{folder / files[0] if files else folder}: tensor {called} is missing. {cure}.")
 
 
 def refuse_foreign_files(folder: Path) -> None:

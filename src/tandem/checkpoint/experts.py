@@ -52,6 +52,15 @@ def split_fused(tensors: Tensors, part: ParamSlice) -> None:
             tensors[name] = replace(view, offset=tensor.offset + index * view.nbytes)
 
 
+def missing_name(part: ParamSlice, name: str, tensors: Tensors) -> str:
+    """Return what to call the missing parameter `name`. If no expert has a tensor, the fused one may be missing."""
+    modules = tuple(one.name.removesuffix("weight") for one in part.each_expert())
+    if not part.experts or name != part.of_expert(0).name or any(other.startswith(modules) for other in tensors):
+        return name
+    module, fused, _ = _fused_layout(part, tensors)
+    return f"{module}.{fused} (or, for separate experts, {name})"
+
+
 def common_format(formats: Iterable[QuantFormat]) -> QuantFormat:
     """Return the format in which matrices are stacked. Matrices that differ are unpacked, which keeps their values."""
     distinct = set(formats)

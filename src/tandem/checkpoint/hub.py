@@ -1,6 +1,7 @@
 """Downloads a model's files from the Hugging Face hub, into the hub's own cache."""
 
 import glob
+import logging
 import sys
 import tempfile
 import zlib
@@ -20,6 +21,8 @@ _DESCRIPTIONS = [
     INDEX_FILE,
 ]
 """Only what is read: offline, the hub's client refuses a snapshot that lacks any file that was asked for."""
+
+log = logging.getLogger(__name__)
 
 
 def fetch_descriptions(name: str, revision: str | None) -> Path:
@@ -58,6 +61,7 @@ def list_files(name: str, revision: str | None) -> list[str]:
             return list_repo_files(name, revision=revision)
     except TandemError:
         if cached := _cached_files(name, revision):
+            log.info("The hub gave no list of %s's files, so only the files that are downloaded count.", name)
             return cached
         raise
 

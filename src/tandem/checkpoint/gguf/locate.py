@@ -100,7 +100,7 @@ def find_on_hub(repository: str, tag: str, revision: str | None, extras: Sequenc
         problem = "several GGUF models" if matches else "no GGUF model"
         raise TandemError(
             f"{repository} has {problem}{f' named {tag}' if tag else ''}. Write {repository}:TYPE, where TYPE is the "
-            f"end of one of these names, such as Q4_K_M: {_listed(matches or models)}."
+            f"type in one of these names: {_listed(matches or models)}."
         )
     return HubModel(repository, revision, (*_part_names(matches[0]), *(name for name in extras if name in names)))
 
