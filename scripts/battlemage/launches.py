@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tandem.checkpoint.gguf.block_types import BLOCK_TYPES
 from tandem.checkpoint.quant_format import BLOCK, Format, QuantFormat
 from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.contracts.request import MAX_LOGPROBS
@@ -31,6 +32,14 @@ SEQUENCES, QUERY_LEN, CHUNK_TOKENS = 2, 4, 1024
 FORMATS: tuple[Format, ...] = ("dense", "fp8_block", "fp8_row", "int8", "int4")
 GRID_FORMATS: dict[Format, int] = {"q4_offset": 32, "q5_offset": 32, "q6": 16, "iq4": 32, "q4": 16, "iq2": 16}
 """The group size of the common grid formats. The other formats differ from these only in a constant."""
+GGUF_EXPERTS = (
+    (("Q4_K", "Q4_K", "Q6_K"), ("Q8_0", "Q8_0", "Q8_0")),
+    (("Q4_K", "Q4_K", "Q4_K"), ("Q4_K", "Q4_K", "Q6_K")),
+    (("Q5_K", "Q5_K", "Q5_K"), ("Q6_K", "Q6_K", "Q8_0")),
+    (("IQ4_XS", "IQ4_XS", "IQ4_XS"), ("Q5_K", "Q5_K", "Q5_K")),
+    (("IQ2_S", "Q3_K", "Q2_K"), ("Q8_0", "Q6_K", "Q4_0")),
+)
+"""The GGUF types of gate, up and down in one layer: for the routed experts, and then for the shared expert."""
 NVIDIA_ONLY = {"gemm_w4a16_kernel", "fp8_quant_kernel", "fused_add_rms_norm_quant_kernel"}
 
 
@@ -43,6 +52,11 @@ class Launch:
 
 def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def shaped_matrix(quant: QuantFormat, outputs: int, inputs: int) -> Matrix:
+    specs = quant.tensors(outputs, inputs, "float16")
+    return Matrix(quant.format, *(shaped(*spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs))
 
 
 def matrix_of(form: Format, outputs: int, inputs: int, dtype: torch.dtype) -> Matrix:
@@ -111,8 +125,7 @@ class Rank:
         for form, group in GRID_FORMATS.items():
             for name in ("down",) if self.quick else ("down", "gate_up"):
                 outputs, inputs = self.shapes[name]
-                specs = QuantFormat(form, group, "float16").tensors(outputs, inputs, "float16")
-                matrix = Matrix(form, *(shaped(*spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs))
+                matrix = shaped_matrix(QuantFormat(form, group, "float16"), outputs, inputs)
                 for rows in gemm_grid.ROW_TILES[: 1 if self.quick else None]:
                     x = shaped(rows, inputs, dtype=self.dtype)
                     yield Launch(form, True, partial(gemm_grid.gemm, self.tuning, matrix, x))
@@ -231,16 +244,28 @@ class Rank:
             up = matrix_of(form, count * width, MOE_HIDDEN, self.dtype)
             return ExpertBank(gate=up, up=up, down=matrix_of(form, count * MOE_HIDDEN, width, self.dtype))
 
+        def gguf_bank(types: tuple[str, str, str], count: int) -> ExpertBank:
+            gate, up, down = (BLOCK_TYPES[name].quant for name in types)
+            return ExpertBank(
+                gate=shaped_matrix(gate, count * width, MOE_HIDDEN),
+                up=shaped_matrix(up, count * width, MOE_HIDDEN),
+                down=shaped_matrix(down, count * MOE_HIDDEN, width),
+            )
+
         for logits in (shaped(8, rows, EXPERTS + 1), shaped(1, rows, EXPERTS + 1, dtype=self.dtype)):
             yield Launch("", True, partial(self.ops["route"], logits, EXPERTS_PER_TOKEN, self._spans(True)))
         weights = shaped(rows, EXPERTS_PER_TOKEN + 1)
         inputs = (shaped(rows, MOE_HIDDEN, dtype=self.dtype), weights.int(), weights)
         # Some quantisers leave the shared expert in 16 bits.
         pairs: list[tuple[Format, Format]] = [("int4", "dense"), *((form, form) for form in FORMATS)]
-        for routed, shared in pairs[:1] if self.quick else pairs:
-            experts = Experts(routed=bank(routed, EXPERTS), shared=bank(shared, 1))
-            yield Launch("indexed", True, partial(moe.indexed, self.tuning, *inputs, experts))
-            yield Launch("grouped", False, partial(moe.grouped, self.tuning, *inputs, experts))
+        layers = {
+            "": [Experts(bank(routed, EXPERTS), bank(shared, 1)) for routed, shared in pairs],
+            ", GGUF": [Experts(gguf_bank(routed, EXPERTS), gguf_bank(shared, 1)) for routed, shared in GGUF_EXPERTS],
+        }
+        for suffix, kinds in layers.items():
+            for experts in kinds[:1] if self.quick else kinds:
+                yield Launch(f"indexed{suffix}", True, partial(moe.indexed, self.tuning, *inputs, experts))
+                yield Launch(f"grouped{suffix}", False, partial(moe.grouped, self.tuning, *inputs, experts))
 
     def _polling(self) -> Iterator[Launch]:
         words = shaped(all_gather.buffer_words(2, 1 << 20), dtype=torch.int32)

@@ -269,11 +269,10 @@ def test_opening_a_file_does_not_import_torch(write):
 
 
 @needs_shared
-def test_the_plan_names_widened_types_and_slow_experts():
+def test_the_plan_names_widened_types():
     path = MODELS / "gguf/mini-UD-Q4_K_XL.gguf"
     assert "1 in IQ3_S, 1 in Q3_K" in opened(path).catalog.notes[0]
     assert_refused(path, "already quantised", quantization="int8")  # Some of its matrices are Q8_0.
-    assert "Experts in these GGUF types" in opened(MODELS / "gguf/mini-moe-Q4_K_M.gguf").catalog.notes[0]
 
 
 @needs_shared

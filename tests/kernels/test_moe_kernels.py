@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
 
+from tandem.checkpoint.gguf.block_types import BLOCK_TYPES
 from tandem.contracts.model_config import MoeConfig
+from tandem.contracts.shard import Range
 from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.kernels.matrix import Matrix
@@ -16,31 +19,47 @@ from tandem.kernels.reference import moe as reference
 from tandem.kernels.selftest.compare import WrongResultError, relative_error
 from tandem.kernels.selftest.moe import MoeTest
 from tandem.kernels.selftest.ops import OpTestCases
-from tandem.loader.quantize import quantize
+from tandem.loader.quantize import quantize, quantize_rows, zero_matrix
+from tests.support.models.checkpoints import MOE, write_checkpoint
+from tests.support.models.gguf_files import Converter, write_gguf
+from tests.support.models.loading import load_all
 from tests.support.op_cases import SMALL, kernel_error
 from tests.support.stand_in_card import record_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 LAYOUTS = {
-    # hidden, then the width and format of the routed experts and of the shared one
+    # Hidden, then the width and format of the routed experts and of the shared one. Three formats are gate, up, down.
     "dense, awkward sizes": (72, 40, "dense", 88, "dense"),
     "fp8 blocks": (256, 128, "fp8", 128, "fp8"),
     "int4, narrow dense shared": (256, 64, "int4", 24, "dense"),
     "int8, fp8 rows": (96, 32, "int8", 64, "fp8"),
+    "six GGUF types": (128, 64, ("Q4_K", "IQ4_XS", "Q6_K"), 32, ("Q5_K", "Q3_K", "IQ2_S")),
+    "GGUF beside other formats": (96, 32, ("Q8_0", "Q6_K", "Q5_K"), 40, ("IQ3_XXS", "dense", "dense")),
 }
 
 
+def make_matrix(values, form, dtype):
+    if form == "dense":
+        return Matrix("dense", values.to(dtype))
+    if form not in BLOCK_TYPES:
+        return quantize(values, form)
+    quant = BLOCK_TYPES[form].quant
+    matrix = zero_matrix(quant, *values.shape, dtype, values.device)
+    quantize_rows(values, quant).copy_into(matrix, 0, Range(0, matrix.inputs))
+    return matrix
+
+
 def make_experts(layout, dtype, count=3):
-    hidden, width, form, shared_width, shared_form = LAYOUTS[layout]
+    hidden, width, form, shared_width, shared_form = LAYOUTS[layout] if isinstance(layout, str) else layout
     generator = torch.Generator().manual_seed(0)
 
     def bank(count, width, form):
-        def matrix(outputs, inputs):
-            values = torch.randn(count * outputs, inputs, generator=generator) * inputs**-0.5
-            return Matrix("dense", values.to(dtype)) if form == "dense" else quantize(values, form)
+        def matrix(outputs, inputs, form):
+            return make_matrix(torch.randn(count * outputs, inputs, generator=generator) * inputs**-0.5, form, dtype)
 
-        return ExpertBank(matrix(width, hidden), matrix(width, hidden), matrix(hidden, width))
+        gate, up, down = (form,) * 3 if isinstance(form, str) else form
+        return ExpertBank(matrix(width, hidden, gate), matrix(width, hidden, up), matrix(hidden, width, down))
 
     return Experts(bank(count, width, form), bank(1, shared_width, shared_form))
 
@@ -62,6 +81,38 @@ def triton_kernel(name, card):
 )
 def test_triton_matches_the_reference_in_every_format(layout, name, card, dtype, rows):
     MoeTest(make_experts(layout, dtype), 2, dtype).check(triton_kernel(name, card), (rows,))
+
+
+def test_triton_is_offered_for_every_gguf_type_in_every_row_class():
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tandem.kernels.triton import backend, tuning
+
+    offers, names = backend.moes(tuning.for_intel(1)), list(BLOCK_TYPES)
+    for gate, up in pairwise([*names, names[0]]):
+        experts = make_experts((32, 32, (gate, up, gate), 32, up), torch.float16, count=1)
+        for rows in ("decode", "batched decode", "prefill"):
+            assert any(offer.serves(experts, rows) for offer in offers), (gate, up, rows)
+
+
+def test_two_ranks_keep_a_gguf_files_experts_packed_and_their_sum_is_the_unpacked_models(tmp_path):
+    """The routed experts' width is cut at 32 of 96. The shared expert's is cut inside a group, so its down is dense."""
+    sizes = {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 32}
+    converter = Converter(write_checkpoint(tmp_path / "original", layers=1, mtp=False, **MOE | sizes))
+    types = {"ffn_gate_exps": "Q4_1", "ffn_up_exps": "Q5_0"}
+    path = write_gguf(
+        tmp_path / "model.gguf",
+        converter.fields(),
+        converter.converted(),
+        lambda name: types.get(name.split(".")[-2], "Q5_1"),
+    )
+    halves = [rank.layers[0].mlp.experts for rank in load_all(path, tp=2)[2]]
+    for half in halves:
+        formats = [matrix.format for matrix in half.matrices]
+        assert formats == ["q4_offset", "q5", "q5_offset", "q5_offset", "q5_offset", "dense"]
+    whole = load_all(converter.unpack([path], tmp_path / "unpacked"))[2][0].layers[0].mlp.experts
+    x, ids, weights, _ = MoeTest(whole, 2, torch.float32).arguments(1)
+    found = sum(triton_kernel("indexed", "Intel")(x, ids, weights, half).sum(0) for half in halves)
+    assert relative_error([found], [reference.moe(x, ids, weights, whole)[0]]) < 2e-3
 
 
 def test_the_grouped_gemm_takes_experts_with_many_tiles_and_experts_with_none():

@@ -13,7 +13,7 @@ from tandem.checkpoint.gguf.header import GgufTensor, Header
 from tandem.checkpoint.gguf.names import MERGED, gguf_name
 from tandem.checkpoint.packing import GgufWeight, StoredWeight
 from tandem.checkpoint.params import EMBEDDING, ParamSlice
-from tandem.checkpoint.quant_format import DENSE, GRIDS
+from tandem.checkpoint.quant_format import DENSE
 from tandem.contracts.model_config import DeltaNetConfig, ModelConfig
 from tandem.errors import TandemError
 from tandem.settings import FloatName
@@ -42,13 +42,8 @@ def read_catalog(config: ModelConfig, model: Header, mtp: Header | None, tower: 
     skipped = _skipped(model, used, config)
     if tower and config.vision:
         skipped |= _skipped(tower, used, config)
-    notes = list(_notes(widened))
-    if any(".experts." in name and quant.format in GRIDS for name, quant in formats.items()):
-        notes.append(
-            "Experts in these GGUF types have no Triton kernel, so they are slow. Those in Q4_0 or Q8_0 have one."
-        )
     half_type: FloatName = "float16" if stored[EMBEDDING].data.dtype == "F16" else "bfloat16"
-    return Catalog(formats, stored, skipped, folded=True, half_type=half_type, notes=tuple(notes))
+    return Catalog(formats, stored, skipped, folded=True, half_type=half_type, notes=tuple(_notes(widened)))
 
 
 def _notes(widened: Counter[str]) -> Iterator[str]:

@@ -272,6 +272,22 @@ def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool,
     )  # fmt: skip
 
 
+@triton.jit
+def locate_tile(first_output: Value, count: Value, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr) -> tuple:
+    """Locate this program's tile, in a launch that dequantises `count` outputs from `first_output` on.
+
+    Returns the tile's rows in the result, its outputs in the matrix, and its first input.
+    """
+    rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    return rows, first_output + tl.minimum(rows, count - 1), tl.program_id(0) * BLOCK_K
+
+
+@triton.jit
+def tile_pointers(out: Pointer, rows: Value, first: Value, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Pointer:
+    """Return the addresses in `out` [count, K] of the tile that `locate_tile` found."""
+    return out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
+
+
 @triton.jit(do_not_specialize=["first_output", "count"])
 def dequantize_kernel(
     data: Pointer, scales: Pointer, zeros: Pointer, out: Pointer, first_output: Value, count: Value,
@@ -279,14 +295,12 @@ def dequantize_kernel(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
-    rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    outputs = first_output + tl.minimum(rows, count - 1)
-    first = tl.program_id(0) * BLOCK_K
+    rows, outputs, first = locate_tile(first_output, count, BLOCK_N, BLOCK_K)
     scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
     stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
     tile = _unpack(stored, zero.to(tl.float16)[:, None], FORMAT, False).to(tl.float32)
-    ptrs = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(ptrs, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
+    pointers = tile_pointers(out, rows, first, K, BLOCK_K)
+    tl.store(pointers, tile * scale.to(tl.float32)[:, None], mask=rows[:, None] < count)
 
 
 def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:

@@ -1,7 +1,7 @@
 """The decode GEMM and the dequantiser for the grid formats, which hold GGUF's types.
 
-Both kernels build a tile of weights in the same way, and that tile equals the reference's weights bit for bit. A grid's
-bits, group, offset and table are compile-time constants, so one source serves every format.
+Both kernels, and the experts' GEMM in `moe.py`, get their weights from `grid_tile`. That tile equals the reference's
+weights bit for bit. A grid is a compile-time constant, so one source serves every format.
 
 As in `gemm.py`, the weight tile is the left operand. The split of the inputs depends on the matrix alone, so results
 are batch-invariant. The tiles have not been tuned on any card.
@@ -10,7 +10,6 @@ are batch-invariant. The tiles have not been tuned on any card.
 import math
 import struct
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -20,6 +19,7 @@ from torch import Tensor
 from tandem.checkpoint.quant_format import GRIDS, Format
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton.common import Pointer, Value, dot, pdl_begin
+from tandem.kernels.triton.gemm import _tensors, locate_tile, tile_pointers
 from tandem.kernels.triton.tuning import Tuning
 
 _MOST_SPLITS = 8
@@ -28,18 +28,42 @@ ROW_TILES = (16, 32)
 _DEQUANTIZED_ROWS = 32
 
 
+@cache
+def grid_constant(format: Format) -> int:
+    """Describe a format's grid in one integer, which kernels take as GRID. A format that has no grid gives 0.
+
+    An integer is a compile-time constant in every version of Triton. Its bytes are, from the lowest: the bits of a
+    code, whether there is an offset, whether there is a table, 1 / the table's unit, and the table's sixteen levels.
+    """
+    grid = GRIDS.get(format)
+    if grid is None:
+        return 0
+    header = struct.pack("B??B", grid.bits, grid.has_offset, grid.table is not None, round(1 / grid.table_unit))
+    levels = grid.table or ()
+    return int.from_bytes(header + struct.pack(f"{len(levels)}b", *levels), "little")
+
+
 @triton.jit
-def _weight_tile(
+def _table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
+    """Return four of the table's levels, from level 4 * INDEX on, as the bytes of an int32."""
+    UNSIGNED: tl.constexpr = (GRID >> (32 * (INDEX + 1))) & 0xFFFFFFFF
+    return tl.full((), (UNSIGNED ^ 0x80000000) - 0x80000000, tl.int32)
+
+
+@triton.jit
+def grid_tile(
     data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, OFFSET: tl.constexpr,
-    TABLE: tl.constexpr, T0: tl.constexpr, T1: tl.constexpr, T2: tl.constexpr, T3: tl.constexpr, UNIT: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Return float32 [BLOCK_N, BLOCK_K]: the weights of `outputs`, from input `first` on.
 
-    Eight inputs share one 32-bit word of nibbles, and one byte (5 bits) or two bytes (6 bits) of high bits. With a
-    TABLE, the words T0 to T3 hold the sixteen levels as signed bytes, in units of UNIT.
+    Eight inputs share one 32-bit word of nibbles, and one byte (5 bits) or two bytes (6 bits) of high bits.
     """
+    BITS: tl.constexpr = GRID & 255
+    OFFSET: tl.constexpr = (GRID >> 8) & 255
+    TABLE: tl.constexpr = (GRID >> 16) & 255
+    UNIT: tl.constexpr = 1 / ((GRID >> 24) & 255)
     rows = data + outputs.to(tl.int64)[:, None] * (K * BITS // 8)
     words = first // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
     places = tl.arange(0, 8)[None, None, :]
@@ -52,7 +76,11 @@ def _weight_tile(
         high = tl.load((rows + K // 2).to(tl.pointer_type(tl.int16)) + words).to(tl.int32)
         codes |= ((high[:, :, None] >> (2 * places)) & 3) << 4
     if TABLE:
-        word = tl.where(codes < 8, tl.where(codes < 4, T0, T1), tl.where(codes < 12, T2, T3)).to(tl.int32)
+        word = tl.where(
+            codes < 8,
+            tl.where(codes < 4, _table_word(GRID, 0), _table_word(GRID, 1)),
+            tl.where(codes < 12, _table_word(GRID, 2), _table_word(GRID, 3)),
+        )
         codes = ((word >> (8 * (codes & 3))) & 255) ^ 128
     MIDDLE: tl.constexpr = 128 if TABLE else 1 << (BITS - 1)
     # Setting the exponent gives 2^23 + code, which is cheaper than converting an integer.
@@ -67,8 +95,7 @@ def _weight_tile(
 @triton.jit(do_not_specialize=["rows"])
 def grid_gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer, rows: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, OFFSET: tl.constexpr,
-    TABLE: tl.constexpr, T0: tl.constexpr, T1: tl.constexpr, T2: tl.constexpr, T3: tl.constexpr, UNIT: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
@@ -80,10 +107,7 @@ def grid_gemm_kernel(
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(0, SHARE, BLOCK_K):
         first = split * SHARE + step
-        weights = _weight_tile(
-            data, scales, offsets, outputs, first, N, K, GROUP, BITS, OFFSET,
-            TABLE, T0, T1, T2, T3, UNIT, BLOCK_N, BLOCK_K,
-        )  # fmt: skip
+        weights = grid_tile(data, scales, offsets, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
         inputs = x + batch[None, :] * K + first + tl.arange(0, BLOCK_K)[:, None]
         activations = tl.load(inputs, mask=batch[None, :] < rows, other=0.0)
         acc = dot(weights.to(activations.dtype), activations, acc)
@@ -94,19 +118,13 @@ def grid_gemm_kernel(
 @triton.jit(do_not_specialize=["first_output", "count"])
 def grid_dequantize_kernel(
     data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer, first_output: Value, count: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, OFFSET: tl.constexpr,
-    TABLE: tl.constexpr, T0: tl.constexpr, T1: tl.constexpr, T2: tl.constexpr, T3: tl.constexpr, UNIT: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
-    rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    outputs = first_output + tl.minimum(rows, count - 1)
-    first = tl.program_id(0) * BLOCK_K
-    weights = _weight_tile(
-        data, scales, offsets, outputs, first, N, K, GROUP, BITS, OFFSET,
-        TABLE, T0, T1, T2, T3, UNIT, BLOCK_N, BLOCK_K,
-    )  # fmt: skip
-    pointers = out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
+    rows, outputs, first = locate_tile(first_output, count, BLOCK_N, BLOCK_K)
+    weights = grid_tile(data, scales, offsets, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
+    pointers = tile_pointers(out, rows, first, K, BLOCK_K)
     tl.store(pointers, weights, mask=rows[:, None] < count)
 
 
@@ -119,7 +137,7 @@ def gemm(tuning: Tuning, matrix: Matrix, x: Tensor) -> Tensor:
     splits = _split_k(tuning, tiles, steps=matrix.inputs // block_k)
     out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
     grid_gemm_kernel[(tiles * splits, triton.cdiv(rows, block_m))](
-        x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, *_constants(matrix.format),
+        x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, grid_constant(matrix.format),
         splits, block_m, tile.rows, block_k, **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True),
     )  # fmt: skip
     return out
@@ -131,7 +149,7 @@ def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) 
     out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
     grid_dequantize_kernel[(matrix.inputs // block_k, triton.cdiv(count, _DEQUANTIZED_ROWS))](
         *_tensors(matrix), out, rows.start, count, matrix.outputs, matrix.inputs, matrix.group,
-        *_constants(matrix.format), _DEQUANTIZED_ROWS, block_k, **tuning.launch(8),
+        grid_constant(matrix.format), _DEQUANTIZED_ROWS, block_k, **tuning.launch(8),
     )  # fmt: skip
     return out
 
@@ -141,18 +159,3 @@ def _split_k(tuning: Tuning, tiles: int, steps: int) -> int:
     _, when_unpacking_limits = tuning.split_programs
     divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
     return next((count for count in divisors if count * tiles >= when_unpacking_limits * tuning.num_sms), divisors[-1])
-
-
-def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the data, the scales and the offsets. A format without offsets passes its scales, which go unread."""
-    assert matrix.scales is not None
-    return matrix.data, matrix.scales, matrix.scales if matrix.zeros is None else matrix.zeros
-
-
-@cache
-def _constants(format: Format) -> tuple[Any, ...]:
-    """Return the kernels' arguments from BITS to UNIT."""
-    grid = GRIDS[format]
-    table = grid.table or ()
-    words = struct.unpack("<4i", struct.pack("16b", *table, *[0] * (16 - len(table))))
-    return grid.bits, grid.has_offset, grid.table is not None, *words, grid.table_unit

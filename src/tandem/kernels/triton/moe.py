@@ -7,6 +7,8 @@ is a split of the partials, which the next norm adds in order. So there are no a
 The GEMM finds its work in one of two ways. *Indexed*, a program takes one entry, and reads the expert that the entry
 names. Nothing is sorted, and a row's result does not depend on the other rows. *Grouped*, a program takes a tile of one
 expert's entries, so that a prefill reads each expert only a few times.
+
+Each of a layer's six matrices may have its own format, as in GGUF files. The dense GEMMs' functions unpack them.
 """
 
 import math
@@ -18,16 +20,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.metadata import Spans
 from tandem.kernels.moe import NO_EXPERT, Experts, Routing
 from tandem.kernels.triton import gemm
-from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, sigmoid, silu, split_stride
+from tandem.kernels.triton.common import Pointer, Value, dot, load_split_sum, pdl_begin, sigmoid, silu, split_stride
 from tandem.kernels.triton.gemm import _centred_tile_gemm, _load_scales_zeros, _load_weights, _tensors
+from tandem.kernels.triton.gemm_grid import grid_constant, grid_tile
 from tandem.kernels.triton.tuning import Tile, Tuning
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
-_FORMATS = ("dense", "fp8_block", "fp8_row", "int8", "int4")
 _SPANS_AT_ONCE = 64
 _ROWS_AT_ONCE = 256
 _INDEXED_ENTRIES = 16
@@ -133,25 +136,32 @@ def _grouped_tile(
 @triton.jit
 def _add_tile(
     acc: Value, activations: Value, data: Pointer, scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr,
-    PTX: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Add the product of one tile of weights with `activations` to `acc` [outputs, entries]."""
-    scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
-    stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
-    if FORMAT == "dense":
-        return _centred_tile_gemm(stored, zero, activations, acc, FORMAT, PTX)
+    if GRID != 0:
+        weights = grid_tile(data, scales, zeros, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
+        acc = dot(weights.to(activations.dtype), tl.trans(activations), acc)
     else:
-        part = _centred_tile_gemm(stored, zero, activations, tl.zeros_like(acc), FORMAT, PTX)
-        return acc + part * scale.to(tl.float32)[:, None]
+        scale, zero = _load_scales_zeros(scales, zeros, outputs, first, N, K, GROUP, FORMAT)
+        stored = _load_weights(data, outputs, first, K, FORMAT, BLOCK_K)
+        if FORMAT == "dense":
+            acc = _centred_tile_gemm(stored, zero, activations, acc, FORMAT, PTX)
+        else:
+            part = _centred_tile_gemm(stored, zero, activations, tl.zeros_like(acc), FORMAT, PTX)
+            acc += part * scale.to(tl.float32)[:, None]
+    return acc
 
 
 @triton.jit
 def _expert_tile(
     inputs: Pointer, results: Pointer, exists: Value, weight: Value, expert: Value,
     data: Pointer, scales: Pointer, zeros: Pointer, up_data: Pointer, up_scales: Pointer, up_zeros: Pointer,
-    COUNT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
-    BLOCK_K: tl.constexpr, SWIGLU: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr,
+    COUNT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
+    UP_GROUP: tl.constexpr, UP_FORMAT: tl.constexpr, UP_GRID: tl.constexpr,
+    SWIGLU: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute BLOCK_N of one expert's N outputs. `inputs` and `results` point to the start of each entry's row."""
     if tl.program_id(0) * BLOCK_N < N:  # The launch is sized for the wider of the routed and the shared expert.
@@ -163,11 +173,15 @@ def _expert_tile(
             depth = first + tl.arange(0, BLOCK_K)[None, :]
             inside = exists[:, None] if K % BLOCK_K == 0 else exists[:, None] & (depth < K)
             x = tl.load(inputs[:, None] + depth, mask=inside, other=0.0)
-            acc = _add_tile(acc, x, data, scales, zeros, outputs, first, COUNT * N, K, GROUP, FORMAT, BLOCK_K, PTX)
+            acc = _add_tile(
+                acc, x, data, scales, zeros, outputs, first,
+                COUNT * N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K, PTX,
+            )  # fmt: skip
             if SWIGLU:
                 up = _add_tile(
-                    up, x, up_data, up_scales, up_zeros, outputs, first, COUNT * N, K, GROUP, FORMAT, BLOCK_K, PTX
-                )
+                    up, x, up_data, up_scales, up_zeros, outputs, first,
+                    COUNT * N, K, UP_GROUP, UP_FORMAT, UP_GRID, BLOCK_N, BLOCK_K, PTX,
+                )  # fmt: skip
         acc = silu(acc) * up if SWIGLU else acc * weight[None, :]
         tl.store(results[None, :] + columns[:, None], acc, mask=exists[None, :] & (columns[:, None] < N))
 
@@ -178,9 +192,13 @@ def expert_gemm_kernel(
     data: Pointer, scales: Pointer, zeros: Pointer, up_data: Pointer, up_scales: Pointer, up_zeros: Pointer,
     shared_data: Pointer, shared_scales: Pointer, shared_zeros: Pointer,
     shared_up_data: Pointer, shared_up_scales: Pointer, shared_up_zeros: Pointer,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr,
-    SHARED_N: tl.constexpr, SHARED_K: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_FORMAT: tl.constexpr,
-    SHARED_BLOCK_K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PER_ROW: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
+    UP_GROUP: tl.constexpr, UP_FORMAT: tl.constexpr, UP_GRID: tl.constexpr,
+    SHARED_N: tl.constexpr, SHARED_K: tl.constexpr, SHARED_BLOCK_K: tl.constexpr,
+    SHARED_GROUP: tl.constexpr, SHARED_FORMAT: tl.constexpr, SHARED_GRID: tl.constexpr,
+    SHARED_UP_GROUP: tl.constexpr, SHARED_UP_FORMAT: tl.constexpr, SHARED_UP_GRID: tl.constexpr,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PER_ROW: tl.constexpr,
     X_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, SWIGLU: tl.constexpr, GROUPED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -203,21 +221,19 @@ def expert_gemm_kernel(
         _expert_tile(
             inputs, results, exists, weight, 0,
             shared_data, shared_scales, shared_zeros, shared_up_data, shared_up_scales, shared_up_zeros,
-            1, SHARED_N, SHARED_K, SHARED_GROUP, SHARED_FORMAT, SHARED_BLOCK_K, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+            1, SHARED_N, SHARED_K, SHARED_BLOCK_K, SHARED_GROUP, SHARED_FORMAT, SHARED_GRID,
+            SHARED_UP_GROUP, SHARED_UP_FORMAT, SHARED_UP_GRID, SWIGLU, BLOCK_M, BLOCK_N, PTX,
         )  # fmt: skip
     elif (expert != _NO_EXPERT) & (expert < EXPERTS):
         _expert_tile(
             inputs, results, exists, weight, expert, data, scales, zeros, up_data, up_scales, up_zeros,
-            EXPERTS, N, K, GROUP, FORMAT, BLOCK_K, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+            EXPERTS, N, K, BLOCK_K, GROUP, FORMAT, GRID, UP_GROUP, UP_FORMAT, UP_GRID, SWIGLU, BLOCK_M, BLOCK_N, PTX,
         )  # fmt: skip
 
 
 def supports(experts: Experts) -> bool:
-    """Return whether the GEMM can read these experts. One loop reads both gate and up, so those must be alike."""
-    if not all(matrix.format in _FORMATS and gemm.supports(matrix) for matrix in experts.matrices):
-        return False
-    banks = (experts.routed, experts.shared)
-    return all((bank.gate.format, bank.gate.group) == (bank.up.format, bank.up.group) for bank in banks)
+    """Return whether the GEMM can read these experts. It reads every matrix that one of the dense GEMMs reads."""
+    return all(matrix.format in GRIDS or gemm.supports(matrix) for matrix in experts.matrices)
 
 
 def indexed(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
@@ -239,20 +255,17 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
     (rows, per_row), routed, shared = routing.ids.shape, experts.routed, experts.shared
     activated = x.new_empty((rows * per_row, max(routed.width, shared.width)))
     out = x.new_empty((per_row, rows, routed.hidden), dtype=x.dtype if groups else torch.float32)
-    tile, block_m = _tile(tuning, x.dtype, is_grouped=groups is not None)
+    has_grid = any(matrix.format in GRIDS for matrix in experts.matrices)
+    tile, block_m = _tile(tuning, x.dtype, is_grouped=groups is not None, has_grid=has_grid)
     # Each expert's last tile may be partly empty, so this many tiles are always enough.
     tiles = rows * per_row // block_m + routed.count + 1 if groups else rows * per_row
-
-    def sizes(matrix: Matrix, count: int) -> tuple:
-        block_k = tile.columns if matrix.format == "dense" else math.gcd(tile.columns, matrix.group)
-        return matrix.outputs // count, matrix.inputs, matrix.group, matrix.format, block_k
 
     def launch(source: Tensor, target: Tensor, matrices: tuple[Matrix, ...], swiglu: bool) -> None:
         """`matrices` are the routed experts' pair and the shared expert's. Only SwiGLU reads all four."""
         expert_gemm_kernel[(triton.cdiv(target.shape[-1], tile.rows), tiles)](
             source, target, *routing, *(groups or (routing.ids, routing.ids)), rows,
             *(tensor for matrix in matrices for tensor in _tensors(matrix)),
-            *sizes(matrices[0], routed.count), *sizes(matrices[2], 1),
+            *_constants(matrices[:2], routed.count, tile), *_constants(matrices[2:], 1, tile),
             routed.count, triton.next_power_of_2(routed.count + 1), per_row, source.shape[-1], target.shape[-1],
             swiglu, groups is not None, block_m, tile.rows, tuning.ptx,
             **tuning.launch(tile.warps, tile.stages, matrix=True),
@@ -263,10 +276,27 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
     return out
 
 
-def _tile(tuning: Tuning, dtype: torch.dtype, is_grouped: bool) -> tuple[Tile, int]:
+def _constants(pair: tuple[Matrix, ...], count: int, tile: Tile) -> list[int | str]:
+    """Return the kernel's arguments from N to UP_GRID, for two matrices of `count` experts that one loop reads."""
+    block_k = tile.columns
+    encodings: list[int | str] = []
+    for matrix in pair:
+        encodings += [matrix.group, matrix.format, grid_constant(matrix.format)]
+        if matrix.format in GRIDS:  # A grid's tile may hold several groups, but must end inside the row.
+            block_k = math.gcd(block_k, matrix.inputs)
+        elif matrix.format != "dense":  # These formats scale a whole tile, so the tile must lie inside one group.
+            block_k = math.gcd(block_k, matrix.group)
+    return [pair[0].outputs // count, pair[0].inputs, block_k, *encodings]
+
+
+def _tile(tuning: Tuning, dtype: torch.dtype, is_grouped: bool, has_grid: bool) -> tuple[Tile, int]:
     """Return the weight tile, and how many entries a tile has. These sizes have not been timed on any card."""
     if tuning.packed_gemm is None:
-        return tuning.gemm, tuning.gemm_rows[-1] if is_grouped else _INDEXED_ENTRIES
+        if not is_grouped:
+            return tuning.gemm, _INDEXED_ENTRIES
+        # A grid's tile is built in float32. With the usual number of warps, Intel's compiler spills registers.
+        warps = 2 * tuning.gemm.warps if has_grid else tuning.gemm.warps
+        return replace(tuning.gemm, warps=warps), tuning.gemm_rows[-1]
     # Gate and up are fetched together. The short tiles keep both within the shared memory of every NVIDIA card.
     columns = 128 // dtype.itemsize
     if is_grouped:
