@@ -20,8 +20,7 @@ from typing import NamedTuple
 
 import httpx
 
-from benchmarks import full_size
-from benchmarks.support import client
+from benchmarks.support import client, full_size
 from benchmarks.support.logprob_error import compare
 from benchmarks.support.table import Table, run_apart
 from tandem.contracts.request import Logprobs

@@ -57,16 +57,18 @@ class ScheduledRank:
         return plan, seconds
 
     def time_prefill(self, tokens: int) -> dict:
-        """Return the seconds of prefill and of decode, from a new prompt's first chunk to its last."""
+        """Return the seconds that a new prompt's chunks take, and the share of the time that the streams keep."""
         sequence, steps = self.submit(tokens, 1), []
         while not sequence.finished:
             steps.append(self.step())
         chunks = [index for index, (plan, _) in enumerate(steps) if plan.chunks]
-        during = steps[chunks[0] : chunks[-1] + 1]
+        # The streams' turn after the last chunk has no end, so their share leaves out that chunk too.
+        rounds = steps[chunks[0] : chunks[-1]]
+        decoding = sum(seconds for plan, seconds in rounds if plan.decodes)
         return {
             "chunks": len(chunks),
-            "prefill_seconds": sum(seconds for plan, seconds in during if plan.chunks),
-            "decode_seconds": sum(seconds for plan, seconds in during if plan.decodes),
+            "prefill_seconds": sum(steps[index][1] for index in chunks),
+            "streams_share": decoding / sum(seconds for _, seconds in rounds) if rounds else 0.0,
         }
 
 

@@ -110,10 +110,10 @@ def _in_two_b70s_pool(bench: Bench, counts: list[int], suffix: str, *flags: obje
             yield Row(f"{name}: {bench.options.turns} turns each", run.seconds, "s", wait)
             yield Row(f"{name}: history computed again", 100 * run.recomputed_share, "%", f"{preemptions} preemptions")
             if count * max(turn.prompt_tokens + len(turn.tokens) for turn in run.turns) <= pool:
-                yield _step_row(bench, run, name)
+                yield _step_row(bench, server.url, run, name)
 
 
-def _step_row(bench: Bench, run: Conversations, name: str) -> Row:
+def _step_row(bench: Bench, url: str, run: Conversations, name: str) -> Row:
     """Time the steps during which all agents decode the same turn, so that no prefill runs between the steps."""
     rounds = [list(streams) for streams in zip(*run.agents, strict=True)]
     shared = [streams for streams in rounds if client.decode_together(streams)]
@@ -123,6 +123,6 @@ def _step_row(bench: Bench, run: Conversations, name: str) -> Row:
     step = 1000 * statistics.mean(map(client.joint_step_seconds, shared))
     context = round(statistics.mean(turn.prompt_tokens + len(turn.tokens) / 2 for turn in turns))
     drafts = sum(turn.drafted for turn in turns) / sum(len(turn.tokens) - turn.accepted for turn in turns)
-    least = bench.read_ms(len(run.agents), context, drafts)
+    least = bench.read_ms(url, len(run.agents), context, drafts)
     remark = f"{step:.2f} ms against {least:.2f}, at {context:,} of context, with {drafts:.1f} drafts a step"
     return Row(f"{name}: a step against the time to read its bytes", step / least, "times", remark)

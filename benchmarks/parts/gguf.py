@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks import full_size
-from benchmarks.support import client
+from benchmarks.support import client, full_size
 from benchmarks.support.bench import Bench
 from benchmarks.support.client import PROMPT
 from benchmarks.support.table import Row, rate_row

@@ -71,7 +71,7 @@ def time_sharing(bench: Bench) -> Iterator[Row]:
     remark = " against ".join(f"{run['prefill_seconds']:.2f} s in {run['chunks']} chunks" for run in (beside, alone))
     what = f"TP2 with a stand-in peer: card time for a prefill of {length:,} tokens beside 3 streams, against alone"
     yield Row(what, beside["prefill_seconds"] / alone["prefill_seconds"], "times", remark)
-    share = beside["decode_seconds"] / (beside["decode_seconds"] + beside["prefill_seconds"])
+    share = beside["streams_share"]
     yield Row("The streams' share of the card's time meanwhile", 100 * share, "%", more_is_better=True)
 
 

@@ -29,7 +29,7 @@ def one_stream_rows(bench: Bench, url: str) -> tuple[Row, Row]:
     """Return the rows for one stream's decode and prefill, on a server with drafts off."""
     decode, prefill = bench.one_stream(url)
     prompt, output = bench.tokens(PROMPT), bench.tokens(OUTPUT)
-    share = bench.share_of_limit(1000 / decode, 1, PROMPT + OUTPUT // 2)
+    share = bench.share_of_limit(url, 1000 / decode, 1, PROMPT + OUTPUT // 2)
     return (
         rate_row(f"One stream, drafts off, {prompt:,} in / {output} out", decode, share),
         rate_row(f"Prefill of {prompt:,} tokens, to the first token", prefill),
@@ -38,7 +38,7 @@ def one_stream_rows(bench: Bench, url: str) -> tuple[Row, Row]:
 
 def streams_row(bench: Bench, url: str, count: int) -> Row:
     rate = bench.streams_rate(url, count)
-    share = bench.share_of_limit(1000 * count / rate, count, 1024)
+    share = bench.share_of_limit(url, 1000 * count / rate, count, 1024)
     return rate_row(f"{count} streams, drafts off, 1K context", rate, share)
 
 
@@ -47,7 +47,7 @@ def drafts(bench: Bench, contexts: tuple[int, ...] = (PROMPT, LONG)) -> Iterator
         for context in contexts:
             step = bench.step_ms(server.url, context)
             what = f"One stream, 3 drafts, whole step, {bench.tokens(context):,} of context"
-            yield Row(what, step, "ms", bench.share_of_limit(step, 1, context, drafts=3))
+            yield Row(what, step, "ms", bench.share_of_limit(server.url, step, 1, context, drafts=3))
 
 
 def long(bench: Bench) -> Iterator[Row]:

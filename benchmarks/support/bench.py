@@ -1,6 +1,7 @@
 """The set-up that the parts of a speed benchmark share, and the measurements that several parts make."""
 
 import argparse
+import math
 import random
 import shlex
 import statistics
@@ -14,7 +15,10 @@ from benchmarks.support import client
 from benchmarks.support.client import PROMPT
 from benchmarks.support.table import python_path, run_apart
 from tandem.checkpoint.open import open_config
+from tandem.checkpoint.quant_format import quantized_format
+from tandem.contracts.components import SCREENED_HEAD
 from tandem.contracts.model_config import ModelConfig
+from tandem.kernels.gemm import DECODE_ROWS
 from tandem.placement.memory_plan import PlannedCard, plan_memory
 from tandem.settings import EngineSettings
 from tests.support.planting import PROJECT
@@ -101,19 +105,23 @@ class Bench:
         runs = (client.one(url, prompt, self.tokens(300), **fields) for _ in range(self.options.repeats))
         return 1000 * statistics.median(client.joint_step_seconds([run]) for run in runs)
 
-    def read_ms(self, streams: int, context: int, drafts: float = 0) -> float:
+    def read_ms(self, url: str, streams: int, context: int, drafts: float = 0) -> float:
         """Return the time that the card needs to read a step's bytes, which is the least that the step can take.
 
         The bytes are the weights, each stream's keys and values, and its recurrent state in and out. Each of MTP's
-        drafts adds the drafter's weights, and one layer's keys and values.
+        drafts adds the drafter's weights, and one layer's keys and values. If the server screens the vocabulary, a
+        small step reads the output head in 4 bits.
         """
         assert self.bytes_per_second
         settings = EngineSettings(str(self.model), load_format="dummy", quantization=self.quantization)
         config, delta = self.config, self.config.deltanet
         [rank] = plan_memory(open_config(settings), settings, [PlannedCard("cuda:0", 2**40)], 1, 1).ranks
         total = rank.step_bytes + drafts * rank.draft_bytes
+        rows = round(streams * (1 + drafts))
+        if rows <= DECODE_ROWS and client.status(url)["kernels"].get(SCREENED_HEAD, "off") != "off":
+            head = config.vocab_size, config.hidden_size
+            total -= 2 * math.prod(head) - quantized_format("int4", *head).nbytes(*head, "bfloat16")
         if config.moe:
-            rows = round(streams * (1 + drafts))
             total += rank.expert_bytes * (config.moe.touched_share(rows) - config.moe.touched_share(1))
         total += streams * (config.layers.count("attention") + drafts) * config.kv_heads * config.head_dim * 4 * context
         if delta:
@@ -121,8 +129,8 @@ class Bench:
             total += streams * 2 * state
         return 1000 * total / self.bytes_per_second
 
-    def share_of_limit(self, step_ms: float, streams: int, context: int, drafts: int = 0) -> str:
-        return f"{self.read_ms(streams, self.tokens(context), drafts) / step_ms:.0%} of the limit"
+    def share_of_limit(self, url: str, step_ms: float, streams: int, context: int, drafts: int = 0) -> str:
+        return f"{self.read_ms(url, streams, self.tokens(context), drafts) / step_ms:.0%} of the limit"
 
     @property
     def _quantization_flags(self) -> list[str]:
