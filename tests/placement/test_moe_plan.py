@@ -8,6 +8,7 @@ from tandem.cli.launch import launch_parser, parse_launch
 from tandem.cli.main import main
 from tandem.cli.tune.setups import DRAFTS, Setups
 from tandem.contracts.deployment import DeviceInfo
+from tandem.contracts.step import DecodeShape
 from tandem.contracts.tensor_spec import GIB
 from tandem.placement import link_probe
 from tandem.placement.memory_plan import DoesNotFit, PlannedCard, plan_memory
@@ -67,6 +68,11 @@ def test_tune_tries_shorter_drafts_on_a_mixture_of_experts(tmp_path, document, d
     parser = launch_parser("tandem serve", "")
     setups = Setups(parser, parse_launch(parser, [str(tmp_path), "-q", "int4"], environment={}), B70S[:1])
     assert {setup[DRAFTS] for setup in setups._depths({})} == depths
+
+
+def test_a_single_draft_has_a_shape_of_its_own(tmp_path):
+    """A step is timed with all its shape's rows, so in a shape of four rows one draft would cost as much as three."""
+    assert DecodeShape(1, 2, max_query_len=2) in planned(tmp_path, 1, chosen=8).capacity.decode_shapes
 
 
 def test_the_122b_is_refused_before_the_download(tmp_path, publish):  # noqa: F811

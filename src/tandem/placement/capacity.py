@@ -171,7 +171,7 @@ def _without_pages(
         needs_snapshots=needs_snapshots,
         depths=depths,
         max_copy_tokens=max_copy_tokens,
-        decode_shapes=decode_shapes(sequences, depths, max_copy_tokens),
+        decode_shapes=decode_shapes(sequences, depths, max_copy_tokens, has_experts=config.moe is not None),
         draft_vocab_size=draft_vocab_size(config),
         prefill_graph_rows=_prefill_graph_rows(settings, budgets, min(chunk, length)),
     )

@@ -14,7 +14,8 @@ _MAX_DRAFTING_SEQUENCES = 64
 _MAX_DRAFTER_ROWS = 128
 """The most rows in a shape that is made for the drafter's drafts. Further rows cost more than such drafts save."""
 _FREE_ROWS = 16
-"""Up to this many rows, a step takes about as long as a step of one row."""
+"""Up to this many rows, a step takes about as long as a step of one row. That does not hold for a mixture of experts,
+where each row reads experts of its own."""
 _LONG_PROPOSAL_ROWS = (8, 16, 32, 48, 64, 128, 256)
 """The sizes of the shapes for long proposals and for prompts' tails."""
 _TAILS_AT_ONCE = 4
@@ -27,7 +28,9 @@ padding row, because every row crosses the link."""
 _COARSE_WIDEST_ROWS = 64
 
 
-def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int) -> tuple[DecodeShape, ...]:
+def decode_shapes(
+    max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: int, has_experts: bool = False
+) -> tuple[DecodeShape, ...]:
     """Return the shapes in the order that `Capacity.decode_shapes` needs.
 
     For 8 sequences, depths (0, 1, 3) and copied drafts, the (sequences, rows) are (1, 1), (2, 2), (4, 4) and
@@ -40,7 +43,7 @@ def decode_shapes(max_num_seqs: int, depths: tuple[int, ...], max_copy_tokens: i
     longest = max(MAX_TAIL_TOKENS, max_copy_tokens + 1, depths[-1] + 1)
 
     sizes = {(sequences, sequences * (depths[0] + 1)) for sequences in buckets}
-    sizes |= _drafter_sizes(drafting, depths, max_copy_tokens)
+    sizes |= _drafter_sizes(drafting, depths, max_copy_tokens, free_rows=1 if has_experts else _FREE_ROWS)
     sizes |= _long_proposal_sizes(drafting, longest, max_copy_tokens)
     shapes = [
         DecodeShape(sequences, rows, max_query_len=1 if rows == sequences else min(longest, rows))
@@ -86,7 +89,9 @@ def _in_order(shapes: Iterable[DecodeShape]) -> tuple[DecodeShape, ...]:
     return tuple(sorted(shapes, key=lambda shape: (shape.rows, shape.sequences)))
 
 
-def _drafter_sizes(buckets: list[int], depths: tuple[int, ...], max_copy_tokens: int) -> set[tuple[int, int]]:
+def _drafter_sizes(
+    buckets: list[int], depths: tuple[int, ...], max_copy_tokens: int, free_rows: int
+) -> set[tuple[int, int]]:
     """Return the (sequences, rows) in which every sequence verifies as many drafts as one of the optional depths."""
     optional_depths = set(depths[1:])
     if max_copy_tokens and depths[0] == 0:
@@ -95,7 +100,7 @@ def _drafter_sizes(buckets: list[int], depths: tuple[int, ...], max_copy_tokens:
     for depth in optional_depths:
         for sequences in buckets:
             rows = sequences * (depth + 1)
-            if rows <= _MAX_DRAFTER_ROWS and (rows >= _FREE_ROWS or depth == depths[-1]):
+            if rows <= _MAX_DRAFTER_ROWS and (rows >= free_rows or depth == depths[-1]):
                 sizes.add((sequences, rows))
     return sizes
 
