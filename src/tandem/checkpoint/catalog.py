@@ -1,4 +1,4 @@
-"""Every parameter that will be served: where it is stored, and how it is encoded once loaded."""
+"""Lists every parameter that will be served: where it is stored, and how it is encoded once loaded."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -64,7 +64,10 @@ class Catalog:
         return {quant.quantization for quant in self.formats.values() if quant.quantization}
 
     def runs(self, param: FusedParam) -> list[tuple[QuantFormat, list[ParamSlice]]]:
-        """A stack's device tensors: neighbouring parts are joined where they have the same encoding."""
+        """Group a parameter's parts into the tensors that the device holds.
+
+        Neighbouring parts are joined where they have the same encoding.
+        """
 
         def quant(part: ParamSlice) -> QuantFormat:
             if param.role not in ("projection", "table"):
@@ -92,14 +95,14 @@ def model_params(config: ModelConfig) -> FusedParams:
 
 
 def parameters(params: FusedParams) -> Iterator[tuple[Role, ParamSlice]]:
-    """Each stored parameter once."""
+    """Yield each stored parameter once."""
     for param in params.values():
         for part in {part.name: part for part in param.parts if part.is_stored}.values():
             yield param.role, part
 
 
 def expected_formats(params: FusedParams, quant_config: QuantConfig, listed: Collection[str] = ()) -> Formats:
-    """How each parameter should be stored. The names `listed` in an index say for certain which are packed."""
+    """Return how each parameter should be stored. The names `listed` in an index say for certain which are packed."""
     formats = {}
     for role, part in parameters(params):
         first = part.of_expert(0)  # A prediction takes all of a layer's experts to be stored like the first.
@@ -115,14 +118,17 @@ def expected_formats(params: FusedParams, quant_config: QuantConfig, listed: Col
 
 
 def assume_catalog(config: ModelConfig, quant_config: QuantConfig, quantization: Quantization | None) -> Catalog:
-    """For random weights: as the config describes them, unless `quantization` overrules it."""
+    """Return a catalog for random weights.
+
+    The formats are those that the config describes, unless `quantization` overrules the config.
+    """
     params = model_params(config)
     formats = expected_formats(params, quant_config)
     return Catalog(formats | _projection_formats(params, quantization) if quantization else formats)
 
 
 def requantized(formats: Formats, params: FusedParams, quantization: Quantization | None, folder: Path) -> Formats:
-    """What `--quantization` makes of stored formats."""
+    """Return what `--quantization` makes of stored formats."""
     present = {formats[part.name].quantization for role, part in parameters(params) if role == "projection"}
     if quantization is None or (quantization in present and "gguf" not in present):
         return formats
@@ -179,7 +185,11 @@ def build_catalog(
 def take_all(
     folder: Path, tensors: Tensors, params: FusedParams, quant_config: QuantConfig, unwanted: dict[str, str]
 ) -> Catalog:
-    """Every parameter must be there, and every other tensor harmless. `unwanted` has reasons to skip, by prefix."""
+    """Build a catalog from the tensors.
+
+    Every parameter must be there, and every other tensor must be harmless. `unwanted` has reasons to skip tensors, by
+    prefix.
+    """
     stored, formats = {}, {}
     notes: list[str] = []
     for _, part in parameters(params):
@@ -203,7 +213,7 @@ def _projection_formats(params: FusedParams, quantization: Quantization) -> Form
 
 
 def has_own_head(tensors: Tensors) -> bool:
-    """Whether a model said to be tied stores a head that is no copy of its embedding. Compares samples."""
+    """Return whether a model said to be tied stores a head that is no copy of its embedding. Compares samples."""
     head, embedding = tensors.get(HEAD), tensors.get(EMBEDDING)
     if head is None or embedding is None:
         return "lm_head.qweight" in tensors or "lm_head.weight_packed" in tensors or head is not None

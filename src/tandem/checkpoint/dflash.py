@@ -1,4 +1,4 @@
-"""A DFlash2 draft model: its config, checked against the target's, and its tensors."""
+"""Opens a DFlash2 draft model: checks its config against the target model's, and finds its tensors."""
 
 import re
 from dataclasses import dataclass, replace
@@ -72,7 +72,7 @@ class DraftCheckpoint:
     stored_catalog: Catalog
 
     def catalog(self, settings: EngineSettings, on_cpu: bool) -> Catalog:
-        """With the 16-bit projections as `--draft-quantization` makes them."""
+        """Return the catalog, with the 16-bit projections in the format that `--draft-quantization` names."""
         quantization = settings.draft_quantization or ("none" if on_cpu else "int8")
         formats = dict(self.stored_catalog.formats)
         for role, part in parameters(self.params):

@@ -1,4 +1,4 @@
-"""A download's size and rate as log lines, for a log that cannot show the hub's progress bars."""
+"""Logs a download's size and rate, for a log that cannot show the hub's progress bars."""
 
 import io
 import logging

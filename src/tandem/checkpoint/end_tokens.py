@@ -1,4 +1,4 @@
-"""The tokens that end a turn. Published checkpoints name them in up to four places, and seldom all in one."""
+"""Finds the tokens that end a turn. Published checkpoints name them in up to four places, and seldom all in one."""
 
 from pathlib import Path
 from typing import Any

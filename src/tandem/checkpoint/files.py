@@ -1,4 +1,4 @@
-"""A checkpoint's files, read with care: JSON documents, and where each tensor lies."""
+"""Reads a checkpoint's JSON documents, and describes where each tensor lies in its files."""
 
 import json
 import math
@@ -55,7 +55,7 @@ class StoredTensor:
 
 
 def checked_size(path: Path) -> int:
-    """The size of a file that must be there, with its real content."""
+    """Return the size of a file that must be there, with its real content."""
     try:
         if not path.is_file():
             raise IncompleteError(f"{path} is missing. Download the checkpoint again.")
@@ -95,7 +95,7 @@ def read_template(path: Path) -> str:
 
 
 def validated(document: Any, shape: type[T], origin: Path | str) -> T:
-    """`document` as the type `shape`. A null field counts as absent."""
+    """Convert `document` to the type `shape`. A null field counts as absent."""
     if isinstance(document, dict):
         document = {key: value for key, value in document.items() if value is not None}
     try:

@@ -1,4 +1,4 @@
-"""config.json and its companions, turned into a ModelConfig. What would be computed wrongly is refused."""
+"""Turns config.json and its companions into a ModelConfig, and refuses a model that would be computed wrongly."""
 
 import math
 from pathlib import Path
@@ -127,7 +127,7 @@ def overridable_keys() -> dict[str, set[str]]:
 
 
 def read_config_document(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
-    """config.json with `overrides` merged in. The language model's fields are always under `text_config`."""
+    """Read config.json, and merge `overrides` into it. The language model's fields are always under `text_config`."""
     return with_overrides(read_json(folder / "config.json"), overrides, folder / "config.json")
 
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def fetch_descriptions(name: str, revision: str | None) -> Path:
-    """The folder of a model, with its configs, tokenizer and chat template."""
+    """Return the folder of a model, with its configs, tokenizer and chat template."""
     folder = _download(name, revision, _DESCRIPTIONS)
     if not (folder / "config.json").exists():  # It may be a LoRA adapter, which gets advice of its own.
         _download(name, folder.name, ["adapter_config.json"])

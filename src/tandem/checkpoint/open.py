@@ -42,7 +42,7 @@ class Checkpoint:
 
     @property
     def weight_format(self) -> str:
-        """For people: `fp8`, `int4`, `bfloat16`."""
+        """Return the format's name for people, such as `fp8`, `int4` or `bfloat16`."""
         return "+".join(sorted(self.catalog.quantizations)) or self.half_type
 
     @property
@@ -86,7 +86,10 @@ def open_checkpoint(settings: EngineSettings, approve: Callable[[Checkpoint], ob
 
 
 def open_config(settings: EngineSettings) -> Checkpoint:
-    """For planning: downloads no weights, and uses the tensors' headers only if all are there already."""
+    """Open a model for planning.
+
+    This downloads no weights, and uses the tensors' headers only if all files are there already.
+    """
     return _predict(*_locate_all(settings), settings)
 
 

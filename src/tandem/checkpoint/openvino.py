@@ -63,7 +63,10 @@ def has_graphs(folder: Path) -> bool:
 
 
 def read_openvino(folder: Path, skipped_prefixes: tuple[str, ...], graphs_only: bool) -> dict[str, StoredTensor]:
-    """By short name, as compressed-tensors would name them. Norms hold 1 + w, and `A_log` holds exp(A_log)."""
+    """Return an export's tensors by short name, as compressed-tensors would name them.
+
+    Norms hold 1 + w, and `A_log` holds exp(A_log).
+    """
     tensors: dict[str, StoredTensor] = {}
     for file, prefix in PREFIXES.items():
         if not prefix.startswith(skipped_prefixes) and (not prefix.startswith(_OPTIONAL) or (folder / file).exists()):
@@ -114,7 +117,7 @@ def _parameter_names(own: str, consumers: list[str]) -> set[str]:
 
 
 def _plain_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Without the axes that the graph adds for broadcasting."""
+    """Return the shape without the axes that the graph adds for broadcasting."""
     if not shape:
         return shape
     if ".experts." in name:
@@ -148,7 +151,7 @@ def _stored(layer: _Layer, path: Path, weights: Path) -> StoredTensor:
 
 
 def _parse_graph(path: Path) -> tuple[dict[str, _Layer], dict[str, list[str]]]:
-    """The outermost graph's layers by id, and the ids that each feeds. Loop bodies hold no weights."""
+    """Return the outermost graph's layers by id, and the ids that each feeds. Loop bodies hold no weights."""
     layers: dict[str, _Layer] = {}
     edges: list[tuple[str, str]] = []
     trail: list[str] = []

@@ -109,7 +109,7 @@ def _take_column_groups(
     per_word: int,
     quant_config: QuantConfig,
 ) -> tuple[StoredTensor, StoredTensor, int]:
-    """The scales, zeros and group size of a GPTQ or AWQ matrix."""
+    """Return the scales, zeros and group size of a GPTQ or AWQ matrix."""
     scales, zeros = (_companion(tensors, f"{module}.{name}", data) for name in ("scales", "qzeros"))
     group = _group(scales, scales.shape[0] if scales.shape else 0, inputs, quant_config)
     _expect(scales, FLOAT_TYPES, (-(-inputs // group), outputs))
@@ -182,7 +182,7 @@ def _row_group(scales: StoredTensor, outputs: int, inputs: int, quant_config: Qu
 
 
 def _group(scales: StoredTensor, count: int, inputs: int, quant_config: QuantConfig) -> int:
-    """The group size, from how many groups a row has."""
+    """Return the group size, from how many groups a row has."""
     if quant_config.group and -(-inputs // quant_config.group) == count:
         return min(quant_config.group, inputs)
     if count == 0 or inputs % count:

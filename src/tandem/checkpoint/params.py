@@ -1,4 +1,4 @@
-"""Which rectangles of which parameters one rank holds. The loader and the memory plan both follow this list.
+"""Lists the rectangles of parameters that one rank holds. The loader and the memory plan both follow this list.
 
 Parameters are named as in a checkpoint, less the `model.` and `language_model.` prefixes. Each is seen as a matrix:
 its first dimension by all the others. The routed experts of a layer have one entry for each of their three projections,
@@ -81,7 +81,10 @@ def even_range(count: int, index: int, pieces: int) -> Range:
 
 
 def aligned_range(width: int, index: int, pieces: int) -> Range:
-    """Like `even_range`, at the coarsest boundary that leaves every piece something, so that groups stay whole."""
+    """Cut as `even_range` does, but at the coarsest boundary that leaves every piece something.
+
+    Quantisation groups then stay whole.
+    """
     unit = next(unit for unit in (128, 32, 8, 1) if width // unit >= pieces or unit == 1)
     start, stop = even_range(width // unit, index, pieces)
     return Range(start * unit, width if index == pieces - 1 else stop * unit)
@@ -95,7 +98,7 @@ def rank_params(config: ModelConfig, shard: Shard) -> FusedParams:
 
 
 def outer_params(config: ModelConfig, shard: Shard) -> FusedParams:
-    """All but the model's own layers."""
+    """Return all of a rank's parameters except those of the model's own layers."""
     hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
     params: FusedParams = {}
     if shard.is_first or shard.mtp or (shard.is_last and (config.tied_head or config.dflash)):
@@ -150,7 +153,7 @@ def _mlp_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
 
 
 def _moe_params(config: ModelConfig, shard: Shard, layer: str) -> FusedParams:
-    """Every rank holds the whole router, and its part of the width of every expert."""
+    """Return a rank's part of an MoE block: the whole router, and a part of the width of every expert."""
     assert config.moe is not None
     module, hidden, moe = f"{layer}.mlp", config.hidden_size, config.moe
     router = param_slice(f"{module}.gate.weight", (moe.experts, hidden))
@@ -206,7 +209,7 @@ def _deltanet_params(config: ModelConfig, shard: Shard, layer: str) -> FusedPara
 
 
 def vision_heads(vision: VisionConfig, shard: Shard) -> Range:
-    """With fewer heads than ranks, every rank computes all of them."""
+    """Return a rank's heads of the vision tower. With fewer heads than ranks, every rank computes all heads."""
     if vision.heads < shard.tp_size:
         return Range(0, vision.heads)
     return even_range(vision.heads, shard.tp_rank, shard.tp_size)
@@ -263,5 +266,5 @@ def _norm(config: ModelConfig, module: str, width: int) -> FusedParam:
 
 
 def spread(heads: Range, size: int, offset: int = 0) -> Range:
-    """The rows of `heads`, which have `size` each and start at `offset`."""
+    """Return the rows of `heads`, which have `size` each and start at `offset`."""
     return Range(offset + heads.start * size, offset + heads.stop * size)

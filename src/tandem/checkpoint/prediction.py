@@ -1,4 +1,4 @@
-"""What a checkpoint will hold, from the small files that come before its weights."""
+"""Predicts what a checkpoint will hold, from the small files that are downloaded before its weights."""
 
 from dataclasses import replace
 from pathlib import Path

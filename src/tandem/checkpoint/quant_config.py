@@ -1,4 +1,4 @@
-"""What a config says about quantisation.
+"""Reads what a config says about quantisation.
 
 The tensors decide how each module is stored. The scheme adds what they cannot tell (a zero's offset, a short last
 group), refuses methods whose tensors would be misread, and stands in for them where there are none.
@@ -44,7 +44,7 @@ class QuantConfig:
         return Scheme(self.quantization, self.group) if self.quantization else None
 
     def scheme_for(self, module: str, is_projection: bool) -> Scheme | None:
-        """How a matrix is expected to be stored. Unless a rule says otherwise, only projections are packed."""
+        """Return how a matrix is expected to be stored. Unless a rule says otherwise, only projections are packed."""
         return self.rules.find(module, self.scheme if is_projection else None)
 
 
@@ -236,7 +236,7 @@ def _group_scheme(weights: _Weights) -> Scheme:
 
 
 def _module_rules(fields: _Fields, default: Scheme | None) -> ModuleRules:
-    """Every quantiser's way to treat some modules differently, most binding first."""
+    """Read every quantiser's way to treat some modules differently. The most binding rules come first."""
     rules = ModuleRules()
 
     def changed(own: dict[str, Any]) -> Scheme | None:
@@ -265,7 +265,9 @@ def _module_rules(fields: _Fields, default: Scheme | None) -> ModuleRules:
 
 
 def _openvino(origin: Path) -> QuantConfig:
-    """optimum-intel keeps to 8 bits all but the language models' matrices, and the last matrix of each of those."""
+    """Predict an OpenVINO export's formats. optimum-intel keeps 8 bits for all but the language models' matrices, and
+    for the last matrix of each language model.
+    """
     document = read_optional_json(origin).get("quantization_config") or {}
     parts = validated(document, _OpenVinoParts, origin).quantization_configs or {"lm_model": document}
     language, mtp = (validated(parts.get(name, {}), _OpenVinoPart, origin) for name in ("lm_model", "mtp_model"))

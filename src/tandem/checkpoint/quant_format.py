@@ -1,4 +1,4 @@
-"""The weight formats: what each stores, how large it is, and what a slice of it becomes on the device."""
+"""Defines the weight formats: what each stores, how large it is, and what a slice of it becomes on the device."""
 
 import math
 from dataclasses import dataclass
@@ -110,7 +110,9 @@ class QuantFormat:
         return STORAGE[self.format]
 
     def tensors(self, outputs: int, inputs: int, dense_dtype: str) -> list[TensorSpec]:
-        """The data, then the scales and the zeros or offsets where the format has them."""
+        """Return the specs of a matrix's tensors: the data, then the scales and the zeros or offsets where the format
+        has them.
+        """
         if self.format == "dense":
             return [TensorSpec((outputs, inputs), dense_dtype)]
         if grid := GRIDS.get(self.format):
@@ -126,7 +128,7 @@ class QuantFormat:
         return sum(spec.nbytes for spec in self.tensors(outputs, inputs, dense_dtype))
 
     def cut(self, rows: Range, columns: Range) -> "QuantFormat":
-        """The encoding that holds this rectangle's values exactly.
+        """Return the encoding that holds this rectangle's values exactly.
 
         A broken group becomes smaller groups with repeated scales. Where no packed layout can express the cut
         (inside an FP8 block, or in groups under 32), the rectangle is dense.
@@ -149,7 +151,7 @@ DENSE = QuantFormat()
 
 
 def quantized_format(quantization: Quantization, outputs: int, inputs: int) -> QuantFormat:
-    """What `--quantization` makes of a whole matrix."""
+    """Return what `--quantization` makes of a whole matrix."""
     if quantization == "int8":
         return QuantFormat("int8", inputs)
     if quantization == "fp8":

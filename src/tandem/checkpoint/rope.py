@@ -1,4 +1,4 @@
-"""Rotary frequencies, from a config's rope fields."""
+"""Computes the rotary frequencies from a config's rope fields."""
 
 import math
 from typing import Annotated, Any
@@ -33,7 +33,8 @@ class RopeFields(Struct):
 
 
 def gather_rope_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` with the old spellings (`rope_scaling`, its `type`, a loose `rope_theta`) in `rope_parameters`."""
+    """Return `config` with the old spellings (`rope_scaling`, its `type`, a loose `rope_theta`) in `rope_parameters`.
+    """
     config = dict(config)
     fields = {key: config.pop(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     if "rope_scaling" in config and config["rope_scaling"] is None:
@@ -47,7 +48,7 @@ def gather_rope_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_rope(fields: RopeFields, head_dim: int, max_positions: int, hybrid: bool) -> tuple[RopeConfig, int]:
-    """The rotation, and the longest sequence that it is meant for."""
+    """Return the rotation, and the longest sequence that it is meant for."""
     dims = int(head_dim * (fields.partial_rotary_factor or (0.25 if hybrid else 1.0)))
     if dims < 2 or dims % 2:
         raise TandemError(f"head_dim times partial_rotary_factor is {dims}; it must be even and at least 2.")
@@ -80,7 +81,7 @@ def build_rope(fields: RopeFields, head_dim: int, max_positions: int, hybrid: bo
 
 
 def _yarn_ramp(fields: RopeFields, dims: int, original: int) -> np.ndarray:
-    """For each frequency: 0 where it is kept, 1 where it is divided by the factor."""
+    """Return a weight for each frequency: 0 where the frequency is kept, and 1 where it is divided by the factor."""
     low, high = (
         dims * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(fields.rope_theta))
         for turns in (fields.beta_fast, fields.beta_slow)

@@ -60,7 +60,7 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
-    """By short name."""
+    """Return the folder's tensors by short name."""
     index = read_index(folder)
     tensors: dict[str, StoredTensor] = {}
     for path in shard_paths(folder):

@@ -1,4 +1,4 @@
-"""Which modules a config says are quantised, and how. Only predictions and random weights depend on this."""
+"""Says which modules a config calls quantised, and how. Only predictions and random weights depend on this."""
 
 import contextlib
 import re
@@ -33,7 +33,10 @@ class ModuleRules:
         self._patterns: dict[re.Pattern[str], int] = {}
 
     def add(self, target: str, scheme: Scheme | None) -> None:
-        """`target` is a regular expression, or whole parts of a name: `mlp.gate` does not match `mlp.gate_proj`."""
+        """Give the modules that `target` matches a scheme.
+
+        `target` is a regular expression, or whole parts of a name: `mlp.gate` does not match `mlp.gate_proj`.
+        """
         if target.startswith("re:") or "*" in target:
             with contextlib.suppress(re.error):
                 self._patterns.setdefault(re.compile(target.removeprefix("re:")), len(self._schemes))

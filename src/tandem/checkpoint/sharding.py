@@ -32,7 +32,7 @@ def check_layout(config: ModelConfig, tp: int, pp: int) -> None:
 
 
 def make_shards(config: ModelConfig, tp: int, layer_counts: Sequence[int]) -> tuple[Shard, ...]:
-    """By rank, for stages of `layer_counts` layers."""
+    """Return each rank's shard, for stages of `layer_counts` layers."""
     pp = len(layer_counts)
     check_layout(config, tp, pp)
     if min(layer_counts) < 1 or sum(layer_counts) != len(config.layers):

@@ -1,4 +1,4 @@
-"""`tandem plan`: what `tandem serve` would put on each card, from the model's config alone."""
+"""Runs `tandem plan`, which shows what `tandem serve` would put on each card, from the model's config alone."""
 
 import json
 import logging

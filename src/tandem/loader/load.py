@@ -47,7 +47,7 @@ def load_rank(
     progress: Callable[[int, int], None],
     draft_folder: str | None = None,
 ) -> RankWeights:
-    """`progress` is told the bytes on the device so far, and in all."""
+    """Load one rank's weights to its device. `progress` is told the bytes on the device so far, and in all."""
     with_tensors = settings.load_format != "dummy"
     catalog = read_folder(Path(folder), settings, with_tensors).catalog
     wanted = {key: (catalog, param, dtype) for key, param in rank_params(config, shard).items()}

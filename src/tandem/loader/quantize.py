@@ -1,4 +1,4 @@
-"""Round-to-nearest quantisation, and the empty matrices that loading fills."""
+"""Quantises by rounding to nearest, and allocates the empty matrices that loading fills."""
 
 from dataclasses import dataclass, replace
 
@@ -31,7 +31,7 @@ class RowBlock:
         return replace(self, data=self.data[rows], scales=scales, zeros=zeros)
 
     def values(self, columns: Range) -> Tensor:
-        """The real numbers in `columns`."""
+        """Return the real numbers in `columns`."""
         if self.scales is None:
             return self.data[:, slice(*columns)]
         groups = torch.arange(*columns, device=self.data.device) // self.quant.group
@@ -79,18 +79,18 @@ class GridRows(RowBlock):
 
 
 def piece_rows(inputs: int) -> int:
-    """How many rows to handle at a time."""
+    """Return how many rows to handle at a time."""
     return max(PIECE_ELEMENTS // inputs // BLOCK, 1) * BLOCK
 
 
 def zero_matrix(quant: QuantFormat, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-    """`dtype` is that of a dense one."""
+    """Allocate a matrix of zeros. `dtype` applies only to a dense matrix."""
     specs = quant.tensors(outputs, inputs, dtype_name(dtype))
     return Matrix(quant.format, *(zeroed(spec, device) for spec in specs))
 
 
 def quantize(weight: Tensor, format: Quantization) -> Matrix:
-    """`weight` [N, K], on its own device.
+    """Quantise `weight` [N, K] on its own device.
 
     fp8 has a scale for each 128 x 128 block, or for each row if blocks do not tile it. int8 has one for each row, and
     int4 for each 128 inputs (fewer if K demands it); both are asymmetric, and treat every row on its own.
@@ -105,7 +105,7 @@ def quantize(weight: Tensor, format: Quantization) -> Matrix:
 
 
 def quantize_rows(weight: Tensor, quant: QuantFormat) -> RowBlock:
-    """For FP8 blocks, `weight` holds whole blocks."""
+    """Quantise some whole rows. For FP8 blocks, `weight` must hold whole blocks."""
     if quant.format == "dense":
         return RowBlock(quant, weight)
     values = weight.to(torch.float32, copy=True).unflatten(1, (-1, quant.group))

@@ -23,7 +23,7 @@ _SHORT_ROW_BYTES = 16384
 
 
 def read_rows(weight: StoredWeight, rows: Range, device: torch.device) -> RowBlock:
-    """`rows` starts at a multiple of 128."""
+    """Read some whole rows of a stored matrix to the device. `rows` starts at a multiple of 128."""
     if isinstance(weight, GgufWeight):
         return _read_gguf(weight, rows, device)
     quant = weight.quant
@@ -116,7 +116,7 @@ def _read_gguf(weight: GgufWeight, rows: Range, device: torch.device) -> RowBloc
 
 
 def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None = None) -> Tensor:
-    """A rectangle of the tensor, seen as its first dimension by the rest. Plain reads leave no file mapped."""
+    """Read a rectangle of the tensor, seen as its first dimension by the rest. Plain reads leave no file mapped."""
     element = ELEMENT_BYTES[tensor.dtype]
     width = math.prod(tensor.shape[1:])
     rows, columns = rows or Range(0, math.prod(tensor.shape[:1])), columns or Range(0, width)
@@ -136,24 +136,27 @@ def _read(tensor: StoredTensor, rows: Range | None = None, columns: Range | None
 
 
 def _read_by_row(tensor: StoredTensor, rows: Range) -> Tensor:
-    """[rows, groups], also where one number serves the whole matrix."""
+    """Read scales or zeros as [rows, groups], also where one number serves the whole matrix."""
     return _read(tensor).repeat(rows.size, 1) if math.prod(tensor.shape) == 1 else _read(tensor, rows)
 
 
 def _read_nibbles(tensor: StoredTensor, rows: Range) -> Tensor:
-    """The bytes that hold `rows`, which start at an even row."""
+    """Return the bytes that hold `rows`, which start at an even row."""
     width = math.prod(tensor.shape[1:])
     flat = replace(tensor, dtype="U8", shape=(tensor.nbytes,))
     return _read(flat, Range(rows.start * width // 2, -(-rows.stop * width // 2))).flatten()
 
 
 def _split(packed: Tensor) -> Tensor:
-    """uint8 [..., n] to its nibbles [..., 2n], the low one first."""
+    """Split uint8 [..., n] into its nibbles [..., 2n], the low one first."""
     return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
 
 
 def _awq_codes(words: Tensor) -> Tensor:
-    """int32 [K, N/8] to uint8 [K, N]. A word's first four nibbles are the even outputs, and the rest the odd ones."""
+    """Unpack AWQ's int32 [K, N/8] to uint8 [K, N].
+
+    A word's first four nibbles are the even outputs, and the rest the odd ones.
+    """
     return _split(_as_bytes(words)).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
 
 
@@ -162,5 +165,5 @@ def _as_bytes(matrix: Tensor) -> Tensor:
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """[rows, words] to uint8 [rows, values]."""
+    """Unpack [rows, words] to uint8 [rows, values]."""
     return (words[..., None] >> torch.arange(0, 32, bits) & (1 << bits) - 1).flatten(1).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""Which layouts can serve a model on some cards. `plan` and `serve` both take their verdict from here."""
+"""Finds the layouts that can serve a model on some cards. `plan` and `serve` both take their verdict from here."""
 
 from dataclasses import dataclass, replace
 
@@ -29,7 +29,7 @@ class Candidates:
 
 
 def candidates(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> Candidates:
-    """For when the user has left the layout open. Raises TandemError if none will do."""
+    """Plan the layouts to choose from, when the user has left the layout open. Raises TandemError if none will do."""
     count = len(ranks.cards)
     tensor, pipeline, why = None, None, _against_tensor_parallel(settings, ranks)
     try:
@@ -48,7 +48,7 @@ def candidates(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssi
 
 
 def likely_plan(checkpoint: Checkpoint, settings: EngineSettings, ranks: RankAssignment) -> tuple[MemoryPlan, str]:
-    """What `serve` should take, as far as can be told without a probe, and why. Raises where `serve` refuses."""
+    """Return what `serve` should take, as far as can be told without a probe, and why. Raises where `serve` refuses."""
     if ranks.layout:
         return plan_layout(checkpoint, settings, ranks, *ranks.layout), ""
     found = candidates(checkpoint, settings, ranks)
@@ -108,7 +108,7 @@ def plan_layout(
 
 
 def _against_tensor_parallel(settings: EngineSettings, ranks: RankAssignment) -> str | None:
-    """Why a pipeline is better here, whatever a probe would find."""
+    """Return why a pipeline is better here, whatever a probe would find."""
     sizes = [card.memory_bytes for card in ranks.cards]
     if settings.link == "device":
         return None
@@ -122,7 +122,7 @@ def _against_tensor_parallel(settings: EngineSettings, ranks: RankAssignment) ->
 
 
 def _usable_bytes(card: DeviceInfo, settings: EngineSettings) -> int:
-    """The card's size, or less, so that the share which the plan takes of it is really free."""
+    """Return the card's size, or less, so that the share which the plan takes of it is really free."""
     if card.kind == "cpu" or card.free_bytes is None or settings.gpu_memory_utilization <= 0:
         return card.memory_bytes
     free = max(card.free_bytes - _FREE_MEMORY_MARGIN, 1)

@@ -1,4 +1,5 @@
-"""What `tandem plan` reports: every layout that fits, the one that `serve` would take, and what flags would change."""
+"""Builds `tandem plan`'s report: every layout that fits, the one that `serve` would take, and what flags would change.
+"""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -21,7 +22,10 @@ _Replicas = list[tuple[EngineSettings, RankAssignment]]
 
 
 def plan_report(settings: EngineSettings, cards: list[DeviceInfo], bandwidth: float | None) -> Report:
-    """`cards` are one machine's, and `bandwidth` is each one's in GB/s. `fits` is false where `serve` would refuse."""
+    """Plan every layout on one machine's `cards`.
+
+    `bandwidth` is each card's in GB/s. `fits` is false where `serve` would refuse.
+    """
     asked = _replicas(settings, cards)
     checkpoint = open_config(settings)
     planner = _Planner(checkpoint, bandwidth, settings.max_model_len or checkpoint.config.max_positions)
@@ -94,7 +98,7 @@ class _Planner:
         return {"fits": True, "graph_bytes": max(rank.graph_bytes for rank in plans[0].ranks)} | self._pool(plans)
 
     def _alternatives(self, replicas: _Replicas, pool: Report) -> list[Report]:
-        """The changes that would make the KV cache larger."""
+        """Return the changes that would make the KV cache larger."""
         fewer = 4 if pool["max_num_seqs"] > 4 else 1
         changes: dict[str, Report] = {
             "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
@@ -104,7 +108,7 @@ class _Planner:
         return [other for other in others if other["kv_cache_tokens"] > pool["kv_cache_tokens"]]
 
     def _pool(self, plans: list[MemoryPlan]) -> Report:
-        """Of the replica with the least."""
+        """Describe the KV cache of the replica that has the smallest."""
         plan = min(plans, key=lambda plan: plan.kv_tokens)
         return {
             "kv_cache_tokens": plan.kv_tokens,

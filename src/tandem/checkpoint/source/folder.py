@@ -117,7 +117,7 @@ class OpenVinoSource(FolderSource):
     def _read_catalog(
         self, config: ModelConfig, quant_config: QuantConfig, settings: EngineSettings, graphs_only: bool = False
     ) -> tuple[ModelConfig, Catalog]:
-        """With `graphs_only`, the .bin files need not be there."""
+        """Read the export's tensors. With `graphs_only`, the .bin files need not be there."""
         tensors = openvino.read_openvino(self.path, tuple(unwanted_prefixes(config)), graphs_only)
         config, catalog = build_catalog(
             self.path, tensors, lambda found: HEAD in found, config, quant_config, settings.quantization

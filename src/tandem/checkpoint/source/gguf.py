@@ -30,7 +30,7 @@ class GgufSource(ModelSource):
         self._header = ollama.language_model(self._whole_file)
 
     def read(self, settings: EngineSettings, with_tensors: bool) -> tuple[ModelConfig, Catalog]:
-        """Without `with_tensors`, the files need to hold only their headers."""
+        """Read the model's config and tensors. Without `with_tensors`, the files need to hold only their headers."""
         header = self._header
         config = model_config(header, None, settings.hf_overrides)
         tower, notes = companions.find_tower(header, config, settings)

@@ -1,4 +1,4 @@
-"""`tandem doctor`: start the model as `tandem serve` would, measure the cards and links, and print a report."""
+"""Runs `tandem doctor`: starts the model as `tandem serve` would, measures the cards and links, and prints a report."""
 
 import dataclasses
 import json

@@ -73,7 +73,7 @@ class Search:
 
     @property
     def trials(self) -> list[Trial]:
-        """The trials to choose from. They include those of earlier runs that this run has not reached."""
+        """Return the trials to choose from. They include those of earlier runs that this run has not reached."""
         earlier = [trial for trial in self._progress.trials if trial not in self._reached]
         if self._plan.quality_texts is None:
             earlier = [trial for trial in earlier if not is_lossy(trial.setup)]
@@ -119,7 +119,10 @@ class Search:
         self._reached.append(trial)
 
     def _is_final(self, trial: Trial) -> bool:
-        """A set-up that ran out of time is tried again under a longer --timeout."""
+        """Return whether a stored trial stands.
+
+        A set-up that ran out of time is tried again under a longer --timeout.
+        """
         return trial.state != "timed out" or self._plan.timeout <= trial.seconds
 
     def _planned(self, setup: Setup) -> Trial:

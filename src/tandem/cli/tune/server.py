@@ -79,7 +79,10 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """A zombie has freed its memory. In a container, nothing may ever collect it."""
+    """Return whether a process still holds its memory.
+
+    A zombie does not, and in a container nothing may ever collect the zombie.
+    """
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,4 +1,4 @@
-"""The requests that every candidate gets: questions with known answers, and then timed rounds.
+"""Sends the requests that every candidate gets: questions with known answers, and then timed rounds.
 
 The rounds are sized once, from the first server's speed, so that the search fits its duration on any hardware. Every
 later candidate gets the same rounds.
@@ -55,7 +55,7 @@ class Traffic(msgspec.Struct):
 
     @property
     def context(self) -> int:
-        """The context that the last round needs. For the user's prompts, only the answers are counted."""
+        """Return the context that the last round needs. For the user's prompts, only the answers are counted."""
         if self.own_prompts:
             return self.output_tokens
         return self.system_tokens + ROUNDS * (self.turn_tokens + self.output_tokens + TURN_FRAME_TOKENS)

@@ -1,4 +1,4 @@
-"""What is known of each candidate, and how the candidates are ranked."""
+"""Holds what is known of each candidate, and ranks the candidates."""
 
 import math
 import statistics
