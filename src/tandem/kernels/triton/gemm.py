@@ -1,4 +1,4 @@
-"""The skinny GEMM of a few activation rows with packed weights, and unpacking for the library's GEMM.
+"""Multiplies a few activation rows by packed weights, and unpacks weights for the library's GEMM.
 
 The weight tile is the left operand, so the batch is the narrow side of the matrix unit. Up to 16 rows the split of
 the inputs (split-K) depends on the matrix alone, so results are batch-invariant.
@@ -55,7 +55,10 @@ def _load_weights(
 
 @triton.jit
 def _nibbles(packed: Value, zero: Value, PTX: tl.constexpr) -> tuple:
-    """The even and the odd inputs of an INT4 tile, less `zero`. Interleaving them costs more than all the rest."""
+    """Return the even and the odd inputs of an INT4 tile, less `zero`.
+
+    Interleaving the two costs more than all the rest.
+    """
     if PTX:  # two values to an instruction; the high nibble stays where it is, under the exponent of 64
         even = tl.inline_asm_elementwise(_SPREAD_LOW, "=&r,=&r,r", [packed], tl.float16, True, 4)
         odd = tl.inline_asm_elementwise(_SPREAD_HIGH, "=&r,=&r,r", [packed], tl.float16, True, 4)
@@ -66,7 +69,7 @@ def _nibbles(packed: Value, zero: Value, PTX: tl.constexpr) -> tuple:
 
 @triton.jit
 def _unpack(stored: Value, zero: Value, FORMAT: tl.constexpr, PTX: tl.constexpr) -> Value:
-    """A packed tile's values as float16, which holds them exactly. Integers lose `zero`."""
+    """Return a packed tile's values as float16, which holds them exactly. `zero` is subtracted from integers."""
     if FORMAT == "int4":
         even, odd = _nibbles(stored, zero, PTX)
         return tl.interleave(even, odd)
@@ -125,7 +128,7 @@ def _tile_gemm(
 def _centred_tile_gemm(
     stored: Value, zero: Value, activations: Value, acc: Value, FORMAT: tl.constexpr, PTX: tl.constexpr
 ) -> Value:
-    """`_tile_gemm` with the zeros taken off the weights, which halves the matrix unit's work."""
+    """Do the same as `_tile_gemm`, with the zeros subtracted from the weights. That halves the matrix unit's work."""
     tile = _unpack(stored, zero.to(tl.float16)[:, None], FORMAT, PTX)
     return dot(tile.to(activations.dtype), tl.trans(activations), acc)
 
@@ -135,7 +138,7 @@ def _load_scales_zeros(
     scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Each output's scale and zero at input `first`, where the format has them."""
+    """Return each output's scale and zero at input `first`, where the format has them."""
     scale, zero = outputs, outputs
     group = 0 if GROUP == K else tl.minimum(first, K - 1) // GROUP
     if FORMAT == "fp8_block":
@@ -154,7 +157,10 @@ def gemm_kernel(
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
     CENTRED: tl.constexpr, TMA: tl.constexpr, ALONGSIDE: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With TMA, `x` and `data` are the descriptors that `_descriptors` makes."""
+    """Multiply a few rows by one tile's outputs of the weights.
+
+    With TMA, `x` and `data` are the descriptors that `_descriptors` makes.
+    """
     PACKED: tl.constexpr = 2 if FORMAT == "int4" else 1
     SHARE: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K // SPLITS * BLOCK_K
     lanes = tl.arange(0, BLOCK_N)
@@ -225,7 +231,10 @@ def supports(matrix: Matrix) -> bool:
 
 
 def fuses_swiglu(tuning: Tuning, matrix: Matrix) -> bool:
-    """The epilogue needs whole sums, so the matrix must fill the card without a split."""
+    """Return whether the GEMM can apply SwiGLU itself.
+
+    That needs whole sums, so the matrix must fill the card without a split.
+    """
     whole_tiles = matrix.outputs % (256 if matrix.format == "fp8_block" else _COUNTED_ROWS) == 0
     return whole_tiles and matrix.outputs // _COUNTED_ROWS >= 2 * tuning.num_sms
 
@@ -304,7 +313,7 @@ def dequantize_kernel(
 
 
 def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
-    """`Matrix.dequantize` in one pass."""
+    """Do the same as `Matrix.dequantize`, in one pass over memory."""
     count, block_k = rows.stop - rows.start, _block_inputs(128, matrix)
     out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
     dequantize_kernel[(matrix.inputs // block_k, triton.cdiv(count, 32))](
@@ -319,7 +328,10 @@ def _tensors(matrix: Matrix) -> list[Tensor]:
 
 
 def _descriptors(x: Tensor, data: Tensor, block: tuple[int, int, int], swiglu: bool) -> tuple:
-    """`block` is (rows, outputs, inputs). The weights are seen as [outputs / 2, gate|up, bytes], or as one half."""
+    """Return the TMA descriptors of both operands.
+
+    `block` is (rows, outputs, inputs). The weights are seen as [outputs / 2, gate|up, bytes], or as one half.
+    """
     from triton.tools.tensor_descriptor import TensorDescriptor  # older builds of Intel's Triton lack it
 
     (rows, outputs, inputs), halves = block, 2 if swiglu else 1
@@ -329,5 +341,5 @@ def _descriptors(x: Tensor, data: Tensor, block: tuple[int, int, int], swiglu: b
 
 
 def _block_inputs(wanted: int, matrix: Matrix, splits: int = 1) -> int:
-    """A packed tile must lie inside one group, and one split."""
+    """Return how many inputs a tile takes. A packed tile must lie inside one group, and inside one split."""
     return wanted if matrix.format == "dense" else math.gcd(wanted, matrix.group, matrix.inputs // splits)

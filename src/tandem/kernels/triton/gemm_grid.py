@@ -1,4 +1,4 @@
-"""The decode GEMM and the dequantiser for the grid formats, which hold GGUF's types.
+"""Multiplies by matrices in the grid formats, which hold GGUF's types, and dequantises those matrices.
 
 Both kernels, and the experts' GEMM in `moe.py`, get their weights from `grid_tile`. That tile equals the reference's
 weights bit for bit. A grid is a compile-time constant, so one source serves every format.

@@ -1,4 +1,4 @@
-"""Triton kernels for a mixture-of-experts block. `reference/moe.py` defines each operation.
+"""Routes rows and runs the experts of a mixture-of-experts block. `reference/moe.py` defines each operation.
 
 An *entry* is one row's use of one expert, numbered as in the flattened `Routing`. The experts take two launches of one
 GEMM kernel: gate and up with SwiGLU, and then down. The shared expert is part of the same launches. Each entry's result
@@ -100,7 +100,7 @@ def group_entries_kernel(
     ids: Pointer, entries: Pointer, counts: Pointer, rows: Value,
     PER_ROW: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROWS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program lists one expert's entries. A row has at most one of them."""
+    """List one expert's entries in each program. A row has at most one entry for the expert."""
     pdl_begin(PDL)
     expert, place = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
     count = 0
@@ -202,7 +202,10 @@ def expert_gemm_kernel(
     X_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, SWIGLU: tl.constexpr, GROUPED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With SWIGLU, take x [rows, hidden] to out [entries, width]. Otherwise take that to partials, and weight them."""
+    """Multiply the entries by their experts' matrices.
+
+    With SWIGLU, x [rows, hidden] becomes out [entries, width]. Otherwise that result becomes weighted partials.
+    """
     pdl_begin(PDL)
     if GROUPED:
         expert, entry, exists = _grouped_tile(entries, counts, rows, tl.program_id(1), EXPERTS, BLOCK_EXPERTS, BLOCK_M)
@@ -261,7 +264,10 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
     tiles = rows * per_row // block_m + routed.count + 1 if groups else rows * per_row
 
     def launch(source: Tensor, target: Tensor, matrices: tuple[Matrix, ...], swiglu: bool) -> None:
-        """`matrices` are the routed experts' pair and the shared expert's. Only SwiGLU reads all four."""
+        """Run one GEMM.
+
+        `matrices` are the routed experts' pair and the shared expert's pair. Only SwiGLU reads all four.
+        """
         expert_gemm_kernel[(triton.cdiv(target.shape[-1], tile.rows), tiles)](
             source, target, *routing, *(groups or (routing.ids, routing.ids)), rows,
             *(tensor for matrix in matrices for tensor in _tensors(matrix)),
