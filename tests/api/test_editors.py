@@ -67,7 +67,10 @@ def test_infill_ends_by_itself_at_a_word_or_at_a_line_after_its_time(coder):
     replies = coder.ok("/infill", **gap, n_cmpl=2)
     assert [(reply["content"], reply["stop_type"]) for reply in replies] == [("one\ntwo\n", "eos")] * 2
     assert coder.ok("/infill", **gap, stop=["w"])["stopping_word"] == "w"
-    assert coder.ok("/infill", **gap, t_max_predict_ms=1)["content"] == "one"
+    # Lines that reach a busy server together are all in time, so only the end of a long answer is sure to be cut.
+    coder.engine.say("one\n" * 400, step=1, pause=0.02)
+    lines = coder.ok("/infill", **gap, t_max_predict_ms=1)["content"].split("\n")
+    assert set(lines) == {"one"} and len(lines) < 400
 
 
 @pytest.mark.parametrize(

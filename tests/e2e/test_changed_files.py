@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import psutil
 import pytest
@@ -23,7 +24,7 @@ def test_a_restart_needs_neither_the_temporary_folder_nor_the_cache_folder(tmp_p
     environment = dict.fromkeys(["TMPDIR", "TEMP", "TMP", "TANDEM_CACHE_DIR"], scratch)
     with serve(folder, "-pp", 2, env=environment) as server:
         client = Client(server, oracle(folder))
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=sys.platform == "win32")  # Windows keeps the log that is open.
         kill_a_worker(client)
         client.ask(ids(20))
 

@@ -55,6 +55,7 @@ def folder(tmp_path_factory):
 def test_replicas_on_one_card_divide_what_is_free_of_it(monkeypatch, folder):
     for module in (replicas, prepare):
         monkeypatch.setattr(module, "local_cards", lambda settings: cards(*settings.devices))
+    monkeypatch.setattr(replicas, "check_commit_limit", lambda needed: None)  # Windows would count the made-up cards.
 
     def planned(*devices):
         deployments = prepare_replicas(EngineSettings(folder, devices=devices, data_parallel_size=2, host_cache_gb=4))

@@ -1,5 +1,6 @@
 """Only state from workers that have passed a canary since they wrote it is ever read."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -68,7 +69,8 @@ def test_a_killed_front_end_leaves_only_verified_entries(start, switches, folder
         finally:
             front_end.kill()
     for child in children:
-        child.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
     assert list(folder.rglob("*.tmp"))
     engine = start()
     assert not list(folder.rglob("*.tmp"))
