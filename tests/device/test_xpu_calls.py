@@ -61,7 +61,7 @@ def test_only_properties_that_pytorch_declares_are_read(xpu):
     assert list_devices.describe_xpu(0)["memory_bytes"] is xpu.get_device_properties.return_value.total_memory
     xpu.mem_get_info.assert_not_called()
     pytest.importorskip("triton")
-    triton, _ = backend_loaders("xpu", fp8_activations=True, planned_bytes=0)[TRITON]()
+    triton, *_ = backend_loaders("xpu", fp8_activations=True, planned_bytes=0)[TRITON]()
     ops, gemms = triton.ops, triton.gemms
     assert ops["decode_attention"].args[0].num_sms == 32
     assert not any("fp8 activations" in gemm.name for gemm in gemms)

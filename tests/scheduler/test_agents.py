@@ -64,7 +64,7 @@ class Agent:
     waits: list = field(default_factory=list)
 
 
-def run_agents(server, count=8, turns=5, start=40_000, tool_seconds=1.0):
+def run_agents(server, count=8, turns=5, start=40_000, tool_seconds=1.0, output=(700, 2100)):
     """Returns the share of earlier turns' tokens that was computed again, and the longest wait for a first token."""
     agents = [Agent(dice := random.Random(seed), dice.choices(range(30, 480), k=start)) for seed in range(count)]
     history = missed = 0
@@ -73,8 +73,7 @@ def run_agents(server, count=8, turns=5, start=40_000, tool_seconds=1.0):
             if agent.due <= server.now:
                 agent.tokens = agent.tokens + agent.dice.choices(range(30, 480), k=2000)
                 agent.due, agent.sent_at = float("inf"), server.now
-                output = agent.dice.randrange(700, 2100)
-                server.scheduler.add(Sequence(Request(agent.tokens, output), agent))
+                server.scheduler.add(Sequence(Request(agent.tokens, agent.dice.randrange(*output)), agent))
         for sequence, update in server.step(min(agent.due for agent in agents)):
             agent = sequence.reader
             if len(agent.waits) == agent.turns:
@@ -99,6 +98,16 @@ def test_agents_that_outgrow_the_pool_do_not_all_miss_in_turn_and_none_starves(t
     missed, longest_wait = run_agents(server, turns=turns)
     assert 0 < missed <= 0.3 and server.scheduler.recomputed_tokens > 40_000
     assert longest_wait < 400
+
+
+def test_agents_whose_tools_take_a_quarter_of_a_minute_keep_their_histories_too():
+    assert run_agents(TimedServer(), tool_seconds=15)[0] <= 0.3
+
+
+def test_an_agent_whose_history_was_evicted_does_not_evict_the_next_agents_history():
+    """These short turns outgrow the pool by a sixth. If each evicted agent came first, all would miss in turn."""
+    server = TimedServer(pages=195_000 // PAGE_TOKENS, max_num_seqs=7, snapshots=13)
+    assert run_agents(server, start=18_000, tool_seconds=0, output=(150, 151))[0] < 0.07
 
 
 def test_with_a_host_cache_the_same_agents_hit_on_every_turn():

@@ -33,8 +33,7 @@ class RopeFields(Struct):
 
 
 def gather_rope_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """Return `config` with the old spellings (`rope_scaling`, its `type`, a loose `rope_theta`) in `rope_parameters`.
-    """
+    """Return `config` with old spellings (`rope_scaling`, its `type`, a loose `rope_theta`) in `rope_parameters`."""
     config = dict(config)
     fields = {key: config.pop(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     if "rope_scaling" in config and config["rope_scaling"] is None:

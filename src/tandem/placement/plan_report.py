@@ -1,5 +1,4 @@
-"""Builds `tandem plan`'s report: every layout that fits, the one that `serve` would take, and what flags would change.
-"""
+"""Builds the report of `tandem plan`: the layouts that fit, the one that `serve` takes, and what flags change."""
 
 import contextlib
 from dataclasses import dataclass, replace

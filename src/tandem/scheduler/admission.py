@@ -308,6 +308,7 @@ class RunQueue:
         if not self._may_hit(sequence):
             return _Lookup(MISS, 0, tail_start)
         hit = self.cache.find(sequence, tail_start)
+        self.conversations.looked_up(sequence, hit.length)
         sequence.waits_for_prefix, matched_len = find_prefix_producer(sequence, hit, tail_start, self.running)
         return _Lookup(hit, matched_len, tail_start)
 

@@ -2,7 +2,7 @@
 
 An agent sends its next turn a moment after each answer. Without this module, a waiting request would be admitted in
 that moment and evict the agent's history. The agent would then wait and evict another, so that every turn would be
-computed from the start. Instead, an answered conversation *reserves* its cached pages for a few seconds, and its next
+computed from the start. Instead, an answered conversation *reserves* its cached pages for up to a minute, and its next
 turn may overtake the requests that wait. `admission.py` limits the overtaking, so that no request starves.
 """
 
@@ -15,9 +15,11 @@ from tandem.scheduler.sequence import Sequence
 
 _MIN_TOKENS = 4096
 """A shorter history is quick to compute again, so it is not tracked."""
-_TOKENS_PER_RESERVED_SECOND = 5000
-"""A reservation lasts about half as long as two B70s would need to compute the history again."""
-_MAX_RESERVED_SECONDS = 20.0
+_TOKENS_PER_RESERVED_SECOND = 1600
+"""A reservation lasts about 1.5 times as long as two B70s would need to compute the history again."""
+_MAX_RESERVED_SECONDS = 60.0
+_IDLE_SHARE = 1 / 3
+"""The share of a reservation's time for which it may keep the card idle. A busy card loses little by a longer wait."""
 _ACTIVE_SECONDS = 600.0
 """A conversation whose last answer is older than this counts as ended."""
 _MAX_CONVERSATIONS = 256
@@ -67,6 +69,15 @@ class Conversations:
             self._earlier_turns[sequence] = max(matches, key=lambda one: one.length, default=None)
         return self._earlier_turns[sequence]
 
+    def looked_up(self, sequence: Sequence, cached_tokens: int) -> None:
+        """End the reservation of a waiting request's conversation, if most of its history has been evicted even so.
+
+        The request would otherwise overtake others and evict the next conversation, which would then do the same.
+        """
+        conversation = self.earlier_turn(sequence)
+        if conversation and cached_tokens < conversation.length // 2:
+            conversation.reserved_until = 0.0
+
     def admitted(self, sequence: Sequence, cached_tokens: int) -> None:
         """Note that a request has claimed its cached prefix, and count the history that it did not find."""
         if conversation := self.earlier_turn(sequence):
@@ -105,10 +116,14 @@ class Conversations:
 
         Only a conversation that has already continued is worth leaving the card idle for.
         """
-        holding = [one for one in self._recent if one.reserved_until > now and one.priority <= priority]
-        if card_is_idle:
-            holding = [one for one in holding if one.has_continued]
-        return sum(one.pages for one in holding), min((one.reserved_until for one in holding), default=math.inf)
+        pages, first_end = 0, math.inf
+        for one in self._recent:
+            end = one.reserved_until
+            if card_is_idle:
+                end = one.answered_at + _IDLE_SHARE * (end - one.answered_at) if one.has_continued else 0.0
+            if end > now and one.priority <= priority:
+                pages, first_end = pages + one.pages, min(first_end, end)
+        return pages, first_end
 
     def active_tokens(self, now: float) -> int:
         """Return the total length of the conversations that are still going on."""
