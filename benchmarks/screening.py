@@ -2,6 +2,7 @@
 
 The model reads Python's standard library. At every position a token is sampled from both sets of logits, with the same
 noise, at temperature 1 and top-k 20. The count of positions whose 20 best tokens differ covers every other seed too.
+If no best token went without rescoring, such a position is a tie for the last place, which rounding has decided.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 
 _PASSAGE_TOKENS = 256
+_ROUNDING = 1e-3
+"""A rescored logit is this near to the whole head's logit. The two are added up in different orders."""
 
 
 def passages(tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -48,11 +51,13 @@ def compare(head: ScreenedHead, hidden: Tensor, first_position: int) -> dict[str
     estimates = head.logits.clone()
     logits = head.rescore(hidden)[0]
     token, best = sample(logits, positions)
-    right_token, right_best = sample(sum_splits(head.head_gemm.run(hidden)), positions)
+    exact = sum_splits(head.head_gemm.run(hidden)).cpu()
+    right_token, right_best = sample(exact, positions)
     return {
         "positions": len(hidden),
         "changed tokens": int((token != right_token).sum()),
         "positions with other best tokens": int((best != right_best).any(1).sum()),
+        "best tokens not rescored": int(((logits.cpu() - exact).gather(1, right_best).abs() > _ROUNDING).sum()),
         "rescored tokens": int((logits != estimates).sum()),
     }
 
