@@ -110,7 +110,8 @@ class Checks:
         for layout in ("TP2", "one rank"):
             checks[f"Same seed, same text, {layout}"] = Check(partial(self.same_text, layout), fp8)
             checks[f"Intel profile, {layout}"] = self._answers(FP8, layout, planted="use_intel_profile()")
-        checks["DFlash2: known answers and acceptance"] = Check(self.dflash, dflash)
+            checks[f"Screening, {layout}"] = Check(partial(self.screening, layout), fp8)
+            checks[f"DFlash2: known answers and acceptance, {layout}"] = Check(partial(self.dflash, layout), dflash)
         checks["Log-probability error of the 16-bit all-reduce"] = Check(self.wire_precision, fp8)
         checks |= {f"Text, {FP8}, {name}": self._answers(FP8, name, "text") for name in LINK_LAYOUTS}
         for name in (FP8, "MoE FP8", "GGUF UD-Q4_K_XL"):
@@ -163,11 +164,14 @@ class Checks:
         report = "; ".join([*(done.stdout + done.stderr).strip().splitlines()[-2:], *problems[:2]])
         return not (done.returncode or problems), f"{report} ({groups}); {accepted} drafts accepted"
 
-    def dflash(self) -> Verdict:
+    def screening(self, layout: str) -> Verdict:
+        return self.conformance(FP8, layout, "text", more=("--num-speculative-tokens", "3", "--screen-head"))
+
+    def dflash(self, layout: str) -> Verdict:
         flags = (*self._dflash_flags, "--max-copy-tokens", "0", "--dtype", "float16")
-        passed, report = self.conformance("mini-fp8", "one rank", more=flags)
+        passed, report = self.conformance("mini-fp8", layout, more=flags)
         cases = json.loads((self._models / "mini-dflash2/acceptance.json").read_text(encoding="utf-8"))
-        with serve(self._models / "mini-fp8", "--devices", self._device, *flags, *SMALL) as server:
+        with serve(self._models / "mini-fp8", *self._layout(layout), *flags, *SMALL) as server:
             found = [acceptance.ask(server.url, case) for case in cases]
         rate = sum(one.tokens for one in found) / sum(one.rounds for one in found)
         right = sum(case["completion_tokens"] for case in cases) / sum(len(c["accepted_in_each_round"]) for c in cases)

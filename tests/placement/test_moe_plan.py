@@ -6,7 +6,8 @@ import pytest
 
 from tandem.cli.launch import launch_parser, parse_launch
 from tandem.cli.main import main
-from tandem.cli.tune.setups import DRAFTS, Setups
+from tandem.cli.tune.config import write_config
+from tandem.cli.tune.setups import DRAFTS, Setups, label
 from tandem.contracts.deployment import DeviceInfo
 from tandem.contracts.step import DecodeShape
 from tandem.contracts.tensor_spec import GIB
@@ -68,6 +69,16 @@ def test_tune_tries_shorter_drafts_on_a_mixture_of_experts(tmp_path, document, d
     parser = launch_parser("tandem serve", "")
     setups = Setups(parser, parse_launch(parser, [str(tmp_path), "-q", "int4"], environment={}), B70S[:1])
     assert {setup[DRAFTS] for setup in setups._depths({})} == depths
+
+
+def test_tune_tries_screening_on_a_card_and_writes_a_config_that_turns_it_on(tmp_path):
+    describe(tmp_path, MOE_35B)
+    parser, config = launch_parser("tandem serve", ""), tmp_path / "tuned.yaml"
+    setups = Setups(parser, parse_launch(parser, [str(tmp_path), "-q", "int4"], environment={}), B70S[:1])
+    [setup] = setups._screening({})
+    write_config(config, setups.given | setup)
+    assert parse_launch(parser, ["--config", str(config)], environment={}).engine.screen_head
+    assert label(setup) == "--screen-head"
 
 
 def test_a_single_draft_has_a_shape_of_its_own(tmp_path):

@@ -128,7 +128,11 @@ def _describe_rank(rank: RankMemory, replica: int) -> Report:
     sizes["working_bytes"] += rank.graph_bytes + rank.reserve_bytes
     shard = rank.shard
     place = {"replica": replica, "rank": shard.rank, "device": rank.device, "layers": list(range(*shard.layers))}
-    return place | {"mtp": shard.mtp, "dflash": rank.dflash, "vision": shard.vision} | sizes
+    return (
+        place
+        | {"mtp": shard.mtp, "dflash": rank.dflash, "screens_head": rank.screens_head, "vision": shard.vision}
+        | sizes
+    )
 
 
 def _layout_name(tp: int, pp: int, dp: int) -> str:

@@ -23,6 +23,7 @@ Stage = Callable[[Setup], list[Setup]]
 
 TP, PP, DP = SPLIT = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 DRAFT_MODEL, DRAFTS, COPIES = "--draft-model", "--num-speculative-tokens", "--max-copy-tokens"
+SCREEN_HEAD, _ON = "--screen-head", "true"
 QUANTIZATION, KV_CACHE = LOSSY = ("--quantization", "--kv-cache-dtype")
 _SHORT_NAMES = {TP: "-tp", PP: "-pp", DP: "-dp", QUANTIZATION: "-q"}
 _MOE_DEPTHS = (2, 1, 3)
@@ -37,7 +38,8 @@ def is_lossy(setup: Setup) -> bool:
 def label(setup: Setup) -> str:
     """Return the set-up's flags as a user would type them, without the sizes of 1."""
     shown = {name: value for name, value in setup.items() if not (name in SPLIT and value == "1")}
-    return " ".join(f"{_SHORT_NAMES.get(name, name)} {value}" for name, value in shown.items()) or "as given"
+    words = [word for name, value in shown.items() for word in (_SHORT_NAMES.get(name, name), value) if word != _ON]
+    return " ".join(words) or "as given"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Fit:
     weight_format: str
     has_mtp: bool
     has_experts: bool
+    screens_head: bool
 
 
 class Setups:
@@ -80,7 +83,7 @@ class Setups:
         ]
 
     def later_stages(self, lossy: bool) -> list[Stage]:
-        stages: list[Stage] = [self._drafters, self._links, self._depths, self._copies]
+        stages: list[Stage] = [self._drafters, self._links, self._depths, self._copies, self._screening]
         return [*stages, self._weight_formats, self._kv_formats] if lossy else stages
 
     def fit(self, setup: Setup) -> Fit:
@@ -90,8 +93,13 @@ class Setups:
         if not report["fits"]:
             raise TandemError(" ".join(report["refusals"]))
         layout: dict[str, Any] = report["layouts"][0]
-        has_mtp = any(rank["mtp"] for rank in layout["ranks"])
-        return Fit(layout["max_model_len"], report["weight_format"], has_mtp, has_experts=layout["expert_bytes"] > 0)
+        return Fit(
+            layout["max_model_len"],
+            report["weight_format"],
+            has_mtp=any(rank["mtp"] for rank in layout["ranks"]),
+            has_experts=layout["expert_bytes"] > 0,
+            screens_head=any(rank["screens_head"] for rank in layout["ranks"]),
+        )
 
     def _fit_or_none(self, setup: Setup) -> Fit | None:
         try:
@@ -141,6 +149,14 @@ class Setups:
         flags = self.given | best
         on_by_default = DRAFTS not in flags and (DRAFT_MODEL in best or self._has_mtp(best))
         return [] if COPIES in flags or on_by_default else [best | {COPIES: str(MAX_DRAFTS)}]
+
+    def _screening(self, best: Setup) -> list[Setup]:
+        """Turn screening on, if the output head has 16 bits. The CPU has no fast INT4 GEMM, so it would not gain."""
+        if SCREEN_HEAD in self.given or self._cards[0].kind == "cpu":
+            return []
+        setup = best | {SCREEN_HEAD: _ON}
+        fit = self._fit_or_none(setup)
+        return [setup] if fit and fit.screens_head else []
 
     def _weight_formats(self, best: Setup) -> list[Setup]:
         fit = self._fit_or_none(best)
