@@ -181,11 +181,11 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         attention_piece=64,
         attention_splits=32,
         # Eight rows of six grouped heads take two tiles of 32 rows, and each reads the keys. A tile of 64 reads once.
-        # Any larger tile than these spills registers.
+        # Larger tiles, or these with more warps, spill registers with an FP8 cache.
         other_attention=(
             AttentionTiling((Tile(32, 16, warps=16), Tile(64, 16, warps=32)), attention_splits=32),
             AttentionTiling((Tile(32, 16, warps=16), Tile(64, 16, warps=32)), attention_splits=16),
-            AttentionTiling((Tile(32, 64, warps=32),), attention_splits=32),
+            AttentionTiling((Tile(32, 32, warps=16),), attention_splits=16),
             AttentionTiling((Tile(32, 32, warps=16),), attention_splits=64),
         ),
         token_warps=4,
