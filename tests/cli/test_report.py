@@ -64,14 +64,16 @@ def test_the_record_names_the_rank_that_hangs_with_the_gil_and_shows_where(repor
     (fault,) = faults_in(files)
     assert (fault["format"], fault["version"], fault["phase"]) == ("tandem-fault", 1, "serving")
     assert fault["suspect_ranks"] == [1] and "--step-timeout" in fault["reason"]
-    assert fault["steps_in_flight"][0]["kind"] == "decode"
+    # The rank may take the GIL before its other thread has sent the prefill's result, which then stays in flight too.
+    kinds = [step["kind"] for step in fault["steps_in_flight"]]
+    assert "decode" in kinds[:2]
     waiting, hung = fault["workers"]
     assert (waiting["activity"], hung["activity"]) == ("waiting for another rank", "busy")
     (main,) = [thread for thread in hung["stacks"] if thread["holds_gil"]]
     assert main["calls"][0].startswith("hang_with_the_gil (tests/support/sabotage.py:")
     assert any("host/mailbox.py" in thread["calls"][0] for thread in waiting["stacks"])
     assert hung["kernels"]["decode_attention"] == "torch"
-    assert "rank 1: busy; in a decode step" in listing
+    assert f"rank 1: busy; in a {kinds[0]} step" in listing
 
 
 def test_a_bundle_lists_its_files_while_the_server_runs_and_after_it_has_died(reports):
