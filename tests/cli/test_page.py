@@ -111,7 +111,7 @@ def test_figures_need_the_key_and_text_stays_text(page, scripted):
     expect(page.locator("#speed")).to_have_text("0.0 tok/s")
     totals["generated_tokens"] = 1000
     scripted.pages["/status"] = json.dumps(status | {"trouble": "Rank 1 is restarting"})
-    expect(page.locator("#curve")).to_have_attribute("points", re.compile(r"\d,1( |$)"))
+    expect(page.locator("#curve")).to_have_attribute("points", re.compile(r"\d,1\.0( |$)"))
     expect(page.locator("#health")).to_have_text("Rank 1 is restarting")
 
 

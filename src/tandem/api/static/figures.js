@@ -70,7 +70,8 @@ function showCounters({ stats, totals, uptime_seconds }) {
     speeds = [...speeds.slice(-59), speed];
     const top = Math.max(1, ...speeds), start = 60 - speeds.length;
     $("speed").textContent = `${speed.toFixed(1)} tok/s`;
-    $("curve").setAttribute("points", speeds.map((value, index) => `${start + index},${19 - 18 * value / top}`).join(" "));
+    const points = speeds.map((value, index) => `${start + index},${(19 - 18 * value / top).toFixed(1)}`);
+    $("curve").setAttribute("points", points.join(" "));
   }
   last = now;
   $("requests").textContent = `${stats.running} / ${stats.waiting}`;
