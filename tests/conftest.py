@@ -1,6 +1,8 @@
+import logging
 import os
 import sys
 
+import hypothesis
 import pytest
 
 pytest_plugins = ["tests.support.models.checkpoint_fixtures"]
@@ -14,6 +16,34 @@ os.environ["TRITON_INTERPRET"] = "1"
 # A developer's own launch settings must not reach the servers under test.
 for name in [name for name in os.environ if name.startswith("VLLM_") or name in ("TANDEM_API_KEY", "API_KEY")]:
     del os.environ[name]
+
+# Property tests draw the same examples in every run, and a busy machine cannot fail them.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def same_random_tensors():
+    """Seed PyTorch before each test, so that a test's random tensors depend on neither the run nor the test order."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_logger():
+    """Undo the log's set-up after each test. A command that a test calls sets a level and adds handlers for good."""
+    yield
+    logger = logging.getLogger("tandem")
+    logger.setLevel(logging.NOTSET)
+    for handler in logger.handlers[:]:
+        logger.removeHandler(handler)
+        handler.close()
 
 
 @pytest.fixture(scope="session", autouse=True)

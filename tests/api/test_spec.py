@@ -40,8 +40,6 @@ def test_generated_requests_meet_no_server_error(api, path):
     @settings(
         max_examples=EXAMPLES or 8,
         derandomize=not EXAMPLES,
-        deadline=None,
-        database=None,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )

@@ -144,7 +144,7 @@ FRAGMENTS = [
 outputs = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=24).map("".join)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(outputs, st.data(), st.booleans(), st.booleans(), st.sampled_from(["xml", "json"]))
 def test_any_cutting_parses_like_the_whole(text, data, thinking, complete, form):
     options = {"thinking": thinking, "complete": complete, "form": form}
@@ -161,7 +161,7 @@ def test_any_cutting_parses_like_the_whole(text, data, thinking, complete, form)
                 json.loads(event)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(
     st.text("ab", max_size=12),
     st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),

@@ -36,14 +36,14 @@ FRAGMENTS = [*CONTROL_TOKENS, *TAGS, "<s>", "[INST]", "<|im", "a", "bab", " ", "
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(text=texts, special=st.booleans())
 def test_segments_give_the_same_tokens_as_the_whole_text(pair, text, special):
     reference, tokenizer = pair
     assert tokenizer.encode(text, add_special_tokens=special) == reference.encode(text, add_special_tokens=special).ids
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(parts=st.lists(texts, max_size=3))
 def test_shielded_text_holds_no_control_token_and_loses_nothing(pair, parts):
     _, tokenizer = pair

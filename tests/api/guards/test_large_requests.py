@@ -214,7 +214,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60)
 @given(value=values, chunk=st.integers(1, 40), escaped=st.booleans())
 def test_values_are_counted_wherever_a_chunk_ends(value, chunk, escaped):
     def walk(node):

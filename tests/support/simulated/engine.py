@@ -1,6 +1,7 @@
 """For tests of the live engine over real processes and sockets, with simulated ranks inside them."""
 
 import asyncio
+import contextlib
 
 import psutil
 
@@ -27,7 +28,13 @@ def deployment(stages=2, tp=1, pools=None, **settings):
 
 
 def worker_processes():
-    return [child for child in psutil.Process().children() if "tandem.worker" in child.cmdline()]
+    """Return this process's living workers. Any child may end while it is looked at."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "tandem.worker" in child.cmdline():
+                found.append(child)
+    return found
 
 
 def workers(engine, replica=0):
