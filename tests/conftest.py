@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -26,6 +27,19 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def full_collections_between_files():
+    """Keep the garbage collector's full passes out of the tests, and make one now and then after a file.
+
+    With PyTorch and transformers loaded, a full pass stops every thread for a second or more. That is longer than
+    the timeouts of some servers that run inside this process.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 10**9)
+    yield
+    if gc.get_count()[2] > 100:
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
