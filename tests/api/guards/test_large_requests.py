@@ -230,14 +230,15 @@ def test_values_are_counted_wherever_a_chunk_ends(value, chunk, escaped):
 @pytest.mark.parametrize("escaped", [False, True])
 @pytest.mark.parametrize("ending", ["a", "\n", "é", "日", "\né日", "😀", "\n日😀"])
 def test_decoding_a_string_stays_within_its_charge(ending, escaped, monkeypatch):
-    text, charge, charged = "x" * MIB + ending, Charge(MemoryBudget(600 * MIB)), []
+    size = 16 * MIB  # The margin below then covers what other threads allocate meanwhile.
+    text, charge, charged = "x" * size + ending, Charge(MemoryBudget(600 * MIB)), []
     raw, subtract = bytearray(json.dumps([text], ensure_ascii=escaped).encode()), charge.subtract
-    monkeypatch.setattr(charge, "subtract", lambda size: charged.append(charge.size) or subtract(size))
+    monkeypatch.setattr(charge, "subtract", lambda freed: charged.append(charge.size) or subtract(freed))
     tracemalloc.start()
     bodies.decode_json(raw, charge, "a test")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < charged[0] + 0.51 * MIB  # The decoder's buffer has half as much again, which it never touches.
+    assert peak < charged[0] + 0.55 * size  # The decoder's buffer has half as much again, which it never touches.
     assert charge.size == pytest.approx(sys.getsizeof(text), rel=0.01)
 
 

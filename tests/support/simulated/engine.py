@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import psutil
 
@@ -41,15 +42,36 @@ def workers(engine, replica=0):
     return [psutil.Process(rank["pid"]) for rank in engine.status()["ranks"] if rank["replica"] == replica]
 
 
-def ask(engine, *requests, on_update=lambda updates: None):
+def hold_engine_to_reader(loop):
+    """Make the engine's thread wait while the reader on `loop` is two steps behind.
+
+    A simulated answer takes a tenth of a second. Without this wait, the answer could end before a delayed reader had
+    caused the fault that a test is about. The wait has a limit, because a reader may itself wait for the engine.
+    """
+    call_soon, room = loop.call_soon_threadsafe, threading.Semaphore(2)
+
+    def call_when_there_is_room(callback, *arguments):
+        room.acquire(timeout=2)
+        call_soon(callback, *arguments)
+        call_soon(room.release)
+
+    loop.call_soon_threadsafe = call_when_there_is_room
+
+
+def ask(engine, *requests, on_update=None):
+    """Return each request's updates. `on_update` is called after each update, with that request's updates so far."""
+
     async def read(generation):
         updates = []
         async for update in generation:
             updates.append(update)
-            on_update(updates)
+            if on_update:
+                on_update(updates)
         return updates
 
     async def together():
+        if on_update:
+            hold_engine_to_reader(asyncio.get_running_loop())
         return await asyncio.gather(*[read(engine.submit(one)) for one in requests])
 
     return asyncio.run(together())
