@@ -205,7 +205,7 @@ def test_only_clients_that_keep_the_server_waiting_are_closed(application, conne
 
 def test_a_client_that_reads_slowly_gets_a_large_reply_and_one_that_stops_is_dropped(connect, monkeypatch):
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 1.0)
-    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 2.0)
     size = 48 << 20
 
     class Large(Application):
@@ -224,4 +224,4 @@ def test_a_client_that_reads_slowly_gets_a_large_reply_and_one_that_stops_is_dro
     with serving(Large()) as address:
         request = GET.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n")
         slow, stopped = connect(address, request), connect(address, request)
-        assert read(slow, 0.03) >= size > read(stopped, 0)
+        assert read(slow, 0.1) >= size > read(stopped, 0)

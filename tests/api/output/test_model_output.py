@@ -72,7 +72,7 @@ def test_a_graceful_stop_waits_for_a_continuation_that_the_engine_has_not_seen_y
     api.engine.say("Hm", "Odd.", stall=0.2)
     with ThreadPoolExecutor(1) as client:
         reply = client.submit(api.chat)
-        wait_until(api.service.is_generating)
+        wait_until(lambda: api.service.is_generating() or reply.done())
         finish_answers(Mock(), api.service.is_generating, 60)  # This engine says at once that it is empty.
         assert [generation.over for generation in api.engine.generations] == [True, True]
     assert reply.result()["choices"][0]["message"]["content"] == "Odd."
