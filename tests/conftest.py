@@ -51,7 +51,7 @@ def same_random_tensors():
 
 @pytest.fixture(autouse=True)
 def fresh_logger():
-    """Undo the log's set-up after each test. A command that a test calls sets a level and adds handlers for good."""
+    """Undo the log's set-up after each test. A command sets a level and adds handlers, and never removes them."""
     yield
     logger = logging.getLogger("tandem")
     logger.setLevel(logging.NOTSET)

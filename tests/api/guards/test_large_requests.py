@@ -238,7 +238,7 @@ def test_decoding_a_string_stays_within_its_charge(ending, escaped, monkeypatch)
     bodies.decode_json(raw, charge, "a test")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < charged[0] + 0.55 * size  # The decoder's buffer has half as much again, which it never touches.
+    assert peak < charged[0] + 0.51 * size  # The decoder's buffer has half as much again, which it never touches.
     assert charge.size == pytest.approx(sys.getsizeof(text), rel=0.01)
 
 
