@@ -128,7 +128,7 @@ class Rank:
                 matrix = shaped_matrix(QuantFormat(form, group, "float16"), outputs, inputs)
                 for rows in gemm_grid.ROW_TILES[: 1 if self.quick else None]:
                     x = shaped(rows, inputs, dtype=self.dtype)
-                    yield Launch(form, True, partial(gemm_grid.gemm, self.tuning, matrix, x))
+                    yield Launch(form, True, partial(gemm_grid.gemm, self.tuning, [matrix], x))
                 yield Launch(form, False, partial(gemm_grid.dequantize, self.tuning, matrix, self.dtype, slice(0, 128)))
 
     def _layers(self, is_decode: bool, split: bool) -> Iterator[Launch]:

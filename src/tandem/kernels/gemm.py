@@ -4,7 +4,7 @@ A `GemmBackend` is a candidate. Binding it to one matrix gives a `Gemm`. At star
 timed, and the fastest correct one serves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -28,6 +28,8 @@ FUSED_HEAD = BLOCK
 DECODE_ROWS = 16
 SKINNY_ROWS = 128
 """A prefill of up to this many rows is limited by reading the weights, as a decode is, so it uses a decode GEMM."""
+SideBySide = Callable[[Sequence[Matrix], Tensor], Tensor]
+"""Multiplies one input by several matrices, and writes their outputs side by side into one tensor of partials."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Gemm:
     """Computes `run(gated_norm(mixed, qkvz, scale, eps))`, for heads of `FUSED_HEAD` values."""
     alongside: Callable[[Tensor], Tensor] | None = None
     """Same result as `run`. Call it right after another GEMM of the same input: the two may then run concurrently."""
+    side_by_side: SideBySide | None = None
+    """Multiplies by several matrices at once. It takes every matrix whose GEMM has this same function."""
     best_above_rows: int | None = None
     """If set, this prefill GEMM serves every step of more rows, decodes too. It must be safe to capture in a graph."""
     dequantizes: bool = False
@@ -81,20 +85,23 @@ class GemmBackend:
         return self.prefill if rows == "prefill" else self.decode
 
 
-def dequantize_and_matmul(unpack: Callable[[torch.dtype, slice], Tensor], matrix: Matrix, x: Tensor) -> Tensor:
-    """Dequantise the weights and multiply with PyTorch's GEMM, in slices of weight rows to limit the memory used."""
-    slice_rows = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
-    if slice_rows >= matrix.outputs:
-        return F.linear(x, unpack(x.dtype, slice(0, matrix.outputs)))[None]
-    out = x.new_empty((1, x.shape[0], matrix.outputs))
-    for low in range(0, matrix.outputs, slice_rows):
-        rows = slice(low, min(low + slice_rows, matrix.outputs))
-        out[0, :, rows] = F.linear(x, unpack(x.dtype, rows))
-    return out
+def dequantize_and_matmul(
+    unpack: Callable[[Matrix, torch.dtype, slice], Tensor], matrices: Sequence[Matrix], x: Tensor
+) -> Tensor:
+    """Dequantise the weights, and let PyTorch's GEMM write each slice's product straight into its place."""
+    widths = [matrix.outputs for matrix in matrices]
+    out = x.new_empty((len(x), sum(widths)))
+    for matrix, own in zip(matrices, out.split(widths, dim=1), strict=True):
+        for rows in _row_slices(matrix):
+            torch.mm(x, unpack(matrix, x.dtype, rows).T, out=own[:, rows])
+    return out[None]
 
 
-def concatenated(gemms: list[Gemm]) -> Gemm:
+def concatenated(matrices: Sequence[Matrix], gemms: Sequence[Gemm]) -> Gemm:
     """Return a GEMM that joins these GEMMs' outputs side by side, for a projection whose matrices differ in format."""
+    shared = gemms[0].side_by_side
+    if shared and all(gemm.side_by_side is shared for gemm in gemms):
+        return Gemm(partial(shared, matrices))
     return Gemm(lambda x: torch.cat([sum_splits(gemm.run(x)) for gemm in gemms], dim=1)[None])
 
 
@@ -102,7 +109,20 @@ def reference_gemm(matrix: Matrix) -> Gemm:
     """Return the plain PyTorch GEMM with which all others are compared."""
     if matrix.format == "dense":
         return Gemm(lambda x: F.linear(x[None], matrix.data))
-    return Gemm(partial(dequantize_and_matmul, matrix.dequantize, matrix), dequantizes=True)
+
+    def run(x: Tensor) -> Tensor:
+        out = x.new_empty((1, len(x), matrix.outputs))
+        for rows in _row_slices(matrix):
+            out[0, :, rows] = F.linear(x, matrix.dequantize(x.dtype, rows))
+        return out
+
+    return Gemm(run, dequantizes=True)
+
+
+def _row_slices(matrix: Matrix) -> list[slice]:
+    """Return the slices of rows that are dequantised at once, to limit the memory used."""
+    count = max(128, DEQUANT_BYTES // (4 * matrix.inputs) // 128 * 128)
+    return [slice(low, min(low + count, matrix.outputs)) for low in range(0, matrix.outputs, count)]
 
 
 REFERENCE_GEMM = GemmBackend("torch", lambda matrix, _: reference_gemm(matrix))

@@ -113,7 +113,7 @@ class KernelSelector:
         count = int(self._groups.all_max([len(matrices)])[0])
         padded = matrices + matrices[-1:] * (count - len(matrices))
         gemms = [self._select_gemm(dtype, matrix, rows, mutable) for matrix in padded]
-        return gemms[0] if len(matrices) == 1 else concatenated(gemms[: len(matrices)])
+        return gemms[0] if len(matrices) == 1 else concatenated(matrices, gemms[: len(matrices)])
 
     def select_moe(self, shapes: Shapes, experts: Experts, rows: RowClass) -> MoeKernel:
         """Choose the kernel for a layer's experts. All ranks of the stage must call this together."""

@@ -47,6 +47,10 @@ class GemmTest:
                 yield relative_error([sum_splits(gemm.after_swiglu(gate_up[:, :count]))], [right[:count]])
             if gemm.into_swiglu:
                 yield relative_error([gemm.into_swiglu(x[:count])], [swiglu(right[None, :count], right.dtype)])
+        if gemm.side_by_side:
+            count = min(self._batches)
+            twice = sum_splits(gemm.side_by_side([self._matrix] * 2, x[:count]))
+            yield relative_error(list(twice.chunk(2, dim=1)), [right[:count]] * 2)
         yield from self._normed_errors(gemm, x[:_NORMED_ROWS].float())
 
     def _normed_errors(self, gemm: Gemm, x: Tensor) -> Iterator[float]:

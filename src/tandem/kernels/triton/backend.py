@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels import onednn
-from tandem.kernels.gemm import Gemm, GemmBackend, dequantize_and_matmul
+from tandem.kernels.gemm import Gemm, GemmBackend, SideBySide, dequantize_and_matmul
 from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.moe import MoeBackend
@@ -70,10 +70,11 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
 
 def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     """Return the GEMM candidates. The fastest on NVIDIA's cards come first."""
-    candidates = [GemmBackend("triton", partial(_bind_skinny, tuning), prefill=False)]
+    grids, unpacking = partial(gemm_grid.gemm, tuning), partial(dequantize_and_matmul, partial(_dequantize, tuning))
+    candidates = [GemmBackend("triton", partial(_bind_skinny, tuning, grids), prefill=False)]
     if fp8_activations:
         candidates.append(GemmBackend("fp8 activations", partial(_bind_fp8, tuning), decode=False, tolerance=0.04))
-    return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, tuning), decode=False)]
+    return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, unpacking), decode=False)]
 
 
 def moes(tuning: Tuning) -> list[MoeBackend]:
@@ -126,9 +127,9 @@ def _bind_onednn_int8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gem
     return _encoded_gemm(matrix, multiply, int8_inputs, tuning, dtype)
 
 
-def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+def _bind_skinny(tuning: Tuning, grids: Callable[..., Tensor], matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
     if matrix.format in GRIDS:
-        return Gemm(partial(gemm_grid.gemm, tuning, matrix))
+        return Gemm(partial(grids, [matrix]), alongside=partial(grids, [matrix], alongside=True), side_by_side=grids)
     if not gemm.supports(matrix):
         return None
     run = partial(gemm.gemm, tuning, matrix)
@@ -136,13 +137,15 @@ def _bind_skinny(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | N
     return Gemm(run, into_swiglu, alongside=partial(run, alongside=True))
 
 
-def _bind_dequantizing(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
-    if matrix.format in GRIDS:
-        unpack = partial(gemm_grid.dequantize, tuning, matrix)
-        return Gemm(partial(dequantize_and_matmul, unpack, matrix), dequantizes=True)
-    if matrix.format == "dense" or not gemm.supports(matrix):
+def _bind_dequantizing(unpacking: SideBySide, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:
+    if matrix.format == "dense" or not (matrix.format in GRIDS or gemm.supports(matrix)):
         return None
-    return Gemm(partial(dequantize_and_matmul, partial(gemm.dequantize, tuning, matrix), matrix), dequantizes=True)
+    return Gemm(partial(unpacking, [matrix]), side_by_side=unpacking, dequantizes=True)
+
+
+def _dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
+    dequantize = gemm_grid.dequantize if matrix.format in GRIDS else gemm.dequantize
+    return dequantize(tuning, matrix, dtype, rows)
 
 
 def _bind_fp8(tuning: Tuning, matrix: Matrix, dtype: torch.dtype) -> Gemm | None:

@@ -41,6 +41,17 @@ def pdl_begin(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_begin_unless(alongside: Value, PDL: tl.constexpr) -> None:
+    """Do the same as `pdl_begin`, but do not wait if this GEMM runs `alongside` the previous one.
+
+    That GEMM has waited for the same input. This one must wait at its end, since the next kernel waits only for it.
+    """
+    if alongside == 0:
+        pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+
+
+@triton.jit
 def prefetch(pointers: Pointer) -> None:
     """Start loading these addresses into the card's L2 cache. Call it before a wait, while the memory is idle."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
@@ -89,6 +100,13 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
+
+
+@triton.jit
+def table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
+    """Return four levels of a grid's table, from level 4 * INDEX on, as the bytes of an int32: 128 + level."""
+    UNSIGNED: tl.constexpr = (GRID >> (32 * (INDEX + 1))) & 0xFFFFFFFF
+    return tl.full((), (UNSIGNED ^ 0x80000000) - 0x80000000, tl.int32)
 
 
 def split_stride(partial: Tensor | None) -> int:

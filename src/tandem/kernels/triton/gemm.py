@@ -292,7 +292,7 @@ def locate_tile(first_output: Value, count: Value, BLOCK_N: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def tile_pointers(out: Pointer, rows: Value, first: Value, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Pointer:
+def tile_pointers(out: Pointer, rows: Value, first: Value, K: Value, BLOCK_K: tl.constexpr) -> Pointer:
     """Return the addresses in `out` [count, K] of the tile that `locate_tile` found."""
     return out + rows.to(tl.int64)[:, None] * K + first + tl.arange(0, BLOCK_K)[None, :]
 

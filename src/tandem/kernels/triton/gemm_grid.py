@@ -3,13 +3,17 @@
 Both kernels, and the experts' GEMM in `moe.py`, get their weights from `grid_tile`. That tile equals the reference's
 weights bit for bit. A grid is a compile-time constant, so one source serves every format.
 
-As in `gemm.py`, the weight tile is the left operand. The split of the inputs depends on the matrix alone, so results
-are batch-invariant. The tiles have not been tuned on any card.
+As in `gemm.py`, the weight tile is the left operand. The split of the inputs depends on the matrices alone, so results
+are batch-invariant. A matrix's shape is no compile-time constant: a file mixes many types and shapes, and a first start
+would compile every pair of them. NVIDIA's cards use the kernel in `gemm_grid_half.py` where it fits.
 """
 
 import math
 import struct
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -18,9 +22,10 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import GRIDS, Format
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.triton.common import Pointer, Value, dot, pdl_begin
+from tandem.kernels.triton import gemm_grid_half
+from tandem.kernels.triton.common import Pointer, Value, dot, pdl_begin, pdl_begin_unless, pdl_wait, table_word
 from tandem.kernels.triton.gemm import _tensors, locate_tile, tile_pointers
-from tandem.kernels.triton.tuning import Tuning
+from tandem.kernels.triton.tuning import Tile, Tuning
 
 _MOST_SPLITS = 8
 ROW_TILES = (16, 32)
@@ -33,28 +38,19 @@ def grid_constant(format: Format) -> int:
     """Describe a format's grid in one integer, which kernels take as GRID. A format that has no grid gives 0.
 
     An integer is a compile-time constant in every version of Triton. Its bytes are, from the lowest: the bits of a
-    code, whether there is an offset, whether there is a table, 1 / the table's unit, and the table's sixteen levels.
+    code, whether there is an offset, whether there is a table, 1 / the table's unit, and 128 + each of its levels.
     """
     grid = GRIDS.get(format)
     if grid is None:
         return 0
     header = struct.pack("B??B", grid.bits, grid.has_offset, grid.table is not None, round(1 / grid.table_unit))
-    levels = grid.table or ()
-    return int.from_bytes(header + struct.pack(f"{len(levels)}b", *levels), "little")
-
-
-@triton.jit
-def _table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
-    """Return four of the table's levels, from level 4 * INDEX on, as the bytes of an int32."""
-    UNSIGNED: tl.constexpr = (GRID >> (32 * (INDEX + 1))) & 0xFFFFFFFF
-    return tl.full((), (UNSIGNED ^ 0x80000000) - 0x80000000, tl.int32)
+    return int.from_bytes(header + bytes(128 + level for level in grid.table or ()), "little")
 
 
 @triton.jit
 def grid_tile(
-    data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value, N: Value, K: Value,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Return float32 [BLOCK_N, BLOCK_K]: the weights of `outputs`, from input `first` on.
 
@@ -78,10 +74,10 @@ def grid_tile(
     if TABLE:
         word = tl.where(
             codes < 8,
-            tl.where(codes < 4, _table_word(GRID, 0), _table_word(GRID, 1)),
-            tl.where(codes < 12, _table_word(GRID, 2), _table_word(GRID, 3)),
+            tl.where(codes < 4, table_word(GRID, 0), table_word(GRID, 1)),
+            tl.where(codes < 12, table_word(GRID, 2), table_word(GRID, 3)),
         )
-        codes = ((word >> (8 * (codes & 3))) & 255) ^ 128
+        codes = (word >> (8 * (codes & 3))) & 255
     MIDDLE: tl.constexpr = 128 if TABLE else 1 << (BITS - 1)
     # Setting the exponent gives 2^23 + code, which is cheaper than converting an integer.
     levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
@@ -92,70 +88,79 @@ def grid_tile(
     return tl.reshape(weights, (BLOCK_N, BLOCK_K))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "steps", "pitch", "splits", "alongside"])
 def grid_gemm_kernel(
-    x: Pointer, data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer, rows: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    x: Pointer, data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer,
+    rows: Value, outputs: Value, steps: Value, pitch: Value, splits: Value, alongside: Value,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_begin(PDL)
-    SHARE: tl.constexpr = K // SPLITS
-    split = tl.program_id(0) % SPLITS
-    columns = tl.program_id(0) // SPLITS * BLOCK_N + tl.arange(0, BLOCK_N)
-    outputs = tl.minimum(columns, N - 1)
-    batch = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    """Multiply BLOCK_M rows by BLOCK_N of a matrix's `outputs`, over one split's share of `steps` tiles of inputs.
+
+    The rows of `out` are `pitch` apart, so that several matrices can write side by side.
+    """
+    pdl_begin_unless(alongside, PDL)
+    split, width = tl.program_id(1) % splits, steps * BLOCK_K
+    columns = tl.program_id(1) // splits * BLOCK_N + tl.arange(0, BLOCK_N)
+    own = tl.minimum(columns, outputs - 1)
+    batch = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(0, SHARE, BLOCK_K):
-        first = split * SHARE + step
-        weights = grid_tile(data, scales, offsets, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
-        inputs = x + batch[None, :] * K + first + tl.arange(0, BLOCK_K)[:, None]
+    for step in range(split * steps // splits, (split + 1) * steps // splits):
+        first = step * BLOCK_K
+        weights = grid_tile(data, scales, offsets, own, first, outputs, width, GROUP, GRID, BLOCK_N, BLOCK_K)
+        inputs = x + batch[None, :] * width + first + tl.arange(0, BLOCK_K)[:, None]
         activations = tl.load(inputs, mask=batch[None, :] < rows, other=0.0)
         acc = dot(weights.to(activations.dtype), activations, acc)
-    pointers = out + (split * rows + batch[None, :]).to(tl.int64) * N + columns[:, None]
-    tl.store(pointers, acc, mask=(batch[None, :] < rows) & (columns[:, None] < N))
+    pointers = out + (split * rows + batch[None, :]).to(tl.int64) * pitch + columns[:, None]
+    tl.store(pointers, acc, mask=(batch[None, :] < rows) & (columns[:, None] < outputs))
+    if alongside != 0:
+        pdl_wait(PDL)
 
 
-@triton.jit(do_not_specialize=["first_output", "count"])
+@triton.jit(do_not_specialize=["first_output", "count", "steps"])
 def grid_dequantize_kernel(
-    data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer, first_output: Value, count: Value,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GRID: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer,
+    first_output: Value, count: Value, outputs: Value, steps: Value,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
-    rows, outputs, first = locate_tile(first_output, count, BLOCK_N, BLOCK_K)
-    weights = grid_tile(data, scales, offsets, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
-    pointers = tile_pointers(out, rows, first, K, BLOCK_K)
-    tl.store(pointers, weights, mask=rows[:, None] < count)
+    rows, own, first = locate_tile(first_output, count, BLOCK_N, BLOCK_K)
+    weights = grid_tile(data, scales, offsets, own, first, outputs, steps * BLOCK_K, GROUP, GRID, BLOCK_N, BLOCK_K)
+    tl.store(tile_pointers(out, rows, first, steps * BLOCK_K, BLOCK_K), weights, mask=rows[:, None] < count)
 
 
-def gemm(tuning: Tuning, matrix: Matrix, x: Tensor) -> Tensor:
-    """Multiply `x` [rows, inputs] by a matrix in a grid format. Returns float32 partials [splits, rows, outputs]."""
-    rows, tile = len(x), tuning.gemm
-    block_m = next((size for size in ROW_TILES if size >= rows), ROW_TILES[-1])
-    block_k = math.gcd(tile.columns, matrix.inputs)
-    tiles = triton.cdiv(matrix.outputs, tile.rows)
-    splits = _split_k(tuning, tiles, steps=matrix.inputs // block_k)
-    out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
-    grid_gemm_kernel[(tiles * splits, triton.cdiv(rows, block_m))](
-        x, *_tensors(matrix), out, rows, matrix.outputs, matrix.inputs, matrix.group, grid_constant(matrix.format),
-        splits, block_m, tile.rows, block_k, **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True),
-    )  # fmt: skip
+def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool = False) -> Tensor:
+    """Multiply `x` [rows, inputs] by matrices in grid formats. Returns float32 partials [splits, rows, all outputs]."""
+    (rows, inputs), widths = x.shape, [matrix.outputs for matrix in matrices]
+    kernel, tile, row_tiles = _choose_kernel(tuning, matrices, x)
+    block_m = next((size for size in row_tiles if size >= rows), row_tiles[-1])
+    steps, tiles = inputs // tile.columns, triton.cdiv(sum(widths), tile.rows)
+    splits = min(max(int(tuning.grid_programs * tuning.num_sms / tiles), 1), steps, _MOST_SPLITS)
+    out = x.new_empty((splits, rows, sum(widths)), dtype=torch.float32)
+    for index, (matrix, own) in enumerate(zip(matrices, out.split(widths, dim=2), strict=True)):
+        kernel[(triton.cdiv(rows, block_m), triton.cdiv(matrix.outputs, tile.rows) * splits)](
+            x, *_tensors(matrix), own, rows, matrix.outputs, steps, sum(widths), splits, int(alongside or index > 0),
+            matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, tile.stages, tuning.ptx,
+            **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True),
+        )  # fmt: skip
     return out
 
 
 def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) -> Tensor:
     """Return the weights of `rows` as floats [rows, inputs]."""
     count, block_k = rows.stop - rows.start, math.gcd(128, matrix.inputs)
+    steps = matrix.inputs // block_k
     out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
-    grid_dequantize_kernel[(matrix.inputs // block_k, triton.cdiv(count, _DEQUANTIZED_ROWS))](
-        *_tensors(matrix), out, rows.start, count, matrix.outputs, matrix.inputs, matrix.group,
+    grid_dequantize_kernel[(steps, triton.cdiv(count, _DEQUANTIZED_ROWS))](
+        *_tensors(matrix), out, rows.start, count, matrix.outputs, steps, matrix.group,
         grid_constant(matrix.format), _DEQUANTIZED_ROWS, block_k, **tuning.launch(8),
     )  # fmt: skip
     return out
 
 
-def _split_k(tuning: Tuning, tiles: int, steps: int) -> int:
-    """Return the smallest split of the inputs that gives each processor enough programs."""
-    _, when_unpacking_limits = tuning.split_programs
-    divisors = [count for count in range(1, _MOST_SPLITS + 1) if steps % count == 0]
-    return next((count for count in divisors if count * tiles >= when_unpacking_limits * tuning.num_sms), divisors[-1])
+def _choose_kernel(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> tuple[Any, Tile, tuple[int, ...]]:
+    """Return the kernel, its weight tile, and the sizes of its activation tile."""
+    half = tuning.grid_half_gemm
+    if half and all(gemm_grid_half.supports(half, matrix, x) for matrix in matrices):
+        return gemm_grid_half.grid_half_gemm_kernel, half, gemm_grid_half.ROW_TILES
+    return grid_gemm_kernel, replace(tuning.gemm, columns=math.gcd(tuning.gemm.columns, x.shape[1])), ROW_TILES

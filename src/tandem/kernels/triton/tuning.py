@@ -48,6 +48,10 @@ class Tuning:
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     split_programs: tuple[float, float] = (1.9, 3.8)
     """Split-K aims at this many programs for each processor: (usually, where unpacking the weights is the limit)."""
+    grid_half_gemm: Tile | None = None
+    """The weight tile of the grid formats' float16 kernel, if the card uses that kernel. A warp takes 128 inputs."""
+    grid_programs: float = 6
+    """The grid formats' split-K makes at most this many programs for each processor."""
     decode_attention: tuple[Tile, ...] = (Tile(16, 32, stages=5), Tile(32, 32, stages=5), Tile(64, 32, stages=4))
     """Query rows (tokens times grouped heads) by keys. The smallest tile that holds a span is used.
 
@@ -95,7 +99,8 @@ class Tuning:
         It never has more warps than score tiles, because that combination has crashed Intel's compiler.
         """
         small = Tile(16, 32, warps=8)
-        return replace(self, gemm=Tile(32, 64, warps=8), decode_attention=(small,), prefill_attention=small, plain=True)
+        plain = replace(self, gemm=Tile(32, 64, warps=8), grid_half_gemm=None, plain=True)
+        return replace(plain, decode_attention=(small,), prefill_attention=small)
 
     def attention_rivals(self) -> dict[str, "Tuning"]:
         """Return this tuning with each of `other_attention`, named by its largest tile and its number of splits."""
@@ -156,6 +161,8 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
         num_sms,
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
+        grid_half_gemm=Tile(32, 256, warps=2, stages=3),
+        grid_programs=8.5,
         solve_registers=168,
         ptx=True,
         isa="ptx",
