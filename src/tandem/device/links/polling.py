@@ -15,7 +15,7 @@ from tandem.device.accelerator import Accelerator
 from tandem.device.graphs import GraphCapturer
 from tandem.device.links.link import Link
 from tandem.host.mailbox import LinkError
-from tandem.kernels.triton.all_gather import BLOCK, PROGRAMS, PollingBuffers, all_gather, buffer_words
+from tandem.kernels.triton.all_gather import BLOCK, PROGRAMS, WORD_COUNTS, PollingBuffers, all_gather, buffer_words
 from tandem.kernels.triton.tuning import Tuning
 
 PART_BYTES = 4 << 20
@@ -58,6 +58,9 @@ class PollingLink:
         # polls, on private buffers where no other rank answers.
         unanswered = PollingBuffers.over(private[rank], rank, ranks, accelerator.device)
         x = torch.zeros(PROGRAMS * BLOCK, dtype=torch.int32, device=accelerator.device)
+        # Compiling can take longer than the timeout, so no exchange may be the first to launch a build of the kernel.
+        for words in WORD_COUNTS:
+            all_gather(tuning, x[:words], unanswered, max_polls=1)
 
         def time_polls(programs: int, polls: int) -> float:
             def poll_unanswered() -> None:

@@ -18,6 +18,8 @@ from tandem.kernels.triton.tuning import Tuning
 
 PROGRAMS, BLOCK = 32, 512
 """Few enough programs to be resident at once on any card, which waiting for a peer's requires."""
+WORD_COUNTS = (1, 2, 16)
+"""One length for each build of the kernel. Triton compiles a length of 1, and multiples of 16, apart from the rest."""
 _LINE = 32
 """Words in a flag. All hold the same value, so that a sub-group reads and writes it with one access."""
 
@@ -132,6 +134,8 @@ def all_gather(tuning: Tuning, x: Tensor, buffers: PollingBuffers, max_polls: in
     A timeout sets `buffers.errors`, and gives NaN in this and every later call.
     """
     _, ranks, part_words = buffers.slots.shape
+    if x.data_ptr() % 16:  # Triton would compile the kernel again for such an address.
+        x = x.clone()
     out = x.new_empty((ranks, len(x)))
     # Intel's instructions move one word for each thread, and neighbouring threads must take neighbouring words.
     warps = BLOCK // 32 if tuning.isa == "visa" else 4
