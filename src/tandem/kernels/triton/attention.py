@@ -27,7 +27,7 @@ from tandem.kernels.triton.common import (
 from tandem.kernels.triton.tuning import Tuning
 
 _INITIAL_MAX = tl.constexpr(-1e30)
-_FEW_SPANS = 8
+_FEW_SPANS = 2
 """Up to this many spans, one tile holds the longest span, so that each span reads its keys once. With more, the tile
 fits the usual span, and the rare long span takes several tiles."""
 _PREFILL_SPLITS = 16
