@@ -136,12 +136,13 @@ def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool 
     block_m = next((size for size in row_tiles if size >= rows), row_tiles[-1])
     steps, tiles = inputs // tile.columns, triton.cdiv(sum(widths), tile.rows)
     splits = min(max(int(tuning.grid_programs * tuning.num_sms / tiles), 1), steps, _MOST_SPLITS)
+    registers = tile.registers if block_m == row_tiles[0] else None
     out = x.new_empty((splits, rows, sum(widths)), dtype=torch.float32)
     for index, (matrix, own) in enumerate(zip(matrices, out.split(widths, dim=2), strict=True)):
         kernel[(triton.cdiv(rows, block_m), triton.cdiv(matrix.outputs, tile.rows) * splits)](
             x, *_tensors(matrix), own, rows, matrix.outputs, steps, sum(widths), splits, int(alongside or index > 0),
             matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, tile.stages, tuning.ptx,
-            **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True),
+            **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True, registers=registers),
         )  # fmt: skip
     return out
 

@@ -166,7 +166,7 @@ def grid_half_gemm_kernel(
     start, stop = split * steps // splits, (split + 1) * steps // splits
     words = tl.arange(0, 4)[None, :]
 
-    # In each of the next three ranges, the position modulo THREADS is the thread.
+    # In each of the next two ranges, the position modulo THREADS is the thread.
     each = tl.arange(0, 4 * THREADS)
     output, block = tile * BLOCK_N + _lane_row(each) * 4 + each // THREADS, _block(each, THREADS)
     weight_row = data.to(tl.pointer_type(tl.int32)) + output.to(tl.int64) * (steps * BLOCKS * BITS)
@@ -178,10 +178,8 @@ def grid_half_gemm_kernel(
     groups = _block(each, THREADS) * (32 // GROUP) * group_pitch + tile * (BLOCK_N // 4) + _lane_row(each)
     scales, offsets = scales.to(tl.pointer_type(tl.int64)), offsets.to(tl.pointer_type(tl.int64))
 
-    each = tl.arange(0, BLOCK_M // 2 * THREADS)
-    own_rows, quarter = first_row + each // (4 * THREADS) * 8 + _lane_row(each), each // THREADS % 4
-    first_words = (own_rows * steps * BLOCKS + _block(each, THREADS)) * 16 + quarter * 4
-    input_words = x.to(tl.pointer_type(tl.int32)) + first_words[:, None] + words
+    batch = first_row + tl.arange(0, BLOCK_M)[:, None]
+    first_inputs = x + batch * steps * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
 
     if PDL:
         prefetch(weight_row + start * BLOCKS * 4)
@@ -199,12 +197,11 @@ def grid_half_gemm_kernel(
             _weights(nibbles, high_bits, scale, offset, 2, GRID, PTX),
             _weights(nibbles, high_bits, scale, offset, 3, GRID, PTX),
         )
-        inputs = tl.load(input_words + step * BLOCKS * 16, mask=own_rows[:, None] < rows, other=0)
-        inputs = inputs.reshape(BLOCK_M // 8, 4, THREADS, 4).permute(0, 2, 1, 3)
-        acc = tl.dot(_operand(weights, BLOCK_N, WARPS), _operand(inputs, BLOCK_M, WARPS).permute(0, 2, 1), acc)
+        inputs = tl.load(first_inputs + step * BLOCK_K, mask=batch < rows, other=0.0)
+        inputs = inputs.reshape(BLOCK_M, WARPS, 4, 32 // _NEIGHBOURS, _NEIGHBOURS).permute(1, 3, 2, 4, 0)
+        acc = tl.dot(_operand(weights, BLOCK_N, WARPS), inputs.reshape(WARPS, _WARP_INPUTS, BLOCK_M), acc)
 
     result = tl.sum(acc, 0).reshape(4, 8, BLOCK_M).permute(2, 1, 0).reshape(BLOCK_M, BLOCK_N)
-    batch = first_row + tl.arange(0, BLOCK_M)[:, None]
     pointers = out + (split * rows + batch).to(tl.int64) * pitch + tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     tl.store(pointers, result, mask=batch < rows)
     if alongside != 0:

@@ -33,8 +33,8 @@ from tandem.kernels.triton.tuning import Tile, Tuning
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
 _SPANS_AT_ONCE = 64
 _ROWS_AT_ONCE = 256
-_INDEXED_ENTRIES = 16
-"""The matrix unit's narrowest tile. An indexed program fills only one place in it."""
+_FEW_ROWS = 256
+"""Up to this many rows, most experts get only a few entries. A narrow tile of entries then wastes less arithmetic."""
 
 
 class _Groups(NamedTuple):
@@ -259,7 +259,7 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
     activated = x.new_empty((rows * per_row, max(routed.width, shared.width)))
     out = x.new_empty((per_row, rows, routed.hidden), dtype=x.dtype if groups else torch.float32)
     has_grid = any(matrix.format in GRIDS for matrix in experts.matrices)
-    tile, block_m = _tile(tuning, x.dtype, is_grouped=groups is not None, has_grid=has_grid)
+    tile, block_m = _tile(tuning, x, is_grouped=groups is not None, has_grid=has_grid)
     # Each expert's last tile may be partly empty, so this many tiles are always enough.
     tiles = rows * per_row // block_m + routed.count + 1 if groups else rows * per_row
 
@@ -295,16 +295,20 @@ def _constants(pair: tuple[Matrix, ...], count: int, tile: Tile) -> list[int | s
     return [pair[0].outputs // count, pair[0].inputs, block_k, *encodings]
 
 
-def _tile(tuning: Tuning, dtype: torch.dtype, is_grouped: bool, has_grid: bool) -> tuple[Tile, int]:
-    """Return the weight tile, and how many entries a tile has. These sizes have not been timed on any card."""
+def _tile(tuning: Tuning, x: Tensor, is_grouped: bool, has_grid: bool) -> tuple[Tile, int]:
+    """Return the weight tile, and how many entries a tile has. NVIDIA's sizes were timed on an H200, Intel's never.
+
+    An indexed program has one entry, so it takes the matrix unit's narrowest tile.
+    """
+    narrowest = tuning.gemm_rows[0]
     if tuning.packed_gemm is None:
         if not is_grouped:
-            return tuning.gemm, _INDEXED_ENTRIES
+            return tuning.gemm, narrowest
         # A grid's tile is built in float32. With the usual number of warps, Intel's compiler spills registers.
         warps = 2 * tuning.gemm.warps if has_grid else tuning.gemm.warps
         return replace(tuning.gemm, warps=warps), tuning.gemm_rows[-1]
     # Gate and up are fetched together. The short tiles keep both within the shared memory of every NVIDIA card.
-    columns = 128 // dtype.itemsize
+    columns = 128 // x.dtype.itemsize
     if is_grouped:
-        return replace(tuning.gemm, columns=columns), 64
-    return replace(tuning.packed_gemm, columns=2 * columns), _INDEXED_ENTRIES
+        return replace(tuning.gemm, columns=columns), 16 if len(x) <= _FEW_ROWS else 64
+    return replace(tuning.packed_gemm, columns=2 * columns, stages=4), narrowest

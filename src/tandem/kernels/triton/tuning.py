@@ -17,6 +17,8 @@ class Tile:
     warps: int = 4
     stages: int = 1
     unroll: int = 1
+    registers: int | None = None
+    """A limit on each thread's registers with the narrowest batch, so that more programs fit on a processor."""
     centred: bool = False
     """The zero points are subtracted from integer weights before the multiplication, not from the sums after it."""
     tma: bool = False
@@ -161,8 +163,8 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
         num_sms,
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
-        grid_half_gemm=Tile(32, 256, warps=2, stages=3),
-        grid_programs=8.5,
+        grid_half_gemm=Tile(32, 256, warps=2, stages=3, registers=112),
+        grid_programs=9,
         solve_registers=168,
         ptx=True,
         isa="ptx",
