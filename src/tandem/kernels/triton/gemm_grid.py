@@ -130,9 +130,12 @@ def grid_dequantize_kernel(
 
 
 def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool = False) -> Tensor:
-    """Multiply `x` [rows, inputs] by matrices in grid formats. Returns float32 partials [splits, rows, all outputs]."""
+    """Multiply `x` [rows, inputs] by matrices in grid formats. Returns float32 partials [splits, rows, all outputs].
+
+    `alongside` has the meaning that it has in `Gemm`. Each matrix after the first always runs alongside the first.
+    """
     (rows, inputs), widths = x.shape, [matrix.outputs for matrix in matrices]
-    kernel, tile, row_tiles = _choose_kernel(tuning, matrices, x)
+    kernel, tile, row_tiles = _kernel_and_tiles(tuning, matrices, x)
     block_m = next((size for size in row_tiles if size >= rows), row_tiles[-1])
     steps, tiles = inputs // tile.columns, triton.cdiv(sum(widths), tile.rows)
     splits = min(max(int(tuning.grid_programs * tuning.num_sms / tiles), 1), steps, _MOST_SPLITS)
@@ -159,7 +162,7 @@ def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) 
     return out
 
 
-def _choose_kernel(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> tuple[Any, Tile, tuple[int, ...]]:
+def _kernel_and_tiles(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> tuple[Any, Tile, tuple[int, ...]]:
     """Return the kernel, its weight tile, and the sizes of its activation tile."""
     half = tuning.grid_half_gemm
     if half and all(gemm_grid_half.supports(half, matrix, x) for matrix in matrices):
