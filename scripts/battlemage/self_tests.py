@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from battlemage import launches as model
+from tandem.checkpoint.quant_format import GRIDS, QuantFormat
 from tandem.contracts.model_config import DFlashConfig, MoeConfig
 from tandem.device.accelerator import Accelerator
 from tandem.kernels import onednn
 from tandem.kernels.gemm import GemmBackend
+from tandem.kernels.grid import pack_codes
 from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.ops import PREFILL_ATTENTION
@@ -33,6 +35,8 @@ _DFLASH_OPS = {"window_attention", "dynamic_conv", "top_k", "select_drafts"}
 _FP8_CACHE_OPS = ("rope_and_cache", "decode_attention")
 _GEMM_OUTPUTS = 256
 """Fewer outputs than the model's matrices have, since the CPU computes each matrix instruction in a loop."""
+_GRID_SHAPE = (64, 1280)
+"""One tile of outputs, and inputs that do not divide evenly among the splits. All shapes share one build."""
 _GEMM_ROWS = (1, 13, 30)
 """Together these use both of Intel's tile sizes."""
 
@@ -76,6 +80,8 @@ def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
     decode_gemm = next(offer for offer in backend.gemms(tiles, fp8_activations=False) if offer.decode)
     for weight_format in ("dense", "fp8", "int8", "int4"):
         yield f"gemm ({weight_format})", partial(_check_gemm, decode_gemm, weight_format)
+    for form, group in model.GRID_FORMATS.items():
+        yield f"grid gemm ({form})", partial(_check_grid_gemm, decode_gemm, QuantFormat(form, group, "float16"))
     yield "inputs of oneDNN's int8 gemm", partial(_check_int8_inputs, backend.onednn_int8(tiles))
 
 
@@ -104,4 +110,13 @@ def _check_gemm(offer: GemmBackend, weight_format: str) -> str:
     dtype = _TARGET.dtype
     weight = torch.randn((_GEMM_OUTPUTS, model.HIDDEN), generator=torch.Generator().manual_seed(0)) * 0.02
     matrix = Matrix("dense", weight.to(dtype)) if weight_format == "dense" else quantize(weight, weight_format)
+    return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
+
+
+def _check_grid_gemm(offer: GemmBackend, quant: QuantFormat) -> str:
+    dtype, grid, generator = _TARGET.dtype, GRIDS[quant.format], torch.Generator().manual_seed(0)
+    codes = torch.randint(len(grid.levels), _GRID_SHAPE, generator=generator, dtype=torch.uint8)
+    _, *by_group = quant.tensors(*_GRID_SHAPE, "float16")
+    factors = [(torch.randn(spec.shape, generator=generator) / 100).half() for spec in by_group]
+    matrix = Matrix(quant.format, pack_codes(grid, codes), *factors)
     return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
