@@ -35,10 +35,10 @@ _DFLASH_OPS = {"window_attention", "dynamic_conv", "top_k", "select_drafts"}
 _FP8_CACHE_OPS = ("rope_and_cache", "decode_attention")
 _GEMM_OUTPUTS = 256
 """Fewer outputs than the model's matrices have, since the CPU computes each matrix instruction in a loop."""
-_GRID_SHAPE = (64, 1280)
-"""One tile of outputs, and inputs that do not divide evenly among the splits. All shapes share one build."""
+_GRID_SHAPE = (144, 1312)
+"""Outputs that leave a tile partly empty, and inputs that do not divide evenly among the splits."""
 _GEMM_ROWS = (1, 13, 30)
-"""Together these use both of Intel's tile sizes."""
+"""Together these use all of Intel's tile sizes."""
 
 _TARGET = Shapes(
     hidden=model.HIDDEN, mlp=model.MLP // 2, vocab=model.VOCAB, heads=model.HEADS // 2, kv_heads=model.KV_HEADS // 2,

@@ -3,9 +3,9 @@
 Both kernels, and the experts' GEMM in `moe.py`, get their weights from `grid_tile`. That tile equals the reference's
 weights bit for bit. A grid is a compile-time constant, so one source serves every format.
 
-As in `gemm.py`, the weight tile is the left operand. The split of the inputs depends on the matrices alone, so results
-are batch-invariant. A matrix's shape is no compile-time constant: a file mixes many types and shapes, and a first start
-would compile every pair of them. NVIDIA's cards use the kernel in `gemm_grid_half.py` where it fits.
+The split of the inputs depends on the matrices alone, so results are batch-invariant. A matrix's shape is no
+compile-time constant: a file mixes many types and shapes, and a first start would compile every pair of them. NVIDIA's
+cards use the kernel in `gemm_grid_half.py` where it fits.
 """
 
 import math
@@ -13,7 +13,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,9 +28,19 @@ from tandem.kernels.triton.gemm import _tensors, locate_tile, tile_pointers
 from tandem.kernels.triton.tuning import Tile, Tuning
 
 _MOST_SPLITS = 8
-ROW_TILES = (16, 32)
-"""The activation tile is the smallest of these that holds the batch. A larger batch takes several tiles."""
+ROW_TILES = (8, 16, 32)
 _DEQUANTIZED_ROWS = 32
+
+
+class _Variant(NamedTuple):
+    """A GEMM kernel, with the sizes at which it is launched."""
+
+    kernel: Any
+    tile: Tile
+    row_tiles: tuple[int, ...]
+    """The activation tile is the smallest of these that holds the batch. A larger batch takes several tiles."""
+    constants: tuple[int, ...]
+    """The kernel's own arguments, which follow BLOCK_K."""
 
 
 @cache
@@ -93,7 +103,7 @@ def grid_gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer,
     rows: Value, outputs: Value, steps: Value, pitch: Value, splits: Value, alongside: Value,
     GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    WEIGHTS_RIGHT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply BLOCK_M rows by BLOCK_N of a matrix's `outputs`, over one split's share of `steps` tiles of inputs.
 
@@ -104,15 +114,23 @@ def grid_gemm_kernel(
     columns = tl.program_id(1) // splits * BLOCK_N + tl.arange(0, BLOCK_N)
     own = tl.minimum(columns, outputs - 1)
     batch = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N) if WEIGHTS_RIGHT else (BLOCK_N, BLOCK_M), tl.float32)
     for step in range(split * steps // splits, (split + 1) * steps // splits):
         first = step * BLOCK_K
         weights = grid_tile(data, scales, offsets, own, first, outputs, width, GROUP, GRID, BLOCK_N, BLOCK_K)
-        inputs = x + batch[None, :] * width + first + tl.arange(0, BLOCK_K)[:, None]
-        activations = tl.load(inputs, mask=batch[None, :] < rows, other=0.0)
-        acc = dot(weights.to(activations.dtype), activations, acc)
-    pointers = out + (split * rows + batch[None, :]).to(tl.int64) * pitch + columns[:, None]
-    tl.store(pointers, acc, mask=(batch[None, :] < rows) & (columns[:, None] < outputs))
+        if WEIGHTS_RIGHT:
+            inputs = x + tl.minimum(batch, rows - 1)[:, None] * width + first + tl.arange(0, BLOCK_K)[None, :]
+            activations = tl.load(inputs)
+            acc = dot(activations, tl.trans(weights.to(activations.dtype)), acc)
+        else:
+            inputs = x + batch[None, :] * width + first + tl.arange(0, BLOCK_K)[:, None]
+            activations = tl.load(inputs, mask=batch[None, :] < rows, other=0.0)
+            acc = dot(weights.to(activations.dtype), activations, acc)
+    if WEIGHTS_RIGHT:  # Transposing `acc` instead makes Intel's compiler fail.
+        row, column = batch[:, None], columns[None, :]
+    else:
+        row, column = batch[None, :], columns[:, None]
+    tl.store(out + (split * rows + row).to(tl.int64) * pitch + column, acc, mask=(row < rows) & (column < outputs))
     if alongside != 0:
         pdl_wait(PDL)
 
@@ -135,7 +153,7 @@ def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool 
     `alongside` has the meaning that it has in `Gemm`. Each matrix after the first always runs alongside the first.
     """
     (rows, inputs), widths = x.shape, [matrix.outputs for matrix in matrices]
-    kernel, tile, row_tiles = _kernel_and_tiles(tuning, matrices, x)
+    kernel, tile, row_tiles, constants = _variant(tuning, matrices, x)
     block_m = next((size for size in row_tiles if size >= rows), row_tiles[-1])
     steps, tiles = inputs // tile.columns, triton.cdiv(sum(widths), tile.rows)
     splits = min(max(int(tuning.grid_programs * tuning.num_sms / tiles), 1), steps, _MOST_SPLITS)
@@ -144,7 +162,7 @@ def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool 
     for index, (matrix, own) in enumerate(zip(matrices, out.split(widths, dim=2), strict=True)):
         kernel[(triton.cdiv(rows, block_m), triton.cdiv(matrix.outputs, tile.rows) * splits)](
             x, *_tensors(matrix), own, rows, matrix.outputs, steps, sum(widths), splits, int(alongside or index > 0),
-            matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, tile.stages, tuning.ptx,
+            matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, *constants,
             **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True, registers=registers),
         )  # fmt: skip
     return out
@@ -162,9 +180,11 @@ def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) 
     return out
 
 
-def _kernel_and_tiles(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> tuple[Any, Tile, tuple[int, ...]]:
-    """Return the kernel, its weight tile, and the sizes of its activation tile."""
+def _variant(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> _Variant:
     half = tuning.grid_half_gemm
     if half and all(gemm_grid_half.supports(half, matrix, x) for matrix in matrices):
-        return gemm_grid_half.grid_half_gemm_kernel, half, gemm_grid_half.ROW_TILES
-    return grid_gemm_kernel, replace(tuning.gemm, columns=math.gcd(tuning.gemm.columns, x.shape[1])), ROW_TILES
+        return _Variant(gemm_grid_half.grid_half_gemm_kernel, half, ROW_TILES, (half.stages, tuning.ptx))
+    if tuning.grid_right_gemm:
+        return _Variant(grid_gemm_kernel, tuning.grid_right_gemm, ROW_TILES, (True,))
+    tile = replace(tuning.gemm, columns=math.gcd(tuning.gemm.columns, x.shape[1]))
+    return _Variant(grid_gemm_kernel, tile, ROW_TILES[1:], (False,))

@@ -14,8 +14,6 @@ from tandem.kernels.matrix import Matrix
 from tandem.kernels.triton.common import Pointer, Value, pdl_begin_unless, pdl_wait, prefetch, table_word
 from tandem.kernels.triton.tuning import Tile
 
-ROW_TILES = (8, 16, 32)
-"""The activation tile is the smallest of these that holds the batch. A larger batch takes several tiles."""
 _OUTPUTS, _WARP_INPUTS = tl.constexpr(32), tl.constexpr(128)
 """A warp's share of a tile: eight threads of four outputs each, by four blocks."""
 _NEIGHBOURS = tl.constexpr(4)

@@ -52,6 +52,11 @@ class Tuning:
     """Split-K aims at this many programs for each processor: (usually, where unpacking the weights is the limit)."""
     grid_half_gemm: Tile | None = None
     """The weight tile of the grid formats' float16 kernel, if the card uses that kernel. A warp takes 128 inputs."""
+    grid_right_gemm: Tile | None = None
+    """The grid formats' weight tile, if the weights are to be the right operand. It must have 32 inputs.
+
+    Intel's matrix engine gives each lane one output of that operand, so a lane unpacks only the weights that it needs.
+    """
     grid_programs: float = 6
     """The grid formats' split-K makes at most this many programs for each processor."""
     decode_attention: tuple[Tile, ...] = (Tile(16, 32, stages=5), Tile(32, 32, stages=5), Tile(64, 32, stages=4))
@@ -101,7 +106,7 @@ class Tuning:
         It never has more warps than score tiles, because that combination has crashed Intel's compiler.
         """
         small = Tile(16, 32, warps=8)
-        plain = replace(self, gemm=Tile(32, 64, warps=8), grid_half_gemm=None, plain=True)
+        plain = replace(self, gemm=Tile(32, 64, warps=8), grid_half_gemm=None, grid_right_gemm=None, plain=True)
         return replace(plain, decode_attention=(small,), prefill_attention=small)
 
     def attention_rivals(self) -> dict[str, "Tuning"]:
@@ -185,6 +190,7 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         gemm=Tile(64, 64, warps=8, stages=2),
         gemm_rows=(16, 32),
         split_programs=(4, 4),
+        grid_right_gemm=Tile(128, 32, warps=8, stages=2),
         decode_attention=(Tile(32, 32, warps=16),),
         prefill_attention=Tile(64, 32, warps=32),
         attention_piece=64,
