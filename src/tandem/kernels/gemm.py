@@ -109,10 +109,13 @@ def reference_gemm(matrix: Matrix) -> Gemm:
     """Return the plain PyTorch GEMM with which all others are compared."""
     if matrix.format == "dense":
         return Gemm(lambda x: F.linear(x[None], matrix.data))
+    slices = _row_slices(matrix)
 
     def run(x: Tensor) -> Tensor:
+        if len(slices) == 1:
+            return F.linear(x, matrix.dequantize(x.dtype))[None]
         out = x.new_empty((1, len(x), matrix.outputs))
-        for rows in _row_slices(matrix):
+        for rows in slices:
             out[0, :, rows] = F.linear(x, matrix.dequantize(x.dtype, rows))
         return out
 
