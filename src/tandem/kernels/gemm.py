@@ -52,7 +52,7 @@ class Gemm:
     alongside: Callable[[Tensor], Tensor] | None = None
     """Same result as `run`. Call it right after another GEMM of the same input: the two may then run concurrently."""
     side_by_side: SideBySide | None = None
-    """Multiplies by several matrices at once. It takes every matrix whose GEMM has this same function."""
+    """Multiplies one input by several matrices. Matrices may be joined only if their GEMMs share this function."""
     best_above_rows: int | None = None
     """If set, this prefill GEMM serves every step of more rows, decodes too. It must be safe to capture in a graph."""
     dequantizes: bool = False

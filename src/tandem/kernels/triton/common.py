@@ -42,9 +42,9 @@ def pdl_begin(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_begin_unless(alongside: Value, PDL: tl.constexpr) -> None:
-    """Do the same as `pdl_begin`, but do not wait if this GEMM runs `alongside` the previous one.
+    """Wait for the previous kernel, unless this GEMM runs `alongside` it. Then let the next kernel start.
 
-    That GEMM has waited for the same input. This one must wait at its end, since the next kernel waits only for it.
+    An earlier GEMM has waited for the same input. This GEMM must wait at its end, since the next waits only for it.
     """
     if alongside == 0:
         pdl_wait(PDL)

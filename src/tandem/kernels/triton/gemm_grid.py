@@ -29,6 +29,7 @@ from tandem.kernels.triton.tuning import Tile, Tuning
 
 _MOST_SPLITS = 8
 ROW_TILES = (8, 16, 32)
+"""The sizes of the activation tile, in rows."""
 _DEQUANTIZED_ROWS = 32
 
 
@@ -181,6 +182,7 @@ def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) 
 
 
 def _variant(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> _Variant:
+    """Choose the kernel and its tiles for this card and these matrices."""
     half = tuning.grid_half_gemm
     if half and all(gemm_grid_half.supports(half, matrix, x) for matrix in matrices):
         return _Variant(gemm_grid_half.grid_half_gemm_kernel, half, ROW_TILES, (half.stages, tuning.ptx))

@@ -25,6 +25,7 @@ _FMA = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 
 @triton.jit
 def _instruction(TEXT: tl.constexpr, first: Value, second: Value, third: Value) -> Value:
+    """Run one PTX instruction on three int32 operands."""
     return tl.inline_asm_elementwise(TEXT, "=r,r,r,r", [first, second, third], tl.int32, True, 1)
 
 
@@ -153,7 +154,10 @@ def grid_half_gemm_kernel(
     GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Do the same as `grid_gemm_kernel`. Each warp takes inputs of its own, and the warps' sums are added last."""
+    """Multiply BLOCK_M rows by BLOCK_N of a matrix's outputs. The arguments are those of `grid_gemm_kernel`.
+
+    Each warp takes inputs of its own, and the warps' sums are added last.
+    """
     tl.static_assert(BLOCK_N == _OUTPUTS)
     BITS: tl.constexpr = GRID & 255
     OFFSET: tl.constexpr = (GRID >> 8) & 255
