@@ -104,6 +104,11 @@ def test_the_tower_beside_a_model_is_used_only_if_it_is_the_models_own(tiny, wri
     assert opened(model, language_model_only=True).config.vision is None
 
 
+def test_an_importance_matrix_is_refused_as_what_it_is(write):
+    path = write("imatrix_unsloth.gguf", {"general.type": "imatrix"})
+    assert_refused(path, "importance matrix. Serve the model's own file")
+
+
 def test_the_mtp_head_may_be_a_file_of_its_own(write):
     without = {"qwen35.block_count": 2, "qwen35.nextn_predict_layers": 0}
     model = write("model.gguf", without, keep=lambda name: not name.startswith("blk.2."))

@@ -71,6 +71,8 @@ class Header:
 def read_model(path: Path) -> Header:
     """Read the header of a model's only or first file, and add the tensors of its other parts."""
     header = read_header(path)
+    if header.fields.get("general.type") == "imatrix":
+        raise TandemError(f"{path} is a quantiser's importance matrix. Serve the model's own file.")
     count = header.get("split.count", int, 1)
     if count <= 1:
         return header
