@@ -1,5 +1,6 @@
 """The life of `tandem serve`: its port, its signals and its exit codes."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -102,6 +103,22 @@ def test_a_signal_during_start_up_leaves_no_worker(model):
         assert not psutil.wait_procs(workers, 10)[1]
         assert "Ready at" not in server.log()
         assert "Traceback" not in server.log()
+
+
+def test_a_broken_tokenizer_stops_the_workers_that_are_starting_and_records_no_fault(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "tokenizer.json").write_text('{"model": "none"}', encoding="utf-8")
+    cache = tmp_path / "cache"
+    with launch(*TANDEM, "serve", folder, "--port", "0", "--devices", "cpu", env={"TANDEM_CACHE_DIR": cache}) as server:
+        children = set()
+        while server.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children.update(psutil.Process(server.process.pid).children(recursive=True))
+            time.sleep(0.02)
+        assert server.process.returncode == 1
+        assert "Cannot load" in server.log() and "Traceback" not in server.log()
+        assert not psutil.wait_procs(children, 10)[1]
+    assert sorted(path.name for path in cache.glob("runs/*/*")) == ["log.txt", "run.json"]
 
 
 def test_an_engine_that_cannot_come_back_exits_with_its_last_words(model, tmp_path):

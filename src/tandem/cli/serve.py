@@ -55,9 +55,7 @@ def _serve_until_stopped(launch: Launch, record: RunRecord) -> int:
 
 def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
-    from tandem.api.app import create_app
     from tandem.cli.doctor.machine import driver_warnings
-    from tandem.cli.http_server import answer_until_stopped
     from tandem.engine.engine import AsyncEngine
     from tandem.placement.replicas import prepare_replicas
 
@@ -67,6 +65,11 @@ def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int
         logger.warning("%s", warning)
     engine = AsyncEngine(*deployments, save_fault=record.save_fault)
     try:
+        # The workers take seconds to import PyTorch. Meanwhile this process imports the API and reads the tokenizer.
+        engine.launch()
+        from tandem.api.app import create_app
+        from tandem.cli.http_server import answer_until_stopped
+
         app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)
         engine.start()
         record.save_status(engine.status())

@@ -91,11 +91,16 @@ class AsyncEngine:
         slots = sum(one.capacity.max_num_seqs for one in self.deployments)
         return slots + self.deployments[0].settings.max_queued_requests
 
+    def launch(self) -> None:
+        """Begin to start the workers, and return at once. The caller can do other work before it calls `start`."""
+        with self._changed:
+            if not self._closing and self._thread.ident is None:
+                self._thread.start()
+
     def start(self) -> None:
         """Start the workers, and block until every replica has passed its first canary. Raises TandemError."""
+        self.launch()
         with self._changed:
-            if not self._closing:
-                self._thread.start()
             while not (self._started or self._closing):
                 self._changed.wait(0.5)  # Windows delivers no Ctrl-C during an endless wait.
         if self._closing:
