@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
         (("--screen-head",), {}, "shm", 2090),  # four microbatches
         (("--link", "shm-staged", "-pp", 2), {}, "shm-staged", 1100),
         ((), {"shared_memory": False}, "gloo", 1100),
-        pytest.param(("--link", "shm-polling"), {"polling": True}, "shm-polling", 20, marks=needs_triton),
+        pytest.param(("--link", "shm-polling"), {"polling": "sound"}, "shm-polling", 20, marks=needs_triton),
+        pytest.param(("--link", "shm-polling"), {"polling": "deaf"}, "shm", 20, marks=needs_triton),
     ],
 )
 def test_answers_are_right_over_each_transport(folder, tmp_path, flags, faults, transport, prompt):

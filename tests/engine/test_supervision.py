@@ -165,6 +165,22 @@ def test_non_finite_values_under_graphs_step_down_to_eager_and_lose_no_request(s
     assert engine.status()["graphs"] == 0 and "graphs" in engine.status()["banned"]
 
 
+def test_a_polling_link_that_times_out_before_it_has_served_is_replaced_at_once(start, switches, caplog):
+    (switches / "polling-times-out").touch()
+    engine = start(stages=1)
+    assert_right(engine, request(text(100), 20))
+    assert "shm-polling" in engine.status()["banned"] and engine.status()["restarts"] == 1
+    assert "--link shm" in caplog.text
+
+
+def test_a_polling_link_that_has_served_survives_one_timeout_but_not_two(start, switches):
+    engine = start(stages=1)
+    for is_replaced in (False, True):
+        (switches / f"polling-times-out-{workers(engine)[0].pid}").touch()
+        assert_right(engine, request(text(100, is_replaced), 20))
+        assert ("shm-polling" in engine.status()["banned"]) == is_replaced
+
+
 def test_a_slow_constraint_holds_up_nobody_else(start):
     engine, other_has_finished = start(stages=1), threading.Event()
 

@@ -18,10 +18,10 @@ def environment(folder, **faults):
     return {"PYTHONPATH": path, "TANDEM_CACHE_DIR": str(Path(folder, "cache"))}
 
 
-def install(link=None, graphs=None, kernels=False, gemms=None, polling=False, shared_memory=True):
+def install(link=None, graphs=None, kernels=False, gemms=None, polling=None, shared_memory=True):
     """`link`: sound, corrupts, hangs, crashes, or spoilt by replay. `graphs`: sound or stale.
 
-    `gemms`: chosen together or apart. `polling` runs that link's kernel in Triton's interpreter.
+    `gemms`: chosen together or apart. `polling` runs that link's kernel in Triton's interpreter: sound or deaf.
     """
     is_worker, is_trial = (module in sys.orig_argv for module in ("tandem.worker", "tandem.probes.collectives"))
     if link and not (is_worker or is_trial):
@@ -45,7 +45,7 @@ def install(link=None, graphs=None, kernels=False, gemms=None, polling=False, sh
         from tandem.kernels.triton.tuning import Tuning
 
         backends.triton_tuning = lambda kind: Tuning(1)
-        _plant_patient_polling()
+        {"sound": _plant_patient_polling, "deaf": _plant_deaf_polling}[polling]()
     if not shared_memory and is_worker and os.environ["LOCAL_RANK"] == "1":
         from tandem.host import shared_memory
 
@@ -197,6 +197,14 @@ def _plant_patient_polling():
 
     polling.TIMEOUT_SECONDS = 120.0  # the interpreter is slow, and the other rank may have no core
     polling.seconds_per_poll = lambda time_polls: time_polls(1)
+
+
+def _plant_deaf_polling():
+    """The kernel stops before its first poll, so it never sees the other rank's answer."""
+    from tandem.device.links import polling
+
+    polling.seconds_per_poll = lambda time_polls: 1.0
+    polling.max_polls = lambda *_: 0
 
 
 def _plant_fast_device_link():

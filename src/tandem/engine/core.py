@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tandem.contracts.components import GRAPHS
+from tandem.contracts.components import GRAPHS, POLLING_LINK
 from tandem.contracts.deployment import Deployment
 from tandem.contracts.disk_cache import DiskResult
 from tandem.contracts.messages import Ready
@@ -372,6 +372,8 @@ class EngineCore:
         self._enter(ReplicaState.STARTING)
         if fault.weights_changed:  # The canary ordered the checksum that found this.
             self.canary.failures += 1
+        if fault.polling_timeout:
+            self._disable_polling_if_unreliable()
         caused_by_request = self.scheduler.restart(fault.crash_score)
         try:
             delay = self._policy.backoff(fault, self.scheduler.tokens_produced, caused_by_request)
@@ -380,6 +382,19 @@ class EngineCore:
             return
         self.restarts += 1
         self._start_workers(delay)
+
+    def _disable_polling_if_unreliable(self) -> None:
+        """Count a timeout of the polling link, and disable that link if it has never served or times out often.
+
+        One timeout is no proof against a link that has served, because a frozen rank causes a timeout too.
+        """
+        if self._policy.count_polling_timeout() or not self.has_served:
+            self._log.warning(
+                "The shm-polling link is now off, because it timed out. Decoding is slower, and may lack graphs. "
+                "To plan memory for another link's graphs, start the server with --link shm."
+            )
+            self.supervisor.disabled = self.supervisor.disabled | {POLLING_LINK: "it timed out with this model"}
+            self._policy.allow_new_starts()
 
     def _fail(self, error: TandemError) -> None:
         self.error = str(error)

@@ -40,6 +40,8 @@ class Fault:
     """Whether memory, files, ports or threads ran out, so waiting may help."""
     weights_changed: bool = False
     """Whether the canary's checksum found that the weights in memory have changed."""
+    polling_timeout: bool = False
+    """Whether a card on the `shm-polling` link stopped waiting for another rank."""
     ranks: tuple[int, ...] = ()
     """The ranks that failed or disagree. It is empty after a hung step, where only the stacks show the rank."""
 
@@ -107,6 +109,7 @@ def _fault_from_report(status: RankStatus) -> Fault:
         crash_score=0 if weights_changed else 2,
         shortage=_mentions_shortage(message),
         weights_changed=weights_changed,
+        polling_timeout=summary.startswith("PollingTimeoutError"),
         ranks=(status.rank,),
     )
 

@@ -1,5 +1,6 @@
-"""Decides how long to wait before a restart, when to stop restarting, and when to suspect the graphs."""
+"""Decides how long to wait before a restart, when to stop restarting, and when to suspect the graphs or the link."""
 
+import math
 import time
 from collections import deque
 
@@ -12,6 +13,8 @@ _STABLE_SECONDS = 120.0
 """The count of faults in a row starts again if the workers ran this long, or produced a token."""
 _NON_FINITE_LIMIT, _NON_FINITE_SECONDS = 3, 600.0
 """This many non-finite spans within this time count as frequent."""
+_POLLING_TIMEOUT_SECONDS = 600.0
+"""A second timeout of the polling link within this time counts as frequent."""
 
 
 class RestartPolicy:
@@ -23,6 +26,7 @@ class RestartPolicy:
         self._tokens_at_start, self._ready_at = 0, 0.0
         self._non_finite: deque[float] = deque(maxlen=_NON_FINITE_LIMIT)
         """The times of the latest non-finite spans."""
+        self._last_polling_timeout = -math.inf
 
     def workers_ready(self, tokens_produced: int) -> None:
         """Record a start whose workers have yet to pass the canary."""
@@ -50,3 +54,8 @@ class RestartPolicy:
         now = time.perf_counter()
         self._non_finite.extend([now] * spans)
         return len(self._non_finite) == _NON_FINITE_LIMIT and now - self._non_finite[0] < _NON_FINITE_SECONDS
+
+    def count_polling_timeout(self) -> bool:
+        """Count a timeout of the polling link. Returns whether such timeouts are now frequent."""
+        previous, self._last_polling_timeout = self._last_polling_timeout, time.perf_counter()
+        return self._last_polling_timeout - previous < _POLLING_TIMEOUT_SECONDS

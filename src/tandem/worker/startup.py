@@ -51,7 +51,9 @@ def start_rank(
         max_microbatch_rows(deployment.capacity.max_chunk_tokens) * deployment.config.hidden_size * dtype.itemsize
     )
     timeout = max(_LINK_TIMEOUT_SECONDS, settings.step_timeout or 0)
-    connector = Connector(placement.shard, accelerator, capturer, store, address, prefill_bytes, timeout)
+    connector = Connector(
+        placement.shard, accelerator, capturer, store, address, prefill_bytes, timeout, assignment.disabled
+    )
     groups = connector.connect(deployment.transports)
 
     def loaded(done: int, total: int) -> None:

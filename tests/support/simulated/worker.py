@@ -10,7 +10,7 @@ from socket import create_connection
 
 from msgspec.structs import replace
 
-from tandem.contracts.components import GRAPHS, KernelCandidate, KernelKey
+from tandem.contracts.components import GRAPHS, POLLING_LINK, KernelCandidate, KernelKey
 from tandem.contracts.disk_cache import DiskJob, DiskResult
 from tandem.contracts.messages import SECRET_VARIABLE, Failure, Hello, Progress, Ready, ToWorker
 from tandem.contracts.request import Logprobs
@@ -86,6 +86,10 @@ def main(switches):
             time.sleep(0.01)
         if plan.verify_weights and switch(f"link-breaks-in-canary-{os.getpid()}"):
             wire.send(Failure("RuntimeError: Connection closed by peer"))
+            os._exit(1)
+        times_out = switch("polling-times-out") or switch(f"polling-times-out-{os.getpid()}")
+        if times_out and POLLING_LINK not in assignment.disabled:
+            wire.send(Failure("PollingTimeoutError: a card waited over 1 s for another"))
             os._exit(1)
         result = simulated.run(plan, receive_masks() if plan.masks_follow else None)
         if any(admission.slot == canary_slot for admission in plan.admissions):

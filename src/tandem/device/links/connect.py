@@ -6,12 +6,12 @@ If a transport cannot be opened on some rank, all ranks fall back to the next tr
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from tandem.contracts.components import POLLING_LINK, REGISTERED_MEMORY, SHARED_MEMORY, Feature
+from tandem.contracts.components import POLLING_LINK, REGISTERED_MEMORY, SHARED_MEMORY, Component, Feature
 from tandem.contracts.deployment import CheckResult, Transport, Transports
 from tandem.contracts.shard import Shard
 from tandem.device.accelerator import Accelerator
@@ -46,6 +46,8 @@ class Connector:
     prefill_bytes: int
     """The size of a rank's part in the largest exchange of a prefill."""
     timeout: float
+    disabled: Mapping[Component, str] = field(default_factory=dict)
+    """The components that the front end has disabled, each with the reason."""
     checks: list[CheckResult] = field(default_factory=list)
     """A failed check for each thing that could not be opened."""
     transport: Transport | None = None
@@ -97,6 +99,9 @@ class Connector:
 
     def _polling_link(self, stage: Rendezvous, mailbox: Mailbox, fallback: HostLink) -> Link | None:
         """Open the link on which the card waits, or return None if some rank cannot."""
+        if reason := self.disabled.get(POLLING_LINK):
+            self.checks.append(CheckResult(POLLING_LINK, False, reason))
+            return None
         tuning = self._on_every_rank(stage, POLLING_LINK, partial(backends.triton_tuning, self.accelerator.kind))
         if tuning is None:
             return None

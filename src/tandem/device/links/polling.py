@@ -27,6 +27,10 @@ _CALIBRATION_SECONDS = 1e-3
 _MOST_POLLS = 1 << 16
 
 
+class PollingTimeoutError(LinkError):
+    """A card stopped polling before another rank had answered. The front end knows this error by its name."""
+
+
 class PollingLink:
     """The link behind the `shm-polling` transport.
 
@@ -89,7 +93,7 @@ class PollingLink:
 
     def check(self) -> None:
         if self._errors.any():
-            raise LinkError(f"a card waited over {TIMEOUT_SECONDS:g} s for another on the shared-memory link")
+            raise PollingTimeoutError(f"a card waited over {TIMEOUT_SECONDS:g} s for another on the shared-memory link")
 
 
 def seconds_per_poll(time_polls: Callable[[int], float]) -> float:
