@@ -17,7 +17,8 @@ from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.moe import ExpertBank, Experts
-from tandem.kernels.triton import all_gather, backend, gemm, gemm_grid, int8_inputs, moe, tuning
+from tandem.kernels.triton import all_gather, backend, gemm, gemm_grid, int8_inputs, tuning
+from tandem.kernels.triton.moe import experts as moe
 from tandem.placement.footprint import DRAFT_VOCAB_SIZE
 
 HIDDEN, MLP, VOCAB = 5120, 17408, 248320
@@ -265,6 +266,7 @@ class Rank:
         for suffix, kinds in layers.items():
             for experts in kinds[:1] if self.quick else kinds:
                 yield Launch(f"indexed{suffix}", True, partial(moe.indexed, self.tuning, *inputs, experts))
+                yield Launch(f"gemv{suffix}", True, partial(moe.gemv, self.tuning, *inputs, experts))
                 yield Launch(f"grouped{suffix}", False, partial(moe.grouped, self.tuning, *inputs, experts))
 
     def _polling(self) -> Iterator[Launch]:
@@ -289,6 +291,6 @@ def kernel_names() -> set[str]:
     """Every kernel that can be launched on Intel's cards, so that none is left out unnoticed."""
     package = importlib.import_module(backend.__package__)
     modules = [
-        importlib.import_module(f"{package.__name__}.{item.name}") for item in pkgutil.iter_modules(package.__path__)
+        importlib.import_module(item.name) for item in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     ]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")} - NVIDIA_ONLY

@@ -18,10 +18,12 @@ from tandem.kernels.gemm import GemmBackend
 from tandem.kernels.grid import pack_codes
 from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
+from tandem.kernels.moe import ExpertBank, Experts, MoeBackend
 from tandem.kernels.ops import PREFILL_ATTENTION
 from tandem.kernels.reference.head import rescore
 from tandem.kernels.selftest.compare import relative_error, require_within, tolerance
 from tandem.kernels.selftest.gemm import GemmTest
+from tandem.kernels.selftest.moe import MoeTest
 from tandem.kernels.selftest.ops import Shapes
 from tandem.kernels.triton import backend, tuning
 from tandem.loader.quantize import quantize
@@ -39,6 +41,9 @@ _GRID_SHAPE = (144, 1312)
 """Outputs that leave a tile partly empty, and inputs that do not divide evenly among the splits."""
 _GEMM_ROWS = (1, 13, 30)
 """Together these use all of Intel's tile sizes."""
+_EXPERT_FORMATS = ("dense", "fp8", "int8", "int4", "q4_offset", "q6", "iq4")
+_EXPERT_HIDDEN, _EXPERT_WIDTH = 512, 256
+"""Narrower than the 35B's experts, but gate and up still take more than one tile of inputs."""
 
 _TARGET = Shapes(
     hidden=model.HIDDEN, mlp=model.MLP // 2, vocab=model.VOCAB, heads=model.HEADS // 2, kv_heads=model.KV_HEADS // 2,
@@ -80,8 +85,11 @@ def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
     decode_gemm = next(offer for offer in backend.gemms(tiles, fp8_activations=False) if offer.decode)
     for weight_format in ("dense", "fp8", "int8", "int4"):
         yield f"gemm ({weight_format})", partial(_check_gemm, decode_gemm, weight_format)
-    for form, group in model.GRID_FORMATS.items():
-        yield f"grid gemm ({form})", partial(_check_grid_gemm, decode_gemm, QuantFormat(form, group, "float16"))
+    for form in model.GRID_FORMATS:
+        yield f"grid gemm ({form})", partial(_check_gemm, decode_gemm, form, _GRID_SHAPE)
+    for offer in backend.moes(tiles):
+        for form in _EXPERT_FORMATS:
+            yield f"experts ({offer.name}, {form})", partial(_check_experts, offer, form)
     yield "inputs of oneDNN's int8 gemm", partial(_check_int8_inputs, backend.onednn_int8(tiles))
 
 
@@ -106,17 +114,28 @@ def _check_int8_inputs(offer: GemmBackend) -> str:
         return _check_gemm(offer, "int8")
 
 
-def _check_gemm(offer: GemmBackend, weight_format: str) -> str:
-    dtype = _TARGET.dtype
-    weight = torch.randn((_GEMM_OUTPUTS, model.HIDDEN), generator=torch.Generator().manual_seed(0)) * 0.02
-    matrix = Matrix("dense", weight.to(dtype)) if weight_format == "dense" else quantize(weight, weight_format)
+def _check_gemm(offer: GemmBackend, form: str, shape: tuple[int, int] = (_GEMM_OUTPUTS, model.HIDDEN)) -> str:
+    dtype, matrix = _TARGET.dtype, _random_matrix(form, shape, torch.Generator().manual_seed(0))
     return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
 
 
-def _check_grid_gemm(offer: GemmBackend, quant: QuantFormat) -> str:
-    dtype, grid, generator = _TARGET.dtype, GRIDS[quant.format], torch.Generator().manual_seed(0)
-    codes = torch.randint(len(grid.levels), _GRID_SHAPE, generator=generator, dtype=torch.uint8)
-    _, *by_group = quant.tensors(*_GRID_SHAPE, "float16")
+def _check_experts(offer: MoeBackend, form: str) -> str:
+    generator = torch.Generator().manual_seed(0)
+
+    def bank(count: int) -> ExpertBank:
+        gate, up = (_random_matrix(form, (count * _EXPERT_WIDTH, _EXPERT_HIDDEN), generator) for _ in range(2))
+        return ExpertBank(gate, up, _random_matrix(form, (count * _EXPERT_HIDDEN, _EXPERT_WIDTH), generator))
+
+    return MoeTest(Experts(bank(3), bank(1)), 2, _TARGET.dtype).check(offer.run, (3,))
+
+
+def _random_matrix(form: str, shape: tuple[int, int], generator: torch.Generator) -> Matrix:
+    """Return random weights as `dense`, in a grid format, or quantised as `--quantization` would."""
+    if form not in GRIDS:
+        weight = torch.randn(shape, generator=generator) * 0.02
+        return Matrix("dense", weight.to(_TARGET.dtype)) if form == "dense" else quantize(weight, form)
+    grid, quant = GRIDS[form], QuantFormat(form, model.GRID_FORMATS[form], "float16")
+    codes = torch.randint(len(grid.levels), shape, generator=generator, dtype=torch.uint8)
+    _, *by_group = quant.tensors(*shape, "float16")
     factors = [(torch.randn(spec.shape, generator=generator) / 100).half() for spec in by_group]
-    matrix = Matrix(quant.format, pack_codes(grid, codes), *factors)
-    return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
+    return Matrix(form, pack_codes(grid, codes), *factors)

@@ -19,6 +19,7 @@ from tandem.kernels.reference import moe as reference
 from tandem.kernels.selftest.compare import WrongResultError, relative_error
 from tandem.kernels.selftest.moe import MoeTest
 from tandem.kernels.selftest.ops import OpTestCases
+from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
 from tandem.loader.quantize import quantize, quantize_rows, zero_matrix
 from tests.support.models.checkpoints import MOE, write_checkpoint
 from tests.support.models.gguf_files import Converter, write_gguf
@@ -66,11 +67,10 @@ def make_experts(layout, dtype, count=3):
 
 def triton_kernel(name, card):
     pytest.importorskip("triton", reason="Triton is not installed")
-    from tandem.kernels.triton import moe
-    from tandem.kernels.triton.tuning import Tile, Tuning, for_intel
+    from tandem.kernels.triton.moe import experts, routing
 
     tunings = {"NVIDIA": Tuning(1, packed_gemm=Tile(64, 128)), "Intel": replace(for_intel(1), large_registers=None)}
-    return partial(getattr(moe, name), tunings[card])
+    return partial(getattr(routing if name == "route" else experts, name), tunings[card])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,6 +81,34 @@ def triton_kernel(name, card):
 )
 def test_triton_matches_the_reference_in_every_format(layout, name, card, dtype, rows):
     MoeTest(make_experts(layout, dtype), 2, dtype).check(triton_kernel(name, card), (rows,))
+
+
+def wide_gemv(monkeypatch):
+    """Return the GEMV with more outputs to a program. The interpreter runs one program at a time, and slowly."""
+    kernel = triton_kernel("gemv", "Intel")
+    monkeypatch.setattr("tandem.kernels.triton.moe.experts._GEMV_TILE", Tile(32, 256, warps=1))
+    return kernel
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gemv_matches_the_reference_in_every_format(monkeypatch, layout):
+    MoeTest(make_experts(layout, torch.float32), 2, torch.float32).check(wide_gemv(monkeypatch), (2,))
+
+
+@pytest.mark.parametrize("form", ["int4", "fp8", "Q4_K"])
+def test_the_gemv_adds_up_tiles_that_hold_several_groups(monkeypatch, form):
+    experts = make_experts((512, 128, form, 128, form), torch.float16, count=2)
+    MoeTest(experts, 1, torch.float16).check(wide_gemv(monkeypatch), (1,))
+
+
+def test_the_gemv_reads_every_finite_fp8_value():
+    experts = make_experts((32, 32, "fp8", 32, "fp8"), torch.float32, count=1)
+    codes = torch.arange(32 * 32).remainder(256).to(torch.uint8).view(32, 32)
+    for smallest_only in (False, True):
+        stored = codes & 0x87 if smallest_only else codes.masked_fill(codes & 0x7F == 0x7F, 0)
+        for bank in (experts.routed, experts.shared):
+            bank.down.data.view(torch.uint8).copy_(stored)
+        MoeTest(experts, 1, torch.float32).check(triton_kernel("gemv", "Intel"), (1,))
 
 
 def test_triton_is_offered_for_every_gguf_type_in_every_row_class():
@@ -123,8 +151,9 @@ def test_the_grouped_gemm_takes_experts_with_many_tiles_and_experts_with_none():
     assert relative_error([found], [reference.moe(x, ids, weights, experts)[0]]) < 2e-3
 
 
-def test_the_indexed_gemm_gives_a_row_the_same_bits_in_any_company():
-    kernel = triton_kernel("indexed", "Intel")
+@pytest.mark.parametrize("name", ["indexed", "gemv"])
+def test_a_decode_kernel_gives_a_row_the_same_bits_in_any_company(monkeypatch, name):
+    kernel = wide_gemv(monkeypatch) if name == "gemv" else triton_kernel(name, "Intel")
     x, ids, weights, experts = MoeTest(make_experts("int8, fp8 rows", torch.float16), 2, torch.float16).arguments(3)
     assert torch.equal(kernel(x, ids, weights, experts)[:, 2:], kernel(x[2:], ids[2:], weights[2:], experts))
 

@@ -84,5 +84,5 @@ def test_one_stream_of_the_35b_takes_at_most_520_launches_a_step(tmp_path, monke
         with TorchLaunches(launches):
             rank.step(StepPlan(0, depth=0, decodes=[Decode(0, 0)]))
     print(f"{launches.total()} launches")
-    assert launches[backend.moe.expert_gemm_kernel.fn] == 2 * MOE_TEXT["num_hidden_layers"]
+    assert launches[backend.experts.expert_gemm_kernel.fn] == 2 * MOE_TEXT["num_hidden_layers"]
     assert launches.total() <= 520, launches

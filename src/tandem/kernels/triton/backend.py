@@ -25,12 +25,12 @@ from tandem.kernels.triton import (
     gemm_grid,
     head,
     int8_inputs,
-    moe,
     recurrent_delta,
     rotary,
     sampling,
     steps,
 )
+from tandem.kernels.triton.moe import experts, routing
 from tandem.kernels.triton.tuning import Tuning
 
 FP8_GEMM_K_MULTIPLE = 512
@@ -56,7 +56,7 @@ def ops(tuning: Tuning) -> dict[str, Callable[..., Any]]:
         "split_prefill_attention": attention.split_prefill_attention,
         "recurrent_delta": recurrent_delta.recurrent_delta,
         "chunked_delta": chunked_delta.chunked_delta,
-        "route": moe.route,
+        "route": routing.route,
         "sample": sampling.sample,
         "prepare_decode": steps.prepare_decode,
         "accept_drafts": steps.accept_drafts,
@@ -83,8 +83,9 @@ def moes(tuning: Tuning) -> list[MoeBackend]:
     NVIDIA's cards take the first that serves. The grouped GEMM is first, since many rows choose each expert many times.
     """
     return [
-        MoeBackend("triton grouped", partial(moe.grouped, tuning), ("batched decode", "prefill"), moe.supports),
-        MoeBackend("triton indexed", partial(moe.indexed, tuning), ("decode", "batched decode"), moe.supports),
+        MoeBackend("triton grouped", partial(experts.grouped, tuning), ("batched decode", "prefill"), experts.supports),
+        MoeBackend("triton indexed", partial(experts.indexed, tuning), ("decode", "batched decode"), experts.supports),
+        MoeBackend("triton gemv", partial(experts.gemv, tuning), ("decode", "batched decode"), experts.supports),
     ]
 
 

@@ -1,7 +1,7 @@
 """Multiplies by matrices in the grid formats, which hold GGUF's types, and dequantises those matrices.
 
-Both kernels, and the experts' GEMM in `moe.py`, get their weights from `grid_tile`. That tile equals the reference's
-weights bit for bit. A grid is a compile-time constant, so one source serves every format.
+Both kernels, and the experts' GEMM in `moe/experts.py`, get their weights from `grid_tile`. That tile equals the
+reference's weights bit for bit. A grid is a compile-time constant, so one source serves every format.
 
 The split of the inputs depends on the matrices alone, so results are batch-invariant. A matrix's shape is no
 compile-time constant: a file mixes many types and shapes, and a first start would compile every pair of them. NVIDIA's
@@ -59,16 +59,15 @@ def grid_constant(format: Format) -> int:
 
 
 @triton.jit
-def grid_tile(
-    data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value, N: Value, K: Value,
-    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> Value:  # fmt: skip
-    """Return float32 [BLOCK_N, BLOCK_K]: the weights of `outputs`, from input `first` on.
+def grid_codes(
+    data: Pointer, outputs: Value, first: Value, K: Value, GRID: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple:
+    """Return int32 codes [outputs, BLOCK_K / 8, 8] from input `first` on, a middle code and a unit.
 
-    Eight inputs share one 32-bit word of nibbles, and one byte (5 bits) or two bytes (6 bits) of high bits.
+    A weight's level is (code - middle) * unit. Eight inputs share one 32-bit word of nibbles, and one byte (5 bits) or
+    two bytes (6 bits) of high bits.
     """
     BITS: tl.constexpr = GRID & 255
-    OFFSET: tl.constexpr = (GRID >> 8) & 255
     TABLE: tl.constexpr = (GRID >> 16) & 255
     UNIT: tl.constexpr = 1 / ((GRID >> 24) & 255)
     rows = data + outputs.to(tl.int64)[:, None] * (K * BITS // 8)
@@ -90,10 +89,21 @@ def grid_tile(
         )
         codes = (word >> (8 * (codes & 3))) & 255
     MIDDLE: tl.constexpr = 128 if TABLE else 1 << (BITS - 1)
+    return codes, MIDDLE, UNIT
+
+
+@triton.jit
+def grid_tile(
+    data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value, N: Value, K: Value,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Return float32 [BLOCK_N, BLOCK_K]: the weights of `outputs`, from input `first` on."""
+    OFFSET: tl.constexpr = (GRID >> 8) & 255
+    codes, middle, unit = grid_codes(data, outputs, first, K, GRID, BLOCK_K)
     # Setting the exponent gives 2^23 + code, which is cheaper than converting an integer.
-    levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
+    levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + middle)
     groups = (first + 8 * tl.arange(0, BLOCK_K // 8)[None, :]) // GROUP * N + outputs[:, None]
-    weights = levels * (tl.load(scales + groups).to(tl.float32) * UNIT)[:, :, None]
+    weights = levels * (tl.load(scales + groups).to(tl.float32) * unit)[:, :, None]
     if OFFSET:
         weights += tl.load(offsets + groups).to(tl.float32)[:, :, None]
     return tl.reshape(weights, (BLOCK_N, BLOCK_K))

@@ -1,4 +1,4 @@
-"""Routes rows and runs the experts of a mixture-of-experts block. `reference/moe.py` defines each operation.
+"""Runs the experts of a mixture-of-experts block. `reference/moe.py` defines the operation.
 
 An *entry* is one row's use of one expert, numbered as in the flattened `Routing`. The experts take two launches of one
 GEMM kernel: gate and up with SwiGLU, and then down. The shared expert is part of the same launches. Each entry's result
@@ -6,7 +6,8 @@ is a split of the partials, which the next norm adds in order. So there are no a
 
 The GEMM finds its work in one of two ways. *Indexed*, a program takes one entry, and reads the expert that the entry
 names. Nothing is sorted, and a row's result does not depend on the other rows. *Grouped*, a program takes a tile of one
-expert's entries, so that a prefill reads each expert only a few times.
+expert's entries, so that a prefill reads each expert only a few times. An indexed program can also do without the
+matrix unit, as a matrix-vector product (GEMV).
 
 Each of a layer's six matrices may have its own format, as in GGUF files. The dense GEMMs' functions unpack them.
 """
@@ -22,19 +23,20 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels.matrix import Matrix
-from tandem.kernels.metadata import Spans
 from tandem.kernels.moe import NO_EXPERT, Experts, Routing
 from tandem.kernels.triton import gemm
-from tandem.kernels.triton.common import Pointer, Value, dot, load_split_sum, pdl_begin, sigmoid, silu, split_stride
+from tandem.kernels.triton.common import Pointer, Value, dot, pdl_begin, silu
 from tandem.kernels.triton.gemm import _centred_tile_gemm, _load_scales_zeros, _load_weights, _tensors
 from tandem.kernels.triton.gemm_grid import grid_constant, grid_tile
+from tandem.kernels.triton.moe.gemv import word_products
 from tandem.kernels.triton.tuning import Tile, Tuning
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
-_SPANS_AT_ONCE = 64
 _ROWS_AT_ONCE = 256
 _FEW_ROWS = 256
 """Up to this many rows, most experts get only a few entries. A narrow tile of entries then wastes less arithmetic."""
+_GEMV_TILE = Tile(4, 256, warps=1)
+"""One warp takes four outputs of both gate and up, or eight of down. Each of its 32 threads takes eight inputs."""
 
 
 class _Groups(NamedTuple):
@@ -44,55 +46,6 @@ class _Groups(NamedTuple):
     """int32 [experts + 1, rows]."""
     counts: Tensor
     """int32 [experts + 1]: how many of each expert's `entries` are filled."""
-
-
-@triton.jit(do_not_specialize=["spans", "split_stride"])
-def route_kernel(
-    logits: Pointer, lengths: Pointer, offsets: Pointer, ids: Pointer, weights: Pointer, spans: Value,
-    split_stride: Value, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_SPANS: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    pdl_begin(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    owners = tl.zeros((BLOCK_SPANS,), tl.int32)
-    first = 0
-    while first < spans:
-        span = first + tl.arange(0, BLOCK_SPANS)
-        step = row - tl.load(offsets + span, mask=span < spans, other=0)
-        owners += ((step >= 0) & (step < tl.load(lengths + span, mask=span < spans, other=0))).to(tl.int32)
-        first += BLOCK_SPANS
-    is_real = tl.sum(owners) > 0
-
-    expert, place = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
-    own = logits + row * (EXPERTS + 1)
-    values = load_split_sum(own + expert, expert < EXPERTS, split_stride, SPLITS)
-    shared_gate = load_split_sum(own + EXPERTS + place * 0, place == TOP_K, split_stride, SPLITS)
-    # NaN counts as a finite low value, so that even such a row chooses experts that exist and that differ.
-    remaining = tl.where(expert < EXPERTS, tl.where(values > -1e38, values, -1e38), -float("inf"))
-    chosen = tl.full((BLOCK_K,), EXPERTS, tl.int32)
-    scores = tl.full((BLOCK_K,), -float("inf"), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        score = tl.max(remaining)
-        best = tl.min(tl.where(remaining == score, expert, BLOCK_EXPERTS))
-        chosen, scores = tl.where(place == rank, best, chosen), tl.where(place == rank, score, scores)
-        remaining = tl.where(expert == best, -float("inf"), remaining)
-    shares = tl.exp(scores - tl.max(scores))
-    shares = tl.where(place == TOP_K, sigmoid(shared_gate), shares / tl.sum(shares))
-    entries = row * (TOP_K + 1) + place
-    tl.store(ids + entries, tl.where(is_real, chosen, _NO_EXPERT), mask=place <= TOP_K)
-    tl.store(weights + entries, tl.where(is_real, shares, 0.0), mask=place <= TOP_K)
-
-
-def route(tuning: Tuning, logits: Tensor, experts_per_token: int, spans: Spans) -> Routing:
-    splits, rows, columns = logits.shape
-    ids = logits.new_empty((rows, experts_per_token + 1), dtype=torch.int32)
-    weights = torch.empty_like(ids, dtype=torch.float32)
-    route_kernel[(rows,)](
-        logits, spans.length, spans.offset, ids, weights, len(spans.length), split_stride(logits),
-        columns - 1, experts_per_token, splits, triton.next_power_of_2(columns - 1),
-        triton.next_power_of_2(experts_per_token + 1), _SPANS_AT_ONCE, **tuning.launch(1),
-    )  # fmt: skip
-    return Routing(ids, weights)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -139,8 +92,15 @@ def _add_tile(
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Add the product of one tile of weights with `activations` to `acc` [outputs, entries]."""
-    if GRID != 0:
+    """Add the product of one tile of weights with `activations` to `acc` [outputs, entries].
+
+    In a GEMV, `acc` is [outputs, words of inputs]. Threads then exchange their sums only once, after the last tile.
+    """
+    if activations.shape[0] == 1:
+        acc += word_products(
+            activations, data, scales, zeros, outputs, first, N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K
+        )
+    elif GRID != 0:
         weights = grid_tile(data, scales, zeros, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
         acc = dot(weights.to(activations.dtype), tl.trans(activations), acc)
     else:
@@ -167,8 +127,8 @@ def _expert_tile(
     if tl.program_id(0) * BLOCK_N < N:  # The launch is sized for the wider of the routed and the shared expert.
         columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
         outputs = expert * N + (columns if N % BLOCK_N == 0 else tl.minimum(columns, N - 1))
-        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        acc = tl.zeros((BLOCK_N, BLOCK_K // 8 if BLOCK_M == 1 else BLOCK_M), tl.float32)
+        up = tl.zeros_like(acc)
         for first in range(0, K, BLOCK_K):
             depth = first + tl.arange(0, BLOCK_K)[None, :]
             inside = exists[:, None] if K % BLOCK_K == 0 else exists[:, None] & (depth < K)
@@ -182,6 +142,8 @@ def _expert_tile(
                     up, x, up_data, up_scales, up_zeros, outputs, first,
                     COUNT * N, K, UP_GROUP, UP_FORMAT, UP_GRID, BLOCK_N, BLOCK_K, PTX,
                 )  # fmt: skip
+        if BLOCK_M == 1:
+            acc, up = tl.sum(acc, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
         acc = silu(acc) * up if SWIGLU else acc * weight[None, :]
         tl.store(results[None, :] + columns[:, None], acc, mask=exists[None, :] & (columns[:, None] < N))
 
@@ -241,7 +203,12 @@ def supports(experts: Experts) -> bool:
 
 def indexed(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
     """Run the experts with programs for each entry. Returns float32 partials [experts per token + 1, rows, hidden]."""
-    return _run(tuning, x, Routing(ids, weights), experts, groups=None)
+    return _run(tuning, x, Routing(ids, weights), experts, *_tile(tuning, x, experts, is_grouped=False))
+
+
+def gemv(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """Do the same as `indexed`, without the matrix unit."""
+    return _run(tuning, x, Routing(ids, weights), experts, _GEMV_TILE, block_m=1)
 
 
 def grouped(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
@@ -251,15 +218,23 @@ def grouped(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Ex
     group_entries_kernel[(count,)](
         ids, *groups, rows, per_row, triton.next_power_of_2(per_row), _ROWS_AT_ONCE, **tuning.launch(4)
     )
-    return _run(tuning, x, Routing(ids, weights), experts, groups)
+    return _run(tuning, x, Routing(ids, weights), experts, *_tile(tuning, x, experts, is_grouped=True), groups)
 
 
-def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: _Groups | None) -> Tensor:
+def _run(
+    tuning: Tuning,
+    x: Tensor,
+    routing: Routing,
+    experts: Experts,
+    tile: Tile,
+    block_m: int,
+    groups: _Groups | None = None,
+) -> Tensor:
+    """Launch gate and up, and then down. A program takes `block_m` entries; with one entry, the program is a GEMV."""
+    is_gemv = block_m == 1
     (rows, per_row), routed, shared = routing.ids.shape, experts.routed, experts.shared
     activated = x.new_empty((rows * per_row, max(routed.width, shared.width)))
     out = x.new_empty((per_row, rows, routed.hidden), dtype=x.dtype if groups else torch.float32)
-    has_grid = any(matrix.format in GRIDS for matrix in experts.matrices)
-    tile, block_m = _tile(tuning, x, is_grouped=groups is not None, has_grid=has_grid)
     # Each expert's last tile may be partly empty, so this many tiles are always enough.
     tiles = rows * per_row // block_m + routed.count + 1 if groups else rows * per_row
 
@@ -268,13 +243,14 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
 
         `matrices` are the routed experts' pair and the shared expert's pair. Only SwiGLU reads all four.
         """
-        expert_gemm_kernel[(triton.cdiv(target.shape[-1], tile.rows), tiles)](
+        block_n = 2 * tile.rows if is_gemv and not swiglu else tile.rows
+        expert_gemm_kernel[(triton.cdiv(target.shape[-1], block_n), tiles)](
             source, target, *routing, *(groups or (routing.ids, routing.ids)), rows,
             *(tensor for matrix in matrices for tensor in _tensors(matrix)),
-            *_constants(matrices[:2], routed.count, tile), *_constants(matrices[2:], 1, tile),
+            *_constants(matrices[:2], routed.count, tile, is_gemv), *_constants(matrices[2:], 1, tile, is_gemv),
             routed.count, triton.next_power_of_2(routed.count + 1), per_row, source.shape[-1], target.shape[-1],
-            swiglu, groups is not None, block_m, tile.rows, tuning.ptx,
-            **tuning.launch(tile.warps, tile.stages, matrix=True),
+            swiglu, groups is not None, block_m, block_n, tuning.ptx,
+            **tuning.launch(tile.warps, tile.stages, matrix=not is_gemv),
         )  # fmt: skip
 
     launch(x, activated, (routed.gate, routed.up, shared.gate, shared.up), swiglu=True)
@@ -282,20 +258,22 @@ def _run(tuning: Tuning, x: Tensor, routing: Routing, experts: Experts, groups: 
     return out
 
 
-def _constants(pair: tuple[Matrix, ...], count: int, tile: Tile) -> list[int | str]:
+def _constants(pair: tuple[Matrix, ...], count: int, tile: Tile, is_gemv: bool) -> list[int | str]:
     """Return the kernel's arguments from N to UP_GRID, for two matrices of `count` experts that one loop reads."""
     block_k = tile.columns
     encodings: list[int | str] = []
     for matrix in pair:
         encodings += [matrix.group, matrix.format, grid_constant(matrix.format)]
-        if matrix.format in GRIDS:  # A grid's tile may hold several groups, but must end inside the row.
+        if matrix.format == "dense":
+            continue
+        if is_gemv or matrix.format in GRIDS:  # These tiles may hold several groups, but must end inside the row.
             block_k = math.gcd(block_k, matrix.inputs)
-        elif matrix.format != "dense":  # These formats scale a whole tile, so the tile must lie inside one group.
+        else:  # The whole tile is scaled at once, so the tile must lie inside one group.
             block_k = math.gcd(block_k, matrix.group)
     return [pair[0].outputs // count, pair[0].inputs, block_k, *encodings]
 
 
-def _tile(tuning: Tuning, x: Tensor, is_grouped: bool, has_grid: bool) -> tuple[Tile, int]:
+def _tile(tuning: Tuning, x: Tensor, experts: Experts, is_grouped: bool) -> tuple[Tile, int]:
     """Return the weight tile, and how many entries a tile has. NVIDIA's sizes were timed on an H200, Intel's never.
 
     An indexed program has one entry, so it takes the matrix unit's narrowest tile.
@@ -305,6 +283,7 @@ def _tile(tuning: Tuning, x: Tensor, is_grouped: bool, has_grid: bool) -> tuple[
         if not is_grouped:
             return tuning.gemm, narrowest
         # A grid's tile is built in float32. With the usual number of warps, Intel's compiler spills registers.
+        has_grid = any(matrix.format in GRIDS for matrix in experts.matrices)
         warps = 2 * tuning.gemm.warps if has_grid else tuning.gemm.warps
         return replace(tuning.gemm, warps=warps), tuning.gemm_rows[-1]
     # Gate and up are fetched together. The short tiles keep both within the shared memory of every NVIDIA card.

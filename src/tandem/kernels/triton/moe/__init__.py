@@ -1,0 +1,1 @@
+"""Holds the Triton kernels of a mixture-of-experts block: the router, and the experts' GEMM."""
