@@ -36,7 +36,7 @@ _ROWS_AT_ONCE = 256
 _FEW_ROWS = 256
 """Up to this many rows, most experts get only a few entries. A narrow tile of entries then wastes less arithmetic."""
 _GEMV_TILE = Tile(4, 256, warps=1)
-"""One warp takes four outputs of both gate and up, or eight of down. Each of its 32 threads takes eight inputs."""
+"""One warp takes four outputs, and each of its 32 threads takes eight inputs."""
 
 
 class _Groups(NamedTuple):
@@ -243,14 +243,15 @@ def _run(
 
         `matrices` are the routed experts' pair and the shared expert's pair. Only SwiGLU reads all four.
         """
-        block_n = 2 * tile.rows if is_gemv and not swiglu else tile.rows
-        expert_gemm_kernel[(triton.cdiv(target.shape[-1], block_n), tiles)](
+        # Intel's compiler unrolls the short loop of a GEMV's down, which would then spill out of the usual registers.
+        needs_large_registers = not (is_gemv and swiglu)
+        expert_gemm_kernel[(triton.cdiv(target.shape[-1], tile.rows), tiles)](
             source, target, *routing, *(groups or (routing.ids, routing.ids)), rows,
             *(tensor for matrix in matrices for tensor in _tensors(matrix)),
             *_constants(matrices[:2], routed.count, tile, is_gemv), *_constants(matrices[2:], 1, tile, is_gemv),
             routed.count, triton.next_power_of_2(routed.count + 1), per_row, source.shape[-1], target.shape[-1],
-            swiglu, groups is not None, block_m, block_n, tuning.ptx,
-            **tuning.launch(tile.warps, tile.stages, matrix=not is_gemv),
+            swiglu, groups is not None, block_m, tile.rows, tuning.ptx,
+            **tuning.launch(tile.warps, tile.stages, matrix=needs_large_registers),
         )  # fmt: skip
 
     launch(x, activated, (routed.gate, routed.up, shared.gate, shared.up), swiglu=True)
