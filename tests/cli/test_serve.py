@@ -105,6 +105,32 @@ def test_a_signal_during_start_up_leaves_no_worker(model):
         assert "Traceback" not in server.log()
 
 
+SIGNAL_IN_GENERATED_CODE = """
+import runpy, signal, tandem.api.app
+# Defining a dataclass runs such code. After a KeyboardInterrupt there, `python -m` ends by killing itself.
+tandem.api.app.create_app = lambda *_: exec("signal.raise_signal(signal.SIGTERM)")
+runpy.run_module("tandem", run_name="__main__")
+"""
+
+
+SIGNAL_IN_FINALIZER = """
+import runpy, signal, weakref, tandem.api.app
+# Python discards an exception that a finalizer raises.
+tandem.api.app.create_app = lambda *_: weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+runpy.run_module("tandem", run_name="__main__")
+"""
+
+
+@posix
+@pytest.mark.parametrize("script", [SIGNAL_IN_GENERATED_CODE, SIGNAL_IN_FINALIZER], ids=["generated code", "finalizer"])
+def test_a_signal_while_the_api_loads_stops_the_start_cleanly(model, tmp_path, script):
+    (tmp_path / "server.py").write_text(script, encoding="utf-8")
+    command = (sys.executable, "-m", "server", "serve", model, "--port", "0", "--devices", "cpu")
+    with launch(*command, cwd=tmp_path) as server:
+        assert server.process.wait(60) == 130
+        assert "Ready at" not in server.log() and "Traceback" not in server.log()
+
+
 def test_a_broken_tokenizer_stops_the_workers_that_are_starting_and_records_no_fault(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "tokenizer.json").write_text('{"model": "none"}', encoding="utf-8")

@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 from tandem import __version__
@@ -55,9 +56,10 @@ def _serve_until_stopped(launch: Launch, record: RunRecord) -> int:
 
 def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int:
     # Imported here, so that a wrong flag or a taken port is reported at once.
-    from tandem.cli.doctor.machine import driver_warnings
-    from tandem.engine.engine import AsyncEngine
-    from tandem.placement.replicas import prepare_replicas
+    with _stop_signals_deferred():
+        from tandem.cli.doctor.machine import driver_warnings
+        from tandem.engine.engine import AsyncEngine
+        from tandem.placement.replicas import prepare_replicas
 
     settings = dataclasses.replace(launch.server, port=listener.getsockname()[1])
     deployments = prepare_replicas(launch.engine)
@@ -66,11 +68,12 @@ def _serve_on(listener: socket.socket, launch: Launch, record: RunRecord) -> int
     engine = AsyncEngine(*deployments, save_fault=record.save_fault)
     try:
         # The workers take seconds to import PyTorch. Meanwhile this process imports the API and reads the tokenizer.
-        engine.launch()
-        from tandem.api.app import create_app
-        from tandem.cli.http_server import answer_until_stopped
+        with _stop_signals_deferred():
+            engine.launch()
+            from tandem.api.app import create_app
+            from tandem.cli.http_server import answer_until_stopped
 
-        app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)
+            app = create_app(engine, deployments[0].config, deployments[0].folder, launch.engine, settings)
         engine.start()
         record.save_status(engine.status())
         return answer_until_stopped(app, engine, listener, launch, STOP_SIGNALS)
@@ -96,6 +99,24 @@ def _raise_file_limit() -> None:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _stop_signals_deferred() -> Iterator[None]:
+    """Act on a stop signal only when the block ends.
+
+    Libraries that are loading can lose a KeyboardInterrupt, or make Python end with another exit code because of one.
+    """
+    received: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, _interrupt)
+    if received:
+        raise KeyboardInterrupt
 
 
 def _check_certificate(launch: Launch) -> None:
