@@ -207,7 +207,7 @@ def indexed(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Ex
 
 
 def gemv(tuning: Tuning, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    """Do the same as `indexed`, without the matrix unit."""
+    """Run the experts as one matrix-vector product for each entry. Returns the same partials as `indexed`."""
     return _run(tuning, x, Routing(ids, weights), experts, _GEMV_TILE, block_m=1)
 
 
