@@ -90,7 +90,7 @@ def _grouped_tile(
 def _add_tile(
     acc: Value, activations: Value, data: Pointer, scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PTX: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUBNORMAL: tl.constexpr, PTX: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Add the product of one tile of weights with `activations` to `acc` [outputs, entries].
 
@@ -98,7 +98,7 @@ def _add_tile(
     """
     if activations.shape[0] == 1:
         acc += word_products(
-            activations, data, scales, zeros, outputs, first, N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K
+            activations, data, scales, zeros, outputs, first, N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K, SUBNORMAL
         )
     elif GRID != 0:
         weights = grid_tile(data, scales, zeros, outputs, first, N, K, GROUP, GRID, BLOCK_N, BLOCK_K)
@@ -121,7 +121,7 @@ def _expert_tile(
     COUNT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
     UP_GROUP: tl.constexpr, UP_FORMAT: tl.constexpr, UP_GRID: tl.constexpr,
-    SWIGLU: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr,
+    SWIGLU: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SUBNORMAL: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute BLOCK_N of one expert's N outputs. `inputs` and `results` point to the start of each entry's row."""
     if tl.program_id(0) * BLOCK_N < N:  # The launch is sized for the wider of the routed and the shared expert.
@@ -135,12 +135,12 @@ def _expert_tile(
             x = tl.load(inputs[:, None] + depth, mask=inside, other=0.0)
             acc = _add_tile(
                 acc, x, data, scales, zeros, outputs, first,
-                COUNT * N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K, PTX,
+                COUNT * N, K, GROUP, FORMAT, GRID, BLOCK_N, BLOCK_K, SUBNORMAL, PTX,
             )  # fmt: skip
             if SWIGLU:
                 up = _add_tile(
                     up, x, up_data, up_scales, up_zeros, outputs, first,
-                    COUNT * N, K, UP_GROUP, UP_FORMAT, UP_GRID, BLOCK_N, BLOCK_K, PTX,
+                    COUNT * N, K, UP_GROUP, UP_FORMAT, UP_GRID, BLOCK_N, BLOCK_K, SUBNORMAL, PTX,
                 )  # fmt: skip
         if BLOCK_M == 1:
             acc, up = tl.sum(acc, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
@@ -162,7 +162,7 @@ def expert_gemm_kernel(
     SHARED_UP_GROUP: tl.constexpr, SHARED_UP_FORMAT: tl.constexpr, SHARED_UP_GRID: tl.constexpr,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PER_ROW: tl.constexpr,
     X_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, SWIGLU: tl.constexpr, GROUPED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SUBNORMAL: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply the entries by their experts' matrices.
 
@@ -187,12 +187,13 @@ def expert_gemm_kernel(
             inputs, results, exists, weight, 0,
             shared_data, shared_scales, shared_zeros, shared_up_data, shared_up_scales, shared_up_zeros,
             1, SHARED_N, SHARED_K, SHARED_BLOCK_K, SHARED_GROUP, SHARED_FORMAT, SHARED_GRID,
-            SHARED_UP_GROUP, SHARED_UP_FORMAT, SHARED_UP_GRID, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+            SHARED_UP_GROUP, SHARED_UP_FORMAT, SHARED_UP_GRID, SWIGLU, BLOCK_M, BLOCK_N, SUBNORMAL, PTX,
         )  # fmt: skip
     elif (expert != _NO_EXPERT) & (expert < EXPERTS):
         _expert_tile(
             inputs, results, exists, weight, expert, data, scales, zeros, up_data, up_scales, up_zeros,
-            EXPERTS, N, K, BLOCK_K, GROUP, FORMAT, GRID, UP_GROUP, UP_FORMAT, UP_GRID, SWIGLU, BLOCK_M, BLOCK_N, PTX,
+            EXPERTS, N, K, BLOCK_K, GROUP, FORMAT, GRID, UP_GROUP, UP_FORMAT, UP_GRID,
+            SWIGLU, BLOCK_M, BLOCK_N, SUBNORMAL, PTX,
         )  # fmt: skip
 
 
@@ -250,7 +251,7 @@ def _run(
             *(tensor for matrix in matrices for tensor in _tensors(matrix)),
             *_constants(matrices[:2], routed.count, tile, is_gemv), *_constants(matrices[2:], 1, tile, is_gemv),
             routed.count, triton.next_power_of_2(routed.count + 1), per_row, source.shape[-1], target.shape[-1],
-            swiglu, groups is not None, block_m, tile.rows, tuning.ptx,
+            swiglu, groups is not None, block_m, tile.rows, tuning.raw_nibbles, tuning.ptx,
             **tuning.launch(tile.warps, tile.stages, matrix=needs_large_registers),
         )  # fmt: skip
 

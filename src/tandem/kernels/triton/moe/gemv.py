@@ -16,7 +16,7 @@ from tandem.kernels.triton.gemm_grid import grid_codes
 def word_products(
     x: Value, data: Pointer, scales: Pointer, zeros: Pointer, outputs: Value, first: Value,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, GRID: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUBNORMAL: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Return float32 [BLOCK_N, BLOCK_K / 8]: each word's sum of weights times `x` [1, BLOCK_K], from input `first` on.
 
@@ -28,13 +28,14 @@ def word_products(
     if GRID != 0:
         codes, middle, unit = grid_codes(data, outputs, first, K, GRID, BLOCK_K)
         LEVEL_BITS: tl.constexpr = 8 if (GRID >> 16) & 255 else GRID & 255  # A table's levels are bytes.
-        sums = _integer_sums(codes, middle, x, LEVEL_BITS) * (tl.load(scales + by_group).to(tl.float32) * unit)
+        sums = _integer_sums(codes, middle, x, LEVEL_BITS, SUBNORMAL)
+        sums *= tl.load(scales + by_group).to(tl.float32) * unit
         if (GRID >> 8) & 255:  # The grid has offsets.
             sums += tl.load(zeros + by_group).to(tl.float32) * tl.sum(x, 2)
     elif FORMAT == "int4" or FORMAT == "int8":
         BITS: tl.constexpr = 4 if FORMAT == "int4" else 8
         codes = (_shifted_codes(data, outputs, first, K, BITS, BLOCK_N, BLOCK_K) >> (32 - BITS)) & ((1 << BITS) - 1)
-        sums = _integer_sums(codes, tl.load(zeros + by_group).to(tl.float32), x, BITS)
+        sums = _integer_sums(codes, tl.load(zeros + by_group).to(tl.float32), x, BITS, SUBNORMAL)
         sums *= tl.load(scales + by_group).to(tl.float32)
     elif FORMAT == "dense":
         depth = first + tl.arange(0, BLOCK_K)[None, :]
@@ -69,8 +70,15 @@ def _shifted_codes(
 
 
 @triton.jit
-def _integer_sums(codes: Value, zero: Value, x: Value, BITS: tl.constexpr) -> Value:
-    """Return each word's sum of (code - zero) * x, for codes below 2^BITS."""
-    # Setting the exponent gives 2^BITS + code, which is cheaper than converting an integer.
-    biased = ((codes << (23 - BITS)) | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
-    return tl.sum(biased * x, 2) - ((1 << BITS) + zero) * tl.sum(x, 2)
+def _integer_sums(codes: Value, zero: Value, x: Value, BITS: tl.constexpr, SUBNORMAL: tl.constexpr) -> Value:
+    """Return each word's sum of (code - zero) * x, for codes below 2^BITS. Neither way converts an integer to a float."""
+    if SUBNORMAL:
+        # A nibble that is masked out of half a word is already a float32: its value times 2^(place - 149).
+        places = tl.arange(0, 8)[None, None, :] % 4 * 4
+        tiny = (codes << places).to(tl.float32, bitcast=True)
+        factors = ((127 + 64 - places) << 23).to(tl.float32, bitcast=True)  # 2^(64 - place)
+        return tl.sum(tiny * (x * factors), 2) * 2.0 ** (149 - 64) - zero * tl.sum(x, 2)
+    else:
+        # Setting the exponent gives 2^BITS + code.
+        biased = ((codes << (23 - BITS)) | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
+        return tl.sum(biased * x, 2) - ((1 << BITS) + zero) * tl.sum(x, 2)
