@@ -124,9 +124,9 @@ class Rank:
 
     def _grid_gemms(self) -> Iterator[Launch]:
         for form, group in GRID_FORMATS.items():
-            for name in ("down",) if self.quick else ("down", "gate_up"):
+            for name in ("down",) if self.quick else ("down", "gate_up", "ba"):  # TP2's `ba` is not interleaved.
                 outputs, inputs = self.shapes[name]
-                matrix = shaped_matrix(QuantFormat(form, group, "float16"), outputs, inputs)
+                matrix = shaped_matrix(QuantFormat(form, group, "float16"), outputs, inputs).interleave()
                 for rows in gemm_grid.ROW_TILES[: 1 if self.quick else None]:
                     x = shaped(rows, inputs, dtype=self.dtype)
                     yield Launch(form, True, partial(gemm_grid.gemm, self.tuning, [matrix], x))

@@ -37,7 +37,7 @@ _DFLASH_OPS = {"window_attention", "dynamic_conv", "top_k", "select_drafts"}
 _FP8_CACHE_OPS = ("rope_and_cache", "decode_attention")
 _GEMM_OUTPUTS = 256
 """Fewer outputs than the model's matrices have, since the CPU computes each matrix instruction in a loop."""
-_GRID_SHAPE = (144, 1312)
+_GRID_SHAPE = (160, 1312)
 """Outputs that leave a tile partly empty, and inputs that do not divide evenly among the splits."""
 _GEMM_ROWS = (1, 13, 30)
 """Together these use all of Intel's tile sizes."""
@@ -115,7 +115,7 @@ def _check_int8_inputs(offer: GemmBackend) -> str:
 
 
 def _check_gemm(offer: GemmBackend, form: str, shape: tuple[int, int] = (_GEMM_OUTPUTS, model.HIDDEN)) -> str:
-    dtype, matrix = _TARGET.dtype, _random_matrix(form, shape, torch.Generator().manual_seed(0))
+    dtype, matrix = _TARGET.dtype, _random_matrix(form, shape, torch.Generator().manual_seed(0)).interleave()
     return require_within(GemmTest(matrix, dtype, _GEMM_ROWS).error(offer.bind(matrix, dtype)), tolerance(dtype))
 
 

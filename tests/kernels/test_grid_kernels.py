@@ -25,6 +25,11 @@ INTEL = replace(for_intel(num_sms=1), large_registers=None)
 
 
 def random_matrix(form, group, outputs, inputs):
+    """Return a matrix as the loader gives it: interleaved if its outputs fill whole tiles."""
+    return plain_matrix(form, group, outputs, inputs).interleave()
+
+
+def plain_matrix(form, group, outputs, inputs):
     grid, generator = GRIDS[form], torch.Generator().manual_seed(0)
     codes = torch.randint(len(grid.levels), (outputs, inputs), generator=generator, dtype=torch.uint8)
     specs = QuantFormat(form, group, "float16").tensors(outputs, inputs, "float16")[1:]
@@ -32,26 +37,38 @@ def random_matrix(form, group, outputs, inputs):
     return Matrix(form, pack_codes(grid, codes), *by_group)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 32), (96, 192), (32 * 65, 32)])
+@pytest.mark.parametrize(("form", "group"), [("q4", 32), ("q5_offset", 32), ("q6", 16)])
+def test_interleaving_keeps_a_matrixs_weights_and_its_memory(form, group, outputs, inputs):
+    plain, same = (plain_matrix(form, group, outputs, inputs) for _ in range(2))
+    matrix = same.interleave()
+    assert matrix.is_interleaved and (matrix.outputs, matrix.inputs, matrix.group) == (outputs, inputs, group)
+    assert (matrix.data.data_ptr(), matrix.scales.data_ptr()) == (same.data.data_ptr(), same.scales.data_ptr())
+    for rows in (slice(None), slice(5, 31), torch.tensor([outputs - 1, 0, 7, 7]), torch.tensor([9])):
+        assert torch.equal(matrix.dequantize(torch.float32, rows), plain.dequantize(torch.float32, rows))
+
+
+@pytest.mark.parametrize("outputs", [40, 64], ids=["plain", "interleaved"])
 @pytest.mark.parametrize("group", [16, 32])
 @pytest.mark.parametrize("form", GRIDS)
-def test_the_dequantiser_gives_the_references_weights_exactly(form, group):
-    matrix, rows = random_matrix(form, group, 40, 192), slice(3, 38)
+def test_the_dequantiser_gives_the_references_weights_exactly(form, group, outputs):
+    matrix, rows = random_matrix(form, group, outputs, 192), slice(3, 38)
     found = gemm_grid.dequantize(NVIDIA, matrix, torch.float16, rows)
     assert torch.equal(found, matrix.dequantize(torch.float16, rows))
 
 
 @pytest.mark.parametrize(
-    ("form", "group", "inputs", "tuning", "dtype"),
+    ("form", "group", "shape", "tuning", "dtype"),
     [
-        ("q4_offset", 32, 512, NVIDIA, torch.float16),
-        ("q4_offset", 32, 512, HALF, torch.float16),
-        ("q5_offset", 32, 96, NVIDIA, torch.float32),
-        ("q6", 16, 256, INTEL, torch.float16),
-        ("iq4", 32, 128, INTEL.simplified(), torch.float16),
+        ("q4_offset", 32, (70, 512), NVIDIA, torch.float16),
+        ("q4_offset", 32, (64, 512), HALF, torch.float16),
+        ("q5_offset", 32, (96, 96), NVIDIA, torch.float32),
+        ("q6", 16, (70, 256), INTEL, torch.float16),
+        ("iq4", 32, (96, 128), INTEL.simplified(), torch.float16),
     ],
 )
-def test_every_candidate_passes_the_start_up_test(form, group, inputs, tuning, dtype):
-    matrix = random_matrix(form, group, 64 if tuning is HALF else 70, inputs)
+def test_every_candidate_passes_the_start_up_test(form, group, shape, tuning, dtype):
+    matrix = random_matrix(form, group, *shape)
     gemms = [offer.bind(matrix, dtype) for offer in backend.gemms(tuning, fp8_activations=False)]
     assert [gemm.dequantizes for gemm in gemms] == [False, True]
     assert all(GemmTest(matrix, dtype, (3, 35)).error(gemm) < tolerance(dtype) for gemm in gemms)

@@ -70,6 +70,11 @@ class FusedParam:
     role: Role
     parts: tuple[ParamSlice, ...]
 
+    @property
+    def is_expert(self) -> bool:
+        """Return whether this is a matrix of the routed experts, or of the shared expert."""
+        return self.parts[0].experts > 0 or ".shared_expert." in self.parts[0].name
+
 
 FusedParams = dict[str, FusedParam]
 

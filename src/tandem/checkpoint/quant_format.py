@@ -41,6 +41,7 @@ class Grid(NamedTuple):
 
     A row of K codes is K/2 bytes with their low four bits, followed by their remaining bits. Both parts fill each byte
     from its lowest bit. Scales and offsets are float16 [K/G, N], where G is 16 or 32. K is a multiple of 32.
+    `Matrix.interleave` then rearranges most matrices on the device.
     """
 
     bits: int = 4

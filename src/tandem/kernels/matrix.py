@@ -1,4 +1,4 @@
-"""Holds a weight matrix on the device. Each format has one memory layout, which all GEMMs for that format read."""
+"""Holds a weight matrix on the device. All GEMMs for a format read the same tensors, so no GEMM needs a copy."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +10,9 @@ from tandem.checkpoint.quant_format import BLOCK, GRIDS, STORAGE, Format
 from tandem.kernels.grid import unpack_levels
 
 FP8_MAX = 448.0
+INTERLEAVED_ROWS = 32
+"""How many rows form one tile of an interleaved matrix."""
+_TILES_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +26,18 @@ class Matrix:
     """An integer format's zero points, or a grid format's offsets: the weights that level zero stands for."""
 
     @property
+    def is_interleaved(self) -> bool:
+        """Return whether the tensors have the layout that `interleave` gives them."""
+        return self.data.dim() == 3
+
+    @property
     def outputs(self) -> int:
-        return self.data.shape[0]
+        return len(self.data) * (INTERLEAVED_ROWS if self.is_interleaved else 1)
 
     @property
     def inputs(self) -> int:
         if self.format in GRIDS:
-            return self.data.shape[1] * 8 // GRIDS[self.format].bits
+            return self.data.shape[1] * self.data.itemsize * 8 // GRIDS[self.format].bits
         return self.data.shape[1] * (1 if self.format == "dense" else STORAGE[self.format].values_per_byte)
 
     @property
@@ -37,12 +45,34 @@ class Matrix:
         """Return how many neighbouring inputs share a scale."""
         if self.format == "fp8_block":
             return BLOCK
-        return self.inputs if self.scales is None else self.inputs // self.scales.shape[0]
+        return self.inputs if self.scales is None else self.inputs // self.scales.shape[-2]
+
+    def interleave(self) -> "Matrix":
+        """Rearrange a grid matrix in place, so that a GEMM reads a tile of rows as one run of memory.
+
+        The codes become int32 [tiles, words of a row, rows of a tile]. The scales and offsets become [tiles, groups,
+        rows of a tile]. Only the returned matrix describes that layout. A matrix in another format, or one whose last
+        tile would not be full, stays as it is.
+        """
+        if self.format not in GRIDS or self.outputs % INTERLEAVED_ROWS:
+            return self
+        words = self.data.view(torch.int32).unflatten(0, (-1, INTERLEAVED_ROWS))
+        data = words.view(len(words), -1, INTERLEAVED_ROWS)
+        for source, target in zip(words.split(_TILES_AT_ONCE), data.split(_TILES_AT_ONCE), strict=True):
+            target.copy_(source.mT.clone())
+
+        def by_tile(by_group: Tensor) -> Tensor:
+            source = by_group.unflatten(1, (-1, INTERLEAVED_ROWS)).transpose(0, 1)
+            return by_group.view(source.shape).copy_(source.clone())
+
+        return Matrix(self.format, data, *(by_tile(part) for part in (self.scales, self.zeros) if part is not None))
 
     def dequantize(self, dtype: torch.dtype, rows: slice | Tensor = slice(None)) -> Tensor:
         """Return the weights of `rows` as floats [rows, inputs]. `rows` is a slice, or a vector of row numbers."""
         if self.scales is None:
             return self.data[rows].to(dtype)
+        if self.is_interleaved:
+            return self._plain_rows(rows).dequantize(dtype)
         values = unpack(self.format, self.data.view(torch.uint8)[rows]).unflatten(1, (-1, self.group))
         if self.format in GRIDS:
             values *= self.scales[:, rows].T[..., None]
@@ -56,6 +86,13 @@ class Matrix:
         else:
             scales = self.scales[:, rows].T
         return values.mul_(scales[..., None]).flatten(1).to(dtype)
+
+    def _plain_rows(self, rows: slice | Tensor) -> "Matrix":
+        """Copy these rows of an interleaved matrix into a matrix that is not interleaved."""
+        numbers = torch.arange(self.outputs, device=self.data.device)[rows] if isinstance(rows, slice) else rows
+        tiles, places = numbers // INTERLEAVED_ROWS, numbers % INTERLEAVED_ROWS
+        by_group = (part[tiles, :, places].T for part in (self.scales, self.zeros) if part is not None)
+        return Matrix(self.format, self.data[tiles, :, places].contiguous().view(torch.uint8), *by_group)
 
 
 Weight = Matrix | tuple[Matrix, ...]

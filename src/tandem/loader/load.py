@@ -142,7 +142,7 @@ def _load_param(catalog: Catalog, param: FusedParam, dtype: torch.dtype, device:
                 if one.is_stored:
                     _fill(matrix, row, catalog.stored.get(one.name), catalog.formats[part.name], one, param.role)
                 row += one.rows.size
-        matrices.append(matrix)
+        matrices.append(matrix if param.is_expert else matrix.interleave())  # The experts' GEMV reads along rows.
     values = matrices[0].data
     if param.role == "centred_norm" and not catalog.folded:
         values += 1

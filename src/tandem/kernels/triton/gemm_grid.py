@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.checkpoint.quant_format import GRIDS, Format
-from tandem.kernels.matrix import Matrix
+from tandem.kernels.matrix import INTERLEAVED_ROWS, Matrix
 from tandem.kernels.triton import gemm_grid_half
 from tandem.kernels.triton.common import Pointer, Value, dot, pdl_begin, pdl_begin_unless, pdl_wait, table_word
 from tandem.kernels.triton.gemm import _tensors, locate_tile, tile_pointers
@@ -41,7 +41,7 @@ class _Variant(NamedTuple):
     row_tiles: tuple[int, ...]
     """The activation tile is the smallest of these that holds the batch. A larger batch takes several tiles."""
     constants: tuple[int, ...]
-    """The kernel's own arguments, which follow BLOCK_K."""
+    """The kernel's own arguments, which follow TILE."""
 
 
 @cache
@@ -49,38 +49,47 @@ def grid_constant(format: Format) -> int:
     """Describe a format's grid in one integer, which kernels take as GRID. A format that has no grid gives 0.
 
     An integer is a compile-time constant in every version of Triton. Its bytes are, from the lowest: the bits of a
-    code, whether there is an offset, whether there is a table, 1 / the table's unit, and 128 + each of its levels.
+    code, whether there is an offset, whether there is a table, 1 / the table's unit, and 128 + each of 16 levels. A
+    shorter table repeats its last level.
     """
     grid = GRIDS.get(format)
     if grid is None:
         return 0
     header = struct.pack("B??B", grid.bits, grid.has_offset, grid.table is not None, round(1 / grid.table_unit))
-    return int.from_bytes(header + bytes(128 + level for level in grid.table or ()), "little")
+    table = bytes(128 + level for level in grid.table or (0,))
+    return int.from_bytes(header + table.ljust(16, table[-1:]), "little")
+
+
+@triton.jit
+def _interleaved(outputs: Value, columns: Value, width: Value, TILE: tl.constexpr) -> Value:
+    """Return the positions [outputs, columns] in a tensor [tiles, width, TILE]."""
+    return (outputs // TILE).to(tl.int64)[:, None] * (width * TILE) + (outputs % TILE)[:, None] + columns * TILE
 
 
 @triton.jit
 def grid_codes(
-    data: Pointer, outputs: Value, first: Value, K: Value, GRID: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tuple:
+    data: Pointer, outputs: Value, first: Value, K: Value, GRID: tl.constexpr, BLOCK_K: tl.constexpr,
+    TILE: tl.constexpr = 1,
+) -> tuple:  # fmt: skip
     """Return int32 codes [outputs, BLOCK_K / 8, 8] from input `first` on, a middle code and a unit.
 
     A weight's level is (code - middle) * unit. Eight inputs share one 32-bit word of nibbles, and one byte (5 bits) or
-    two bytes (6 bits) of high bits.
+    two bytes (6 bits) of high bits. TILE is the number of rows that are interleaved.
     """
     BITS: tl.constexpr = GRID & 255
     TABLE: tl.constexpr = (GRID >> 16) & 255
     UNIT: tl.constexpr = 1 / ((GRID >> 24) & 255)
-    rows = data + outputs.to(tl.int64)[:, None] * (K * BITS // 8)
-    words = first // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
+    stored, width = data.to(tl.pointer_type(tl.int32)), K // 32 * BITS
+    words = tl.arange(0, BLOCK_K // 8)[None, :]
     places = tl.arange(0, 8)[None, None, :]
-    nibbles = tl.load(rows.to(tl.pointer_type(tl.int32)) + words)
+    nibbles = tl.load(stored + _interleaved(outputs, first // 8 + words, width, TILE))
     codes = (nibbles[:, :, None] >> (4 * places)) & 15
-    if BITS == 5:
-        high = tl.load(rows + K // 2 + words).to(tl.int32)
-        codes |= ((high[:, :, None] >> places) & 1) << 4
-    elif BITS == 6:
-        high = tl.load((rows + K // 2).to(tl.pointer_type(tl.int16)) + words).to(tl.int32)
-        codes |= ((high[:, :, None] >> (2 * places)) & 3) << 4
+    if BITS > 4:
+        HIGH_BITS: tl.constexpr = BITS - 4
+        first_bit = words * 8 * HIGH_BITS
+        high_words = K // 8 + first // 32 * HIGH_BITS + first_bit // 32
+        high = tl.load(stored + _interleaved(outputs, high_words, width, TILE)) >> first_bit % 32
+        codes |= ((high[:, :, None] >> (HIGH_BITS * places)) & ((1 << HIGH_BITS) - 1)) << 4
     if TABLE:
         word = tl.where(
             codes < 8,
@@ -95,14 +104,15 @@ def grid_codes(
 @triton.jit
 def grid_tile(
     data: Pointer, scales: Pointer, offsets: Pointer, outputs: Value, first: Value, N: Value, K: Value,
-    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TILE: tl.constexpr = 1,
 ) -> Value:  # fmt: skip
     """Return float32 [BLOCK_N, BLOCK_K]: the weights of `outputs`, from input `first` on."""
     OFFSET: tl.constexpr = (GRID >> 8) & 255
-    codes, middle, unit = grid_codes(data, outputs, first, K, GRID, BLOCK_K)
+    codes, middle, unit = grid_codes(data, outputs, first, K, GRID, BLOCK_K, TILE)
     # Setting the exponent gives 2^23 + code, which is cheaper than converting an integer.
     levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + middle)
-    groups = (first + 8 * tl.arange(0, BLOCK_K // 8)[None, :]) // GROUP * N + outputs[:, None]
+    group = (first + 8 * tl.arange(0, BLOCK_K // 8)[None, :]) // GROUP
+    groups = group * N + outputs[:, None] if TILE == 1 else _interleaved(outputs, group, K // GROUP, TILE)
     weights = levels * (tl.load(scales + groups).to(tl.float32) * unit)[:, :, None]
     if OFFSET:
         weights += tl.load(offsets + groups).to(tl.float32)[:, :, None]
@@ -114,7 +124,7 @@ def grid_gemm_kernel(
     x: Pointer, data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer,
     rows: Value, outputs: Value, steps: Value, pitch: Value, splits: Value, alongside: Value,
     GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    WEIGHTS_RIGHT: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, WEIGHTS_RIGHT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply BLOCK_M rows by BLOCK_N of a matrix's `outputs`, over one split's share of `steps` tiles of inputs.
 
@@ -128,7 +138,7 @@ def grid_gemm_kernel(
     acc = tl.zeros((BLOCK_M, BLOCK_N) if WEIGHTS_RIGHT else (BLOCK_N, BLOCK_M), tl.float32)
     for step in range(split * steps // splits, (split + 1) * steps // splits):
         first = step * BLOCK_K
-        weights = grid_tile(data, scales, offsets, own, first, outputs, width, GROUP, GRID, BLOCK_N, BLOCK_K)
+        weights = grid_tile(data, scales, offsets, own, first, outputs, width, GROUP, GRID, BLOCK_N, BLOCK_K, TILE)
         if WEIGHTS_RIGHT:
             inputs = x + tl.minimum(batch, rows - 1)[:, None] * width + first + tl.arange(0, BLOCK_K)[None, :]
             activations = tl.load(inputs)
@@ -150,12 +160,14 @@ def grid_gemm_kernel(
 def grid_dequantize_kernel(
     data: Pointer, scales: Pointer, offsets: Pointer, out: Pointer,
     first_output: Value, count: Value, outputs: Value, steps: Value,
-    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, GRID: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     rows, own, first = locate_tile(first_output, count, BLOCK_N, BLOCK_K)
-    weights = grid_tile(data, scales, offsets, own, first, outputs, steps * BLOCK_K, GROUP, GRID, BLOCK_N, BLOCK_K)
-    tl.store(tile_pointers(out, rows, first, steps * BLOCK_K, BLOCK_K), weights, mask=rows[:, None] < count)
+    width = steps * BLOCK_K
+    weights = grid_tile(data, scales, offsets, own, first, outputs, width, GROUP, GRID, BLOCK_N, BLOCK_K, TILE)
+    tl.store(tile_pointers(out, rows, first, width, BLOCK_K), weights, mask=rows[:, None] < count)
 
 
 def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool = False) -> Tensor:
@@ -173,8 +185,8 @@ def gemm(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor, alongside: bool 
     for index, (matrix, own) in enumerate(zip(matrices, out.split(widths, dim=2), strict=True)):
         kernel[(triton.cdiv(rows, block_m), triton.cdiv(matrix.outputs, tile.rows) * splits)](
             x, *_tensors(matrix), own, rows, matrix.outputs, steps, sum(widths), splits, int(alongside or index > 0),
-            matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, *constants,
-            **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True, registers=registers),
+            matrix.group, grid_constant(matrix.format), block_m, tile.rows, tile.columns, _tile_rows(matrix),
+            *constants, **tuning.launch(tile.warps, min(tile.stages, 2), matrix=True, registers=registers),
         )  # fmt: skip
     return out
 
@@ -186,9 +198,13 @@ def dequantize(tuning: Tuning, matrix: Matrix, dtype: torch.dtype, rows: slice) 
     out = matrix.data.new_empty((count, matrix.inputs), dtype=dtype)
     grid_dequantize_kernel[(steps, triton.cdiv(count, _DEQUANTIZED_ROWS))](
         *_tensors(matrix), out, rows.start, count, matrix.outputs, steps, matrix.group,
-        grid_constant(matrix.format), _DEQUANTIZED_ROWS, block_k, **tuning.launch(8),
+        grid_constant(matrix.format), _DEQUANTIZED_ROWS, block_k, _tile_rows(matrix), **tuning.launch(8),
     )  # fmt: skip
     return out
+
+
+def _tile_rows(matrix: Matrix) -> int:
+    return INTERLEAVED_ROWS if matrix.is_interleaved else 1
 
 
 def _variant(tuning: Tuning, matrices: Sequence[Matrix], x: Tensor) -> _Variant:

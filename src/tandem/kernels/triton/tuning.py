@@ -168,8 +168,8 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
     tuning = Tuning(
         num_sms,
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
-        grid_half_gemm=Tile(32, 256, warps=2, stages=3, registers=112),
-        grid_programs=9,
+        grid_half_gemm=Tile(32, 256, warps=2, stages=2, registers=96),
+        grid_programs=17,
         solve_registers=168,
         ptx=True,
         isa="ptx",

@@ -71,7 +71,7 @@ def _shifted_codes(
 
 @triton.jit
 def _integer_sums(codes: Value, zero: Value, x: Value, BITS: tl.constexpr, SUBNORMAL: tl.constexpr) -> Value:
-    """Return each word's sum of (code - zero) * x, for codes below 2^BITS. Neither way converts an integer to a float."""
+    """Return each word's sum of (code - zero) * x, for codes below 2^BITS. Both ways avoid a slow conversion."""
     if SUBNORMAL:
         # A nibble that is masked out of half a word is already a float32: its value times 2^(place - 149).
         places = tl.arange(0, 8)[None, None, :] % 4 * 4
