@@ -52,7 +52,7 @@ def break_kernels(*names: str) -> None:
 def break_moe_kernels() -> None:
     """Make the Triton kernels of a mixture-of-experts block raise, so that the PyTorch fallback serves."""
     working = backend.moes
-    backend.moes = lambda tuning: [replace(kernel, run=_broken) for kernel in working(tuning)]
+    backend.moes = lambda *arguments: [replace(kernel, run=_broken) for kernel in working(*arguments)]
     break_kernels("route")
 
 

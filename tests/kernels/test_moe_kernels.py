@@ -65,12 +65,12 @@ def make_experts(layout, dtype, count=3):
     return Experts(bank(count, width, form), bank(1, shared_width, shared_form))
 
 
-def triton_kernel(name, card):
+def triton_kernel(name, card, **changes):
     pytest.importorskip("triton", reason="Triton is not installed")
     from tandem.kernels.triton.moe import experts, routing
 
     tunings = {"NVIDIA": Tuning(1, packed_gemm=Tile(64, 128)), "Intel": replace(for_intel(1), large_registers=None)}
-    return partial(getattr(routing if name == "route" else experts, name), tunings[card])
+    return partial(getattr(routing if name == "route" else experts, name), replace(tunings[card], **changes))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -83,22 +83,67 @@ def test_triton_matches_the_reference_in_every_format(layout, name, card, dtype,
     MoeTest(make_experts(layout, dtype), 2, dtype).check(triton_kernel(name, card), (rows,))
 
 
-def wide_gemv(monkeypatch):
+def wide_gemv(subnormal=False):
     """Return the GEMV with more outputs to a program. The interpreter runs one program at a time, and slowly."""
-    kernel = triton_kernel("gemv", "Intel")
-    monkeypatch.setattr("tandem.kernels.triton.moe.experts._GEMV_TILE", Tile(32, 256, warps=1))
-    return kernel
+    return triton_kernel("gemv", "Intel", expert_gemv=(Tile(32, 256), Tile(64, 128)), raw_nibbles=subnormal)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_gemv_matches_the_reference_in_every_format(monkeypatch, layout):
-    MoeTest(make_experts(layout, torch.float32), 2, torch.float32).check(wide_gemv(monkeypatch), (2,))
+def test_the_gemv_matches_the_reference_in_every_format(layout):
+    MoeTest(make_experts(layout, torch.float32), 2, torch.float32).check(wide_gemv(), (2,))
+
+
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
+@pytest.mark.parametrize("layout", ["int4, narrow dense shared", "GGUF beside other formats"])
+def test_the_gemv_reads_codes_as_subnormal_numbers_at_any_size_of_input(layout, size):
+    x, *rest = MoeTest(make_experts(layout, torch.float32), 1, torch.float32).arguments(1)
+    found, expected = (kernel(size * x, *rest).sum(0) for kernel in (wide_gemv(subnormal=True), reference.moe))
+    assert relative_error([found], [expected]) < 1e-4
+
+
+def test_fp8_activations_stay_within_their_tolerance_whatever_the_size_of_a_row(monkeypatch):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tandem.kernels.triton import backend
+    from tandem.kernels.triton.moe.experts import _round_to_fp8
+
+    def rounded_by_torch(tuning, x):
+        """Keep the kernel's scales, and check its values. The interpreter rounds a few values to FP8 wrongly."""
+        found = _round_to_fp8(tuning, x)
+        values = (x / found.scales[:, None]).to(torch.float8_e4m3fn)
+        assert (values.float() == found.values.float())[0].float().mean() > 0.9
+        return found._replace(values=values)
+
+    monkeypatch.setattr("tandem.kernels.triton.moe.experts._round_to_fp8", rounded_by_torch)
+    offer, experts = backend.moes(Tuning(1), fp8_activations=True)[0], make_experts("fp8 blocks", torch.float16)
+    assert offer.serves(experts, "prefill") and not offer.serves(experts, "batched decode")
+    assert not offer.serves(make_experts((256, 128, "fp8", 256, "fp8"), torch.float16), "prefill")
+    x, ids, weights, _ = MoeTest(experts, 2, torch.float16).arguments(6)
+    x *= torch.tensor([0.1, 1, 30, torch.nan, 1, 0.3])[:, None]
+    ids[3] = NO_EXPERT
+    found, expected = (kernel(x, ids, weights, experts).float().sum(0) for kernel in (offer.run, reference.moe))
+    real = [0, 1, 2, 4, 5]
+    assert 0.01 < relative_error(list(found[real]), list(expected[real])) < offer.tolerance
+
+
+@pytest.mark.parametrize(
+    ("form", "first"), [("int4", "gemv"), ("Q6_K", "gemv"), ("fp8", "indexed"), ("dense", "indexed")]
+)
+def test_nvidias_cards_decode_with_the_gemv_only_where_weights_have_few_bits(form, first):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tandem.kernels.triton import backend, tuning
+
+    experts = make_experts((128, 128, form, 128, form), torch.float16, count=1)
+    nvidia, intel = (
+        [offer.name for offer in backend.moes(tiles) if offer.serves(experts, "decode")]
+        for tiles in (tuning.for_nvidia(1, 9, 10**6), tuning.for_intel(1))
+    )
+    assert nvidia[0] == f"triton {first}" and intel == ["triton gemv", "triton indexed"]
 
 
 @pytest.mark.parametrize("form", ["int4", "fp8", "Q4_K"])
-def test_the_gemv_adds_up_tiles_that_hold_several_groups(monkeypatch, form):
+def test_the_gemv_adds_up_tiles_that_hold_several_groups(form):
     experts = make_experts((512, 128, form, 128, form), torch.float16, count=2)
-    MoeTest(experts, 1, torch.float16).check(wide_gemv(monkeypatch), (1,))
+    MoeTest(experts, 1, torch.float16).check(wide_gemv(), (1,))
 
 
 def test_the_gemv_reads_every_finite_fp8_value():
@@ -152,8 +197,8 @@ def test_the_grouped_gemm_takes_experts_with_many_tiles_and_experts_with_none():
 
 
 @pytest.mark.parametrize("name", ["indexed", "gemv"])
-def test_a_decode_kernel_gives_a_row_the_same_bits_in_any_company(monkeypatch, name):
-    kernel = wide_gemv(monkeypatch) if name == "gemv" else triton_kernel(name, "Intel")
+def test_a_decode_kernel_gives_a_row_the_same_bits_in_any_company(name):
+    kernel = wide_gemv() if name == "gemv" else triton_kernel(name, "Intel")
     x, ids, weights, experts = MoeTest(make_experts("int8, fp8 rows", torch.float16), 2, torch.float16).arguments(3)
     assert torch.equal(kernel(x, ids, weights, experts)[:, 2:], kernel(x[2:], ids[2:], weights[2:], experts))
 

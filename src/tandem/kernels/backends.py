@@ -101,11 +101,12 @@ def triton_tuning(kind: str) -> Tuning:
     return for_intel(card.gpu_subslice_count, "256" if grf_mode_is_number else "large")
 
 
-def triton_backends(tuning: Tuning, gemms: Sequence[GemmBackend]) -> list[Backend]:
+def triton_backends(tuning: Tuning, gemms: Sequence[GemmBackend], fp8_activations: bool = False) -> list[Backend]:
     """Return the Triton kernels with this tuning, and decode attention with each of the tuning's other tilings."""
     from tandem.kernels.triton import backend
 
-    usual = Backend("triton", backend.ops(tuning), gemms, moes=backend.moes(tuning), rescore=backend.rescore(tuning))
+    moes = backend.moes(tuning, fp8_activations)
+    usual = Backend("triton", backend.ops(tuning), gemms, moes=moes, rescore=backend.rescore(tuning))
     rivals = [
         Backend(f"triton {name}", {op: backend.ops(rival)[op] for op in LONG_DECODE_ATTENTION})
         for name, rival in tuning.attention_rivals().items()
@@ -118,10 +119,10 @@ def _triton(kind: str, fp8_activations: bool) -> list[Backend]:
     from tandem.kernels.triton import backend
 
     tuning = triton_tuning(kind)
-    has_fp8_arithmetic = kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
-    gemms = backend.gemms(tuning, fp8_activations and has_fp8_arithmetic)
+    uses_fp8_arithmetic = fp8_activations and kind == "cuda" and torch.cuda.get_device_properties(0).major == 9
+    gemms = backend.gemms(tuning, uses_fp8_arithmetic)
     if kind == "cuda":
-        return triton_backends(tuning, gemms)
+        return triton_backends(tuning, gemms, uses_fp8_arithmetic)
     plain = tuning.simplified()
     fallback = Backend(
         "plain triton",

@@ -92,6 +92,8 @@ class MoeBackend:
     run: MoeKernel
     row_classes: tuple[RowClass, ...] = ("decode", "batched decode", "prefill")
     supports: Callable[[Experts], bool] = lambda experts: True
+    tolerance: float = 0.0
+    """The relative error that the self-test allows, on top of the rounding error of the activations' type."""
 
     def serves(self, experts: Experts, rows: RowClass) -> bool:
         return rows in self.row_classes and self.supports(experts)

@@ -124,7 +124,7 @@ class KernelSelector:
         candidates = [
             Candidate(
                 offer.name,
-                partial(test.check, offer.run, self._checked_rows(rows)),
+                partial(test.check, offer.run, self._checked_rows(rows), offer.tolerance),
                 partial(self._time_moe, test, offer, rows),
                 backend.fallback,
             )

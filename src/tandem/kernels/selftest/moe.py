@@ -32,7 +32,7 @@ class MoeTest:
         device = bank.gate.data.device
         return x.to(device), ids.to(device), weights.to(device), self._experts
 
-    def check(self, kernel: MoeKernel, batches: tuple[int, ...]) -> str:
+    def check(self, kernel: MoeKernel, batches: tuple[int, ...], more_tolerance: float = 0.0) -> str:
         """Run the kernel at each row count, with padding rows among the rest. Raises if a result is wrong."""
         x, ids, weights, experts = self.arguments(max(batches))
         padding = slice(1, None, _PADDING_PERIOD)
@@ -42,4 +42,4 @@ class MoeTest:
         for rows in batches:
             found = sum_splits(kernel(x[:rows], ids[:rows], weights[:rows], experts))
             error = max(error, relative_error([found.masked_fill(is_padding[:rows], 0)], [expected[:rows]]))
-        return require_within(error, tolerance(self._dtype))
+        return require_within(error, tolerance(self._dtype) + more_tolerance)

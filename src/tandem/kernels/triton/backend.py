@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tandem.checkpoint.quant_format import GRIDS
 from tandem.kernels import onednn
-from tandem.kernels.gemm import Gemm, GemmBackend, SideBySide, dequantize_and_matmul
+from tandem.kernels.gemm import Gemm, GemmBackend, RowClass, SideBySide, dequantize_and_matmul
 from tandem.kernels.head import Rescore
 from tandem.kernels.matrix import Matrix
 from tandem.kernels.moe import MoeBackend
@@ -77,16 +77,21 @@ def gemms(tuning: Tuning, fp8_activations: bool) -> list[GemmBackend]:
     return [*candidates, GemmBackend("triton unpack + torch", partial(_bind_dequantizing, unpacking), decode=False)]
 
 
-def moes(tuning: Tuning) -> list[MoeBackend]:
+def moes(tuning: Tuning, fp8_activations: bool = False) -> list[MoeBackend]:
     """Return the candidates for the experts of a mixture-of-experts block.
 
     NVIDIA's cards take the first that serves. The grouped GEMM is first, since many rows choose each expert many times.
     """
-    return [
+    decodes: tuple[RowClass, ...] = ("decode", "batched decode")
+    candidates = [
         MoeBackend("triton grouped", partial(experts.grouped, tuning), ("batched decode", "prefill"), experts.supports),
-        MoeBackend("triton indexed", partial(experts.indexed, tuning), ("decode", "batched decode"), experts.supports),
-        MoeBackend("triton gemv", partial(experts.gemv, tuning), ("decode", "batched decode"), experts.supports),
+        MoeBackend("triton gemv", partial(experts.gemv, tuning), decodes, partial(experts.suits_gemv, tuning)),
+        MoeBackend("triton indexed", partial(experts.indexed, tuning), decodes, experts.supports),
     ]
+    if not fp8_activations:
+        return candidates
+    run = partial(experts.grouped_fp8, tuning)
+    return [MoeBackend("fp8 activations", run, ("prefill",), experts.supports_fp8, tolerance=0.07), *candidates]
 
 
 def rescore(tuning: Tuning) -> Rescore:

@@ -59,6 +59,10 @@ class Tuning:
     """
     grid_programs: float = 6
     """The grid formats' split-K makes at most this many programs for each processor."""
+    expert_gemv: tuple[Tile, Tile] = (Tile(4, 256, warps=1), Tile(4, 256, warps=1))
+    """The weight tiles of the experts' GEMV: for gate and up, and for down. Each thread takes eight inputs."""
+    expert_gemv_bits: int = 32
+    """The GEMV is a candidate for experts whose weights have at most this many bits."""
     decode_attention: tuple[Tile, ...] = (Tile(16, 32, stages=5), Tile(32, 32, stages=5), Tile(64, 32, stages=4))
     """Query rows (tokens times grouped heads) by keys. The smallest tile that holds a span is used.
 
@@ -89,7 +93,7 @@ class Tuning:
     isa: str = ""
     """`ptx` or `visa`: the assembly in which fences and uncached accesses are written. The interpreter has none."""
     raw_nibbles: bool = False
-    """INT4 weights go to the matrix unit as subnormal numbers."""
+    """Integer weights are multiplied as subnormal numbers, which NVIDIA's cards take at full speed."""
     pdl: bool = False
     """A kernel is launched while its predecessor still runs, and waits for it (NVIDIA from Hopper on)."""
     tma: bool = False
@@ -170,6 +174,8 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
         packed_gemm=Tile(32, 128, warps=2, stages=3, unroll=2),
         grid_half_gemm=Tile(32, 256, warps=2, stages=2, registers=96),
         grid_programs=17,
+        expert_gemv=(Tile(4, 512, warps=2), Tile(8, 256, warps=1)),
+        expert_gemv_bits=6,
         solve_registers=168,
         ptx=True,
         isa="ptx",
