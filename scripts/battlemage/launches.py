@@ -41,7 +41,13 @@ GGUF_EXPERTS = (
     (("IQ2_S", "Q3_K", "Q2_K"), ("Q8_0", "Q6_K", "Q4_0")),
 )
 """The GGUF types of gate, up and down in one layer: for the routed experts, and then for the shared expert."""
-NVIDIA_ONLY = {"gemm_w4a16_kernel", "grid_half_gemm_kernel", "fp8_quant_kernel", "fused_add_rms_norm_quant_kernel"}
+NVIDIA_ONLY = {
+    "gemm_w4a16_kernel",
+    "grid_half_gemm_kernel",
+    "fp8_quant_kernel",
+    "fp8_rows_kernel",
+    "fused_add_rms_norm_quant_kernel",
+}
 
 
 @dataclass(frozen=True)

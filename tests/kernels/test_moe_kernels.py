@@ -180,6 +180,7 @@ def test_two_ranks_keep_a_gguf_files_experts_packed_and_their_sum_is_the_unpacke
     )
     halves = [rank.layers[0].mlp.experts for rank in load_all(path, tp=2)[2]]
     for half in halves:
+        assert not any(matrix.is_interleaved for matrix in half.matrices)
         formats = [matrix.format for matrix in half.matrices]
         assert formats == ["q4_offset", "q5", "q5_offset", "q5_offset", "q5_offset", "dense"]
     whole = load_all(converter.unpack([path], tmp_path / "unpacked"))[2][0].layers[0].mlp.experts

@@ -106,3 +106,11 @@ def test_random_weights_take_the_files_formats(tmp_path):
     head, exact = (load_all(model, load_format="dummy")[2][0].head for model in (path, converter.folder))
     assert head.format == "q5_offset"
     assert (real(head) - real(exact)).norm() < 0.06 * real(exact).norm()
+
+
+def test_projections_are_interleaved_for_the_fast_gemm(tmp_path):
+    converter = Converter(write_checkpoint(tmp_path / "original", layers=1, mtp=False))
+    path = write_gguf(tmp_path / "model.gguf", converter.fields(), converter.converted(), lambda _: "Q5_1")
+    [rank] = load_all(path)[2]
+    mlp = rank.layers[0].mlp
+    assert mlp.gate_up.is_interleaved and mlp.down.is_interleaved and rank.head.is_interleaved
