@@ -37,7 +37,7 @@ def plain_matrix(form, group, outputs, inputs):
     return Matrix(form, pack_codes(grid, codes), *by_group)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(32, 32), (96, 192), (32 * 65, 32)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 128), (96, 384), (32 * 65, 128)])
 @pytest.mark.parametrize(("form", "group"), [("q4", 32), ("q5_offset", 32), ("q6", 16)])
 def test_interleaving_keeps_a_matrixs_weights_and_its_memory(form, group, outputs, inputs):
     plain, same = (plain_matrix(form, group, outputs, inputs) for _ in range(2))
@@ -52,7 +52,7 @@ def test_interleaving_keeps_a_matrixs_weights_and_its_memory(form, group, output
 @pytest.mark.parametrize("group", [16, 32])
 @pytest.mark.parametrize("form", GRIDS)
 def test_the_dequantiser_gives_the_references_weights_exactly(form, group, outputs):
-    matrix, rows = random_matrix(form, group, outputs, 192), slice(3, 38)
+    matrix, rows = random_matrix(form, group, outputs, 256), slice(3, 38)
     found = gemm_grid.dequantize(NVIDIA, matrix, torch.float16, rows)
     assert torch.equal(found, matrix.dequantize(torch.float16, rows))
 

@@ -54,12 +54,14 @@ class Matrix:
         rows of a tile]. Only the returned matrix describes that layout. A matrix in another format, or one whose last
         tile would not be full, stays as it is.
         """
-        if self.format not in GRIDS or self.outputs % INTERLEAVED_ROWS:
+        if self.format not in GRIDS or self.outputs % INTERLEAVED_ROWS or self.inputs % 128:
             return self
         words = self.data.view(torch.int32).unflatten(0, (-1, INTERLEAVED_ROWS))
         data = words.view(len(words), -1, INTERLEAVED_ROWS)
         for source, target in zip(words.split(_TILES_AT_ONCE), data.split(_TILES_AT_ONCE), strict=True):
-            target.copy_(source.mT.clone())
+            planes = zip(self._planes(target), source.clone().split(self._plane_words, 2), strict=True)
+            for plane, own in planes:
+                plane.copy_(own.reshape(plane.shape))
 
         def by_tile(by_group: Tensor) -> Tensor:
             source = by_group.unflatten(1, (-1, INTERLEAVED_ROWS)).transpose(0, 1)
@@ -92,7 +94,18 @@ class Matrix:
         numbers = torch.arange(self.outputs, device=self.data.device)[rows] if isinstance(rows, slice) else rows
         tiles, places = numbers // INTERLEAVED_ROWS, numbers % INTERLEAVED_ROWS
         by_group = (part[tiles, :, places].T for part in (self.scales, self.zeros) if part is not None)
-        return Matrix(self.format, self.data[tiles, :, places].contiguous().view(torch.uint8), *by_group)
+        words = torch.cat([plane[tiles, places // 4, places % 4].flatten(1) for plane in self._planes(self.data)], 1)
+        return Matrix(self.format, words.view(torch.uint8), *by_group)
+
+    @property
+    def _plane_words(self) -> list[int]:
+        """Return how many words of a row hold nibbles, and how many hold high bits if the grid has any."""
+        return [self.inputs // 32 * bits for bits in (4, GRIDS[self.format].bits - 4) if bits]
+
+    def _planes(self, tiles: Tensor) -> list[Tensor]:
+        """View interleaved nibbles and high bits as [tile, 8 by 4 rows, any by 4 blocks, words of a block]."""
+        planes = (plane.view(len(tiles), self.inputs // 128, -1, 8, 4, 4) for plane in tiles.split(self._plane_words, 1))
+        return [plane.permute(0, 3, 5, 1, 4, 2) for plane in planes]
 
 
 Weight = Matrix | tuple[Matrix, ...]

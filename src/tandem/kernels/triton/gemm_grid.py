@@ -67,6 +67,19 @@ def _interleaved(outputs: Value, columns: Value, width: Value, TILE: tl.constexp
 
 
 @triton.jit
+def _word_positions(
+    outputs: Value, start: Value, words: Value, width: Value, BLOCK_WORDS: tl.constexpr, TILE: tl.constexpr
+) -> Value:
+    """Return the positions [outputs, words] of the nibbles' or the high bits' words, which begin at `start` in a row."""
+    if TILE == 1:
+        return outputs.to(tl.int64)[:, None] * width + start + words
+    else:
+        block, row = words // BLOCK_WORDS, outputs % TILE
+        by_word = (start + block // 4 * 4 * BLOCK_WORDS + words % BLOCK_WORDS * 4) * TILE + block % 4 * 4
+        return ((outputs // TILE).to(tl.int64) * (width * TILE) + row // 4 * 16 + row % 4)[:, None] + by_word
+
+
+@triton.jit
 def grid_codes(
     data: Pointer, outputs: Value, first: Value, K: Value, GRID: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE: tl.constexpr = 1,
@@ -82,13 +95,14 @@ def grid_codes(
     stored, width = data.to(tl.pointer_type(tl.int32)), K // 32 * BITS
     words = tl.arange(0, BLOCK_K // 8)[None, :]
     places = tl.arange(0, 8)[None, None, :]
-    nibbles = tl.load(stored + _interleaved(outputs, first // 8 + words, width, TILE))
+    nibbles = tl.load(stored + _word_positions(outputs, 0, first // 8 + words, width, 4, TILE))
     codes = (nibbles[:, :, None] >> (4 * places)) & 15
     if BITS > 4:
         HIGH_BITS: tl.constexpr = BITS - 4
         first_bit = words * 8 * HIGH_BITS
-        high_words = K // 8 + first // 32 * HIGH_BITS + first_bit // 32
-        high = tl.load(stored + _interleaved(outputs, high_words, width, TILE)) >> first_bit % 32
+        high_words = first // 32 * HIGH_BITS + first_bit // 32
+        high = tl.load(stored + _word_positions(outputs, K // 8, high_words, width, HIGH_BITS, TILE))
+        high >>= first_bit % 32
         codes |= ((high[:, :, None] >> (HIGH_BITS * places)) & ((1 << HIGH_BITS) - 1)) << 4
     if TABLE:
         word = tl.where(

@@ -157,7 +157,7 @@ def _load_groups(pointers: Pointer, GROUP: tl.constexpr) -> Value:
 def _load_high_bits(pointers: Pointer, HIGH_BITS: tl.constexpr) -> Value:
     """Load a block's fifth and sixth bits, as int32 [output and thread, word]."""
     first = tl.load(pointers)
-    second = tl.load(pointers + _OUTPUTS) if HIGH_BITS == 2 else first >> 16
+    second = tl.load(pointers + 4 * _OUTPUTS) if HIGH_BITS == 2 else first >> 16
     words = _four(first, first >> 8 * HIGH_BITS, second, second >> 8 * HIGH_BITS)
     return words.permute(1, 0, 2, 3).reshape(4 * pointers.shape[0], 4)
 
@@ -199,8 +199,8 @@ def grid_half_gemm_kernel(
 
     # A load takes one word of a block for a thread's four outputs. A position modulo THREADS is the thread.
     threads, each, four_outputs = tl.arange(0, THREADS), tl.arange(0, 4 * THREADS), tl.arange(0, 4)[None, :]
-    nibble_words = ((_block(each, THREADS) * 4 + each // THREADS) * TILE + _lane_row(each) * 4)[:, None] + four_outputs
-    high_words = (_block(threads, THREADS) * (BITS - 4) * TILE + _lane_row(threads) * 4)[:, None] + four_outputs
+    nibble_words = (_first_word(each % THREADS, 4) + each // THREADS * 4 * TILE)[:, None] + four_outputs
+    high_words = _first_word(threads, BITS - 4)[:, None] + four_outputs
     groups = tile * steps * GROUP_WORDS + _block(threads, THREADS) * (32 // GROUP * TILE // 4) + _lane_row(threads)
     scales, offsets = scales.to(tl.pointer_type(tl.int64)), offsets.to(tl.pointer_type(tl.int64))
 
@@ -239,6 +239,12 @@ def grid_half_gemm_kernel(
     tl.store(pointers, result, mask=batch < rows)
     if alongside != 0:
         pdl_wait(PDL)
+
+
+@triton.jit
+def _first_word(thread: Value, BLOCK_WORDS: tl.constexpr) -> Value:
+    """Return where a thread's first four words lie in a step. The threads of a warp read neighbouring words."""
+    return thread // 32 * BLOCK_WORDS * 4 * _OUTPUTS + thread % 32 * 4
 
 
 @triton.jit
