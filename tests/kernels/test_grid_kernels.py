@@ -60,9 +60,9 @@ def test_the_dequantiser_gives_the_references_weights_exactly(form, group, outpu
 @pytest.mark.parametrize(
     ("form", "group", "shape", "tuning", "dtype"),
     [
-        ("q4_offset", 32, (70, 512), NVIDIA, torch.float16),
+        ("q4_offset", 32, (64, 96), NVIDIA, torch.float16),
         ("q4_offset", 32, (64, 512), HALF, torch.float16),
-        ("q5_offset", 32, (96, 96), NVIDIA, torch.float32),
+        ("q5_offset", 32, (96, 128), NVIDIA, torch.float32),
         ("q6", 16, (70, 256), INTEL, torch.float16),
         ("iq4", 32, (96, 128), INTEL.simplified(), torch.float16),
     ],

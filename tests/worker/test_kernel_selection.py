@@ -251,3 +251,14 @@ def test_a_top_k_that_is_wrong_once_in_its_self_test_does_not_serve(choose):
 
     choice = choose(card_with(backends.Backend("triton", {"top_logprobs": wrong_once}), backends.NATIVE), graphs=False)
     assert (choice.names["top_logprobs"], choice.failed) == ("native", ["top_logprobs: triton"])
+
+
+@pytest.mark.parametrize(("needs_16_bits", "failed"), [(frozenset(), 1), (frozenset({"swiglu"}), 0)])
+def test_a_kernel_that_needs_16_bits_is_not_tried_in_float32(deployment, choose, needs_16_bits, failed):
+    def too_large(*_):
+        raise RuntimeError("out of resource: shared memory")
+
+    card = BusyCard()
+    card.backend = lambda: [backends.Backend("triton", {"swiglu": too_large}, needs_16_bits=needs_16_bits)]
+    assert deployment.dtype == "float32"
+    assert len(choose(card, graphs=False).failed) == failed

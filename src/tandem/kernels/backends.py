@@ -37,6 +37,8 @@ class Backend:
     fallback: bool = False
     """A fallback's kernel is tried only if the other backends' kernels for that operation fail."""
     reads_fp8_cache: bool = True
+    needs_16_bits: frozenset[str] = frozenset()
+    """The operations that are not offered for float32 activations."""
     moes: Sequence[MoeBackend] = ()
     """The kernels for the experts of a mixture-of-experts block."""
     rescore: Rescore | None = None
@@ -106,7 +108,11 @@ def triton_backends(tuning: Tuning, gemms: Sequence[GemmBackend], fp8_activation
     from tandem.kernels.triton import backend
 
     moes = backend.moes(tuning, fp8_activations)
-    usual = Backend("triton", backend.ops(tuning), gemms, moes=moes, rescore=backend.rescore(tuning))
+    # In float32, these kernels compile for minutes, and their tiles then exceed even an H200's shared memory.
+    needs_16_bits = frozenset({"prefill_attention", "chunked_delta"})
+    usual = Backend(
+        "triton", backend.ops(tuning), gemms, needs_16_bits=needs_16_bits, moes=moes, rescore=backend.rescore(tuning)
+    )
     rivals = [
         Backend(f"triton {name}", {op: backend.ops(rival)[op] for op in LONG_DECODE_ATTENTION})
         for name, rival in tuning.attention_rivals().items()

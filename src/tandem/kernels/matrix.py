@@ -12,6 +12,8 @@ from tandem.kernels.grid import unpack_levels
 FP8_MAX = 448.0
 INTERLEAVED_ROWS = 32
 """How many rows form one tile of an interleaved matrix."""
+_RUN_INPUTS = 128
+"""A tile's inputs are interleaved in runs of this many: four blocks of 32."""
 _TILES_AT_ONCE = 64
 
 
@@ -50,11 +52,11 @@ class Matrix:
     def interleave(self) -> "Matrix":
         """Rearrange a grid matrix in place, so that a GEMM reads a tile of rows as one run of memory.
 
-        The codes become int32 [tiles, words of a row, rows of a tile]. The scales and offsets become [tiles, groups,
-        rows of a tile]. Only the returned matrix describes that layout. A matrix in another format, or one whose last
-        tile would not be full, stays as it is.
+        The codes become int32 [tiles, words of a row, rows of a tile], in which a tile's nibbles come before its high
+        bits; `_planes` gives the order of the words. The scales and offsets become [tiles, groups, rows of a tile].
+        Only the returned matrix describes this layout. A matrix in another format, or of an uneven size, is unchanged.
         """
-        if self.format not in GRIDS or self.outputs % INTERLEAVED_ROWS or self.inputs % 128:
+        if self.format not in GRIDS or self.outputs % INTERLEAVED_ROWS or self.inputs % _RUN_INPUTS:
             return self
         words = self.data.view(torch.int32).unflatten(0, (-1, INTERLEAVED_ROWS))
         data = words.view(len(words), -1, INTERLEAVED_ROWS)
@@ -103,8 +105,13 @@ class Matrix:
         return [self.inputs // 32 * bits for bits in (4, GRIDS[self.format].bits - 4) if bits]
 
     def _planes(self, tiles: Tensor) -> list[Tensor]:
-        """View interleaved nibbles and high bits as [tile, 8 by 4 rows, any by 4 blocks, words of a block]."""
-        planes = (plane.view(len(tiles), self.inputs // 128, -1, 8, 4, 4) for plane in tiles.split(self._plane_words, 1))
+        """View the nibbles and the high bits as [tile, row // 4, row % 4, run, block of the run, word of the block].
+
+        In memory, the order is [tile, run, word, row // 4, block, row % 4]. A thread of NVIDIA's GEMM reads one word of
+        four rows, and with this order the neighbouring threads read neighbouring bytes.
+        """
+        shape = (len(tiles), self.inputs // _RUN_INPUTS, -1, INTERLEAVED_ROWS // 4, 4, 4)
+        planes = (plane.view(shape) for plane in tiles.split(self._plane_words, 1))
         return [plane.permute(0, 3, 5, 1, 4, 2) for plane in planes]
 
 

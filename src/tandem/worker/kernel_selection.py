@@ -159,6 +159,8 @@ class KernelSelector:
         offers = [backend for backend in self._backends if op in backend.ops]
         if fp8_cache:
             offers = [backend for backend in offers if backend.reads_fp8_cache]
+        if shapes.dtype == torch.float32:
+            offers = [backend for backend in offers if op not in backend.needs_16_bits]
         candidates = [
             Candidate(
                 backend.name,

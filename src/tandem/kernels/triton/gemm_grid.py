@@ -61,21 +61,25 @@ def grid_constant(format: Format) -> int:
 
 
 @triton.jit
-def _interleaved(outputs: Value, columns: Value, width: Value, TILE: tl.constexpr) -> Value:
-    """Return the positions [outputs, columns] in a tensor [tiles, width, TILE]."""
-    return (outputs // TILE).to(tl.int64)[:, None] * (width * TILE) + (outputs % TILE)[:, None] + columns * TILE
+def _scale_positions(outputs: Value, groups: Value, width: Value, TILE: tl.constexpr) -> Value:
+    """Return the positions [outputs, groups] in interleaved scales or offsets [tiles, width, TILE]."""
+    return (outputs // TILE).to(tl.int64)[:, None] * (width * TILE) + (outputs % TILE)[:, None] + groups * TILE
 
 
 @triton.jit
 def _word_positions(
     outputs: Value, start: Value, words: Value, width: Value, BLOCK_WORDS: tl.constexpr, TILE: tl.constexpr
 ) -> Value:
-    """Return the positions [outputs, words] of the nibbles' or the high bits' words, which begin at `start` in a row."""
+    """Return the positions [outputs, words] of words of nibbles, or of high bits, as `Matrix.interleave` orders them.
+
+    In a row, these words begin at word `start`, and a block of 32 inputs has BLOCK_WORDS of them: 4, 2 or 1.
+    """
     if TILE == 1:
         return outputs.to(tl.int64)[:, None] * width + start + words
     else:
-        block, row = words // BLOCK_WORDS, outputs % TILE
-        by_word = (start + block // 4 * 4 * BLOCK_WORDS + words % BLOCK_WORDS * 4) * TILE + block % 4 * 4
+        # Intel's compiler makes branches of signed divisions, so the words are divided by shifts and masks.
+        block, row = words >> BLOCK_WORDS // 2, outputs % TILE
+        by_word = (start + (block & ~3) * BLOCK_WORDS + (words & BLOCK_WORDS - 1) * 4) * TILE + (block & 3) * 4
         return ((outputs // TILE).to(tl.int64) * (width * TILE) + row // 4 * 16 + row % 4)[:, None] + by_word
 
 
@@ -126,7 +130,7 @@ def grid_tile(
     # Setting the exponent gives 2^23 + code, which is cheaper than converting an integer.
     levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + middle)
     group = (first + 8 * tl.arange(0, BLOCK_K // 8)[None, :]) // GROUP
-    groups = group * N + outputs[:, None] if TILE == 1 else _interleaved(outputs, group, K // GROUP, TILE)
+    groups = group * N + outputs[:, None] if TILE == 1 else _scale_positions(outputs, group, K // GROUP, TILE)
     weights = levels * (tl.load(scales + groups).to(tl.float32) * unit)[:, :, None]
     if OFFSET:
         weights += tl.load(offsets + groups).to(tl.float32)[:, :, None]
