@@ -108,9 +108,13 @@ def test_random_weights_take_the_files_formats(tmp_path):
     assert (real(head) - real(exact)).norm() < 0.06 * real(exact).norm()
 
 
-def test_projections_are_interleaved_for_the_fast_gemm(tmp_path):
-    converter = Converter(write_checkpoint(tmp_path / "original", layers=1, mtp=False))
+def test_projections_are_interleaved_for_the_fast_gemm_and_keep_their_values(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256}
+    converter = Converter(write_checkpoint(tmp_path / "original", layers=1, mtp=False, **sizes))
     path = write_gguf(tmp_path / "model.gguf", converter.fields(), converter.converted(), lambda _: "Q5_1")
-    [rank] = load_all(path)[2]
-    mlp = rank.layers[0].mlp
-    assert mlp.gate_up.is_interleaved and mlp.down.is_interleaved and rank.head.is_interleaved
+    unpacked = converter.unpack([path], tmp_path / "unpacked")
+    for found, right in zip(load_all(path, tp=2)[2], load_all(unpacked, tp=2)[2], strict=True):
+        mlp, right_mlp = found.layers[0].mlp, right.layers[0].mlp
+        for matrix, dense in ((mlp.gate_up, right_mlp.gate_up), (mlp.down, right_mlp.down), (found.head, right.head)):
+            assert matrix.is_interleaved
+            assert (real(matrix) - real(dense)).abs().max() <= HALF_ROUNDING * real(dense).abs().max()
