@@ -79,6 +79,7 @@ STRESS = {
 }
 """The miniature, the layout, the requests and the faults."""
 INVARIANT_ROWS = 16
+SCREENED_POSITIONS = 250_000
 SMALL = ("--kv-cache-tokens", "8192", "--max-num-seqs", "6", "--max-num-batched-tokens", "512")
 
 
@@ -107,6 +108,9 @@ class Checks:
             needs = dflash if name == "DFlash2" else (self._models / folder,)
             checks[f"Stress, {name}"] = Check(partial(self.stress, name), needs)
         checks["Full-size checkpoint from disk"] = Check(self.full_size, shape)
+        for folder in (FP8, MOE_FP8):
+            model = self._models / folder
+            checks[f"Screening changes no token, {folder}"] = Check(partial(self.screened_tokens, model), (model,))
         for layout in ("TP2", "one rank"):
             checks[f"Same seed, same text, {layout}"] = Check(partial(self.same_text, layout), fp8)
             checks[f"Intel profile, {layout}"] = self._answers(FP8, layout, planted="use_intel_profile()")
@@ -166,6 +170,11 @@ class Checks:
 
     def screening(self, layout: str) -> Verdict:
         return self.conformance(FP8, layout, "text", more=("--num-speculative-tokens", "3", "--screen-head"))
+
+    def screened_tokens(self, model: Path) -> Verdict:
+        counts = run_apart("screening", model, "--device", self._device, "--positions", SCREENED_POSITIONS)
+        same = not (counts["changed_tokens"] or counts["positions_with_other_best_logits"])
+        return same, "; ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
 
     def dflash(self, layout: str) -> Verdict:
         flags = (*self._dflash_flags, "--max-copy-tokens", "0", "--dtype", "float16")

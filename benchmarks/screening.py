@@ -1,15 +1,17 @@
-"""Counts the tokens that screening the vocabulary changes, against the whole output head.
+"""Counts the tokens that screening the vocabulary changes, against the whole output head. Prints JSON.
 
 The model reads Python's standard library. At every position a token is sampled from both sets of logits, with the same
-noise, at temperature 1 and top-k 20. The count of positions whose 20 best tokens differ covers every other seed too.
-If no best token went without rescoring, such a position is a tie for the last place, which rounding has decided.
+noise, at temperature 1 and top-k 20. If a position's 20 best logits have the same bits, no other seed would change its
+token either. The positions go through both heads in steps of the sizes that a server screens.
 """
 
 import argparse
+import itertools
+import json
+import math
 import sysconfig
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,15 +22,15 @@ from benchmarks.support.lone_rank import admit, lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Chunk
 from tandem.kernels.head import EXACT_TOP_K
-from tandem.kernels.reference.elementwise import sum_splits
+from tandem.kernels.ops import Ops
 from tandem.kernels.reference.sampling import gumbel_noise
 from tandem.model.screened_head import ScreenedHead
 from tandem.placement.prepare import prepare
 from tandem.settings import EngineSettings
 
 _PASSAGE_TOKENS = 256
-_ROUNDING = 1e-3
-"""A rescored logit is this near to the whole head's logit. The two are added up in different orders."""
+_STEP_ROWS = [16, 8, 4, 3, 1] * 8
+"""The sizes of the steps into which a passage is divided."""
 
 
 def passages(tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -38,28 +40,32 @@ def passages(tokenizer: Tokenizer) -> Iterator[list[int]]:
             yield tokens[start : start + _PASSAGE_TOKENS]
 
 
-def sample(logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's sampled token, and its best tokens in ascending order."""
-    best = logits.cpu().topk(EXACT_TOP_K)
+def sample(logits: Tensor, positions: Tensor) -> Tensor:
+    """Return each row's sampled token. A token that ties for the last place is kept, as in the server's sampler."""
+    best = logits.topk(2 * EXACT_TOP_K)
     noisy = best.values + gumbel_noise(positions, positions, positions, best.indices)
-    return best.indices.gather(1, noisy.argmax(1, keepdim=True)), best.indices.sort(1).values
+    noisy[best.values < best.values[:, EXACT_TOP_K - 1, None]] = -math.inf
+    return best.indices.gather(1, noisy.argmax(1, keepdim=True))
 
 
-def compare(head: ScreenedHead, hidden: Tensor, first_position: int) -> dict[str, int]:
-    positions = torch.arange(first_position, first_position + len(hidden))[:, None]
-    head.screen(hidden)
-    estimates = head.logits.clone()
-    logits = head.rescore(hidden)[0]
-    token, best = sample(logits, positions)
-    exact = sum_splits(head.head_gemm.run(hidden)).cpu()
-    right_token, right_best = sample(exact, positions)
-    return {
-        "positions": len(hidden),
-        "changed tokens": int((token != right_token).sum()),
-        "positions with other best tokens": int((best != right_best).any(1).sum()),
-        "best tokens not rescored": int(((logits.cpu() - exact).gather(1, right_best).abs() > _ROUNDING).sum()),
-        "rescored tokens": int((logits != estimates).sum()),
+def compare(head: ScreenedHead, ops: Ops, hidden: Tensor, first_position: int) -> dict[str, int]:
+    estimates, screened, whole = (head.logits.new_empty((len(hidden), head.head.outputs)) for _ in range(3))
+    for start, end in itertools.pairwise(itertools.accumulate(_STEP_ROWS, initial=0)):
+        step = hidden[start:end]
+        head.screen(step)
+        estimates[start:end] = head.logits[: len(step)]
+        screened[start:end] = head.rescore(step)[0]
+        whole[start:end] = ops.sum_splits(head.head_gemm.run(step), torch.float32)
+    estimates, screened, whole = (logits[:, : head.real_tokens] for logits in (estimates, screened, whole))
+    positions = torch.arange(first_position, first_position + len(hidden), device=hidden.device)[:, None]
+    best = torch.cat([logits.topk(EXACT_TOP_K).indices for logits in (screened, whole)], dim=1)
+    counts = {
+        "changed_tokens": sample(screened, positions) != sample(whole, positions),
+        "positions_with_other_best_logits": (screened != whole).gather(1, best).any(1),
+        "rescored_logits": screened != estimates,
     }
+    totals = torch.stack([flags.sum() for flags in counts.values()]).tolist()
+    return {"positions": len(hidden), **dict(zip(counts, totals, strict=True))}
 
 
 @torch.inference_mode()
@@ -72,19 +78,19 @@ def main() -> None:
     settings = EngineSettings(
         str(options.model), devices=(options.device,), screen_head=True, enforce_eager=True, max_num_seqs=1,
         num_speculative_tokens=0, max_model_len=2 * _PASSAGE_TOKENS, language_model_only=True,
+        kv_cache_tokens=2 * _PASSAGE_TOKENS,
     )  # fmt: skip
     runner = lone_rank(prepare(settings))
     if (head := runner.decode.screened_head) is None:
         raise SystemExit("This model's head is quantised, or screening failed its self-test.")
-    head = replace(head, logits=head.logits.new_empty((_PASSAGE_TOKENS, head.head.outputs)))
     counts: Counter[str] = Counter()
     for tokens in passages(Tokenizer.from_file(str(options.model / "tokenizer.json"))):
         if counts["positions"] >= options.positions:
             break
         admit(runner, 0, len(tokens), len(tokens) + 1, Sampling())
         hidden = runner.prefill.run([Chunk(0, 0, tokens, logprobs=1)], None)
-        counts.update(compare(head, hidden, counts["positions"]))
-    print("; ".join(f"{count:,} {name}" for name, count in counts.items()))
+        counts.update(compare(head, runner.model.context.ops, hidden, counts["positions"]))
+    print(json.dumps(counts))
 
 
 if __name__ == "__main__":

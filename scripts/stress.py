@@ -145,6 +145,9 @@ class Stress:
                 victim, fault = self.dice.choice(workers), self.faults[stage - 1]
                 if fault == "kill":
                     self.corrupt_and_kill(victim)
+                    # A canary can end the victim before any answer is spoiled. Another kill then has to show that.
+                    if not self.traffic.counts["spoiled"] and len(self.faults) < stages - 1:
+                        self.faults.append("kill")
                 else:
                     victim.suspend()
                 self.done.append(fault)

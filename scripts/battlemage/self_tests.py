@@ -94,13 +94,15 @@ def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
 
 
 def _check_rescore(kernel: Rescore) -> str:
+    """Compare the logits that the reference replaces. The kernel may replace more."""
     generator = torch.Generator().manual_seed(0)
-    head, hidden = (torch.randn((rows, model.HIDDEN), generator=generator).to(_TARGET.dtype) for rows in (4096, 4))
+    head, hidden = (torch.randn((rows, model.HIDDEN), generator=generator).to(_TARGET.dtype) for rows in (256, 4))
     errors, screened = torch.full((len(head),), 0.1), hidden.float() @ head.float().T + 9
     found, expected = screened.clone(), screened.clone()
     kernel(found, hidden, head, errors)
     rescore(expected, hidden, head, errors)
-    return require_within(relative_error([found], [expected]), tolerance(torch.float32))
+    replaced = expected != screened
+    return require_within(relative_error([found[replaced]], [expected[replaced]]), tolerance(torch.float32))
 
 
 def _check_int8_inputs(offer: GemmBackend) -> str:

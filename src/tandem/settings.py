@@ -61,8 +61,8 @@ class EngineSettings:
     """Lets steps of over 64 rows round activations to FP8 on cards with FP8 arithmetic."""
     kernels: Literal["auto", "reference"] = "auto"
     enforce_eager: bool = False
-    screen_head: bool = False
-    """Lets small decode steps find the likeliest tokens with a low-bit copy of the output head."""
+    screen_head: bool | None = None
+    """Whether to screen the vocabulary with a low-bit output head. None does so on cards, if it fits and is faster."""
 
     max_model_len: int | None = None
     allow_long_max_model_len: bool = False

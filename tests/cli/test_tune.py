@@ -174,7 +174,7 @@ def test_on_two_b70s_the_plan_prunes_replicas_and_every_link_and_drafter_is_offe
     with pytest.raises(TandemError, match="does not fit"):
         setups.fit(replicas)
     drafters, links, depths, copies, screening = (stage(tensor) for stage in setups.later_stages(lossy=False))
-    assert (copies, screening) == ([], [tensor | {"--screen-head": "true"}])
+    assert (copies, screening) == ([], [])
     assert [label(each) for each in drafters] == ["-tp 2", f"-tp 2 {DRAFTS} 0"]
     assert [each["--link"] for each in links][:2] == ["shm-polling", "shm"]
     assert [each[DRAFTS] for each in depths] == ["7", "4"]

@@ -23,6 +23,7 @@ from tests.support.op_cases import HALF, SMALL, kernel_error
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from tandem.kernels.triton import attention, backend, fp8_quant, gemm, gemm_w4a16
+from tandem.kernels.triton import head as rescoring
 from tandem.kernels.triton.tuning import Tile, Tuning, for_intel, for_nvidia
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -86,16 +87,36 @@ def test_every_tiling_that_races_on_intel_reads_both_kinds_of_cache(name):
         assert error_of(op, shapes, rival) < tolerance(torch.float16)
 
 
-def test_rescoring_replaces_the_same_logits_as_its_reference():
+@pytest.fixture
+def few_groups(monkeypatch):
+    """The interpreter runs one program after another, so it is quicker with fewer of them."""
+    monkeypatch.setattr(rescoring, "_GROUPS", rescoring.tl.constexpr(32))
+
+
+@pytest.mark.parametrize("tuning", [replace(NVIDIA, num_sms=16), INTEL], ids=["three splits", "one split"])
+def test_rescoring_gives_the_whole_heads_bits_to_every_logit_that_its_reference_replaces(tuning, few_groups):
+    """Each tile's sum of integers is exact in any order. The tiles differ in size, so the order of tiles matters."""
     generator = torch.Generator().manual_seed(0)
-    head, hidden = (torch.randn((rows, 80), generator=generator).half() for rows in (1100, 3))
-    errors, screened = torch.rand(1100, generator=generator) * 0.02, (hidden @ head.T).float() + 0.5
-    hidden[1], screened[1], screened[:, -9:] = torch.nan, torch.nan, -torch.inf
+    head, hidden = (torch.randint(-99, 100, (rows, 700), generator=generator).half() for rows in (700, 3))
+    hidden *= 16.0 ** -(torch.arange(700) // 128)
+    hidden[1] = torch.nan
+    whole = backend.ops(tuning)["sum_splits"](gemm.gemm(tuning, Matrix("dense", head), hidden), torch.float32)
+    errors, screened = torch.rand(700, generator=generator), whole + 50
+    screened[:, -9:] = -torch.inf
     found, expected = screened.clone(), screened.clone()
-    backend.rescore(NVIDIA)(found, hidden, head, errors)
+    backend.rescore(tuning)(found, hidden, head, errors)
     rescore(expected, hidden, head, errors)
-    torch.testing.assert_close(found, expected, equal_nan=True)
-    assert 20 < (found[2] != screened[2]).sum() < 100
+    needed, replaced = (expected != screened)[::2], (found != screened)[::2]
+    assert needed.sum() > 40 and replaced[needed].all() and replaced.sum() < 4 * needed.sum()
+    assert torch.equal(found[::2][replaced], whole[::2][replaced])
+    assert found[1, :-9].isnan().all() and found[:, -9:].isneginf().all()
+
+
+@pytest.mark.parametrize(("value", "rescored"), [(1.0, 1100), (0.0, 0)], ids=["all tokens", "a row of zeros"])
+def test_rescoring_takes_any_number_of_tokens(value, rescored, few_groups):
+    head, hidden, logits = torch.ones((1100, 16)), torch.full((1, 16), value), torch.full((1, 1100), 3.0)
+    backend.rescore(NVIDIA)(logits, hidden, head, torch.ones(1100))
+    assert (logits == 16 * value).sum() == rescored
 
 
 def matrix_of(form, outputs, inputs, dtype):

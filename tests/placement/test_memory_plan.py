@@ -24,7 +24,7 @@ def plan(tmp_path):
 
 
 def test_two_cards_hold_800_000_tokens(plan):
-    result = plan(kv_cache_dtype="fp8", max_num_seqs=4, gpu_memory_utilization=0.95)
+    result = plan(kv_cache_dtype="fp8", max_num_seqs=4, gpu_memory_utilization=0.95, screen_head=False)
     assert result.kv_tokens >= 800_000
     assert (result.capacity.max_model_len, result.dtype) == (262144, "float16")
     for rank in result.ranks:
@@ -47,14 +47,20 @@ def test_the_config_alone_predicts_the_real_checkpoints_bytes(plan):
     rows = [line.split("\t") for line in (folder / "tensors.tsv").read_text().splitlines()]
     stored = sum(math.prod(map(int, shape.split(","))) * (2 if dtype == "BF16" else 1) for _, dtype, shape, _ in rows)
     result = plan(json.loads((folder / "config.json").read_text()), 1, 1, [PlannedCard("cuda:0", 80 * GIB)])
-    draft_head = 49152 * (2560 + 3 * 40)
-    assert result.ranks[0].weight_bytes - draft_head == pytest.approx(stored, rel=0.001)
+    head_copies = (49152 + 248320) * (2560 + 3 * 40)
+    assert result.ranks[0].weight_bytes - head_copies == pytest.approx(stored, rel=0.001)
 
 
-def test_screening_takes_a_quarter_of_the_head_on_the_last_stage(plan):
-    plain, screening = (plan(tp=1, pp=2, layer_partition=(32, 32), screen_head=on).ranks for on in (False, True))
-    added = [after.weight_bytes - before.weight_bytes for before, after in zip(plain, screening, strict=True)]
-    assert added == [0, 248320 * (2560 + 3 * 40 + 4) + 5120 * 4]
+def test_the_low_bit_head_is_planned_only_where_it_leaves_the_kv_cache_enough(plan):
+    def screens(gib, **flags):
+        return plan(tp=1, pp=1, cards=[PlannedCard("xpu:0", gib * GIB)], quantization="int4", **flags).ranks[0]
+
+    assert screens(48).may_screen_head and not screens(48, screen_head=False).low_bit_head
+    assert not screens(32).low_bit_head and screens(32, max_model_len=65536).may_screen_head
+    assert not screens(28, max_model_len=8192).low_bit_head and screens(28, screen_head=True).may_screen_head
+    longest = plan(screen_head=False, max_model_len=None, gpu_memory_utilization=0.8, max_num_seqs=1).capacity
+    exact_fit = {"kv_cache_tokens": (longest.pages - 1) * 64, "gpu_memory_utilization": 0.8, "max_num_seqs": 1}
+    assert not plan(**exact_fit).ranks[0].low_bit_head
 
 
 @pytest.mark.parametrize("pp", [2, 3, 4])
@@ -153,7 +159,7 @@ def test_sequences_never_squeeze_the_context_below_an_agents(plan):
 def test_defaults_suit_a_few_agents_with_long_contexts(plan):
     result = plan()
     assert (result.capacity.max_num_seqs, result.capacity.max_model_len) == (10, 262144)
-    assert result.kv_tokens > 300_000
+    assert result.kv_tokens > 290_000
 
 
 def test_ranks_on_one_card_share_its_memory(plan):

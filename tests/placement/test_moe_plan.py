@@ -71,10 +71,11 @@ def test_tune_tries_shorter_drafts_on_a_mixture_of_experts(tmp_path, document, d
     assert {setup[DRAFTS] for setup in setups._depths({})} == depths
 
 
-def test_tune_tries_screening_on_a_card_and_writes_a_config_that_turns_it_on(tmp_path):
-    describe(tmp_path, MOE_35B)
+def test_tune_tries_screening_where_the_plan_leaves_it_out_and_writes_a_config_that_turns_it_on(tmp_path):
+    describe(tmp_path, HYBRID)
     parser, config = launch_parser("tandem serve", ""), tmp_path / "tuned.yaml"
     setups = Setups(parser, parse_launch(parser, [str(tmp_path), "-q", "int4"], environment={}), B70S[:1])
+    assert setups._screening({"--max-model-len": "32768"}) == []
     [setup] = setups._screening({})
     write_config(config, setups.given | setup)
     assert parse_launch(parser, ["--config", str(config)], environment={}).engine.screen_head

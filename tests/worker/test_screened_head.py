@@ -1,10 +1,13 @@
 """Screening the vocabulary with a 4-bit output head must change no token."""
 
+import gc
 from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 
+from benchmarks.support.lone_rank import lone_rank
 from tandem.contracts.request import Sampling
 from tandem.contracts.step import Decode
 from tandem.kernels import backends
@@ -97,17 +100,26 @@ def test_screening_that_fails_its_self_test_is_not_used(model, plain, monkeypatc
     assert rig.rank.decode.screened_head is None and text(rig, USUAL) == text(plain, USUAL)
 
 
-def test_the_plan_counts_the_copy_exactly(model, screening):
-    flags = {"max_model_len": 512, "max_num_seqs": 2, "kv_cache_tokens": 1024, "num_speculative_tokens": 3}
-    deployment = prepare(EngineSettings(str(model), devices=("cpu",), screen_head=True, **flags))
-    assert screening.rank.allocated_bytes == deployment.placements[0].planned_bytes
+@pytest.mark.parametrize(("screened_seconds", "serves"), [(0.5, True), (2.0, False)])
+def test_unless_it_is_asked_for_screening_must_be_faster(model, monkeypatch, tmp_path, screened_seconds, serves):
+    def seconds(self, run, replayed):
+        return screened_seconds if any(isinstance(argument, ScreenedHead) for argument in run.args) else 1.0
+
+    monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(KernelSelector, "seconds", seconds)
+    settings = EngineSettings(str(model), devices=("cpu",), max_model_len=64)
+    deployment = prepare(replace(settings, screen_head=True))
+    runner = lone_rank(structs.replace(deployment, settings=settings))
+    gc.unfreeze()
+    assert (runner.decode.screened_head is not None) == serves
+    assert runner.allocated_bytes == deployment.placements[0].planned_bytes
 
 
 @needs_shared
 def test_a_quantised_head_is_not_screened_and_the_plan_says_so(caplog):
     caplog.set_level("INFO")
     deployment = prepare(EngineSettings(str(MODELS / "mini-int8-ov"), devices=("cpu",), screen_head=True))
-    assert not deployment.placements[0].screens_head and "--screen-head has no effect" in caplog.text
+    assert not deployment.placements[0].may_screen_head and "--screen-head has no effect" in caplog.text
 
 
 def test_few_tokens_are_rescored_even_if_the_rows_share_a_large_part():

@@ -101,8 +101,8 @@ class Placement(Struct, frozen=True):
     """The most graph segments that the memory plan leaves room for."""
     low_bit_head: bool = False
     """Whether the rank holds an INT4 copy of its part of the output head."""
-    screens_head: bool = False
-    """Whether the rank screens the vocabulary with that copy, if screening passes its self-test."""
+    may_screen_head: bool = False
+    """Whether start-up tries to screen the vocabulary with that copy."""
 
 
 class Deployment(Struct, frozen=True):

@@ -40,5 +40,5 @@ class LowBitHead:
 Rescore = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 """Takes float32 logits [rows, tokens], hidden states [rows, hidden], the head [tokens, hidden] and `LowBitHead.errors`.
 
-It replaces logits in place. A row that is not finite stays so.
+It replaces logits in place: those that the reference replaces, and perhaps more. A row that is not finite stays so.
 """

@@ -40,6 +40,8 @@ class Footprint:
     on_cpu: bool
     link: Transports | None
     """The link for tensor-parallel exchanges, or None if the rank makes none."""
+    room_for_screening: bool = False
+    """Whether to leave room for screening the vocabulary, if this rank has an output head that can be screened."""
 
     @property
     def element(self) -> int:
@@ -72,16 +74,17 @@ class Footprint:
         """Return the bytes of the INT4 copy of the rank's output head, or 0. Screening and DFlash2 share that copy."""
         config, rows = self.checkpoint.config, self.shard.vocab.size
         quant = quantized_format("int4", rows, config.hidden_size)
+        for_screening = self.room_for_screening and self._head_format == DENSE
         for_drafts = config.dflash is not None and not self.on_cpu and self._head_format.format != "int4"
-        if not self.shard.is_last or quant == DENSE or not (self.screens_head or for_drafts):
+        if not self.shard.is_last or quant == DENSE or not (for_screening or for_drafts):
             return 0
         mean_and_errors = (config.hidden_size + rows) * ITEM_BYTES["float32"]
         return quant.nbytes(rows, config.hidden_size, self.dtype) + mean_and_errors
 
     @property
-    def screens_head(self) -> bool:
-        """Return whether the rank screens the vocabulary. A head that is quantised already would gain too little."""
-        return self.settings.screen_head and self.shard.is_last and self._head_format == DENSE
+    def may_screen_head(self) -> bool:
+        """Return whether start-up is to try screening. A head that is quantised already would gain too little."""
+        return self.low_bit_head > 0 and self._head_format == DENSE and self.settings.screen_head is not False
 
     @property
     def _head_format(self) -> QuantFormat:

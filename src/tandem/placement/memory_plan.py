@@ -12,7 +12,7 @@ from tandem.checkpoint.open import Checkpoint, read_folder
 from tandem.checkpoint.params import layer_params, outer_params
 from tandem.checkpoint.sharding import balance_stages, check_layout, make_shards
 from tandem.contracts.deployment import Transports
-from tandem.contracts.model_config import MoeConfig
+from tandem.contracts.model_config import ModelConfig, MoeConfig
 from tandem.contracts.shard import Shard
 from tandem.contracts.step import PAGE_TOKENS, Capacity
 from tandem.contracts.tensor_spec import GIB
@@ -24,6 +24,8 @@ from tandem.settings import EngineSettings, FloatName
 FRONT_END_HOST_BYTES = GIB // 2
 RANK_HOST_BYTES = 2 * GIB
 """An allowance for a process that holds torch, a driver and the loader's pieces."""
+_LEAST_SHARE_KEPT = 0.9
+"""How much of the KV cache and of the sequences must be left, for the plan to hold the low-bit head by default."""
 
 
 class Device(Protocol):
@@ -75,8 +77,8 @@ class RankMemory:
     dflash: bool
     """It holds the draft model."""
     low_bit_head: bool
-    """As in `Placement`, like `screens_head`."""
-    screens_head: bool
+    """As in `Placement`, like `may_screen_head`."""
+    may_screen_head: bool
 
     @property
     def planned_bytes(self) -> int:
@@ -162,6 +164,8 @@ def plan_memory(
     places = list(zip(nodes or [0] * len(cards), cards, strict=True))
     budgets = _budgets(checkpoint, settings, places, tp, link or _best_link(settings))
     capacity = choose_capacity(checkpoint.config, settings, budgets)
+    if settings.screen_head is None and settings.kernels == "auto" and cards[0].device != "cpu":
+        budgets, capacity = _with_screening(checkpoint.config, settings, budgets, capacity)
     if not fits(capacity, budgets):
         raise DoesNotFit(_shortfall(budgets, capacity) + _advice(checkpoint, settings, places, tp, budgets))
     ranks = sorted(
@@ -180,6 +184,24 @@ def plan_memory(
 
 
 _Places = Sequence[tuple[int, Device]]
+
+
+def _with_screening(
+    config: ModelConfig, settings: EngineSettings, budgets: list[Budget], capacity: Capacity
+) -> tuple[list[Budget], Capacity]:
+    """Return the plan with room for screening, or the given plan if that room would cost too much.
+
+    Screening may take no context away, and only a small share of the KV cache and of the sequences.
+    """
+    screening = [
+        replace(budget, ranks=tuple(replace(rank, room_for_screening=True) for rank in budget.ranks))
+        for budget in budgets
+    ]
+    smaller = choose_capacity(config, settings, screening)
+    share_kept = min(smaller.pages / capacity.pages, smaller.max_num_seqs / capacity.max_num_seqs)
+    if fits(smaller, screening) and smaller.max_model_len == capacity.max_model_len and share_kept >= _LEAST_SHARE_KEPT:
+        return screening, smaller
+    return budgets, capacity
 
 
 def _best_link(settings: EngineSettings) -> Transports:
@@ -201,7 +223,15 @@ def _budgets(
     def footprints(layer_counts: Sequence[int]) -> list[Footprint]:
         shards = make_shards(config, tp, layer_counts)
         return [
-            Footprint(checkpoint, settings, shard, dtype, on_cpu=device == "cpu", link=link if tp > 1 else None)
+            Footprint(
+                checkpoint,
+                settings,
+                shard,
+                dtype,
+                on_cpu=device == "cpu",
+                link=link if tp > 1 else None,
+                room_for_screening=bool(settings.screen_head),
+            )
             for shard, (_, device) in zip(shards, keys, strict=True)
         ]
 
@@ -256,7 +286,7 @@ def _rank_memory(rank: Footprint, budget: Budget, capacity: Capacity) -> RankMem
         kv_token_bytes=rank.page // PAGE_TOKENS,
         dflash=bool(rank.draft_model),
         low_bit_head=bool(rank.low_bit_head),
-        screens_head=rank.screens_head,
+        may_screen_head=rank.may_screen_head,
     )
 
 
@@ -270,7 +300,7 @@ def _notes(ranks: Sequence[Footprint], capacity: Capacity) -> Iterator[str]:
         yield "This checkpoint has no MTP head, so --num-speculative-tokens has no effect."
     if settings.draft_model and not config.dflash:
         yield "--num-speculative-tokens is 0, so the draft model is not loaded."
-    if settings.screen_head and not any(rank.screens_head for rank in ranks):
+    if settings.screen_head and not any(rank.may_screen_head for rank in ranks):
         yield "This model's output head is quantised already, so --screen-head has no effect."
     if config.has_mtp and (drafter := published_drafter(settings.model)):
         yield f"Drafting with the MTP head. Others report more accepted drafts with --draft-model {drafter}."

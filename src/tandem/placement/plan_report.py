@@ -130,7 +130,7 @@ def _describe_rank(rank: RankMemory, replica: int) -> Report:
     place = {"replica": replica, "rank": shard.rank, "device": rank.device, "layers": list(range(*shard.layers))}
     return (
         place
-        | {"mtp": shard.mtp, "dflash": rank.dflash, "screens_head": rank.screens_head, "vision": shard.vision}
+        | {"mtp": shard.mtp, "dflash": rank.dflash, "screens_head": rank.may_screen_head, "vision": shard.vision}
         | sizes
     )
 

@@ -69,7 +69,7 @@ def prepare(settings: EngineSettings, cards: list[DeviceInfo] | None = None) -> 
                 planned_bytes=rank.planned_bytes,
                 graph_segments=rank.graph_segments,
                 low_bit_head=rank.low_bit_head,
-                screens_head=rank.screens_head,
+                may_screen_head=rank.may_screen_head,
             )
             for rank, card, node in zip(plan.ranks, ranks.cards, ranks.nodes, strict=True)
         ),

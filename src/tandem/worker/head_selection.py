@@ -1,4 +1,7 @@
-"""Tests screening on the loaded output head at start-up. If the test fails, every step reads the whole head."""
+"""Decides at start-up whether small decode steps screen the vocabulary, or read the whole output head.
+
+Screening serves only if it finds the head's best logits on the loaded weights, and is faster on this card.
+"""
 
 from functools import partial
 
@@ -17,14 +20,19 @@ from tandem.worker.kernel_selection import KernelSelector
 
 _TOLERANCE = 2e-4
 """The error allowed in a best logit, as a share of the largest logit. A screened logit is off by about 2%."""
+_TIMED_ROWS = 4
 _REFERENCE_ROWS = 4096
 """How many of the head's rows the self-test holds in float32 at a time."""
+_FORCED_HANDICAP_SECONDS = 60.0
+"""The time given to the whole head when the user has asked for screening, so that any correct candidate beats it."""
 
 
-def select_screened_head(selector: KernelSelector, context: LayerContext, weights: RankWeights) -> ScreenedHead | None:
-    """Return the screened head, or None if no kernel passes the test. All ranks of the stage must call this together.
+def select_screened_head(
+    selector: KernelSelector, context: LayerContext, weights: RankWeights, forced: bool
+) -> ScreenedHead | None:
+    """Return the screened head, or None if every step is to read the whole head. All ranks of the stage call this.
 
-    The candidates are not timed, since the user has asked for screening.
+    If screening is `forced`, it must still pass its self-test, but need not be faster.
     """
     head, low_bit, norm = weights.head, weights.low_bit_head, weights.final_norm
     assert head is not None and low_bit is not None and norm is not None
@@ -33,24 +41,37 @@ def select_screened_head(selector: KernelSelector, context: LayerContext, weight
     generator = torch.Generator(norm.device).manual_seed(1)
     hidden = (torch.randn((DECODE_ROWS, head.inputs), generator=generator, device=norm.device) * norm).to(context.dtype)
 
-    heads: list[ScreenedHead] = []
-    candidates: list[Candidate] = []
+    def time_screening(screened: ScreenedHead) -> float:
+        return selector.seconds(partial(_both_passes, screened, hidden[:_TIMED_ROWS]), replayed=True)
+
+    def time_whole_head() -> float:
+        if forced:
+            return _FORCED_HANDICAP_SECONDS
+        return selector.seconds(partial(head_gemm.run, hidden[:_TIMED_ROWS]), replayed=True)
+
+    heads: list[ScreenedHead | None] = []
+    candidates = []
     for backend, kernel in selector.rescore_kernels:
-        heads.append(ScreenedHead(head, head_gemm, low_bit, low_bit_gemm, kernel, context.real_tokens, logits))
-        check = partial(_check_best_logits, heads[-1], hidden)
-        candidates.append(Candidate(backend.name, check, seconds=lambda: 0.0, fallback=backend.fallback))
-    candidates.append(Candidate("off", check=str, seconds=lambda: 1.0))
-    winner = selector.select(KernelKey(SCREENED_HEAD), f"{context.dtype} {head.data.shape}", candidates)
-    return heads[winner] if winner < len(heads) else None
+        screened = ScreenedHead(head, head_gemm, low_bit, low_bit_gemm, kernel, context.real_tokens, logits)
+        heads.append(screened)
+        check, seconds = partial(check_best_logits, screened, hidden), partial(time_screening, screened)
+        candidates.append(Candidate(backend.name, check, seconds, backend.fallback))
+    heads.append(None)
+    candidates.append(Candidate("off", str, time_whole_head))
+    return heads[selector.select(KernelKey(SCREENED_HEAD), f"{context.dtype} {head.data.shape} {forced}", candidates)]
 
 
-def _check_best_logits(screened: ScreenedHead, hidden: Tensor) -> str:
+def check_best_logits(screened: ScreenedHead, hidden: Tensor) -> str:
     """Raise unless every token that is among a row's best, with screening or without, has its exact logit."""
     real_rows = screened.head.data[: screened.real_tokens]
-    screened.screen(hidden)
-    found = screened.rescore(hidden)[0, :, : screened.real_tokens].cpu()
+    found = _both_passes(screened, hidden)[0, :, : screened.real_tokens].cpu()
     exact = torch.cat([hidden.float() @ rows.float().T for rows in real_rows.split(_REFERENCE_ROWS)], dim=1).cpu()
     count = min(EXACT_TOP_K, screened.real_tokens)
     best = torch.cat((found.topk(count).indices, exact.topk(count).indices), dim=1)
     error = (found - exact).gather(1, best).abs().max() / exact.abs().max()
     return require_within(float(error.nan_to_num(torch.inf, torch.inf)), _TOLERANCE)
+
+
+def _both_passes(screened: ScreenedHead, hidden: Tensor) -> Tensor:
+    screened.screen(hidden)
+    return screened.rescore(hidden)

@@ -229,7 +229,7 @@ class KernelSelector:
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(backend.ops[op], *OpTestCases(shapes, self._accelerator.device).make_timed(op).arguments)
-            seconds = self._seconds(run, replayed=not (runs_eagerly or needs_host))
+            seconds = self.seconds(run, replayed=not (runs_eagerly or needs_host))
         if self._capturer and needs_host and not runs_eagerly:
             seconds += _GRAPH_BREAK_SECONDS
         if backend is REFERENCE:
@@ -247,7 +247,7 @@ class KernelSelector:
             x = test.activations(_TIMED_ROWS.get(rows, self._prefill_rows), matrix.inputs)
             # The reference dequantises the whole matrix. Capturing that in a graph could use up the card's memory.
             replayed = rows != "prefill" and not (is_reference and matrix.format != "dense")
-            seconds = self._seconds(partial(gemm.run, x), replayed)
+            seconds = self.seconds(partial(gemm.run, x), replayed)
         loses_invariance = rows == "decode" and offer.varies_with_rows
         if not (is_reference or loses_invariance):
             return seconds
@@ -261,14 +261,14 @@ class KernelSelector:
         seconds = _UNTIMED
         if not self._accelerator.skips_timing:
             run = partial(offer.run, *test.arguments(_TIMED_ROWS.get(rows, self._prefill_rows)))
-            seconds = self._seconds(run, replayed=rows != "prefill" and not is_reference)
+            seconds = self.seconds(run, replayed=rows != "prefill" and not is_reference)
         if not is_reference:
             return seconds
         if self._capturer and rows != "prefill":
             seconds += _GRAPH_BREAK_SECONDS
         return seconds * _INVARIANCE_HANDICAP + _MARGIN_SECONDS
 
-    def _seconds(self, run: Callable[[], object], replayed: bool) -> float:
+    def seconds(self, run: Callable[[], object], replayed: bool) -> float:
         """Time one call of `run`. Work that will be `replayed` is timed in a graph, so launch costs do not count."""
         if not (replayed and self._capturer):
             return self._accelerator.seconds(run)

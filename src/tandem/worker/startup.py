@@ -76,7 +76,9 @@ def start_rank(
     selector = KernelSelector(deployment, accelerator, groups, autotuner, capturer if graphs else None)
     context = model_context(deployment, placement.shard, selector, groups)
     drafts = draft_context(deployment, context, selector)
-    screened_head = select_screened_head(selector, context, weights) if placement.screens_head else None
+    screened_head = None
+    if placement.may_screen_head:
+        screened_head = select_screened_head(selector, context, weights, forced=settings.screen_head is True)
     runner = ModelRunner(deployment, context, drafts, weights, screened_head, groups, accelerator)
 
     torch.set_num_threads(min(placement.threads, 1 + runner.checksum.weight_bytes // _BYTES_PER_THREAD))

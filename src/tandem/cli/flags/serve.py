@@ -114,7 +114,8 @@ ARITHMETIC = (
     Flag("--fp8-activations", help="Use FP8 activations in steps of over 64 rows, on cards that can"),
     Flag(
         "--screen-head",
-        help="Read less of the output head: find the likeliest tokens with a 4-bit copy, and score those exactly",
+        help="Find the likeliest tokens with a 4-bit copy of the output head, and score those exactly. "
+        "Default: on cards, where the copy fits and is faster",
     ),
     Flag("--kernels SET", choice("auto", "reference"), "auto (the fastest that pass their check) or reference"),
     Flag("--enforce-eager", help="Capture no graphs"),

@@ -107,6 +107,10 @@ class Setups:
         except TandemError:
             return None
 
+    def _screens_head(self, setup: Setup) -> bool:
+        fit = self._fit_or_none(setup)
+        return fit is not None and fit.screens_head
+
     def _has_mtp(self, setup: Setup) -> bool:
         fit = self._fit_or_none(setup)
         return fit is not None and fit.has_mtp
@@ -151,12 +155,11 @@ class Setups:
         return [] if COPIES in flags or on_by_default else [best | {COPIES: str(MAX_DRAFTS)}]
 
     def _screening(self, best: Setup) -> list[Setup]:
-        """Turn screening on, if the output head has 16 bits. The CPU has no fast INT4 GEMM, so it would not gain."""
+        """Turn screening on where the memory plan left it out. The CPU has no fast INT4 GEMM, so it would not gain."""
         if SCREEN_HEAD in self.given or self._cards[0].kind == "cpu":
             return []
         setup = best | {SCREEN_HEAD: _ON}
-        fit = self._fit_or_none(setup)
-        return [setup] if fit and fit.screens_head else []
+        return [setup] if self._screens_head(setup) and not self._screens_head(best) else []
 
     def _weight_formats(self, best: Setup) -> list[Setup]:
         fit = self._fit_or_none(best)

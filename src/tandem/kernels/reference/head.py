@@ -11,10 +11,9 @@ def rescore(logits: Tensor, hidden: Tensor, head: Tensor, errors: Tensor) -> Non
     """Replace the logit of every token that could be among a row's best with the exact logit.
 
     A logit's error is a sum of many small rounding errors, so its standard deviation is the length of the hidden state
-    times the token's entry in `errors`. The best screened tokens are surely above the lowest of their lower bounds.
-    A token whose upper bound is below that floor cannot displace any of them.
+    times the token's entry in `errors`. The tokens with the highest lower bounds are surely above the lowest of those
+    bounds. A token whose upper bound is below that floor cannot displace any of them.
     """
     margins = MARGIN * hidden.float().norm(dim=1, keepdim=True) * errors
-    best = largest(logits, min(EXACT_TOP_K, len(head)))
-    floor = (best.logits - margins.gather(1, best.tokens)).amin(1, keepdim=True)
+    floor = largest(logits - margins, min(EXACT_TOP_K, len(head))).logits.amin(1, keepdim=True)
     logits.copy_(torch.where(logits + margins > floor, hidden.float() @ head.float().T, logits))

@@ -103,6 +103,21 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
 
 
 @triton.jit
+def largest(scores: Value, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """Return the COUNT largest scores in order, and their indices, as [BLOCK] each.
+
+    The remaining indices lie outside `scores`.
+    """
+    indices, lanes = tl.arange(0, scores.shape[0]), tl.arange(0, BLOCK)
+    values, places = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), scores.shape[0], tl.int32)
+    for turn in range(COUNT):
+        value, place = tl.max(scores, 0, return_indices=True)
+        values, places = tl.where(lanes == turn, value, values), tl.where(lanes == turn, place, places)
+        scores = tl.where(indices == place, float("-inf"), scores)
+    return values, places
+
+
+@triton.jit
 def table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
     """Return four levels of a grid's table, from level 4 * INDEX on, as the bytes of an int32: 128 + level."""
     UNSIGNED: tl.constexpr = (GRID >> (32 * (INDEX + 1))) & 0xFFFFFFFF

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.kernels.metadata import TEMPERATURE, Candidates, SamplingTables, Spans
-from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, split_stride
+from tandem.kernels.triton.common import Pointer, Value, largest, load_split_sum, pdl_begin, split_stride
 from tandem.kernels.triton.sampling import gumbel_noise, noise_keys
 from tandem.kernels.triton.tuning import Tuning
 
@@ -67,21 +67,6 @@ def group_max_kernel(
 
 
 @triton.jit
-def _largest(scores: Value, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """Return the COUNT largest scores in order, and their indices, as [BLOCK] each.
-
-    The remaining indices lie outside `scores`.
-    """
-    indices, lanes = tl.arange(0, scores.shape[0]), tl.arange(0, BLOCK)
-    values, places = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), scores.shape[0], tl.int32)
-    for turn in range(COUNT):
-        value, place = tl.max(scores, 0, return_indices=True)
-        values, places = tl.where(lanes == turn, value, values), tl.where(lanes == turn, place, places)
-        scores = tl.where(indices == place, _LOWEST, scores)
-    return values, places
-
-
-@triton.jit
 def top_k_kernel(
     logits: Pointer, peaks: Pointer, values: Pointer, tokens: Pointer, split_stride: Value,
     VOCAB: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, COUNT: tl.constexpr,
@@ -94,9 +79,9 @@ def top_k_kernel(
     pdl_begin(PDL)
     row, groups, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_BLOCK), tl.arange(0, BLOCK)
     peak = tl.load(peaks + row * GROUPS + groups, mask=groups < GROUPS, other=_LOWEST)
-    best_groups = _largest(peak, BEST_GROUPS, BLOCK)[1]
+    best_groups = largest(peak, BEST_GROUPS, BLOCK)[1]
     scores = _load_groups(logits + row * VOCAB, best_groups, split_stride, VOCAB, SPLITS)
-    best, places = _largest(scores.reshape(BLOCK * _GROUP), COUNT, BLOCK)
+    best, places = largest(scores.reshape(BLOCK * _GROUP), COUNT, BLOCK)
     group = tl.sum(tl.where(places[:, None] // _GROUP == lanes[None, :], best_groups[None, :], 0), 1)
     tl.store(values + row * COUNT + lanes, best, mask=lanes < COUNT)
     # A padding row's logits are NaN, and even its tokens must be in the vocabulary.

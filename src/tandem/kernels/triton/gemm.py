@@ -247,6 +247,11 @@ def split_k(tuning: Tuning, matrix: Matrix, rows: int = 1) -> int:
     return next((count for count in divisors if count * tiles >= wanted), divisors[-1])
 
 
+def row_tile(tuning: Tuning, rows: int) -> int:
+    """Return how many activation rows a program takes."""
+    return next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
+
+
 def gemm(tuning: Tuning, matrix: Matrix, x: Tensor, swiglu: bool = False, alongside: bool = False) -> Tensor:
     """Partial float32 [splits, rows, outputs]; or, through SwiGLU, [rows, outputs / 2] in the type of `x`."""
     rows, splits = x.shape[0], 1 if swiglu else split_k(tuning, matrix, len(x))
@@ -263,7 +268,7 @@ def launch(tuning: Tuning, matrix: Matrix, x: Tensor, out: Tensor, swiglu: bool,
     if not alongside and gemm_w4a16.supports(tuning, matrix, x):
         gemm_w4a16.launch(tuning, matrix, x, out, swiglu)
         return
-    block_m = next((size for size in tuning.gemm_rows if size >= rows), tuning.gemm_rows[-1])
+    block_m = row_tile(tuning, rows)
     if x.dtype == torch.float32:  # its tiles would not fit in shared memory
         tuning = replace(tuning, tma=False)
     programs = matrix.outputs // _COUNTED_ROWS * splits

@@ -46,6 +46,8 @@ class Tuning:
 
     With four warps, 16 rows would compile to `wgmma`, which adds in another order than the kernel for 8 rows does.
     """
+    rescore: Tile = Tile(32, 128, warps=2, stages=5)
+    """The tile of the output head's rows that are rescored after screening. It must have the columns of `gemm`."""
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
     split_programs: tuple[float, float] = (1.9, 3.8)
@@ -109,8 +111,8 @@ class Tuning:
 
         It never has more warps than score tiles, because that combination has crashed Intel's compiler.
         """
-        small = Tile(16, 32, warps=8)
-        plain = replace(self, gemm=Tile(32, 64, warps=8), grid_half_gemm=None, grid_right_gemm=None, plain=True)
+        small, weights = Tile(16, 32, warps=8), Tile(32, 64, warps=8)
+        plain = replace(self, gemm=weights, rescore=weights, grid_half_gemm=None, grid_right_gemm=None, plain=True)
         return replace(plain, decode_attention=(small,), prefill_attention=small)
 
     def attention_rivals(self) -> dict[str, "Tuning"]:
@@ -194,6 +196,7 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
     return Tuning(
         num_sms,
         gemm=Tile(64, 64, warps=8, stages=2),
+        rescore=Tile(64, 64, warps=8, stages=2),
         gemm_rows=(16, 32),
         split_programs=(4, 4),
         grid_right_gemm=Tile(128, 32, warps=8, stages=2),
