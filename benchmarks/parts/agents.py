@@ -19,7 +19,7 @@ from benchmarks.support.table import Row
 
 # An owner's published traces of coding agents on Qwen3.8-27B have about these sizes.
 HISTORY, TURN_IN, TURN_OUT = 40_000, 2000, 1400
-B70_POOL, B70_CHUNK, B70_SEQUENCES = 316_000, 2048, 10
+B70_POOL, B70_CHUNK, B70_SEQUENCES, B70_SNAPSHOTS = 316_000, 2048, 10, 20
 """About what `tandem plan` gives the 27B in FP8 on two B70s."""
 HOST_CACHE_GB = 16
 """As in the README's line for two cards."""
@@ -99,7 +99,7 @@ def real_agents_cached(bench: Bench) -> Iterator[Row]:
 def _in_two_b70s_pool(bench: Bench, counts: list[int], suffix: str, *flags: object) -> Iterator[Row]:
     pool = bench.tokens(B70_POOL)
     sizes = ("--kv-cache-tokens", pool, "--max-num-batched-tokens", B70_CHUNK, "--max-num-seqs", B70_SEQUENCES)
-    with bench.serve(*sizes, *flags) as server:
+    with bench.serve(*sizes, "--prefix-snapshots", B70_SNAPSHOTS, *flags) as server:
         for count in sorted(counts):
             before = client.counter(server.url, "vllm:num_preemptions_total")
             run = run_real_agents(bench, server.url, count)
