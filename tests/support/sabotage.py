@@ -32,13 +32,14 @@ class Saboteur:
 
 
 def install(folder):
+    from tandem.files import read_bytes
     from tandem.worker.model_runner import ModelRunner
 
     step, file = ModelRunner.step, Path(folder, f"order-{sys.orig_argv[-1]}")
 
     def sabotaged_step(runner, plan):
         try:
-            order = json.loads(file.read_text(encoding="utf-8"))
+            order = json.loads(read_bytes(file))
         except FileNotFoundError:
             return step(runner, plan)
         canary = runner.state.scratch_slot - 1
