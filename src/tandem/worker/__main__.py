@@ -66,7 +66,7 @@ def _serve(wire: Wire, inbox: Inbox, masks: queue.SimpleQueue, store: RelayedSto
     step_results = _start_result_thread(wire)
     if assignment.deployment.settings.disk_cache:
         on_card = Pools(list(runner.state.pages.values()), list(runner.state.snapshots.values()))
-        on_host = Pools(runner.cache_transfer.host_pages, runner.cache_transfer.host_snapshots)
+        on_host = Pools([runner.cache_transfer.host_pages], runner.cache_transfer.host_snapshots)
         disk = DiskTransfer(on_card, on_host, index, runner.accelerator, inbox if ON_WINDOWS else None)
         reads, writes = _start_result_thread(wire), _start_result_thread(wire)
     # Switch threads often, so that a result is sent even while the main thread is launching a prefill. Windows waits

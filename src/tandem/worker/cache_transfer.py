@@ -30,21 +30,25 @@ class CacheTransfer:
         self._rings = [pair for name, pair in pairs.items() if name.endswith(".input_ring")]
         self._whole = [pair for name, pair in pairs.items() if not name.endswith(".input_ring")]
         self._saved = list(state.snapshots.values())
-        self._pages = [pool.view(torch.uint8) for pool in state.pages.values()]
+        self._pages = [pool.view(torch.uint8).flatten(1) for pool in state.pages.values()]
+        self._page_bytes = [pool.shape[1] for pool in self._pages]
         # Pageable, so RAM is taken only as the pools fill. Windows counts all of it against the commit limit at once.
         self.host_snapshots = [_on_host(pool, capacity.host_snapshots) for pool in self._saved]
-        self.host_pages = [_on_host(pool, capacity.host_pages) for pool in self._pages]
+        self.host_pages = torch.empty((capacity.host_pages, sum(self._page_bytes)), dtype=torch.uint8)
+        """A row holds one page of all layers, so that one copy moves the page. The host waits for every such copy."""
 
     def run(self, copy: CacheCopy) -> None:
         if copy.kind == CopyKind.SAVE:
             self._save(copy.source, copy.target, copy.position)
         elif copy.kind == CopyKind.RESTORE:
             self._restore(copy.source, copy.target, copy.position)
+        elif copy.kind == CopyKind.PAGE_TO_HOST:
+            self._page_to_host(copy.source, copy.target)
+        elif copy.kind == CopyKind.PAGE_FROM_HOST:
+            self._page_from_host(copy.source, copy.target)
         else:
             sources, targets = {
                 CopyKind.COPY_PAGE: (self._pages, self._pages),
-                CopyKind.PAGE_TO_HOST: (self._pages, self.host_pages),
-                CopyKind.PAGE_FROM_HOST: (self.host_pages, self._pages),
                 CopyKind.SNAPSHOT_TO_HOST: (self._saved, self.host_snapshots),
                 CopyKind.SNAPSHOT_FROM_HOST: (self.host_snapshots, self._saved),
             }[copy.kind]
@@ -73,6 +77,15 @@ class CacheTransfer:
         for live, saved in self._views(slot, snapshot, position):
             live.copy_(saved)
         self._state.slot_state.state_len[slot].fill_(position)
+
+    def _page_to_host(self, page: int, host_page: int) -> None:
+        if self._pages:  # A pipeline stage may have no attention layer.
+            self.host_pages[host_page].copy_(torch.cat([pool[page] for pool in self._pages]))
+
+    def _page_from_host(self, host_page: int, page: int) -> None:
+        if self._pages:
+            layers = self.host_pages[host_page].to(self._accelerator.device).split(self._page_bytes)
+            torch._foreach_copy_([pool[page] for pool in self._pages], layers)
 
     def _commit(self) -> None:
         slots, start, zero = self._span[:, :1]
