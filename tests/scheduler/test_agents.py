@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tandem.contracts.request import Request
-from tandem.contracts.step import OVERLAP_ROWS, PAGE_TOKENS, SeqOutput, StepOutput
+from tandem.contracts.step import PAGE_TOKENS, SeqOutput, StepOutput
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.sequence import Sequence
 from tests.support.simulated.rank import VOCAB, capacity
@@ -136,8 +136,9 @@ def test_an_idle_card_does_not_wait_for_a_conversation_that_never_continued_or_m
     assert server.now - answered_at < 2
 
 
-def test_under_tensor_parallel_chunks_stay_large_enough_to_overlap_and_streams_keep_a_quarter_of_the_time():
-    server = TimedServer(stride=1, overlaps=True)
+@pytest.mark.parametrize(("largest", "used"), [(1024, 1024), (2048, 2048), (4096, 2048)])
+def test_under_tensor_parallel_chunks_stay_large_and_streams_keep_a_quarter_of_the_time(largest, used):
+    server = TimedServer(stride=1, overlaps=True, max_chunk_tokens=largest)
     for seed in range(3):
         server.scheduler.add(Sequence(Request([seed] * 10, 5000)))
     for _ in range(5):
@@ -146,6 +147,6 @@ def test_under_tensor_parallel_chunks_stay_large_enough_to_overlap_and_streams_k
     server.scheduler.add(long := Sequence(Request([31] * 32_769, 1)))
     while not long.finished:
         server.step(0)
-    assert {len(chunk.tokens) for plan, _ in server.history for chunk in plan.chunks} == {OVERLAP_ROWS}
+    assert {len(chunk.tokens) for plan, _ in server.history for chunk in plan.chunks} == {used}
     decoding = sum(seconds for plan, seconds in server.history if plan.decodes)
     assert 0.25 <= decoding / sum(seconds for _, seconds in server.history) < 0.3

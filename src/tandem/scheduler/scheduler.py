@@ -42,7 +42,7 @@ from tandem.scheduler.prefill import ChunkPlanner, ScheduledChunk
 from tandem.scheduler.sequence import RunningSequence, Sequence
 from tandem.scheduler.spec.draft_vocab import DraftVocab
 from tandem.scheduler.spec.proposal import Proposal
-from tandem.scheduler.turns import Turns
+from tandem.scheduler.turns import TIME_SHARED_CHUNK, Turns
 
 log = logging.getLogger("tandem")
 T = TypeVar("T")
@@ -95,9 +95,9 @@ class Scheduler:
         self._stages = stages
         self._caching = caching
         self._masks = MaskWaits(run, self._fail_grammar)
-        keeps_chunks_large = overlaps and stages == 1 and capacity.max_chunk_tokens >= OVERLAP_ROWS
-        self._chunks = ChunkPlanner(capacity, stages, min_tokens=OVERLAP_ROWS if keeps_chunks_large else GDN_BLOCK)
-        self._turns = Turns(by_time=keeps_chunks_large)
+        shares_by_time = overlaps and stages == 1 and capacity.max_chunk_tokens >= OVERLAP_ROWS
+        self._chunks = ChunkPlanner(capacity, stages, min_tokens=TIME_SHARED_CHUNK if shares_by_time else GDN_BLOCK)
+        self._turns = Turns(by_time=shares_by_time)
         self._decodes = DecodePlanner(capacity, stages, self._masks)
         self._draft_vocab = DraftVocab(vocab_size, capacity.draft_vocab_size)
         self._in_flight: deque[InFlightStep] = deque()

@@ -4,6 +4,9 @@ Usually the two alternate, and chunks are kept small so that decoding streams ne
 small chunk cannot hide its exchanges behind its compute. There the chunks stay large, and the card is shared by time.
 """
 
+TIME_SHARED_CHUNK = 2048
+"""The tokens in a chunk when the card is shared by time. A chunk's launches and exchanges cost the host about the same
+at any size. With chunks of half this size, a long prefill takes 1.6 times as long on an H200."""
 _DECODE_SHARE = 0.25
 """The share of the card's time that decoding streams keep during a prefill, when the card is shared by time."""
 

@@ -84,8 +84,9 @@ class CacheTransfer:
 
     def _page_from_host(self, host_page: int, page: int) -> None:
         if self._pages:
-            layers = self.host_pages[host_page].to(self._accelerator.device).split(self._page_bytes)
-            torch._foreach_copy_([pool[page] for pool in self._pages], layers)
+            # The copy to the card blocks, so that all pages can pass through the same pinned memory.
+            layers = self._accelerator.pinned(self.host_pages[host_page]).to(self._accelerator.device)
+            torch._foreach_copy_([pool[page] for pool in self._pages], layers.split(self._page_bytes))
 
     def _commit(self) -> None:
         slots, start, zero = self._span[:, :1]

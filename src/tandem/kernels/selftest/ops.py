@@ -18,6 +18,7 @@ from tandem.contracts.pools import SAMPLING_COLUMNS, gdn_ring_size
 from tandem.contracts.request import MAX_LOGPROBS
 from tandem.contracts.step import PAGE_TOKENS
 from tandem.kernels import metadata as column
+from tandem.kernels.gemm import DECODE_ROWS
 from tandem.kernels.metadata import (
     AttentionHeads,
     Candidates,
@@ -104,6 +105,8 @@ class OpTestCases:
         served = self._shapes.query_lens
         if operation == "mtp_attention":  # Its first pass has one more row than the step, and its later passes one row.
             return (1, *(query_len + 1 for query_len in served))
+        if operation == "fused_add_rms_norm":  # A small step's norm has more warps.
+            return (DECODE_ROWS, DECODE_ROWS + 1)
         return served if operation in ("decode_attention", "recurrent_delta") else served[-1:]
 
     def make(self, operation: str, query_len: int | None = None) -> OpTestCase:
@@ -129,9 +132,9 @@ class OpTestCases:
         return OpTestCase((self._random(3, 5, self._shapes.hidden), self._shapes.dtype))
 
     def fused_add_rms_norm(self) -> OpTestCase:
-        width = self._shapes.hidden
-        residual = self._random(5, width)
-        arguments = (residual, self._random(2, 5, width), self._random(width), _EPS, self._shapes.dtype)
+        rows, width = self._query_len, self._shapes.hidden
+        residual = self._random(rows, width)
+        arguments = (residual, self._random(2, rows, width), self._random(width), _EPS, self._shapes.dtype)
         return OpTestCase(arguments, lambda out: [out, residual])
 
     def swiglu(self) -> OpTestCase:

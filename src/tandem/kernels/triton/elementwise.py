@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.kernels.gemm import DECODE_ROWS
 from tandem.kernels.triton.common import (
     Pointer,
     Value,
@@ -44,9 +45,10 @@ def fused_add_rms_norm(
     out = torch.empty_like(residual, dtype=dtype)
     splits = 0 if update is None else update.shape[0]
     block = triton.next_power_of_2(width)
+    warps = tuning.decode_norm_warps if rows <= DECODE_ROWS else tuning.row_warps
     fused_add_rms_norm_kernel[(rows,)](
         residual, residual if update is None else update, scale, out, split_stride(update), eps,
-        width, block, splits, **tuning.launch(min(tuning.row_warps, max(1, block // 256))),
+        width, block, splits, **tuning.launch(min(warps, max(1, block // 256))),
     )  # fmt: skip
     return out
 

@@ -50,8 +50,10 @@ class Tuning:
     """The tile of the output head's rows that are rescored after screening. It must have the columns of `gemm`."""
     gemm_rows: tuple[int, ...] = (8, 16, 32, 64)
     """The activation tile is the smallest of these that holds the batch; a larger batch takes several."""
-    split_programs: tuple[float, float] = (1.9, 3.8)
-    """Split-K aims at this many programs for each processor: (usually, where unpacking the weights is the limit)."""
+    split_programs: float = 1.8
+    """Split-K aims at this many programs for each processor."""
+    batched_split_programs: tuple[float, float] = (2.0, 3.8)
+    """The same for 17 to 32 rows, where unpacking the weights limits the speed: (for FP8, for other formats)."""
     grid_half_gemm: Tile | None = None
     """The weight tile of the grid formats' float16 kernel, if the card uses that kernel. A warp takes 128 inputs."""
     grid_right_gemm: Tile | None = None
@@ -90,6 +92,8 @@ class Tuning:
     """Warps for a block of logits."""
     row_warps: int = 8
     """Warps for a program that takes a whole hidden state or a whole row of logits."""
+    decode_norm_warps: int = 32
+    """Warps for each row of a small step's norm. So few programs leave the card idle, and only their latency counts."""
     ptx: bool = False
     """Inline PTX may be used."""
     isa: str = ""
@@ -150,10 +154,10 @@ class Tuning:
 
     def gemm_programs(self, weights: str, rows: int) -> float:
         """Return the number of programs for each processor that split-K aims at."""
-        usual, when_unpacking_limits = self.split_programs
-        if 16 < rows <= 32 and weights != "fp8_block":
-            return when_unpacking_limits
-        return usual
+        if not 16 < rows <= 32:
+            return self.split_programs
+        for_fp8, for_others = self.batched_split_programs
+        return for_fp8 if weights == "fp8_block" else for_others
 
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
         """Return the keyword arguments of a kernel launch. `matrix` marks a kernel that uses the matrix engines."""
@@ -198,7 +202,8 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         gemm=Tile(64, 64, warps=8, stages=2),
         rescore=Tile(64, 64, warps=8, stages=2),
         gemm_rows=(16, 32),
-        split_programs=(4, 4),
+        split_programs=4,
+        batched_split_programs=(4, 4),
         grid_right_gemm=Tile(128, 32, warps=8, stages=2),
         decode_attention=(Tile(32, 32, warps=16),),
         prefill_attention=Tile(64, 32, warps=32),
@@ -217,6 +222,7 @@ def for_intel(num_sms: int, large_registers: str = "256") -> Tuning:
         chunked=Tile(64, 32, warps=8),
         score_warps=16,
         row_warps=16,
+        decode_norm_warps=16,
         isa="visa",
         large_registers=large_registers,
     )
