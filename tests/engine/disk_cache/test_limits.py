@@ -121,6 +121,21 @@ def test_the_daily_limit_outlasts_a_new_server_and_ends_at_midnight(start, folde
     assert (disk(engine)["written_bytes_today"], bytes_in(folder)) == (first, 2 * first)
 
 
+def test_the_days_record_is_replaced_once_after_all_jobs_of_a_conversation(start, folder, monkeypatch):
+    """A job waits for the file thread, on which a busy disk can hold a replacement for seconds."""
+    record_writes, calls = CacheFolder.record_writes, []
+
+    def counted(self, staging, day, nbytes):
+        calls.append((nbytes, bytes_in(folder)))
+        record_writes(self, staging, day, nbytes)
+
+    monkeypatch.setattr(writer, "_ENTRIES_PER_WRITE", 4)
+    monkeypatch.setattr(CacheFolder, "record_writes", counted)
+    write(start(), text(1000, 1))
+    assert len(entry_files(folder)) > 4
+    assert calls == [(bytes_in(folder), bytes_in(folder))]
+
+
 @pytest.mark.parametrize("content", [b"", b"\xff", b"[]", b'{"day": "x", "nbytes": 1, "version": 2}'])
 def test_a_damaged_or_newer_record_of_writes_is_not_read(tmp_path, content):
     folder = CacheFolder(str(tmp_path))

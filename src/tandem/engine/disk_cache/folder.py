@@ -88,11 +88,16 @@ class CacheFolder:
         """Return a path for a staging folder that no other workers will use. This method does not touch the disk."""
         return self.path / f"staging-{os.getpid()}-{secrets.token_hex(8)}"
 
-    def prepare_write(self, staging: Path, day: str, nbytes: int) -> None:
-        """Create the staging folder, and add a write of `nbytes` to the day's record."""
+    def make_staging(self, staging: Path) -> None:
+        """Create a staging folder, unless it exists."""
         with contextlib.suppress(OSError):  # The ranks will meet the same error, and report it.
             self._make()
             staging.mkdir(0o700, exist_ok=True)
+
+    def record_writes(self, staging: Path, day: str, nbytes: int) -> None:
+        """Add `nbytes` to the day's record."""
+        self.make_staging(staging)
+        with contextlib.suppress(OSError):  # The index keeps its own count.
             earlier = self._read_writes()
             if earlier and earlier.day == day:
                 nbytes += earlier.nbytes

@@ -33,6 +33,8 @@ class Staging:
     unverified: set[str] = field(default_factory=set)
     in_check: set[str] = field(default_factory=set)
     """Those of `unverified` that were written before the running canary began. The canary verifies only these."""
+    unrecorded_bytes: int = 0
+    """How much these workers have written that the folder's record of the day does not count yet."""
 
 
 @dataclass(eq=False)
@@ -131,6 +133,7 @@ class DiskIndex:
 
     def discard_staging(self, staging: Staging) -> None:
         """Delete a staging folder with all of its entries. Ranks that still write to the folder do no harm."""
+        self.record_writes(staging)
         self._stagings.remove(staging)
         self.nbytes -= sum(files.nbytes for files in staging.reserved.values())
         for entry in staging.unverified:
@@ -151,8 +154,18 @@ class DiskIndex:
         staging.reserved |= entries
         self.nbytes += size
         self.daily_limit.count(size)
-        self._file_thread.submit(self._folder.prepare_write, staging.path, today(), size)
+        staging.unrecorded_bytes += size
+        self._file_thread.submit(self._folder.make_staging, staging.path)
         return True
+
+    def record_writes(self, staging: Staging) -> None:
+        """Add the staging's writes to the folder's record of the day, which other and later servers read.
+
+        Call this between conversations. On a busy disk, replacing the record can take seconds, and the next job waits.
+        """
+        if nbytes := staging.unrecorded_bytes:
+            staging.unrecorded_bytes = 0
+            self._file_thread.submit(self._folder.record_writes, staging.path, today(), nbytes)
 
     def commit(self, staging: Staging, entry: str) -> None:
         """Add a reserved entry that every rank has written. The entry is then unverified."""

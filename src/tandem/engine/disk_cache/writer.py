@@ -103,7 +103,7 @@ class Writer:
                     return job
             if self._missed_a_source:
                 self._retry()
-            self._current = None
+            self._end_conversation()
         return None
 
     def finish_job(self, failed: dict[str, str]) -> None:
@@ -136,6 +136,11 @@ class Writer:
         if self._index.daily_limit.allows(self._sizes.total(missing)):  # A part of a prefix would be of no use.
             self._unwritten.extend(sources)
         return True
+
+    def _end_conversation(self) -> None:
+        self._current = None
+        self._unwritten.clear()
+        self._index.record_writes(self.staging)
 
     def _make_job(self, candidates: list[Source]) -> DiskJob | None:
         """Reserve the candidates that the disk lacks and the prefix cache still holds, and return their job."""
@@ -183,5 +188,4 @@ class Writer:
             log.warning("Not writing to the disk cache for a minute: %s", reason)
             self._paused_until = time.perf_counter() + _PAUSE_SECONDS
             self._backlog.clear()
-        self._current = None
-        self._unwritten.clear()
+        self._end_conversation()
