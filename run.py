@@ -150,6 +150,8 @@ def run_tests(arguments: list[str]) -> int:
     if not arguments:
         steps = [["-m", "ruff", "check", "."], ["-m", "ruff", "format", "--check", "."], ["-m", "mypy"]]
         steps.append(["-c", "from importlinter.cli import lint_imports_command as lint; lint()"])
+        # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
+        steps.append(["-m", "compileall", "-q", "src", "tests/support", "benchmarks"])
         steps.append(["-m", "pytest", "-n", "2", "--dist", "loadfile", "-rfEs"])
         if sys.platform == "linux" and platform.machine() == "x86_64":  # where Intel's Triton is published
             steps.append(["scripts/compile_battlemage.py", "--quick"])
