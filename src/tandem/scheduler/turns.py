@@ -5,8 +5,8 @@ small chunk cannot hide its exchanges behind its compute. There the chunks stay 
 """
 
 TIME_SHARED_CHUNK = 2048
-"""The tokens in a chunk when the card is shared by time. A chunk's launches and exchanges cost the host about the same
-at any size. With chunks of half this size, a long prefill takes 1.6 times as long on an H200."""
+"""A prefill's chunks keep this many tokens while the card is shared by time. Smaller chunks would slow the prefill,
+because a chunk's launches and exchanges cost the host about the same at any size."""
 _DECODE_SHARE = 0.25
 """The share of the card's time that decoding streams keep during a prefill, when the card is shared by time."""
 

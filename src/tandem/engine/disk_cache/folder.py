@@ -95,7 +95,7 @@ class CacheFolder:
             staging.mkdir(0o700, exist_ok=True)
 
     def record_writes(self, staging: Path, day: str, nbytes: int) -> None:
-        """Add `nbytes` to the day's record."""
+        """Add `nbytes` to the daily count in `writes.json`. The new file is first written in the staging folder."""
         self.make_staging(staging)
         with contextlib.suppress(OSError):  # The index keeps its own count.
             earlier = self._read_writes()

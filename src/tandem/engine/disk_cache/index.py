@@ -34,7 +34,7 @@ class Staging:
     in_check: set[str] = field(default_factory=set)
     """Those of `unverified` that were written before the running canary began. The canary verifies only these."""
     unrecorded_bytes: int = 0
-    """How much these workers have written that the folder's record of the day does not count yet."""
+    """These workers have written this many bytes that the daily count in `writes.json` does not include yet."""
 
 
 @dataclass(eq=False)
@@ -159,9 +159,9 @@ class DiskIndex:
         return True
 
     def record_writes(self, staging: Staging) -> None:
-        """Add the staging's writes to the folder's record of the day, which other and later servers read.
+        """Add the bytes that these workers have written to the daily count in `writes.json`, which all servers read.
 
-        Call this between conversations. On a busy disk, replacing the record can take seconds, and the next job waits.
+        Call this between conversations. On a busy disk, replacing that file can take seconds, and the next job waits.
         """
         if nbytes := staging.unrecorded_bytes:
             staging.unrecorded_bytes = 0

@@ -53,7 +53,10 @@ class Tuning:
     split_programs: float = 1.8
     """Split-K aims at this many programs for each processor."""
     batched_split_programs: tuple[float, float] = (2.0, 3.8)
-    """The same for 17 to 32 rows, where unpacking the weights limits the speed: (for FP8, for other formats)."""
+    """With 17 to 32 rows, split-K aims at this many programs for each processor: (for FP8, for other formats).
+
+    Unpacking the weights limits the speed there, so more programs help.
+    """
     grid_half_gemm: Tile | None = None
     """The weight tile of the grid formats' float16 kernel, if the card uses that kernel. A warp takes 128 inputs."""
     grid_right_gemm: Tile | None = None
@@ -93,7 +96,7 @@ class Tuning:
     row_warps: int = 8
     """Warps for a program that takes a whole hidden state or a whole row of logits."""
     decode_norm_warps: int = 32
-    """Warps for each row of a small step's norm. So few programs leave the card idle, and only their latency counts."""
+    """The norm gives each row this many warps in a step of up to 16 rows. Such a step leaves warps to spare."""
     ptx: bool = False
     """Inline PTX may be used."""
     isa: str = ""
