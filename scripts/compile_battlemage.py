@@ -2,9 +2,9 @@
 
 Kernels go to SPIR-V with Intel's Triton, which is installed into a folder of its own on first use, and on to a
 bmg-g31 binary when ocloc is there. Nothing is executed. Exits with 1 when a kernel does not compile, a matrix kernel
-has no dpas, a decode kernel spills, a prefill kernel spills more than its budget, or the link's kernel lacks its
-uncached accesses and system fences. The plain configurations need only compile. Needs Linux on x86-64, and the Python
-in which Tandem is installed.
+has no dpas, a decode kernel spills, a prefill kernel spills more than its budget, a barrier has no fence on global
+memory, or the link's kernel lacks its uncached accesses and system fences. The plain configurations may spill. Needs
+Linux on x86-64, and the Python in which Tandem is installed.
 """
 
 import argparse
@@ -81,6 +81,7 @@ def note_spirv(row: Row, kernel: Any) -> None:
     row.builds += 1
     row.matrix |= "tt.dot" in kernel.asm["ttir"]
     row.asks_for_dpas &= bool(re.search("matrix_mad|MatrixMultiplyAccumulate", kernel.asm["llir"]))
+    row.fences_barriers &= kernel.asm["ttir"].count("gpu.barrier") <= kernel.asm["ttir"].count("lsc_fence.ugm")
     row.shared_bytes = max(row.shared_bytes, kernel.metadata.shared)
 
 

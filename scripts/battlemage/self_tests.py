@@ -66,7 +66,7 @@ _DRAFT = replace(
 
 def decode_tests(plain: bool) -> Iterator[tuple[str, SelfTest]]:
     """Yield each self-test with its name. `plain` selects the fallback configurations."""
-    tiles = tuning.for_intel(model.XE_CORES, "large")
+    tiles = replace(tuning.for_intel(model.XE_CORES, "large"), isa="")  # A CPU cannot run the GPU's assembly.
     if plain:
         tiles = tiles.simplified()
     kernels = backend.ops(tiles)

@@ -25,6 +25,8 @@ class Row:
     shared_bytes: int = 0
     asks_for_dpas: bool = True
     """Every build's SPIR-V calls the matrix engine."""
+    fences_barriers: bool = True
+    """Every build has a fence on global memory for each barrier in the source."""
     binaries: list[tuple[bool, Binary]] = field(default_factory=list)
     """Each with whether a decode step launches it."""
     errors: list[str] = field(default_factory=list)
@@ -33,6 +35,8 @@ class Row:
         yield from dict.fromkeys(self.errors)
         if self.matrix and not (self.asks_for_dpas and all(binary.dpas for _, binary in self.binaries)):
             yield "a matrix kernel has no dpas"
+        if not self.fences_barriers:
+            yield "a barrier does not order global memory: use global_memory_barrier"
         for step, is_decode, budget in (("decode", True, 0), ("prefill", False, PREFILL_SPILL_BYTES)):
             spill = max((binary.spill_bytes for decode, binary in self.binaries if decode == is_decode), default=0)
             if spill > budget and not self.may_spill:

@@ -34,6 +34,10 @@ def test_a_matrix_kernel_must_use_the_matrix_engine(faults):
     assert faults(matrix=True, asks_for_dpas=False) == ["a matrix kernel has no dpas"]
 
 
+def test_a_barrier_must_order_global_memory(faults):
+    assert faults(fences_barriers=False) == ["a barrier does not order global memory: use global_memory_barrier"]
+
+
 def test_a_disassembly_in_another_form_is_an_error_and_not_a_pass(faults):
     with pytest.raises(RuntimeError, match="expected form"):
         faults(listing="")

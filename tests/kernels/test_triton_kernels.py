@@ -29,7 +29,7 @@ from tandem.kernels.triton.tuning import Tile, Tuning, for_intel, for_nvidia
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 NVIDIA = Tuning(num_sms=1, attention_splits=4)
-INTEL = replace(for_intel(num_sms=1), attention_splits=4, large_registers=None)
+INTEL = replace(for_intel(num_sms=1), attention_splits=4, large_registers=None, isa="")
 OPERATIONS = [field.name for field in fields(Ops)]
 
 

@@ -124,6 +124,17 @@ def table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
     return tl.full((), (UNSIGNED ^ 0x80000000) - 0x80000000, tl.int32)
 
 
+@triton.jit
+def global_memory_barrier(ISA: tl.constexpr) -> None:
+    """Wait for all of the program's threads, so that each can read what the others have stored in global memory.
+
+    Intel's Triton orders only shared memory at `tl.debug_barrier`, so global memory needs a fence of its own there.
+    """
+    if ISA == "visa":
+        tl.inline_asm_elementwise("lsc_fence.ugm.none.group", "=rw", [], tl.int32, False, 1)
+    tl.debug_barrier()
+
+
 def split_stride(partial: Tensor | None) -> int:
     """Return the distance between a tensor's splits, or 0 if there is only one split.
 

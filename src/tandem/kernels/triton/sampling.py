@@ -13,7 +13,7 @@ from tandem.contracts.pools import SAMPLING_COLUMNS
 from tandem.kernels import metadata
 from tandem.kernels.metadata import SamplingRows, SamplingTables
 from tandem.kernels.reference.sampling import LARGEST_SCORE
-from tandem.kernels.triton.common import Pointer, Value, load_split_sum, pdl_begin, split_stride
+from tandem.kernels.triton.common import Pointer, Value, global_memory_barrier, load_split_sum, pdl_begin, split_stride
 from tandem.kernels.triton.tuning import Tuning
 
 _USUAL_SPANS = 64
@@ -165,7 +165,7 @@ def pick_kernel(
     lists: Pointer, out: Pointer, slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer,
     sequences: Value, SPANS: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, DRAFT_VOCAB: tl.constexpr,
-    SHORTCUT: tl.constexpr, PDL: tl.constexpr,
+    SHORTCUT: tl.constexpr, ISA: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -203,7 +203,7 @@ def pick_kernel(
         if count <= _BEST_GROUPS:
             chosen = peak_bits >= level
             tl.store(lists + tl.cumsum(chosen.to(tl.int32), 0) - 1, groups, mask=chosen)
-            tl.debug_barrier()
+            global_memory_barrier(ISA)
             listed = tl.arange(0, _BEST_GROUPS)[:, None]
             columns = tl.load(lists + listed, mask=listed < count, other=0) * _GROUP + tl.arange(0, _GROUP)[None, :]
             passes = (_rank_bits(tl.load(scores + columns)) >= level) & (listed < count)
@@ -212,7 +212,7 @@ def pick_kernel(
             if finalists <= _FINALISTS:
                 indices = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(passes.to(tl.int32), 1) - 1
                 tl.store(lists + _BEST_GROUPS + indices, columns, mask=passes)
-                tl.debug_barrier()
+                global_memory_barrier(ISA)
                 lanes = tl.arange(0, _FINALISTS)
                 final = tl.load(lists + _BEST_GROUPS + lanes, mask=lanes < finalists, other=0)
                 score = tl.load(scores + final, mask=lanes < finalists, other=-_INFINITY)
@@ -261,7 +261,7 @@ def sample(tuning: Tuning, logits: Tensor, tables: SamplingTables, rows: Samplin
     pick_kernel[(count,)](
         scores, peaks, masses, tables.floats, tables.integers, optional[-1], lists, out,
         spans.slot, spans.start, spans.length, spans.offset, *span_count,
-        groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, not tuning.plain,
+        groups, triton.next_power_of_2(groups), 4096, rows.columns is not None, not tuning.plain, tuning.isa,
         **tuning.launch(2 * tuning.row_warps),
     )  # fmt: skip
     return out
