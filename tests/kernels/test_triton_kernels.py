@@ -68,6 +68,18 @@ def test_shorter_spans_match_the_reference(name, query_len):
     assert kernel_error(name, SMALL, backend.ops(NVIDIA)[name], query_len) < 2e-5
 
 
+@pytest.mark.parametrize("longest", [16, 20])
+def test_the_delta_rule_normalises_every_token_of_the_longest_span(longest):
+    assert error_of("recurrent_delta", replace(SMALL, query_lens=(1, longest)), NVIDIA) < 2e-5
+
+
+def test_the_delta_rules_self_test_meets_both_register_limits_on_an_h200():
+    shapes, h200 = replace(SMALL, key_heads=16, value_heads=48), for_nvidia(132, 9, 232_448)
+    cases = OpTestCases(shapes, torch.device("cpu")).make_all("recurrent_delta")
+    spans = [case.arguments[3] for case in cases]
+    assert {h200.walk_registers(48 * len(span.slot), span.max_query_len) for span in spans} == {128, None}
+
+
 def test_among_many_spans_a_long_span_takes_several_small_tiles(monkeypatch):
     monkeypatch.setattr(attention, "_FEW_SPANS", 1)
     assert error_of("decode_attention", replace(HALF, heads=6, kv_heads=1, context=100), NVIDIA) < tolerance(

@@ -210,8 +210,7 @@ class KernelSelector:
         cases = OpTestCases(shapes, device, portable=on_cpu)
         reference_cases = OpTestCases(shapes, torch.device("cpu") if on_cpu else device)
         error = 0.0
-        for query_len in cases.query_lens(op):
-            actual, expected = cases.make(op, query_len), reference_cases.make(op, query_len)
+        for actual, expected in zip(cases.make_all(op), reference_cases.make_all(op), strict=True):
             found = actual.observe(kernel(*actual.arguments))
             error = max(error, relative_error(found, expected.observe(REFERENCE.ops[op](*expected.arguments))))
         if actual.exact:

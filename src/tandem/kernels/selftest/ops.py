@@ -5,7 +5,7 @@ a kernel must not read.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -114,6 +114,15 @@ class OpTestCases:
         self._generator.manual_seed(1)
         self._query_len = query_len or self.query_lens(operation)[-1]
         return getattr(self, operation)()
+
+    def make_all(self, operation: str) -> Iterator[OpTestCase]:
+        """Yield the cases of an operation's self-test."""
+        for query_len in self.query_lens(operation):
+            yield self.make(operation, query_len)
+        if operation == "recurrent_delta":  # One stream's drafts get another build of the kernel than a batch does.
+            longest = self._shapes.query_lens[-1]
+            spans, rows = self._spans([40], [longest], is_decode=True)
+            yield self._delta(replace(spans, num_known=self._integers([1])), rows, state_len=[41 - longest])
 
     def make_timed(self, operation: str) -> OpTestCase:
         """Return the case on which an operation's candidates race.
@@ -331,7 +340,7 @@ class OpTestCases:
             state_len=self._integers(state_len[::-1]),
         )
         for memory in (gdn.state, gdn.input_ring, gdn.gate_ring):
-            memory[-1] = math.nan  # the slot of the span at position 0
+            memory[gdn.state_len == 0] = math.nan  # A new sequence must not read what its slot held before.
         splits, dtype = (2, torch.float32) if spans.is_decode else (1, s.dtype)
         qkvz, ba = (self._random(splits, count, width).to(dtype) for width in (self._qkvz_width, 2 * s.value_heads))
         stops = spans.start + spans.length

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.kernels.gemm import DECODE_ROWS
 from tandem.kernels.metadata import GdnState, Spans
 from tandem.kernels.triton.common import (
     Pointer,
@@ -100,11 +101,12 @@ def walk_tokens_kernel(
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, known_counts: Pointer,
     size: Value, eps: Value,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, PITCH: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Run one head's recurrence over a span.
+    """Run one head's recurrence over a span of up to TOKENS tokens, and then apply the gated norm to all of them.
 
-    The state is held as four quarters of the key dims, so that few lanes share each sum over them.
+    The norm comes after the loop, because its sum would make all warps wait for each other at every token. The state
+    is held as four quarters of the key dims, so that few lanes share each sum over them.
     """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
     head, span = tl.program_id(0), tl.program_id(1)
@@ -115,15 +117,17 @@ def walk_tokens_kernel(
     cells = states + ((slot * HEADS + head) * DIM + dims[:, None]) * KEY_DIM + quarter
     s0, s1, s2, s3 = _quarters(cells, KEY_DIM)
     pdl_begin(PDL)
+    first_row = prepared + (span * size).to(tl.int64) * PITCH
+    tokens, outputs = tl.arange(0, TOKENS)[None, :], tl.zeros((DIM, TOKENS), tl.float32)
     s0, s1 = tl.where(state_len > 0, s0, 0.0), tl.where(state_len > 0, s1, 0.0)
     s2, s3 = tl.where(state_len > 0, s2, 0.0), tl.where(state_len > 0, s3, 0.0)
     for position in range(state_len, start + length):
-        row = prepared + (span * size + position - state_len).to(tl.int64) * PITCH
-        query = row + head // (HEADS // KEY_HEADS) * KEY_DIM + quarter
+        row = first_row + (position - state_len) * PITCH
+        # The offsets are summed first, in 32 bits. Other forms of these addresses spill registers on Intel's cards.
+        query = row + (head // (HEADS // KEY_HEADS) * KEY_DIM + quarter)
         q0, q1, q2, q3 = _quarters(query, KEY_DIM)
         k0, k1, k2, k3 = _quarters(query + KEY_HEADS * KEY_DIM, KEY_DIM)
-        v = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * DIM + dims)
-        gate = tl.load(row + CHANNELS + head * DIM + dims)
+        v = tl.load(row + (2 * KEY_HEADS * KEY_DIM + head * DIM + dims))
         beta, decay = tl.load(row + CHANNELS + HEADS * DIM + head), tl.load(row + CHANNELS + HEADS * (DIM + 1) + head)
         update = ((v - decay * tl.sum(s0 * k0 + s1 * k1 + s2 * k2 + s3 * k3, 1)) * beta)[:, None]
         s0, s1 = s0 * decay + update * k0, s1 * decay + update * k1
@@ -133,8 +137,11 @@ def walk_tokens_kernel(
         tl.store(cells + KEY_DIM // 2, s2, mask=position + 1 == known_end)
         tl.store(cells + KEY_DIM // 4 * 3, s3, mask=position + 1 == known_end)
         mixed = tl.sum(s0 * q0 + s1 * q1 + s2 * q2 + s3 * q3, 1)
-        normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / DIM + eps) * gate
-        tl.store(out + ((offset + position - start) * HEADS + head) * DIM + dims, normed, mask=position >= start)
+        outputs = tl.where(tokens == position - start, mixed[:, None], outputs)  # A replayed position has no column.
+    rows = first_row + (start - state_len + tokens) * PITCH
+    gates = tl.load(rows + CHANNELS + head * DIM + dims[:, None], mask=tokens < length, other=0.0)
+    normed = gates * outputs * tl.rsqrt(tl.sum(outputs * outputs, 0) / DIM + eps)[None, :]
+    tl.store(out + ((offset + tokens) * HEADS + head) * DIM + dims[:, None], normed, mask=tokens < length)
 
 
 def recurrent_delta(
@@ -152,8 +159,11 @@ def recurrent_delta(
         splits, ba.shape[0], **tuning.launch(tuning.token_warps),
     )  # fmt: skip
     out = gdn.input_ring.new_empty((rows, heads * dim))
+    # Every small step has the same number of columns, so that the norm adds in the same order.
+    tokens = max(DECODE_ROWS, triton.next_power_of_2(spans.max_query_len))
+    registers = tuning.walk_registers(heads * sequences, spans.max_query_len)
     walk_tokens_kernel[(heads, sequences)](
         prepared, gdn.state, gdn.state_len, out, *where, spans.num_known, size, eps,
-        gdn.key_heads, heads, key_dim, dim, pitch, **tuning.launch(tuning.head_warps),
+        gdn.key_heads, heads, key_dim, dim, pitch, tokens, **tuning.launch(tuning.head_warps, registers=registers),
     )  # fmt: skip
     return out

@@ -85,8 +85,10 @@ class Tuning:
     """Tilings that race the one above at start-up, for a card on which the best tiling is not known."""
     token_warps: int = 1
     """Warps that convolve one head of one decode token."""
-    head_warps: int = 4
-    """Warps for a program that holds a whole head's recurrent state."""
+    head_warps: int = 8
+    """Warps for a program that holds a whole head's recurrent state. Other numbers of warps round differently."""
+    head_registers: int | None = None
+    """A limit on that program's registers, under which two such programs fit on a processor."""
     chunked: Tile = Tile(64, 64, stages=3)
     """Value rows of the state by tokens in a chunk."""
     solve_registers: int | None = None
@@ -162,6 +164,15 @@ class Tuning:
         for_fp8, for_others = self.batched_split_programs
         return for_fp8 if weights == "fp8_block" else for_others
 
+    def walk_registers(self, programs: int, query_len: int) -> int | None:
+        """Return the register limit for the delta rule's walk over spans of up to `query_len` tokens, if any.
+
+        A few long walks get no limit. With the limit, the card puts two of them on one processor and leaves other
+        processors idle. The limit changes no result.
+        """
+        few_long_walks = programs <= self.num_sms and query_len > 1
+        return None if few_long_walks or self.plain else self.head_registers
+
     def launch(self, warps: int, stages: int = 1, matrix: bool = False, registers: int | None = None) -> dict[str, Any]:
         """Return the keyword arguments of a kernel launch. `matrix` marks a kernel that uses the matrix engines."""
         if self.plain:
@@ -185,6 +196,7 @@ def for_nvidia(num_sms: int, generation: int, shared_bytes: int) -> Tuning:
         grid_programs=17,
         expert_gemv=(Tile(4, 512, warps=2), Tile(8, 256, warps=1)),
         expert_gemv_bits=6,
+        head_registers=128,
         solve_registers=168,
         ptx=True,
         isa="ptx",
