@@ -11,6 +11,7 @@ from tandem.kernels.triton.common import (
     Value,
     dot,
     gdn_gates,
+    global_memory_barrier,
     load_span,
     load_split_sum,
     pdl_begin,
@@ -28,7 +29,7 @@ def convolve_kernel(
     qkvz: Pointer, conv: Pointer, input_ring: Pointer, out: Pointer,
     slots: Pointer, starts: Pointer, lengths: Pointer, offsets: Pointer, split_stride: Value, size: Value,
     FIRST: tl.constexpr, DIM: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, QKVZ: tl.constexpr,
-    CONV: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    CONV: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, ISA: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_begin(PDL)
     slot, start, length, offset = load_span(slots, starts, lengths, offsets, tl.program_id(2))
@@ -49,7 +50,7 @@ def convolve_kernel(
             held = (position >= 0) & (position < start)
             old = tl.load(ring + (position + size) % size * CHANNELS, mask=held, other=0.0)
             mixed += old.to(tl.float32) * tl.load(conv + shift * CHANNELS + channels)
-        tl.debug_barrier()
+        global_memory_barrier(ISA)
         last = length - 1 - tokens
         kept = (tokens < CONV - 1) & (last >= 0)
         x = load_split_sum(fresh + last.to(tl.int64) * QKVZ, kept, split_stride, SPLITS)
@@ -200,7 +201,7 @@ def chunked_delta(tuning: Tuning, qkvz: Tensor, ba: Tensor, gdn: GdnState, spans
     for first, count, size, unit in ((0, 2 * key_heads, key_dim, True), (channels - heads * dim, heads, dim, False)):
         convolve_kernel[(count, triton.cdiv(spans.max_query_len, _CONVOLVED_TOKENS), sequences)](
             qkvz, gdn.conv, gdn.input_ring, qkv, *where, split_stride(qkvz), gdn.input_ring.shape[1],
-            first, size, unit, channels, width, conv_width, _CONVOLVED_TOKENS, splits,
+            first, size, unit, channels, width, conv_width, _CONVOLVED_TOKENS, splits, tuning.isa,
             **tuning.launch(_CONVOLVING_WARPS),
         )  # fmt: skip
     chunk, block = tile.columns, min(dim, tile.rows)

@@ -126,7 +126,7 @@ def table_word(GRID: tl.constexpr, INDEX: tl.constexpr) -> Value:
 
 @triton.jit
 def global_memory_barrier(ISA: tl.constexpr) -> None:
-    """Wait for all of the program's threads, so that each can read what the others have stored in global memory.
+    """Wait until all of the program's threads have finished their earlier loads and stores of global memory.
 
     Intel's Triton orders only shared memory at `tl.debug_barrier`, so global memory needs a fence of its own there.
     """
