@@ -88,7 +88,7 @@ class Tuning:
     head_warps: int = 8
     """Warps for a program that holds a whole head's recurrent state. Other numbers of warps round differently."""
     head_registers: int | None = None
-    """A limit on that program's registers, under which two such programs fit on a processor."""
+    """The delta rule's threads use at most this many registers, so that two heads' programs fit on one processor."""
     chunked: Tile = Tile(64, 64, stages=3)
     """Value rows of the state by tokens in a chunk."""
     solve_registers: int | None = None
